@@ -1,0 +1,66 @@
+"""The `data` section."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from shardtrain.config.schema.base import AnyCase, Auto, Count, Natural, Positive, Reference, Section
+
+# A path or glob; `hf:ID` or `hf:ID:SPLIT` for a `datasets` id; `builtin:python-stdlib`.
+Files = str | list[str]
+
+
+class MixtureSource(Section):
+    """One source of `data.mixture`."""
+
+    train: Files
+    """Its files, in the section's `format`."""
+    weight: Positive = 1.0
+    """Its share of the samples, relative to the other weights."""
+
+
+class DataConfig(Section):
+    """What to train on. Give `format` or `factory`."""
+
+    format: Annotated[Literal["text", "chat", "tokens", "images"] | None, AnyCase] = None
+    """How to read `train` and `eval`."""
+    train: Files | None = None
+    """A path, a glob or a list of them; `hf:ID[:SPLIT]` for a `datasets` id; or `builtin:python-stdlib`."""
+    mixture: list[MixtureSource] | None = None
+    """Weighted sources, in place of `train`."""
+    eval: Files | None = None
+    """Held-out data, written like `train`."""
+    eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Hold out this share of the training data, in place of `eval`."""
+    seq_len: Count = 128
+    """Tokens in a sample: exactly, for `text` and `tokens`; at most, for `chat`."""
+    tokenizer: str | None = None
+    """`bytes`, a hub id or a folder. Default: the `hf` model's own, else `bytes`."""
+    text_field: str = "text"
+    """`text` only. The column that holds the text in .jsonl, .csv and .parquet files."""
+    token_dtype: Annotated[Literal["uint16", "uint32"], AnyCase] = "uint16"
+    """`tokens` only. The type of an id in a .bin file."""
+    chat_template: str | None = None
+    """`chat` only. A Jinja template. Default: the tokenizer's own."""
+    pack: bool = False
+    """`chat` only. Fill each sample of `seq_len` tokens with several chats that do not see each other."""
+    overlong: Annotated[Literal["cut", "drop"], AnyCase] = "cut"
+    """`chat` only. What to do with a chat longer than `seq_len`."""
+    image_size: Count = 32
+    """`images` only. Images are resized to a square of this side."""
+    shuffle: bool = True
+    """Draw a new order for each epoch."""
+    drop_last: bool = False
+    """Skip an epoch's short last batch. Otherwise it is trained on, at its true weight."""
+    factory: Reference | None = None
+    """Your own data: `dataset(split, **args)` returns a Dataset, a DataLoader, or None for no such split."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of the factory."""
+    collate: Reference | None = None
+    """Your own `collate(samples) -> batch`."""
+    already_sharded: Annotated[bool | None, Auto] = None
+    """Whether your IterableDataset gives each rank its own samples. `auto` compares the ranks' streams."""
+    workers: Annotated[Natural | None, Auto] = None
+    """Loading processes on each rank. `auto`: a DataLoader's own, else 2 on a GPU and 0 on a CPU."""
+    cache_dir: str | None = None
+    """Where tokenized data is kept. Default: `shardtrain` in the user's cache folder."""

@@ -1,0 +1,78 @@
+"""The `model` section."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from shardtrain.config.schema.base import AnyCase, Count, Fraction, Positive, Reference, Section
+
+
+class GptArgs(Section):
+    """`model.args` of the built-in `gpt`."""
+
+    dim: Count = 128
+    """Width of the model; a multiple of `heads`."""
+    layers: Count = 4
+    """Transformer blocks."""
+    heads: Count = 4
+    """Attention heads in a block."""
+    dropout: Fraction = 0.0
+    """Dropout on each block's two branches."""
+    tie_embeddings: bool = False
+    """Use the token embedding as the output head."""
+    vocab_size: Count | None = None
+    """Default: the data's vocabulary."""
+    context: Count | None = None
+    """Longest sequence. Default: `data.seq_len`."""
+
+
+class ConvnetArgs(Section):
+    """`model.args` of the built-in `convnet`."""
+
+    width: Count = 64
+    """Channels of the first convolution; each later stage doubles them."""
+    stages: Count = 2
+    """Stages after the first convolution; each halves the image."""
+    channels: Count = 3
+    """Channels of an image."""
+    classes: Count | None = None
+    """Default: the classes of an `images` folder, else 10."""
+
+
+BUILT_IN_ARGS: dict[str, type[Section]] = {"gpt": GptArgs, "convnet": ConvnetArgs}
+
+
+class LoraConfig(Section):
+    """Train low-rank adapters on a frozen `hf` model."""
+
+    r: Count = 8
+    """Rank of each adapter."""
+    alpha: Positive = 16
+    """An adapter's output is scaled by `alpha / r`."""
+    dropout: Fraction = 0.0
+    """Dropout on an adapter's input."""
+    target_modules: str | list[str] = "all-linear"
+    """The layers to adapt, as peft names them."""
+
+
+class ModelConfig(Section):
+    """What to train. Give exactly one of `name`, `hf` and `factory`."""
+
+    name: Annotated[Literal["gpt", "convnet"] | None, AnyCase] = None
+    """A built-in model."""
+    hf: str | None = None
+    """A causal language model: a Hugging Face hub id or a folder."""
+    factory: Reference | None = None
+    """Your own model: `build(**args) -> nn.Module`, as `file.py:build` or `package.module:build`."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of the built-in model or the factory; for `hf`, overrides of the model's config."""
+    loss: Reference | None = None
+    """Your own `loss(model, batch)`: a mean over the samples, or `(total, count)`. Default: cross-entropy."""
+    pretrained: bool = True
+    """`hf` only. False takes the architecture and starts from random weights."""
+    trust_remote_code: bool = False
+    """`hf` only. Run Python code that comes with the model."""
+    lora: LoraConfig | None = None
+    """`hf` only. Train adapters in place of the weights."""
+    freeze: list[str] = Field(default_factory=list)
+    """Parameters to leave untrained, as shell patterns of their names."""

@@ -1,0 +1,204 @@
+"""The `optimizer` section: one class for each optimizer, whose fields are its options."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, ConfigDict, Discriminator, Field, Tag
+
+from shardtrain.config.schema.base import AnyCase, Count, Fraction, NonNegative, Positive, Reference, Section
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Betas = Annotated[tuple[Decay, Decay], Field(strict=False)]
+LearningRate = Annotated[NonNegative, Field(validation_alias=AliasChoices("lr", "learning_rate"))]
+
+
+class GroupConfig(Section):
+    """Options for some parameters. Every key but `match` is an option of the optimizer."""
+
+    model_config = ConfigDict(extra="allow")
+
+    match: str
+    """A shell pattern of parameter names."""
+
+
+class BaseOptimizerConfig(Section):
+    """Keys that every optimizer has."""
+
+    decay_norm_and_bias: bool = False
+    """Apply `weight_decay` to norm layers, biases and other vectors too."""
+    decay_embeddings: bool = False
+    """Apply `weight_decay` to embeddings too."""
+    groups: list[GroupConfig] = Field(default_factory=list)
+    """Other options for some parameters; the first match wins."""
+    metrics_log_interval: Count = 1
+    """Steps between the optimizer's own metrics in metrics.jsonl."""
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments of the optimizer's class."""
+        return self.model_dump(exclude={"name", *BaseOptimizerConfig.model_fields})
+
+
+class AdamWConfig(BaseOptimizerConfig):
+    """`torch.optim.AdamW`."""
+
+    name: Annotated[Literal["adamw"], AnyCase] = "adamw"
+    lr: LearningRate = 1e-3
+    """Learning rate; also spelt `learning_rate`."""
+    weight_decay: NonNegative = 0.0
+    """Decoupled weight decay."""
+    betas: Betas = (0.9, 0.999)
+    """Decay of the averages of the gradient and of its square."""
+    eps: NonNegative = 1e-8
+    """Added to the denominator."""
+    amsgrad: bool = False
+    """Divide by the largest average so far."""
+    maximize: bool = False
+    """Climb the loss."""
+
+
+class SGDConfig(BaseOptimizerConfig):
+    """`torch.optim.SGD`."""
+
+    name: Annotated[Literal["sgd"], AnyCase] = "sgd"
+    lr: LearningRate = 1e-3
+    """Learning rate; also spelt `learning_rate`."""
+    weight_decay: NonNegative = 0.0
+    """L2 penalty, added to the gradient."""
+    momentum: NonNegative = 0.0
+    """Decay of the sum of gradients."""
+    dampening: NonNegative = 0.0
+    """Share of each gradient that is kept out of the momentum."""
+    nesterov: bool = False
+    """Nesterov momentum; needs `momentum` and no `dampening`."""
+    maximize: bool = False
+    """Climb the loss."""
+
+
+class ShampooConfig(BaseOptimizerConfig):
+    """`shardtrain.optim.Shampoo`."""
+
+    name: Annotated[Literal["shampoo"], AnyCase] = "shampoo"
+    lr: LearningRate = 3e-3
+    """Learning rate, on the grafted method's scale; also spelt `learning_rate`."""
+    weight_decay: NonNegative = 0.0
+    """Decoupled weight decay."""
+    betas: Annotated[tuple[Decay, Annotated[float, Field(gt=0, le=1)]], Field(strict=False)] = (0.9, 0.99)
+    """Decay of the momentum and of the factors. With a second of 1, the factors are plain sums."""
+    eps: Positive = 1e-12
+    """Added to the factors' eigenvalues."""
+    max_preconditioner_dim: Count = 1024
+    """Longest side of a block."""
+    precondition_frequency: Count = 10
+    """Steps between computations of the inverse roots."""
+    start_preconditioning_step: Count = 10
+    """Before this step, the grafted method steps alone."""
+    grafting: Annotated[Literal["adam", "adagrad", "sgd", "none"], AnyCase] = "adam"
+    """The method that gives each block's step its length."""
+    grafting_beta2: Decay = 0.99
+    """Decay of the squared gradients of `adam` grafting."""
+    grafting_eps: Positive = 1e-8
+    """Added to the denominator of `adam` and `adagrad` grafting."""
+
+
+class SOAPConfig(BaseOptimizerConfig):
+    """`shardtrain.optim.SOAP`."""
+
+    name: Annotated[Literal["soap"], AnyCase] = "soap"
+    lr: LearningRate = 3e-3
+    """Learning rate; also spelt `learning_rate`."""
+    weight_decay: NonNegative = 0.0
+    """Decoupled weight decay."""
+    betas: Betas = (0.9, 0.99)
+    """Decay of the momentum, and of the squared gradients and the factors."""
+    eps: Positive = 1e-8
+    """Added to the denominator."""
+    max_preconditioner_dim: Count = 1024
+    """Longest side of a block."""
+    precondition_frequency: Count = 10
+    """Steps between refreshes of the basis."""
+
+
+class MuonConfig(BaseOptimizerConfig):
+    """`shardtrain.optim.Muon`: Muon for hidden matrices, AdamW for embeddings, the head and vectors."""
+
+    name: Annotated[Literal["muon"], AnyCase] = "muon"
+    lr: LearningRate = 0.02
+    """Learning rate of the matrices; also spelt `learning_rate`."""
+    weight_decay: NonNegative = 0.0
+    """Decoupled weight decay."""
+    momentum: Decay = 0.95
+    """Decay of the average of the gradient."""
+    nesterov: bool = True
+    """Nesterov momentum."""
+    ns_steps: Annotated[Count, Field(lt=100)] = 5
+    """Newton-Schulz iterations."""
+    ns_precision: Annotated[Literal["auto", "fp32", "bf16"], AnyCase] = "auto"
+    """Of the iterations. `auto`: bf16 when the passes are in 16 bits on a GPU, else fp32."""
+    adjust_lr_fn: Annotated[Literal["original", "match_rms_adamw"], AnyCase] = "original"
+    """How a matrix's shape scales its step, as in `torch.optim.Muon`."""
+    use_muon: bool | None = None
+    """For `groups`: send the matches to Muon or to AdamW, whatever their role."""
+    adamw_lr_ratio: NonNegative | None = None
+    """AdamW's learning rate as a share of `lr`. Default: 0.15, or 1 with `match_rms_adamw`."""
+    adamw_betas: Betas = (0.9, 0.99)
+    """AdamW's `betas`."""
+    adamw_eps: Positive = 1e-8
+    """AdamW's `eps`."""
+
+
+class DeMoConfig(BaseOptimizerConfig):
+    """`shardtrain.optim.DeMo`."""
+
+    name: Annotated[Literal["demo"], AnyCase] = "demo"
+    lr: LearningRate = 1e-3
+    """How far each weight moves in a step; also spelt `learning_rate`."""
+    weight_decay: NonNegative = 0.0
+    """Decoupled weight decay."""
+    compression_decay: Fraction = 0.999
+    """Decay of the residual that was not sent."""
+    compression_topk: Count = 32
+    """Coefficients sent for each tile."""
+    compression_chunk: Annotated[Count, Field(le=256)] = 64
+    """Longest side of a tile."""
+    eps: NonNegative | None = None
+    """Accepted with a warning: DeMo does not use it."""
+
+    def options(self) -> dict[str, Any]:
+        return {key: value for key, value in super().options().items() if key != "eps"}
+
+
+class FactoryConfig(BaseOptimizerConfig):
+    """Any `torch.optim.Optimizer`. Other keys are passed on like `args`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    factory: Reference
+    """Called as `factory(params, lr=..., **args)`."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Its other arguments."""
+    needs: Annotated[Literal["elements", "tensors", "model"], AnyCase] = "tensors"
+    """What it must see at once: any run of elements, whole tensors, or every tensor."""
+    lr: Annotated[NonNegative | None, Field(validation_alias=AliasChoices("lr", "learning_rate"))] = None
+    """Learning rate. Default: the class's own."""
+    weight_decay: NonNegative | None = None
+    """Passed on, and set to 0 where the `decay_` keys say. Default: the class's own, on every parameter."""
+
+    def options(self) -> dict[str, Any]:
+        given = {"lr": self.lr, "weight_decay": self.weight_decay}
+        return self.args | (self.model_extra or {}) | {k: v for k, v in given.items() if v is not None}
+
+
+def _optimizer_kind(section: Any) -> str:
+    keys = dict(section) if isinstance(section, dict | Section) else {}
+    return "factory" if "factory" in keys else str(keys.get("name", "adamw")).lower()
+
+
+OptimizerConfig = Annotated[
+    Annotated[AdamWConfig, Tag("adamw")]
+    | Annotated[SGDConfig, Tag("sgd")]
+    | Annotated[ShampooConfig, Tag("shampoo")]
+    | Annotated[SOAPConfig, Tag("soap")]
+    | Annotated[MuonConfig, Tag("muon")]
+    | Annotated[DeMoConfig, Tag("demo")]
+    | Annotated[FactoryConfig, Tag("factory")],
+    Discriminator(_optimizer_kind),
+]

@@ -1,0 +1,121 @@
+"""A whole recipe, and its smaller sections."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from shardtrain.config.schema.base import (
+    AnyCase,
+    Auto,
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+)
+from shardtrain.config.schema.data import DataConfig
+from shardtrain.config.schema.model import ModelConfig
+from shardtrain.config.schema.optimizer import AdamWConfig, OptimizerConfig
+
+
+class BatchConfig(Section):
+    """`train_batch_size = micro_batch_size × grad_accum_steps × ranks`. Give any subset."""
+
+    train_batch_size: Annotated[Count | None, Auto] = None
+    """Samples in one optimizer step, over all ranks."""
+    micro_batch_size: Annotated[Count | None, Auto] = None
+    """Samples in one forward pass, on one rank."""
+    grad_accum_steps: Annotated[Count | None, Auto] = None
+    """Forward passes that each rank makes for one optimizer step."""
+    uneven: bool = False
+    """Accept a `train_batch_size` that the ranks cannot split evenly, and train on exactly that many."""
+
+
+class BackendConfig(Section):
+    """How the work is spread over ranks."""
+
+    name: Annotated[Literal["ddp", "fsdp", "deepspeed"], AnyCase] = "ddp"
+    """The engine."""
+    stage: Annotated[int, Field(ge=0, le=3)] | None = None
+    """`deepspeed` only. The ZeRO stage. Default: 2."""
+    replicas: Annotated[Count | None, Auto] = None
+    """Copies of the model. `auto`: every rank under `ddp`, else 1 (with `demo`: one on each node)."""
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = "auto"
+    """Of the passes; weights and optimizer state stay fp32. `auto`: bf16 on a GPU that has it, else fp32."""
+    loss_scale: Annotated[float, Field(ge=1)] = 4096.0
+    """fp16 only. The first loss scale. It halves at an overflow and doubles after 1,000 steps without one."""
+    offload: Annotated[Literal["none", "optimizer", "all"], AnyCase] = "none"
+    """Keep the optimizer in host memory; `all` (`fsdp` and ZeRO-3) keeps the weights there too."""
+    activation_checkpointing: bool = False
+    """Recompute each block's activations in the backward pass."""
+    compile: bool | Annotated[Literal["inductor", "aot_eager"], AnyCase] = False
+    """Compile the model block by block. `true` is `inductor`."""
+    exchange_bucket_mb: Positive = 256.0
+    """Most gradient, in MB, that an owner receives at once. A larger tensor travels alone."""
+    timeout_s: Positive = 600.0
+    """End the job when a rank makes no progress, or does not arrive, for this many seconds."""
+    deepspeed: dict[str, Any] = Field(default_factory=dict)
+    """`deepspeed` only. Tuning keys for the engine, laid out as in a DeepSpeed config."""
+
+
+class ScheduleConfig(Section):
+    """The factor on the learning rate at each optimizer step."""
+
+    name: Annotated[Literal["constant", "cosine", "linear", "wsd"], AnyCase] = "constant"
+    """The shape after the warm-up. `wsd` is constant, then falls linearly for `decay_steps`."""
+    warmup_steps: Natural = 0
+    """Steps over which the rate rises linearly; the last of them has the full rate."""
+    decay_steps: Count | None = None
+    """`wsd` only. Default: the last fifth of the run."""
+    min_lr_ratio: Fraction = 0.0
+    """Where the decay ends, as a share of the full rate. Not for `constant`."""
+
+
+class TrainConfig(Section):
+    """How long to train, and what to do on the way. Give `steps` or `epochs`."""
+
+    steps: Count | None = None
+    """Optimizer steps."""
+    epochs: Count | None = None
+    """Passes over the training data."""
+    max_grad_norm: NonNegative | None = None
+    """Clip the gradient to this global norm. Default, or 0: no clipping."""
+    eval_every: Count | None = None
+    """Steps between evaluations. There is always one at the end, if there is held-out data."""
+    checkpoint_every: Count | None = None
+    """Steps between checkpoints. There is always one at the end."""
+    keep_checkpoints: Count | None = None
+    """Keep only this many of the newest checkpoints. Default: all."""
+    time_limit_s: Positive | None = None
+    """Save and stop once the command has run for this many seconds."""
+    max_skipped_steps: Count = 5
+    """End the run after this many non-finite steps in a row that a lower loss scale cannot explain."""
+
+
+class LoggingConfig(Section):
+    """Where results go, besides metrics.jsonl."""
+
+    trackers: list[Annotated[Literal["tensorboard", "wandb", "mlflow"], AnyCase]] = Field(default_factory=list)
+    """Experiment trackers."""
+    project: str = "shardtrain"
+    """The trackers' project or experiment name."""
+    peak_tflops: Positive | None = None
+    """One device's peak, for FLOPs utilisation. Default: known for common GPUs."""
+
+
+class Recipe(Section):
+    """A training run."""
+
+    output_dir: str
+    """Where the run writes, relative to the working folder. Default: `runs/<recipe name>`."""
+    seed: Natural = 0
+    """Decides the initial weights, the order of the data and all other randomness."""
+    model: ModelConfig
+    data: DataConfig
+    batch: BatchConfig = BatchConfig()
+    backend: BackendConfig = BackendConfig()
+    optimizer: OptimizerConfig = AdamWConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    train: TrainConfig
+    logging: LoggingConfig = LoggingConfig()

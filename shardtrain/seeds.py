@@ -1,0 +1,19 @@
+"""Random state as a function of where in the run we are, so that none of it has to be saved."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed that depends on every part, and is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def seed_host(seed: int) -> None:
+    """Seed the global generators of Python, NumPy and torch's CPU."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
