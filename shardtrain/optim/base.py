@@ -1,0 +1,93 @@
+"""What the four optimizers share: checked options, full-precision state and the `step` protocol."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from shardtrain.optim.options import Options, Rule
+
+Group = dict[str, Any]
+
+
+class BaseOptimizer(torch.optim.Optimizer):
+    """`state[param]` is a flat dict that describes that parameter alone, and is empty until its first step.
+
+    Subclasses also answer two questions from a shape and a group's options, without any tensor:
+
+    - `state_elements`: how many elements the state tensors have.
+    - `independent_rows`: a number R such that the tensor can be cut along its first dimension at multiples
+      of R, into pieces of at least R rows that are optimized apart to the same result. None if there is none.
+    """
+
+    rules: ClassVar[Mapping[str, Rule]]
+
+    def update(self) -> None:
+        """Steps every parameter that has a gradient."""
+        raise NotImplementedError
+
+    def check_group(self, group: Group) -> None:
+        name = type(self).__name__
+        for key, rule in self.rules.items():
+            if not rule.accepts(group[key]):
+                raise ValueError(f"{name}: {key} must be {rule.wanted}, not {group[key]!r}.")
+        for param in group["params"]:
+            if not param.is_floating_point():
+                raise ValueError(f"{name} optimizes real floating-point tensors, not {param.dtype}.")
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        try:
+            self.check_group(param_group)
+        except ValueError:
+            self.param_groups.pop()
+            raise
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        if any(param.grad is not None and param.grad.is_sparse for param in _members(self.param_groups)):
+            raise ValueError(
+                f"{type(self).__name__} needs dense gradients: build embeddings with sparse=False."
+            )
+        with torch.no_grad():
+            self.update()
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # torch rounds loaded state to its parameter's dtype. Hooks let us redo the copy from what the
+        # user's pre-hooks made of `state_dict`, before their post-hooks see it.
+        saved: dict[str, Any] = {}
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, final: saved.update(final)),
+            self.register_load_state_dict_post_hook(lambda _: self._copy_state(saved), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _copy_state(self, saved: dict[str, Any]) -> None:
+        for index, param in zip(_members(saved["param_groups"]), _members(self.param_groups), strict=True):
+            for key, value in saved["state"].get(index, {}).items():
+                if isinstance(value, Tensor):
+                    self.state[param][key] = value.to(param.device, state_dtype(param), copy=True)
+
+
+def state_dtype(param: Tensor) -> torch.dtype:
+    return torch.promote_types(param.dtype, torch.float32)
+
+
+def gradient(param: Tensor) -> Tensor:
+    """The gradient in the state's precision. It may be `param.grad` itself: read it, never write it."""
+    assert param.grad is not None
+    return param.grad.to(state_dtype(param))
+
+
+def descend(weight: Tensor, direction: Tensor, options: Options, scale: float = 1.0) -> None:
+    """`W -= lr (scale direction + weight_decay W)`."""
+    if options["weight_decay"]:
+        weight.mul_(1 - options["lr"] * options["weight_decay"])
+    weight.add_(direction, alpha=-options["lr"] * scale)
+
+
+def _members(groups: list[Group]) -> Iterator[Any]:
+    return (param for group in groups for param in group["params"])

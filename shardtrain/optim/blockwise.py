@@ -1,0 +1,101 @@
+"""The part of Shampoo and SOAP that is not arithmetic: from parameters to batches of blocks, and back."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from shardtrain.optim.base import BaseOptimizer, Group
+from shardtrain.optim.blocks import Shape, cut
+from shardtrain.optim.options import Options
+from shardtrain.optim.stacks import Batch, Slot, Stack, stackable, state_key
+
+
+class BlockwiseOptimizer(BaseOptimizer):
+    """Optimizes each block of a tensor on its own.
+
+    A parameter's state is `step` and, for each shape of block in it, one tensor for each slot:
+    `momentum_128x64` is (blocks, 128, 64), with the blocks in row-major order.
+    """
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
+        super().__init__(params, defaults)
+        self._stacks: dict[tuple[Any, ...], list[Stack]] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._stacks = {}
+
+    @staticmethod
+    def slots(block: Shape, options: Options) -> dict[str, Slot]:
+        """The state of one block."""
+        raise NotImplementedError
+
+    def directions(self, batch: Batch, options: Options) -> Tensor:
+        """Advances the batch's state, and returns what each block descends along."""
+        raise NotImplementedError
+
+    @classmethod
+    def state_elements(cls, shape: Sequence[int], options: Options) -> int:
+        return sum(map(math.prod, cls._state_shapes(shape, options).values()))
+
+    @staticmethod
+    def independent_rows(shape: Sequence[int], options: Options) -> int | None:
+        rows = max(options["max_preconditioner_dim"], 2)  # A piece of one row would lose a dimension.
+        return rows if len(shape) and shape[0] >= 2 * rows else None
+
+    def update(self) -> None:
+        # The stacks follow from the state alone, not from its history, so a resumed run rounds the same way.
+        members = [self._members(group) for group in self.param_groups]
+        layouts = [_layout(params, group) for params, group in zip(members, self.param_groups, strict=True)]
+        self._stacks = {
+            layout: stacks
+            for layout, stacks in self._stacks.items()
+            if layout in layouts and all(stack.is_current() for stack in stacks)
+        }
+        for group, params, layout in zip(self.param_groups, members, layouts, strict=True):
+            if layout not in self._stacks:
+                self._stacks[layout] = self._stack(params, group)
+            for param in params:
+                if param.grad is not None:
+                    self.state[param]["step"] += 1
+            for stack in self._stacks[layout]:
+                for batch in stack.batches():
+                    batch.descend(self.directions(batch, group), group)
+
+    def _members(self, group: Group) -> list[Tensor]:
+        return [p for p in group["params"] if p.numel() and (p.grad is not None or self.state.get(p))]
+
+    def _stack(self, params: list[Tensor], options: Options) -> list[Stack]:
+        for param in params:
+            self._check_state(param, options)
+        for param in params:
+            self.state[param]["step"] = int(self.state[param].get("step", 0))
+        grids = [(p, grid) for p in params for grid in cut(p.shape, options["max_preconditioner_dim"])]
+        return [
+            Stack(alike, self.slots(alike[0][1].block, options), self.state) for alike in stackable(grids)
+        ]
+
+    def _check_state(self, param: Tensor, options: Options) -> None:
+        found = {key: tuple(value.shape) for key, value in self.state[param].items() if key != "step"}
+        wanted = self._state_shapes(param.shape, options)
+        if found and found != wanted:
+            raise ValueError(
+                f"{type(self).__name__}: the state of a {tuple(param.shape)} parameter was made with other "
+                f"options. It holds {found}; these options need {wanted}."
+            )
+
+    @classmethod
+    def _state_shapes(cls, shape: Sequence[int], options: Options) -> dict[str, Shape]:
+        return {
+            state_key(name, grid.block): (len(grid), *slot.shape)
+            for grid in cut(shape, options["max_preconditioner_dim"])
+            for name, slot in cls.slots(grid.block, options).items()
+        }
+
+
+def _layout(params: list[Tensor], options: Options) -> tuple[Any, ...]:
+    """All that a group's stacks depend on."""
+    return options["max_preconditioner_dim"], options.get("grafting"), *map(id, params)

@@ -1,0 +1,97 @@
+"""A tensor as tiles of orthonormal DCT-II coefficients."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding, pad
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A matrix of `rows` × `columns` in tiles of `height` × `width`, with zeros where they overhang."""
+
+    rows: int
+    columns: int
+    height: int
+    width: int
+
+    @staticmethod
+    @functools.cache
+    def of(shape: Sequence[int], max_side: int) -> "Tiling":
+        """A vector is one row; a tensor of higher order is a matrix of (first dimension, the rest)."""
+        rows = shape[0] if len(shape) >= 2 else 1
+        columns = math.prod(shape) // rows
+        return Tiling(rows, columns, _tile_side(rows, max_side), _tile_side(columns, max_side))
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return math.ceil(self.rows / self.height), math.ceil(self.columns / self.width)
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def area(self) -> int:
+        return self.height * self.width
+
+    def split(self, tensor: Tensor) -> Tensor:
+        """The tensor as (tiles, height, width)."""
+        matrix = tensor.reshape(self.rows, self.columns)
+        overhang = (0, -self.columns % self.width, 0, -self.rows % self.height)
+        if any(overhang):
+            matrix = pad(matrix, overhang)
+        down, across = self.grid
+        return matrix.reshape(down, self.height, across, self.width).transpose(1, 2).flatten(0, 1)
+
+    def join(self, tiles: Tensor) -> Tensor:
+        """Undoes `split`, to a matrix."""
+        down, across = self.grid
+        matrix = (
+            tiles.unflatten(0, self.grid).transpose(1, 2).reshape(down * self.height, across * self.width)
+        )
+        return matrix[: self.rows, : self.columns]
+
+
+def add_dct(coefficients: Tensor, tiles: Tensor, beta: float, alpha: float) -> None:
+    """`coefficients = beta coefficients + alpha DCT(tiles)`, in place."""
+    count, height, width = tiles.shape
+    vertical = _waves(height, tiles).expand(count, -1, -1)
+    coefficients.baddbmm_(vertical, tiles @ _waves(width, tiles).T, beta=beta, alpha=alpha)
+
+
+def inverse_dct(coefficients: Tensor) -> Tensor:
+    count, height, width = coefficients.shape
+    vertical = _waves(height, coefficients).T.expand(count, -1, -1)
+    return torch.bmm(vertical, coefficients @ _waves(width, coefficients))
+
+
+def sparse_inverse_dct(values: Tensor, indices: Tensor, height: int, width: int) -> Tensor:
+    """The tiles whose only coefficients are `values` at flat `indices`, both (tiles, n). Repeats add up."""
+    vertical = embedding(indices // width, _waves(height, values))
+    horizontal = embedding(indices % width, _waves(width, values))
+    return torch.bmm(vertical.mul_(values.unsqueeze(2)).mT, horizontal)
+
+
+def _tile_side(size: int, max_side: int) -> int:
+    longest = min(size, max_side)
+    divisor = next(side for side in range(longest, 0, -1) if size % side == 0)
+    # Thin tiles would compress badly, as for a vocabulary of 50,257 = 29 × 1,733. Padding is cheaper.
+    return divisor if 2 * divisor >= longest else longest
+
+
+def _waves(size: int, like: Tensor) -> Tensor:
+    return _dct_matrix(size, like.dtype, like.device)
+
+
+@functools.cache
+def _dct_matrix(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Row k is the cosine of frequency k."""
+    positions = torch.arange(size, dtype=torch.float64, device="cpu")
+    matrix = torch.cos(math.pi / size * positions.outer(positions + 0.5)) * math.sqrt(2 / size)
+    matrix[0] /= math.sqrt(2)
+    return matrix.to(device, dtype)

@@ -1,0 +1,170 @@
+"""Muon (Jordan et al. 2024) for matrices, and AdamW for the rest."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from shardtrain.optim.adam import adam_direction
+from shardtrain.optim.base import BaseOptimizer, Group, descend, gradient, state_dtype
+from shardtrain.optim.batching import batch_elements, pack
+from shardtrain.optim.options import BETAS, DECAY, NON_NEGATIVE, POSITIVE, Options, one_of, optional, whole
+
+QUINTIC = (3.4445, -4.7750, 2.0315)
+MIN_NORM = 1e-7
+DEFAULT_ADAMW_LR_RATIO = {"original": 0.15, "match_rms_adamw": 1.0}
+
+
+class Muon(BaseOptimizer):
+    """Steps each matrix along its orthogonalized momentum. A convolution is a matrix of (out, the rest).
+
+    A matrix's state is `momentum`. That of a tensor under AdamW is `step`, `momentum` and `second_moment`.
+
+    Args:
+        lr: Learning rate of the matrices.
+        weight_decay: Decoupled weight decay.
+        momentum: Decay of the average of the gradient.
+        nesterov: Nesterov momentum.
+        ns_steps: Newton-Schulz iterations.
+        ns_precision: Of the iterations: bf16, fp32, or auto for bf16 on CUDA alone.
+        adjust_lr_fn: How a matrix's shape scales its step, as in `torch.optim.Muon`.
+        use_muon: None sends tensors of two or more dimensions to Muon. Set it to False in a group of the
+            embeddings and the output head, which train better under AdamW.
+        adamw_lr_ratio: AdamW's learning rate as a share of `lr`. Default: 0.15, or 1 with `match_rms_adamw`.
+        adamw_betas: AdamW's `betas`.
+        adamw_eps: AdamW's `eps`.
+    """
+
+    rules: ClassVar = {
+        "lr": NON_NEGATIVE,
+        "weight_decay": NON_NEGATIVE,
+        "momentum": DECAY,
+        "nesterov": one_of(True, False),
+        "ns_steps": whole(1, 99),
+        "ns_precision": one_of("auto", "fp32", "bf16"),
+        "adjust_lr_fn": one_of(*DEFAULT_ADAMW_LR_RATIO),
+        "use_muon": one_of(None, True, False),
+        "adamw_lr_ratio": optional(NON_NEGATIVE),
+        "adamw_betas": BETAS,
+        "adamw_eps": POSITIVE,
+    }
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.02,
+        *,
+        weight_decay: float = 0.0,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_steps: int = 5,
+        ns_precision: str = "bf16",
+        adjust_lr_fn: str = "original",
+        use_muon: bool | None = None,
+        adamw_lr_ratio: float | None = None,
+        adamw_betas: tuple[float, float] = (0.9, 0.99),
+        adamw_eps: float = 1e-8,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_steps": ns_steps,
+            "ns_precision": ns_precision,
+            "adjust_lr_fn": adjust_lr_fn,
+            "use_muon": use_muon,
+            "adamw_lr_ratio": adamw_lr_ratio,
+            "adamw_betas": adamw_betas,
+            "adamw_eps": adamw_eps,
+        }
+        super().__init__(params, defaults)
+
+    @staticmethod
+    def state_elements(shape: Sequence[int], options: Options) -> int:
+        return math.prod(shape) * (1 if _uses_muon(shape, options) else 2)
+
+    @staticmethod
+    def independent_rows(shape: Sequence[int], options: Options) -> int | None:
+        return 1 if len(shape) and not _uses_muon(shape, options) else None
+
+    def check_group(self, group: Group) -> None:
+        super().check_group(group)
+        for param in group["params"]:
+            if group["use_muon"] and param.ndim < 2:
+                raise ValueError(
+                    f"Muon: use_muon=True needs matrices, not a tensor of shape {tuple(param.shape)}. "
+                    "Leave it at None to send such tensors to AdamW."
+                )
+
+    def update(self) -> None:
+        for group in self.param_groups:
+            matrices = defaultdict(list)
+            for param in group["params"]:
+                if param.grad is None or not param.numel():
+                    continue
+                if _uses_muon(param.shape, group):
+                    matrices[param.shape, param.device, param.dtype].append(param)
+                else:
+                    self._step_adamw(param, group)
+            for alike in matrices.values():
+                for batch in pack(alike, Tensor.numel, batch_elements(alike[0].device)):
+                    self._step_matrices(batch, group)
+
+    def _step_matrices(self, params: list[Tensor], options: Options) -> None:
+        first, decay = params[0], options["momentum"]
+        updates = first.new_empty((len(params), *first.shape), dtype=_iteration_dtype(first, options))
+        for param, update in zip(params, updates, strict=True):
+            grad, state = gradient(param), self.state[param]
+            if not state:
+                state["momentum"] = grad.new_zeros(grad.shape)
+            momentum = state["momentum"].lerp_(grad, 1 - decay)
+            update.copy_(grad.lerp(momentum, decay) if options["nesterov"] else momentum)
+
+        directions = orthogonalize(updates.flatten(2), options["ns_steps"])
+        _, rows, columns = directions.shape
+        if options["adjust_lr_fn"] == "original":
+            scale = math.sqrt(max(1, rows / columns))
+        else:
+            scale = 0.2 * math.sqrt(max(rows, columns))
+        for param, direction in zip(params, directions, strict=True):
+            descend(param, direction.view(param.shape), options, scale)
+
+    def _step_adamw(self, param: Tensor, options: Options) -> None:
+        grad, state = gradient(param), self.state[param]
+        if not state:
+            state.update(
+                step=0, momentum=grad.new_zeros(grad.shape), second_moment=grad.new_zeros(grad.shape)
+            )
+        state["step"] += 1
+        direction = adam_direction(state, grad, state["step"], options["adamw_betas"], options["adamw_eps"])
+        ratio = options["adamw_lr_ratio"]
+        if ratio is None:
+            ratio = DEFAULT_ADAMW_LR_RATIO[options["adjust_lr_fn"]]
+        descend(param, direction, {"lr": options["lr"] * ratio, "weight_decay": options["weight_decay"]})
+
+
+def orthogonalize(matrices: Tensor, steps: int) -> Tensor:
+    """Brings the singular values of each matrix near 1 by Newton-Schulz iterations."""
+    a, b, c = QUINTIC
+    tall = matrices.shape[1] > matrices.shape[2]
+    wide = matrices.mT if tall else matrices
+    wide = wide / torch.linalg.matrix_norm(wide, keepdim=True).clamp(min=MIN_NORM)
+    for _ in range(steps):
+        gram = wide @ wide.mT
+        wide = torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), wide, beta=a)
+    return wide.mT if tall else wide
+
+
+def _uses_muon(shape: Sequence[int], options: Options) -> bool:
+    return len(shape) >= 2 and options.get("use_muon") in (None, True)
+
+
+def _iteration_dtype(param: Tensor, options: Options) -> torch.dtype:
+    precision = options["ns_precision"]
+    in_bf16 = precision == "bf16" or (precision == "auto" and param.is_cuda)
+    return torch.bfloat16 if in_bf16 else state_dtype(param)

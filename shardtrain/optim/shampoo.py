@@ -1,0 +1,142 @@
+"""Shampoo (Gupta et al. 2018), with the blocks and grafting of Shi et al. 2023 (arXiv 2309.06497)."""
+
+import math
+from functools import partial
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from shardtrain.optim.blocks import Shape
+from shardtrain.optim.blockwise import BlockwiseOptimizer
+from shardtrain.optim.factors import accumulate, decompose, transform
+from shardtrain.optim.options import COUNT, DECAY, NON_NEGATIVE, POSITIVE, Options, number, one_of, pair
+from shardtrain.optim.stacks import Batch, Slot
+
+# Eigenvalues are known to a few units of rounding of the largest one. This many are safely above that.
+NOISE_FLOOR_ULPS = 16
+
+
+class Shampoo(BlockwiseOptimizer):
+    """Multiplies each block's momentum by an inverse root of the gradient's covariance along each dimension.
+
+    Args:
+        lr: Learning rate, on the grafted method's scale.
+        betas: Decay of the momentum and of the factors. With a second of 1, the factors are plain sums.
+        eps: Added to the factors' eigenvalues.
+        weight_decay: Decoupled weight decay.
+        max_preconditioner_dim: Longest side of a block.
+        precondition_frequency: Steps between computations of the inverse roots.
+        start_preconditioning_step: Before this step, the grafted method steps alone.
+        grafting: The method that gives each block's step its length: adam, adagrad, sgd or none.
+        grafting_beta2: Decay of the squared gradients of `adam` grafting.
+        grafting_eps: Added to the denominator of `adam` and `adagrad` grafting.
+    """
+
+    rules: ClassVar = {
+        "lr": NON_NEGATIVE,
+        "betas": pair(DECAY, number("a number in (0, 1]", lambda value: 0 < value <= 1)),
+        "eps": POSITIVE,
+        "weight_decay": NON_NEGATIVE,
+        "max_preconditioner_dim": COUNT,
+        "precondition_frequency": COUNT,
+        "start_preconditioning_step": COUNT,
+        "grafting": one_of("adam", "adagrad", "sgd", "none"),
+        "grafting_beta2": DECAY,
+        "grafting_eps": POSITIVE,
+    }
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 3e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.99),
+        eps: float = 1e-12,
+        weight_decay: float = 0.0,
+        max_preconditioner_dim: int = 1024,
+        precondition_frequency: int = 10,
+        start_preconditioning_step: int = 10,
+        grafting: str = "adam",
+        grafting_beta2: float = 0.99,
+        grafting_eps: float = 1e-8,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "max_preconditioner_dim": max_preconditioner_dim,
+            "precondition_frequency": precondition_frequency,
+            "start_preconditioning_step": start_preconditioning_step,
+            "grafting": grafting,
+            "grafting_beta2": grafting_beta2,
+            "grafting_eps": grafting_eps,
+        }
+        super().__init__(params, defaults)
+
+    @staticmethod
+    def slots(block: Shape, options: Options) -> dict[str, Slot]:
+        slots = {"momentum": Slot(block)}
+        if options["grafting"] in ("adam", "adagrad"):
+            slots["second_moment"] = Slot(block)
+        for dim, side in enumerate(block):
+            slots[f"factor{dim}"] = Slot((side, side))
+            slots[f"root{dim}"] = Slot((side, side), identity=True)
+        return slots
+
+    def directions(self, batch: Batch, options: Options) -> Tensor:
+        beta1, beta2 = options["betas"]
+        step, start = batch.step, options["start_preconditioning_step"]
+        grads = batch.gradients()
+        factors, roots = batch.per_dimension("factor"), batch.per_dimension("root")
+
+        accumulate(factors, grads, beta2)
+        if step == start or (step > start and step % options["precondition_frequency"] == 0):
+            resolution = NOISE_FLOOR_ULPS * torch.finfo(grads.dtype).eps
+            invert = partial(inverse_root, degree=2 * len(roots), eps=options["eps"], resolution=resolution)
+            for factor, root in zip(factors, roots, strict=True):
+                root.copy_(decompose(invert, factor / _bias(beta2, step), fallback=root))
+
+        # Both directions are linear in the momentum, so its bias is corrected last, along with the length.
+        momentum = batch.state["momentum"].lerp_(grads, 1 - beta1)
+        grafted = _grafted(batch, grads, options)
+        if step < start:
+            return grafted / _bias(beta1, step)
+        directions = transform(momentum, roots)
+        if options["grafting"] == "none":
+            return directions.div_(_bias(beta1, step))
+        lengths = _norms(directions)
+        return directions.mul_(torch.where(lengths > 0, _norms(grafted) / lengths, 0) / _bias(beta1, step))
+
+
+def inverse_root(factors: Tensor, degree: int, eps: float, resolution: float) -> Tensor:
+    """`(F + eps)^(-1/degree)`, with no eigenvalue counted as less than `resolution` times the largest.
+
+    Below that, an eigenvalue is rounding noise, and its inverse root would be the largest of all: the step
+    of a rank-deficient block would point wherever the last bits of the gradients sent it.
+    """
+    values, vectors = torch.linalg.eigh(factors)
+    values = torch.maximum(values.clamp(min=0) + eps, resolution * values[:, -1:])
+    return (vectors * values.pow(-1 / degree).unsqueeze(1)) @ vectors.mT
+
+
+def _grafted(batch: Batch, grads: Tensor, options: Options) -> Tensor:
+    """The grafted method's direction for the uncorrected momentum. Overwrites `grads`."""
+    momentum = batch.state["momentum"]
+    if options["grafting"] in ("sgd", "none"):
+        return momentum
+    decay = options["grafting_beta2"] if options["grafting"] == "adam" else 1
+    second_moment = batch.state["second_moment"].mul_(decay).addcmul_(grads, grads, value=1 - decay or 1)
+    denominator = torch.sqrt(second_moment, out=grads).div_(math.sqrt(_bias(decay, batch.step)))
+    return torch.div(momentum, denominator.add_(options["grafting_eps"]), out=grads)
+
+
+def _bias(decay: float, step: int) -> float:
+    """The total weight in a moving average. A decay of 1 stands for a plain sum, which is not corrected."""
+    return 1 - decay**step or 1
+
+
+def _norms(blocks: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(blocks, dim=tuple(range(1, blocks.ndim)), keepdim=True)
