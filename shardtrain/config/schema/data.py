@@ -7,7 +7,7 @@ from pydantic import Field
 from shardtrain.config.schema.base import AnyCase, Auto, Count, Natural, Positive, Reference, Section
 
 # A path or glob; `hf:ID` or `hf:ID:SPLIT` for a `datasets` id; `builtin:python-stdlib`.
-Files = str | list[str]
+Files = str | Annotated[list[str], Field(min_length=1)]
 
 
 class MixtureSource(Section):
@@ -26,7 +26,7 @@ class DataConfig(Section):
     """How to read `train` and `eval`."""
     train: Files | None = None
     """A path, a glob or a list of them; `hf:ID[:SPLIT]` for a `datasets` id; or `builtin:python-stdlib`."""
-    mixture: list[MixtureSource] | None = None
+    mixture: Annotated[list[MixtureSource], Field(min_length=1)] | None = None
     """Weighted sources, in place of `train`."""
     eval: Files | None = None
     """Held-out data, written like `train`."""

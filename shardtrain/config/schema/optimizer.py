@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, ConfigDict, Discriminator, Field, Tag
+from pydantic import AliasChoices, ConfigDict, Discriminator, Field, Tag, TypeAdapter, field_validator
 
 from shardtrain.config.schema.base import AnyCase, Count, Fraction, NonNegative, Positive, Reference, Section
 
@@ -31,6 +31,18 @@ class BaseOptimizerConfig(Section):
     """Other options for some parameters; the first match wins."""
     metrics_log_interval: Count = 1
     """Steps between the optimizer's own metrics in metrics.jsonl."""
+
+    @field_validator("groups")
+    @classmethod
+    def _read_group_options(cls, groups: list[GroupConfig]) -> list[GroupConfig]:
+        """A group's options get the same checks and conversions as the optimizer's own."""
+        required = {"factory": "any:any"} if "factory" in cls.model_fields else {}
+        written = [required | (group.model_extra or {}) for group in groups]
+        checked: list[Section] = TypeAdapter(list[cls]).validate_python(written)  # type: ignore[valid-type]
+        return [
+            GroupConfig(match=group.match, **options.model_dump(exclude_unset=True, exclude=set(required)))
+            for group, options in zip(groups, checked, strict=True)
+        ]
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments of the optimizer's class."""
@@ -187,9 +199,21 @@ class FactoryConfig(BaseOptimizerConfig):
         return self.args | (self.model_extra or {}) | {k: v for k, v in given.items() if v is not None}
 
 
-def _optimizer_kind(section: Any) -> str:
+OPTIMIZERS: dict[str, type[BaseOptimizerConfig]] = {
+    "adamw": AdamWConfig,
+    "sgd": SGDConfig,
+    "shampoo": ShampooConfig,
+    "soap": SOAPConfig,
+    "muon": MuonConfig,
+    "demo": DeMoConfig,
+    "factory": FactoryConfig,
+}
+
+
+def optimizer_kind(section: Any) -> str:
+    """The section's key in `OPTIMIZERS`, if it is valid."""
     keys = dict(section) if isinstance(section, dict | Section) else {}
-    return "factory" if "factory" in keys else str(keys.get("name", "adamw")).lower()
+    return "factory" if keys.get("factory") is not None else str(keys.get("name") or "adamw").lower()
 
 
 OptimizerConfig = Annotated[
@@ -200,5 +224,5 @@ OptimizerConfig = Annotated[
     | Annotated[MuonConfig, Tag("muon")]
     | Annotated[DeMoConfig, Tag("demo")]
     | Annotated[FactoryConfig, Tag("factory")],
-    Discriminator(_optimizer_kind),
+    Discriminator(optimizer_kind),
 ]

@@ -96,7 +96,9 @@ class TrainConfig(Section):
 class LoggingConfig(Section):
     """Where results go, besides metrics.jsonl."""
 
-    trackers: list[Annotated[Literal["tensorboard", "wandb", "mlflow"], AnyCase]] = Field(default_factory=list)
+    trackers: list[Annotated[Literal["tensorboard", "wandb", "mlflow"], AnyCase]] = Field(
+        default_factory=list
+    )
     """Experiment trackers."""
     project: str = "shardtrain"
     """The trackers' project or experiment name."""
@@ -104,13 +106,18 @@ class LoggingConfig(Section):
     """One device's peak, for FLOPs utilisation. Default: known for common GPUs."""
 
 
-class Recipe(Section):
-    """A training run."""
+class RunConfig(Section):
+    """The keys outside any section."""
 
-    output_dir: str
+    output_dir: Annotated[str, Field(min_length=1)]
     """Where the run writes, relative to the working folder. Default: `runs/<recipe name>`."""
     seed: Natural = 0
     """Decides the initial weights, the order of the data and all other randomness."""
+
+
+class Recipe(RunConfig):
+    """A training run."""
+
     model: ModelConfig
     data: DataConfig
     batch: BatchConfig = BatchConfig()
@@ -119,3 +126,15 @@ class Recipe(Section):
     schedule: ScheduleConfig = ScheduleConfig()
     train: TrainConfig
     logging: LoggingConfig = LoggingConfig()
+
+
+SECTIONS: dict[str, type[Section]] = {
+    "model": ModelConfig,
+    "data": DataConfig,
+    "batch": BatchConfig,
+    "backend": BackendConfig,
+    "optimizer": AdamWConfig,  # the default; `OPTIMIZERS` has them all
+    "schedule": ScheduleConfig,
+    "train": TrainConfig,
+    "logging": LoggingConfig,
+}

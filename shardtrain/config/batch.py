@@ -1,0 +1,82 @@
+"""train_batch_size = micro_batch_size × grad_accum_steps × ranks, from any subset."""
+
+from dataclasses import dataclass
+
+from shardtrain.config.document import refusal
+from shardtrain.config.problems import counted, listed
+from shardtrain.config.schema.recipe import BatchConfig
+
+Names = tuple[str, str, str]
+RECIPE_KEYS = ("batch.train_batch_size", "batch.micro_batch_size", "batch.grad_accum_steps")
+
+
+@dataclass(frozen=True)
+class BatchSizes:
+    train: int
+    micro: int
+    accumulation: int
+    ranks: int
+    given: BatchConfig
+
+    @property
+    def even(self) -> bool:
+        return self.train == self.micro * self.accumulation * self.ranks
+
+    def describe(self, names: Names = RECIPE_KEYS) -> list[tuple[str, str]]:
+        given = self.given
+        meanings = (
+            (self.train, given.train_batch_size, "sample", "in one optimizer step, over all ranks"),
+            (self.micro, given.micro_batch_size, "sample", "in one forward pass, on one rank"),
+            (self.accumulation, given.grad_accum_steps, "forward pass", "on each rank, in one step"),
+        )
+        rows = [
+            (
+                name.removeprefix("batch."),
+                f"{counted(size, unit)} {words}{'' if size == stated else ' (derived)'}",
+            )
+            for name, (size, stated, unit, words) in zip(names, meanings, strict=True)
+        ]
+        product = f"{self.micro} × {self.accumulation} × {counted(self.ranks, 'rank')}"
+        if self.even:
+            return [*rows, ("", f"{self.train} = {product}")]
+        return [*rows, ("", f"uneven: {self.train} < {product}, so the last passes are short or empty")]
+
+
+def resolve_batch(given: BatchConfig, ranks: int, names: Names = RECIPE_KEYS) -> BatchSizes:
+    """`names` are the three keys as the user's file spells them."""
+    train, micro, accumulation = given.train_batch_size, given.micro_batch_size, given.grad_accum_steps
+    if train is None:
+        if micro is None:
+            raise refusal(None, f"is missing. Give it, or {names[1]}, or both.", names[0])
+        return BatchSizes(micro * (accumulation or 1) * ranks, micro, accumulation or 1, ranks, given)
+    size = micro or _ceil_div(train, ranks * (accumulation or 1))
+    sizes = BatchSizes(train, size, _ceil_div(train, size * ranks), ranks, given)
+    as_given = accumulation in (None, sizes.accumulation)
+    if (sizes.even and as_given) or (given.uneven and (as_given or micro is None)):
+        return sizes
+    raise refusal(None, _why_not(sizes, names), names[0])
+
+
+def _why_not(sizes: BatchSizes, names: Names) -> str:
+    train, ranks = sizes.train, sizes.ranks
+    micro, accumulation = sizes.given.micro_batch_size, sizes.given.grad_accum_steps
+    unit = ranks * (micro or 1) * (accumulation or 1)
+    if micro and accumulation:
+        fixes = [f"Use {unit}"]
+        if sizes.even or sizes.given.uneven:
+            fixes.append(f"set {names[2]} to {sizes.accumulation}")
+        if train % (micro * accumulation) == 0:
+            fixes.append(f"run on {counted(train // (micro * accumulation), 'rank')}")
+        product = f"{micro} × {accumulation} × {counted(ranks, 'rank')}"
+        return (
+            f"{train} is not micro-batch × accumulation × ranks, which is {product}.\n{', or '.join(fixes)}."
+        )
+    how = f" in micro-batches of {micro}" if micro else f" in {accumulation} passes" if accumulation else ""
+    below = train - train % unit
+    nearest_sizes = listed(size for size in (below, below + unit) if size)
+    uneven = ", or set batch.uneven: true" if names == RECIPE_KEYS else ""
+    return f"{train} cannot be split over {counted(ranks, 'rank')}{how}.\nUse {nearest_sizes}{uneven}."
+
+
+def _ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)

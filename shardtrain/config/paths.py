@@ -1,0 +1,97 @@
+"""Paths become absolute, each from the folder of the file that wrote it, so a recipe runs from anywhere."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from shardtrain.config.document import Document, dotted
+from shardtrain.config.problems import Problem, did_you_mean, shown, warning
+
+BUILT_IN_DATA = "builtin:python-stdlib"
+_DATASETS_ID = re.compile(r"\w[\w-]*/\w[\w-]*")
+
+# Unlike pathlib's, these take any text: an unknown ~user, a name that is too long, a locked folder.
+expand_user, exists, is_file, is_dir = os.path.expanduser, os.path.exists, os.path.isfile, os.path.isdir
+
+
+class _Missing(Exception):
+    """A path leads nowhere; the argument says so in words."""
+
+
+def anchor_paths(document: Document) -> Iterator[Problem]:
+    """Rewrite the document's paths in place, and report those that lead nowhere."""
+    for key, anchor in _path_keys(document):
+        written, origin = document.get(key), document.origin(key)
+        if not isinstance(written, str) or origin is None:
+            continue
+        if not written.strip() or "\0" in written:
+            yield Problem(key, f"expected a path, not {shown(written)}.")
+            continue
+        try:
+            anchored = anchor(written, origin.folder)
+        except _Missing as missing:
+            yield Problem(key, str(missing))
+            continue
+        document.set(key, anchored)
+        if anchor is _data and _DATASETS_ID.fullmatch(anchored) and is_dir((origin.folder / written).parent):
+            yield warning(key, f"there is no {origin.folder / written}, so it is taken for a datasets id.")
+
+
+def _path_keys(document: Document) -> Iterator[tuple[str, Callable[[str, Path], str]]]:
+    def items(key: str) -> list[str]:
+        value = document.get(key)
+        return [dotted(key, index) for index in range(len(value))] if isinstance(value, list) else [key]
+
+    for files in ["data.train", "data.eval", *(f"{source}.train" for source in items("data.mixture"))]:
+        yield from ((key, _data) for key in items(files))
+    for key in ("model.factory", "model.loss", "data.factory", "data.collate", "optimizer.factory"):
+        yield key, _reference
+    yield "model.hf", _folder_or_hub_id
+    if document.get("data.tokenizer") != "bytes":
+        yield "data.tokenizer", _folder_or_hub_id
+    yield "data.cache_dir", _absolute
+
+
+def _absolute(written: str, folder: Path) -> str:
+    return os.path.normpath(folder / expand_user(written))
+
+
+def _data(written: str, folder: Path) -> str:
+    if written.startswith("hf:") or written == BUILT_IN_DATA:
+        return written
+    if written.startswith("builtin:"):
+        raise _Missing(f"there is no {written}. The built-in data is {BUILT_IN_DATA}.")
+    if exists(path := _absolute(written, folder)):
+        return path
+    if _DATASETS_ID.fullmatch(written):
+        return written
+    if glob.escape(written) == written:
+        raise _no_such("file or folder", path)
+    pattern = _absolute(written, Path(glob.escape(str(folder))))
+    if not any(glob.iglob(pattern, recursive=True)):  # noqa: PTH207
+        raise _Missing(f"no file matches {path}.")
+    return pattern
+
+
+def _reference(written: str, folder: Path) -> str:
+    location, _, name = written.rpartition(":")
+    if not location.endswith(".py"):
+        return written
+    if not is_file(path := _absolute(location, folder)):
+        raise _no_such("file", path)
+    return f"{path}:{name}"
+
+
+def _folder_or_hub_id(written: str, folder: Path) -> str:
+    if is_dir(path := _absolute(written, folder)):
+        return path
+    if written.startswith((".", "/", "~")) or written.count("/") > 1:
+        raise _no_such("folder", path)
+    return written
+
+
+def _no_such(thing: str, path: str) -> _Missing:
+    folder, name = os.path.split(path)
+    return _Missing(f"there is no {thing} {path}." + did_you_mean(name, glob.iglob("*", root_dir=folder)))  # noqa: PTH207

@@ -1,0 +1,168 @@
+"""A recipe on a number of ranks. `check-config` and `run` both get their arithmetic from here."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from shardtrain.config.batch import BatchSizes, resolve_batch
+from shardtrain.config.loading import draft_recipe
+from shardtrain.config.problems import InvalidConfig, Problem, counted, raise_if_fatal, warning
+from shardtrain.config.ranks import Ranks
+from shardtrain.config.replicas import demo_warnings, resolve_replicas
+from shardtrain.config.rules import rule_problems
+from shardtrain.config.schema.optimizer import DeMoConfig, FactoryConfig, optimizer_kind
+from shardtrain.config.schema.recipe import SECTIONS, BackendConfig, BatchConfig, Recipe
+
+DEFAULT_STAGE = 2
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    ranks: Ranks
+    batch: BatchSizes
+    replicas: int
+    warnings: list[Problem]
+
+    @property
+    def world_size(self) -> int:
+        return self.ranks.size
+
+    @property
+    def train_batch_size(self) -> int:
+        return self.batch.train
+
+    @property
+    def micro_batch_size(self) -> int:
+        return self.batch.micro
+
+    @property
+    def grad_accum_steps(self) -> int:
+        return self.batch.accumulation
+
+    @property
+    def stage(self) -> int | None:
+        backend = self.recipe.backend
+        return DEFAULT_STAGE if backend.name == "deepspeed" and backend.stage is None else backend.stage
+
+    @property
+    def local_gradients(self) -> bool:
+        """Whether each replica keeps its own gradient, for the optimizer to exchange."""
+        return isinstance(self.recipe.optimizer, DeMoConfig)
+
+    def resolved_recipe(self) -> Recipe:
+        """The recipe with its batch pinned. Accumulation stays auto, to absorb a change in the ranks."""
+        batch = BatchConfig(
+            train_batch_size=self.train_batch_size,
+            micro_batch_size=self.micro_batch_size,
+            uneven=self.recipe.batch.uneven or not self.batch.even,
+        )
+        return self.recipe.model_copy(update={"batch": batch})
+
+    def describe(self) -> list[str]:
+        optimizer, train = self.recipe.optimizer, self.recipe.train
+        name = optimizer.factory if isinstance(optimizer, FactoryConfig) else optimizer.name
+        rate = "" if optimizer.lr is None else f", lr {optimizer.lr:g}"
+        return aligned(
+            [
+                ("ranks", str(self.ranks)),
+                *self.batch.describe(),
+                ("backend", self._describe_backend()),
+                ("optimizer", f"{name}{rate}, {self.recipe.schedule.name} schedule"),
+                (
+                    "clipping",
+                    f"to a global norm of {train.max_grad_norm:g}" if train.max_grad_norm else "none",
+                ),
+                (
+                    "length",
+                    counted(train.steps, "step") if train.steps else counted(train.epochs or 0, "epoch"),
+                ),
+            ]
+        )
+
+    def _describe_backend(self) -> str:
+        backend = self.recipe.backend
+        parts = [
+            backend.name if self.stage is None else f"{backend.name} ZeRO-{self.stage}",
+            f"{counted(self.replicas, 'replica')} of {counted(self.world_size // self.replicas, 'rank')}",
+            f"precision {backend.precision}",
+            backend.offload != "none" and f"offload {backend.offload}",
+            backend.activation_checkpointing and "activation checkpointing",
+            backend.compile and "compiled",
+        ]
+        return ", ".join(part for part in parts if part)
+
+
+def resolve(recipe: Recipe, ranks: Ranks, kept_batch_size: int | None = None) -> Plan:
+    """`kept_batch_size` is a resumed checkpoint's. It holds unless the recipe states a train_batch_size."""
+    demo = isinstance(recipe.optimizer, DeMoConfig)
+    batch, replicas, problems = _lay_out(recipe.batch, recipe.backend, demo, ranks, kept_batch_size)
+    raise_if_fatal(problems)
+    assert batch is not None and replicas is not None
+    sections = {name: getattr(recipe, name) for name in SECTIONS}
+    warnings = [problem for problem in rule_problems(sections) if not problem.fatal]
+    return Plan(recipe, ranks, batch, replicas, warnings + problems)
+
+
+def plan_recipe(
+    path: Path, overrides: Sequence[str], ranks: Ranks, kept_batch_size: int | None = None
+) -> Plan:
+    """Load and resolve. Every problem comes at once, with its file and line."""
+    draft = draft_recipe(path, overrides)
+    batch, backend = draft.sections.get("batch"), draft.sections.get("backend")
+    _, _, problems = _lay_out(
+        batch if isinstance(batch, BatchConfig) else None,
+        backend if isinstance(backend, BackendConfig) else None,
+        optimizer_kind(draft.document.section("optimizer")) == "demo",
+        ranks,
+        kept_batch_size,
+    )
+    draft.problems += problems
+    plan = resolve(draft.finish(), ranks, kept_batch_size)
+    return replace(plan, warnings=draft.problems)
+
+
+def aligned(rows: Iterable[tuple[str, str]]) -> list[str]:
+    rows = list(rows)
+    width = max(len(label) for label, _ in rows)
+    return [f"{label:<{width}}  {text}" for label, text in rows]
+
+
+def _lay_out(
+    batch: BatchConfig | None, backend: BackendConfig | None, demo: bool, ranks: Ranks, kept: int | None
+) -> tuple[BatchSizes | None, int | None, list[Problem]]:
+    sizes, replicas = None, None
+    problems: list[Problem] = []
+    if batch is not None:
+        try:
+            sizes, problems = _resolve_kept_batch(batch, ranks.size, kept)
+        except InvalidConfig as invalid:
+            problems += invalid.errors
+    if backend is not None:
+        try:
+            replicas = resolve_replicas(backend, demo, ranks)
+            problems += demo_warnings(replicas, ranks) if demo else ()
+        except InvalidConfig as invalid:
+            problems += invalid.errors
+    return sizes, replicas, problems
+
+
+def _resolve_kept_batch(batch: BatchConfig, ranks: int, kept: int | None) -> tuple[BatchSizes, list[Problem]]:
+    sizes = resolve_batch(batch, ranks)
+    notes = []
+    if kept is not None and batch.train_batch_size is None and sizes.train != kept:
+        implied = sizes.train
+        sizes = resolve_batch(
+            BatchConfig(train_batch_size=kept, micro_batch_size=sizes.micro, uneven=True), ranks
+        )
+        split = "" if sizes.even else ", split unevenly"
+        message = (
+            f"keeping the checkpoint's {kept}{split}; on {counted(ranks, 'rank')} the recipe gives {implied}."
+        )
+        notes.append(warning("batch.train_batch_size", message))
+    elif batch.grad_accum_steps not in (None, sizes.accumulation):
+        message = (
+            f"micro-batches of {sizes.micro} cover the uneven batch in {sizes.accumulation}, which is used."
+        )
+        notes.append(warning("batch.grad_accum_steps", message))
+    return sizes, notes

@@ -1,0 +1,40 @@
+"""How the ranks form copies of the model."""
+
+import math
+from collections.abc import Iterator
+
+from shardtrain.config.document import refusal
+from shardtrain.config.problems import Problem, counted, listed, warning
+from shardtrain.config.ranks import Ranks
+from shardtrain.config.schema.recipe import BackendConfig
+
+_KEY = "backend.replicas"
+
+
+def resolve_replicas(backend: BackendConfig, demo: bool, ranks: Ranks) -> int:
+    replicas = backend.replicas or (ranks.size if backend.name == "ddp" else ranks.nodes if demo else 1)
+    if backend.name == "ddp" and not demo and replicas != ranks.size:
+        message = (
+            f"under ddp every rank is a replica. Use auto or {ranks.size}, or shard with fsdp or deepspeed."
+        )
+        raise refusal(None, message, _KEY)
+    if ranks.size % replicas:
+        small = [count for count in range(1, math.isqrt(ranks.size) + 1) if ranks.size % count == 0]
+        divisors = sorted({*small, *(ranks.size // count for count in small)})
+        message = f"{replicas} does not divide {counted(ranks.size, 'rank')}. Use {listed(divisors)}."
+        raise refusal(None, message, _KEY)
+    return replicas
+
+
+def demo_warnings(replicas: int, ranks: Ranks) -> Iterator[Problem]:
+    if replicas == 1:
+        how = "Run on several nodes, or set backend.replicas" if ranks.size > 1 else "Run on more ranks"
+        yield warning(
+            _KEY, f"with one replica DeMo saves nothing: it compresses only between replicas. {how}."
+        )
+    if ranks.per_node and ranks.nodes > 1 and ranks.per_node % (ranks.size // replicas):
+        yield warning(
+            _KEY,
+            f"replicas of {ranks.size // replicas} ranks straddle nodes of {ranks.per_node}, so whole "
+            f"gradients cross the network. Use {ranks.nodes}: one replica on each node.",
+        )

@@ -1,0 +1,111 @@
+"""Rules between the keys of a valid section. A setting is honoured or refused, never ignored."""
+
+from collections.abc import Iterator
+
+from shardtrain.config.deepspeed_keys import pass_through_problems
+from shardtrain.config.document import dotted
+from shardtrain.config.problems import Problem, listed, nearest, warning
+from shardtrain.config.schema.base import Section
+from shardtrain.config.schema.data import DataConfig
+from shardtrain.config.schema.model import BUILT_IN_ARGS, GptArgs, ModelConfig
+from shardtrain.config.schema.optimizer import BaseOptimizerConfig, DeMoConfig, FactoryConfig, SGDConfig
+from shardtrain.config.schema.recipe import BackendConfig, ScheduleConfig, TrainConfig
+from shardtrain.config.validation import validate
+
+_NOT_FOR_GROUPS = {"name", "factory", "args", "needs", *BaseOptimizerConfig.model_fields}
+
+
+def rule_problems(sections: dict[str, Section]) -> Iterator[Problem]:
+    """`sections` lacks those that failed validation; the rules that need them wait for the next round."""
+    model, data, backend, optimizer, schedule, train = (
+        sections.get(name) for name in ("model", "data", "backend", "optimizer", "schedule", "train")
+    )
+    if isinstance(model, ModelConfig):
+        yield from _model(model, data if isinstance(data, DataConfig) else None)
+    if isinstance(data, DataConfig):
+        yield from _data(data, train if isinstance(train, TrainConfig) else None)
+    if isinstance(backend, BackendConfig):
+        yield from _backend(backend)
+    if isinstance(optimizer, BaseOptimizerConfig):
+        yield from _optimizer(optimizer)
+    if isinstance(schedule, ScheduleConfig) and isinstance(train, TrainConfig) and train.steps:
+        yield from _schedule(schedule, train.steps)
+
+
+def _model(model: ModelConfig, data: DataConfig | None) -> Iterator[Problem]:
+    if data and data.format and not model.factory and not data.collate:
+        takes_images = model.name == "convnet"
+        if takes_images != (data.format == "images") and (model.name or model.hf):
+            formats = "images" if takes_images else "text, chat or tokens"
+            yield Problem("data.format", f"{model.name or model.hf} trains on {formats}, not {data.format}.")
+    if model.name is None:
+        return
+    args, problems = validate(BUILT_IN_ARGS[model.name], model.args, "model.args")
+    yield from problems
+    if not isinstance(args, GptArgs):
+        return
+    if args.dim % args.heads:
+        below = args.dim - args.dim % args.heads
+        sizes = listed(size for size in (below, below + args.heads) if size)
+        yield Problem("model.args.dim", f"{args.dim} is not a multiple of {args.heads} heads. Use {sizes}.")
+    if args.context and data and data.format and args.context < data.seq_len:
+        message = f"{args.context} is shorter than data.seq_len. Use {data.seq_len} or more."
+        yield Problem("model.args.context", message)
+
+
+def _data(data: DataConfig, train: TrainConfig | None) -> Iterator[Problem]:
+    for name in ("seq_len", "tokenizer") if data.format == "images" else ():
+        if getattr(data, name) != DataConfig.model_fields[name].default:
+            yield Problem(f"data.{name}", "has no effect on images. Remove it.")
+    if train and train.eval_every and data.format and not (data.eval or data.eval_fraction):
+        message = "there is no held-out data to evaluate on. Give data.eval or data.eval_fraction."
+        yield warning("train.eval_every", message)
+
+
+def _backend(backend: BackendConfig) -> Iterator[Problem]:
+    if backend.offload == "all" and backend.name != "fsdp" and backend.stage != 3:
+        message = "`all` needs sharded weights: fsdp, or deepspeed with stage 3. Here, use `optimizer`."
+        yield Problem("backend.offload", message)
+    if backend.name == "deepspeed":
+        yield from pass_through_problems(backend)
+
+
+def _optimizer(optimizer: BaseOptimizerConfig) -> Iterator[Problem]:
+    options = {"optimizer": optimizer.options()}
+    for index, group in enumerate(optimizer.groups):
+        key, extras = f"optimizer.groups.{index}", group.model_extra or {}
+        options[key] = optimizer.options() | extras
+        for name in sorted(_NOT_FOR_GROUPS & extras.keys()):
+            yield Problem(dotted(key, name), f"is for the whole optimizer. Move it to optimizer.{name}.")
+    if isinstance(optimizer, SGDConfig):
+        for key, chosen in options.items():
+            if chosen["nesterov"] and (chosen["momentum"] == 0 or chosen["dampening"] != 0):
+                yield Problem(f"{key}.nesterov", "needs a momentum above 0, and no dampening.")
+                break
+    if isinstance(optimizer, DeMoConfig) and optimizer.eps is not None:
+        yield warning("optimizer.eps", "DeMo does not use it: its step is a sign, with no denominator.")
+    if isinstance(optimizer, FactoryConfig):
+        yield from _factory_optimizer(optimizer)
+
+
+def _factory_optimizer(optimizer: FactoryConfig) -> Iterator[Problem]:
+    extras = optimizer.model_extra or {}
+    for name in extras:
+        if near := nearest(name, [*FactoryConfig.model_fields, "learning_rate"], cutoff=0.85):
+            message = f"unknown key. Did you mean {near}? If the optimizer takes it, put it under args."
+            yield Problem(f"optimizer.{name}", message)
+    for name in optimizer.args:
+        if name in extras or (name in ("lr", "weight_decay") and getattr(optimizer, name) is not None):
+            yield Problem(
+                f"optimizer.args.{name}", f"is also given as optimizer.{name}. Keep one of the two."
+            )
+
+
+def _schedule(schedule: ScheduleConfig, steps: int) -> Iterator[Problem]:
+    # Warnings only: `train.steps=3` is how a long recipe is tried out.
+    if schedule.warmup_steps > steps:
+        yield warning(
+            "schedule.warmup_steps", f"the run ends at step {steps}, before the full learning rate."
+        )
+    elif schedule.warmup_steps + (schedule.decay_steps or 0) > steps:
+        yield warning("schedule.decay_steps", f"in a run of {steps} steps, the decay overlaps the warm-up.")
