@@ -1,0 +1,137 @@
+"""Prepared data on disk: built once by whichever process comes first, then mapped by all."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from filelock import FileLock
+
+from shardtrain.config.schema.data import DataConfig
+from shardtrain.errors import UserError
+
+# Raise it whenever the same input would be prepared or stored differently.
+FORMAT_VERSION = 1
+_MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayFile:
+    """A flat array in a file. A worker that is sent one maps the file, rather than receive its content."""
+
+    path: Path
+    dtype: str
+    length: int
+    header_bytes: int = 0
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return _mapped(self)[index]
+
+
+@lru_cache(maxsize=256)  # a mapping holds a file descriptor, and a corpus can have thousands of files
+def _mapped(file: ArrayFile) -> np.ndarray:
+    # As a plain ndarray, which is sliced several times faster than a memmap.
+    return np.asarray(np.memmap(file.path, file.dtype, "r", file.header_bytes, (file.length,)))
+
+
+@dataclass(frozen=True)
+class Entry:
+    arrays: dict[str, ArrayFile]
+    facts: dict[str, Any]
+    """What the builder returned."""
+    digest: str
+    """A hash of the arrays."""
+
+
+class Writer:
+    """Appends to an entry's arrays, so that none of them is ever whole in memory."""
+
+    def __init__(self, folder: Path, open_files: ExitStack) -> None:
+        self._folder, self._open_files = folder, open_files
+        self._files: dict[str, BinaryIO] = {}
+        self._hashes: dict[str, Any] = {}
+        self._dtypes: dict[str, np.dtype] = {}
+
+    def append(self, name: str, values: np.ndarray) -> None:
+        if name not in self._files:
+            self._files[name] = self._open_files.enter_context((self._folder / f"{name}.bin").open("wb"))
+            self._hashes[name], self._dtypes[name] = hashlib.sha256(), values.dtype
+        content = values.astype(self._dtypes[name], casting="no", copy=False).tobytes()
+        self._files[name].write(content)
+        self._hashes[name].update(content)
+
+    def finish(self, facts: dict[str, Any]) -> None:
+        arrays, digest = {}, hashlib.sha256()
+        for name, file in sorted(self._files.items()):
+            file.flush()
+            os.fsync(file.fileno())
+            dtype = self._dtypes[name]
+            arrays[name] = {"dtype": dtype.str, "length": file.tell() // dtype.itemsize}
+            digest.update(self._hashes[name].digest())
+        manifest = {"arrays": arrays, "facts": facts, "digest": digest.hexdigest()}
+        (self._folder / _MANIFEST).write_text(json.dumps(manifest, indent=2))
+
+
+def cached(config: DataConfig, kind: str, inputs: Any, build: Callable[[Writer], dict[str, Any]]) -> Entry:
+    """The entry that `build` makes. `inputs`, as JSON, is everything that the result depends on."""
+    root = Path(config.cache_dir or _default_root()) / f"v{FORMAT_VERSION}"
+    folder = root / f"{kind}-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]}"
+    if entry := _read(folder):
+        return entry
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not _read(folder):  # or another process built it while we waited
+                _build(folder, build)
+    except OSError as error:
+        raise UserError(
+            f"data.cache_dir: cannot write to {root}: {error.strerror or error}. "
+            "Set data.cache_dir to a writable folder with free space."
+        ) from error
+    entry = _read(folder)
+    assert entry is not None
+    return entry
+
+
+def _default_root() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardtrain"
+
+
+def _build(folder: Path, build: Callable[[Writer], dict[str, Any]]) -> None:
+    unfinished = folder.with_suffix(".unfinished")
+    for remains in (folder, unfinished):
+        shutil.rmtree(remains, ignore_errors=True)
+    unfinished.mkdir()
+    try:
+        with ExitStack() as open_files:
+            writer = Writer(unfinished, open_files)
+            writer.finish(build(writer))
+        unfinished.rename(folder)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _read(folder: Path) -> Entry | None:
+    """The entry in `folder`, unless it is missing or incomplete."""
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_text())
+        arrays = {
+            name: ArrayFile(folder / f"{name}.bin", **spec) for name, spec in manifest["arrays"].items()
+        }
+        if any(
+            file.path.stat().st_size != len(file) * np.dtype(file.dtype).itemsize for file in arrays.values()
+        ):
+            return None
+    except (OSError, ValueError):
+        return None
+    return Entry(arrays, manifest["facts"], manifest["digest"])

@@ -1,0 +1,109 @@
+"""Each rank's micro-batches, step by step."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from shardtrain.config.schema.data import DataConfig
+from shardtrain.data.batches import BatchLayout, Cut, MicroBatch, StepBatch
+from shardtrain.data.loading import EVALUATION, Loader, Request
+from shardtrain.data.order import Order
+from shardtrain.data.sources import Data
+from shardtrain.data.streams import Stream
+from shardtrain.data.user import warn_of_overrides
+from shardtrain.data.workers import Workers
+
+__all__ = ["BatchLayout", "Feed", "MicroBatch", "StepBatch"]
+
+
+class Feed:
+    """Deals `data` out to one rank. Over a stream, all ranks must advance their iterators together."""
+
+    def __init__(
+        self,
+        data: Data,
+        config: DataConfig,
+        layout: BatchLayout,
+        *,
+        seed: int,
+        device: torch.device,
+        epochs: int | None,
+    ) -> None:
+        self._data, self._config, self._layout, self._epochs = data, config, layout, epochs
+        self._on_gpu = torch.device(device).type == "cuda"
+        self._train = Loader(data.train, data.collate, config, seed, pin=self._on_gpu)
+        self._eval = Loader(data.eval, data.eval_collate or data.collate, config, seed, pin=self._on_gpu)
+        self.order: Order | None = None
+        if not isinstance(data.train, IterableDataset):
+            self.order = Order(
+                data.train,
+                layout.train_batch_size,
+                seed=seed,
+                shuffle=config.shuffle,
+                drop_last=config.drop_last,
+            )
+        for split, loader in data.loaders.items():
+            warn_of_overrides(split, loader, config, layout.micro_batch_size)
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """None for a stream."""
+        return self.order.steps_per_epoch if self.order else None
+
+    def train(self, after_step: int = 0, position: dict[str, Any] | None = None) -> Iterator[StepBatch]:
+        """The steps that follow `after_step`, whose StepBatch had this `position`."""
+        workers = self._workers("train", self._data.train)
+        if self.order:
+            return self._steps(self.order, after_step, workers)
+        return Stream(self._train, workers, self._layout).train(self._epochs, position)
+
+    def evaluation(self) -> Iterator[MicroBatch]:
+        """This rank's share of the held-out samples, in as many passes as on every other rank."""
+        dataset, layout = self._data.eval, replace(self._layout, parts=1)
+        if dataset is None:
+            return
+        workers = self._workers("eval", dataset)
+        if isinstance(dataset, IterableDataset):
+            yield from Stream(self._eval, workers, layout).evaluation()
+            return
+        cuts = layout.cuts(len(dataset))
+        requests = (Request(EVALUATION, list(range(cut.start, cut.stop))) for cut in cuts)
+        for batch, cut in zip(self._eval.load(requests, workers, ahead=1), cuts, strict=True):
+            yield MicroBatch(batch, cut.samples, cut.start)
+
+    def _steps(self, order: Order, after_step: int, workers: Workers) -> Iterator[StepBatch]:
+        cuts_of = cache(self._layout.cuts)
+
+        def plan() -> Iterator[tuple[int, list[int], list[Cut]]]:
+            for step in itertools.count(after_step + 1):
+                if self._epochs is not None and order.epoch(step) > self._epochs:
+                    return
+                indices = order.indices(step)
+                yield step, indices, cuts_of(len(indices))
+
+        # Workers are sent their requests ahead of the step that uses the results.
+        upcoming, current = itertools.tee(plan())
+        requests = (
+            Request(order.epoch(step), indices[cut.start : cut.stop])
+            for step, indices, cuts in upcoming
+            for cut in cuts
+        )
+        batches = self._train.load(requests, workers, ahead=len(cuts_of(self._layout.train_batch_size)))
+        for step, _, cuts in current:
+            micro_batches = [MicroBatch(next(batches), cut.samples, cut.start) for cut in cuts]
+            yield StepBatch(micro_batches, order.epoch(step), order.samples_seen(step))
+
+    def _workers(self, split: str, dataset: Any) -> Workers:
+        theirs = self._data.loaders.get(split)
+        if self._config.workers is not None:
+            return Workers(self._config.workers, theirs)
+        if theirs is not None:
+            return Workers(theirs.num_workers, theirs)
+        # A second worker would change the order of a stream, and with it the run, between CPU and GPU.
+        on_gpu = 1 if isinstance(dataset, IterableDataset) else 2
+        return Workers(on_gpu if self._on_gpu else 0)

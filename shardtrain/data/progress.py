@@ -1,0 +1,39 @@
+"""Progress of a long preparation: a bar on a terminal, a line now and then in a log."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import Progress
+
+from shardtrain.terminal import format_bytes
+
+Advance = Callable[[int], None]
+
+_SECONDS_BETWEEN_REDRAWS = 0.1
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+@contextmanager
+def progress(action: str, total_bytes: int) -> Iterator[Advance]:
+    """Yield a function to call with each number of bytes done. A total of 0 is an unknown one."""
+    # Not through the log, which shows the first rank only: the work falls to whichever rank comes first.
+    console = Console(stderr=True)
+    interval = _SECONDS_BETWEEN_REDRAWS if console.is_terminal else _SECONDS_BETWEEN_LINES
+    done, due = 0, time.monotonic() + interval
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(action, total=total_bytes or None)
+
+        def advance(count: int) -> None:
+            nonlocal done, due
+            done += count
+            if time.monotonic() < due:
+                return
+            due = time.monotonic() + interval
+            bar.update(task, completed=done)
+            if not console.is_terminal:
+                of_total = f" of {format_bytes(total_bytes)}" if total_bytes else ""
+                console.out(f"{action}: {format_bytes(done)}{of_total}", highlight=False)
+
+        yield advance
