@@ -13,6 +13,10 @@ from shardtrain.optim.factors import accumulate, decompose, transform
 from shardtrain.optim.options import BETAS, COUNT, NON_NEGATIVE, POSITIVE, Options
 from shardtrain.optim.stacks import Batch, Slot
 
+# Both are shares of a factor's trace, and lie above its rounding noise in fp32.
+SHIFT = 1e-4  # Directions much weaker than this stay where they are in a refresh.
+FLOOR = 1e-6  # A refresh does not shrink a direction's second moment much below this.
+
 
 class SOAP(BlockwiseOptimizer):
     """Adam in the eigenbasis of Shampoo's factors. Until the first refresh of the basis it is AdamW.
@@ -77,11 +81,36 @@ class SOAP(BlockwiseOptimizer):
 
 
 def _refresh(batch: Batch) -> None:
+    """Moves each basis towards its factor's eigenvectors, and carries Adam's moments along."""
+    factors, bases = batch.per_dimension("factor"), batch.per_dimension("basis")
     turns = []
-    for factor, basis in zip(batch.per_dimension("factor"), batch.per_dimension("basis"), strict=True):
-        refreshed = decompose(lambda f: torch.linalg.eigh(f).eigenvectors, factor, fallback=basis)
+    for factor, basis in zip(factors, bases, strict=True):
+        refreshed = decompose(_iterate, factor, basis, fallback=basis)
         turns.append(basis.mT @ refreshed)
         basis.copy_(refreshed)
+
     momentum, second_moment = batch.state["momentum"], batch.state["second_moment"]
     momentum.copy_(transform(momentum, turns))
+    # Squares do not rotate. This takes the old coordinates as uncorrelated, which blurs strong directions
+    # into weak ones; the factors, which know each direction's total exactly, then sharpen them again.
     second_moment.copy_(transform(second_moment, [turn.square() for turn in turns]))
+    for dim, (factor, basis) in enumerate(zip(factors, bases, strict=True), start=1):
+        _match_totals(second_moment.movedim(dim, 1), ((factor @ basis) * basis).sum(dim=1))
+
+
+def _iterate(factors: Tensor, bases: Tensor) -> Tensor:
+    """One step of orthogonal iteration.
+
+    Where eigenvalues are equal or zero, `eigh` picks its vectors by the last bits of the gradients, and Adam
+    steps differently in each pick. This has the same fixed points, and leaves such directions as they were.
+    """
+    traces = factors.diagonal(dim1=1, dim2=2).sum(dim=1).clamp(min=torch.finfo(factors.dtype).tiny)
+    return torch.linalg.qr(torch.baddbmm(bases, factors / traces.view(-1, 1, 1), bases, beta=SHIFT)).Q
+
+
+def _match_totals(squares: Tensor, totals: Tensor) -> None:
+    """Scales each `squares[block, i]` in place to sum to `totals[block, i]`, but for the floor."""
+    sums = squares.reshape(*totals.shape, -1).sum(dim=2)
+    floor = FLOOR * sums.sum(dim=1, keepdim=True) + torch.finfo(sums.dtype).tiny
+    scales = (totals.clamp(min=0) + floor) / (sums + floor)
+    squares.mul_(scales.view(*totals.shape, *[1] * (squares.ndim - 2)))
