@@ -73,6 +73,7 @@ UNSUPPORTED = {
     "gradient_allreduce_op": "a sum of gradients in place of their mean",
     "hybrid_engine": "the hybrid engine for generation",
     "pipeline": "pipeline parallelism",
+    "quantization": "quantized training",
     "sequence_parallel_size": "sequence parallelism",
     "tensor_parallel": "tensor parallelism",
     "weight_quantization": "quantized weights",

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from shardtrain.config.document import MAX_DEPTH, Document, dotted, refusal
+from shardtrain.config.formats import format_of, read_config
 from shardtrain.config.kinds import RIVALS, stale_keys
 from shardtrain.config.paths import expand_user, is_file
 from shardtrain.config.problems import InvalidConfig, Origin, Problem, listed, shown, warning
-from shardtrain.config.yaml_io import parse_yaml, read_yaml
+from shardtrain.config.yaml_io import parse_yaml
 
 MAX_EXTENDS = 16
 COMMAND_LINE = Origin()
@@ -61,7 +62,7 @@ def merge(base: Any, layer: Any) -> Any:
 
 def _files(path: Path) -> list[Document]:
     """The `extends` chain that ends in `path`, its root first."""
-    paths, documents = [path], [read_yaml(path)]
+    paths, documents = [path], [_read_recipe(path)]
     while (target := documents[-1].values.pop("extends", None)) is not None:
         origin = documents[-1].origin("extends")
         if not isinstance(target, str) or "\0" in target:
@@ -74,8 +75,17 @@ def _files(path: Path) -> list[Document]:
         if len(paths) == MAX_EXTENDS:
             raise refusal(origin, f"the chain is longer than the limit of {MAX_EXTENDS} files.", "extends")
         paths.append(parent)
-        documents.append(read_yaml(parent))
+        documents.append(_read_recipe(parent))
     return documents[::-1]
+
+
+def _read_recipe(path: Path) -> Document:
+    document = read_config(path)
+    if (tool := format_of(document.values)) != "recipe":
+        raise refusal(
+            Origin(path), f"This is a config for {tool}. `shardtrain import-config` turns it into a recipe."
+        )
+    return document
 
 
 def _normalise(layer: Document) -> None:

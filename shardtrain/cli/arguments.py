@@ -1,0 +1,12 @@
+"""Arguments that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[KEY=VALUE]...", help="Keys to override, such as optimizer.lr=3e-4.", show_default=False
+    ),
+]

@@ -1,0 +1,1 @@
+"""Other tools' configs, read as those tools read them and translated into recipe sections."""
