@@ -1,6 +1,7 @@
 """What the four optimizers share: checked options, full-precision state and the `step` protocol."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -9,23 +10,53 @@ from torch import Tensor
 from shardtrain.optim.options import Options, Rule
 
 Group = dict[str, Any]
+Shape = tuple[int, ...]
 
 
 class BaseOptimizer(torch.optim.Optimizer):
-    """`state[param]` is a flat dict that describes that parameter alone, and is empty until its first step.
-
-    Subclasses also answer two questions from a shape and a group's options, without any tensor:
-
-    - `state_elements`: how many elements the state tensors have.
-    - `independent_rows`: a number R such that the tensor can be cut along its first dimension at multiples
-      of R, into pieces of at least R rows that are optimized apart to the same result. None if there is none.
-    """
+    """`state[param]` is a flat dict that describes that parameter alone. It is empty until a step."""
 
     rules: ClassVar[Mapping[str, Rule]]
+
+    @classmethod
+    def state_shapes(cls, shape: Sequence[int], options: Options) -> dict[str, Shape]:
+        """The state tensors of a parameter of this shape, in a group with these options."""
+        raise NotImplementedError
+
+    @classmethod
+    def state_elements(cls, shape: Sequence[int], options: Options) -> int:
+        return sum(map(math.prod, cls.state_shapes(shape, options).values()))
+
+    @staticmethod
+    def independent_rows(shape: Sequence[int], options: Options) -> int | None:
+        """Where the parameter can be cut into pieces that are optimized apart, to the same result.
+
+        Cuts go along the first dimension at multiples of this number, and a remainder stays with the last
+        piece. None if it must stay whole.
+        """
+        return None
 
     def update(self) -> None:
         """Steps every parameter that has a gradient."""
         raise NotImplementedError
+
+    def state_of(self, param: Tensor, options: Options) -> dict[str, Any]:
+        """The parameter's state, which starts as zeros."""
+        self.check_state(param, options)
+        state = self.state[param]
+        if not state:
+            for key, shape in self.state_shapes(param.shape, options).items():
+                state[key] = param.new_zeros(shape, dtype=state_dtype(param))
+        return state
+
+    def check_state(self, param: Tensor, options: Options) -> None:
+        found = {key: tuple(value.shape) for key, value in self.state[param].items() if key != "step"}
+        wanted = self.state_shapes(param.shape, options)
+        if self.state[param] and found != wanted:
+            raise ValueError(
+                f"{type(self).__name__}: the state of a {tuple(param.shape)} parameter was made with other "
+                f"options. It holds {found}; these options need {wanted}."
+            )
 
     def check_group(self, group: Group) -> None:
         name = type(self).__name__

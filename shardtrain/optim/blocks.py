@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-Shape = tuple[int, ...]
+from shardtrain.optim.base import Shape
 
 
 @dataclass(frozen=True)

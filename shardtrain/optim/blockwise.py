@@ -1,14 +1,13 @@
 """The part of Shampoo and SOAP that is not arithmetic: from parameters to batches of blocks, and back."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from shardtrain.optim.base import BaseOptimizer, Group
-from shardtrain.optim.blocks import Shape, cut
+from shardtrain.optim.base import BaseOptimizer, Group, Shape
+from shardtrain.optim.blocks import cut
 from shardtrain.optim.options import Options
 from shardtrain.optim.stacks import Batch, Slot, Stack, stackable, state_key
 
@@ -38,8 +37,12 @@ class BlockwiseOptimizer(BaseOptimizer):
         raise NotImplementedError
 
     @classmethod
-    def state_elements(cls, shape: Sequence[int], options: Options) -> int:
-        return sum(map(math.prod, cls._state_shapes(shape, options).values()))
+    def state_shapes(cls, shape: Sequence[int], options: Options) -> dict[str, Shape]:
+        return {
+            state_key(name, grid.block): (len(grid), *slot.shape)
+            for grid in cut(shape, options["max_preconditioner_dim"])
+            for name, slot in cls.slots(grid.block, options).items()
+        }
 
     @staticmethod
     def independent_rows(shape: Sequence[int], options: Options) -> int | None:
@@ -53,7 +56,7 @@ class BlockwiseOptimizer(BaseOptimizer):
         self._stacks = {
             layout: stacks
             for layout, stacks in self._stacks.items()
-            if layout in layouts and all(stack.is_current() for stack in stacks)
+            if layout in layouts and all(stack.is_current(self.state) for stack in stacks)
         }
         for group, params, layout in zip(self.param_groups, members, layouts, strict=True):
             if layout not in self._stacks:
@@ -62,7 +65,7 @@ class BlockwiseOptimizer(BaseOptimizer):
                 if param.grad is not None:
                     self.state[param]["step"] += 1
             for stack in self._stacks[layout]:
-                for batch in stack.batches():
+                for batch in stack.batches(self.state):
                     batch.descend(self.directions(batch, group), group)
 
     def _members(self, group: Group) -> list[Tensor]:
@@ -70,30 +73,13 @@ class BlockwiseOptimizer(BaseOptimizer):
 
     def _stack(self, params: list[Tensor], options: Options) -> list[Stack]:
         for param in params:
-            self._check_state(param, options)
+            self.check_state(param, options)
         for param in params:
             self.state[param]["step"] = int(self.state[param].get("step", 0))
         grids = [(p, grid) for p in params for grid in cut(p.shape, options["max_preconditioner_dim"])]
         return [
             Stack(alike, self.slots(alike[0][1].block, options), self.state) for alike in stackable(grids)
         ]
-
-    def _check_state(self, param: Tensor, options: Options) -> None:
-        found = {key: tuple(value.shape) for key, value in self.state[param].items() if key != "step"}
-        wanted = self._state_shapes(param.shape, options)
-        if found and found != wanted:
-            raise ValueError(
-                f"{type(self).__name__}: the state of a {tuple(param.shape)} parameter was made with other "
-                f"options. It holds {found}; these options need {wanted}."
-            )
-
-    @classmethod
-    def _state_shapes(cls, shape: Sequence[int], options: Options) -> dict[str, Shape]:
-        return {
-            state_key(name, grid.block): (len(grid), *slot.shape)
-            for grid in cut(shape, options["max_preconditioner_dim"])
-            for name, slot in cls.slots(grid.block, options).items()
-        }
 
 
 def _layout(params: list[Tensor], options: Options) -> tuple[Any, ...]:

@@ -4,18 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from shardtrain.optim.base import BaseOptimizer, descend, gradient, state_dtype
-from shardtrain.optim.dct import Tiling, add_dct, inverse_dct, sparse_inverse_dct
+from shardtrain.optim.base import BaseOptimizer, Shape, descend, gradient, state_dtype
+from shardtrain.optim.compression import decode, take_largest
+from shardtrain.optim.dct import Tiling, add_dct
 from shardtrain.optim.options import COUNT, FRACTION, NON_NEGATIVE, Options, whole
 from shardtrain.optim.payload import Payload
-
-# How many entries of a tile the first round of `largest` lets one maximum stand for.
-HEAT_SIZE = 8
 
 
 class DeMo(BaseOptimizer):
@@ -73,16 +70,12 @@ class DeMo(BaseOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"process_group": self.process_group, "bytes_sent": self.bytes_sent}
 
-    @staticmethod
-    def state_elements(shape: Sequence[int], options: Options) -> int:
+    @classmethod
+    def state_shapes(cls, shape: Sequence[int], options: Options) -> dict[str, Shape]:
         if not math.prod(shape):
-            return 0
+            return {}
         tiling = _tiling(shape, options)
-        return tiling.tiles * tiling.area
-
-    @staticmethod
-    def independent_rows(shape: Sequence[int], options: Options) -> int | None:
-        return None  # The tiles' height depends on the number of rows.
+        return {"residual": (tiling.tiles, tiling.height, tiling.width)}
 
     @staticmethod
     def payload_bytes(shape: Sequence[int], options: Options) -> int:
@@ -116,50 +109,10 @@ class DeMo(BaseOptimizer):
 
     def _extract(self, param: Tensor, options: Options) -> tuple[Tensor, Tensor]:
         """Adds the gradient to the residual, and takes out each tile's largest coefficients."""
-        tiles, state = _tiling(param.shape, options).split(gradient(param)), self.state[param]
-        if not state:
-            state["residual"] = tiles.new_zeros(tiles.shape)
-        if state["residual"].shape != tiles.shape:
-            raise ValueError(
-                f"DeMo: the residual of a {tuple(param.shape)} parameter was made with other options. "
-                f"It is {tuple(state['residual'].shape)}; this compression_chunk needs {tuple(tiles.shape)}."
-            )
-        add_dct(state["residual"], tiles, beta=options["compression_decay"], alpha=options["lr"])
-        residual = state["residual"].view(len(tiles), -1)
-        indices = largest(residual.abs(), min(options["compression_topk"], residual.shape[1]))
-        values = residual.gather(1, indices)
-        residual.scatter_(1, indices, 0)
-        return values, indices
-
-
-def largest(scores: Tensor, k: int) -> Tensor:
-    """The indices of the k largest scores in each row, in any order."""
-    rows, size = scores.shape
-    heats = size // HEAT_SIZE
-    if size % HEAT_SIZE or heats < 4 * k:
-        return scores.topk(k, sorted=False).indices
-    # `topk` is far slower than `amax`, and the k largest scores all run in the k heats with the best winners.
-    best_heats = scores.view(rows, HEAT_SIZE, heats).amax(dim=1).topk(k, sorted=False).indices
-    finalists = (best_heats.unsqueeze(2) + torch.arange(0, size, heats, device=scores.device)).flatten(1)
-    return finalists.gather(1, scores.gather(1, finalists).topk(k, sorted=False).indices)
-
-
-def decode(values: Tensor, indices: Tensor, tiling: Tiling) -> Tensor:
-    """The tiles whose coefficients are means over the replicas that sent them. The inputs are (replicas, n).
-
-    A zero counts as not sent: `topk` picks zeros only from a tile that has nothing else, and arbitrarily.
-    """
-    values, indices = values.unflatten(1, (tiling.tiles, -1)), indices.unflatten(1, (tiling.tiles, -1))
-    replicas, _, k = values.shape
-    if replicas == 1 and k < tiling.height + tiling.width:
-        return sparse_inverse_dct(values[0], indices[0].long(), tiling.height, tiling.width)
-
-    sums, senders = values.new_zeros(2, tiling.tiles, tiling.area)
-    # One replica at a time: its indices are distinct, so even atomic additions have one order everywhere.
-    for sent, positions in zip(values, map(Tensor.long, indices), strict=True):
-        sums.scatter_add_(1, positions, sent)
-        senders.scatter_add_(1, positions, sent.ne(0).to(sent.dtype))
-    return inverse_dct(sums.div_(senders.clamp_(min=1)).view(-1, tiling.height, tiling.width))
+        residual = self.state_of(param, options)["residual"]
+        tiles = _tiling(param.shape, options).split(gradient(param))
+        add_dct(residual, tiles, beta=options["compression_decay"], alpha=options["lr"])
+        return take_largest(residual.view(len(tiles), -1), options["compression_topk"])
 
 
 def _tiling(shape: Sequence[int], options: Options) -> Tiling:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from shardtrain.optim.adam import adam_direction
-from shardtrain.optim.base import BaseOptimizer, Group, descend, gradient, state_dtype
+from shardtrain.optim.base import BaseOptimizer, Group, Shape, descend, gradient, state_dtype
 from shardtrain.optim.batching import batch_elements, pack
 from shardtrain.optim.options import BETAS, DECAY, NON_NEGATIVE, POSITIVE, Options, one_of, optional, whole
 
@@ -84,9 +84,10 @@ class Muon(BaseOptimizer):
         }
         super().__init__(params, defaults)
 
-    @staticmethod
-    def state_elements(shape: Sequence[int], options: Options) -> int:
-        return math.prod(shape) * (1 if _uses_muon(shape, options) else 2)
+    @classmethod
+    def state_shapes(cls, shape: Sequence[int], options: Options) -> dict[str, Shape]:
+        keys = ["momentum"] if _uses_muon(shape, options) else ["momentum", "second_moment"]
+        return dict.fromkeys(keys, tuple(shape))
 
     @staticmethod
     def independent_rows(shape: Sequence[int], options: Options) -> int | None:
@@ -119,10 +120,8 @@ class Muon(BaseOptimizer):
         first, decay = params[0], options["momentum"]
         updates = first.new_empty((len(params), *first.shape), dtype=_iteration_dtype(first, options))
         for param, update in zip(params, updates, strict=True):
-            grad, state = gradient(param), self.state[param]
-            if not state:
-                state["momentum"] = grad.new_zeros(grad.shape)
-            momentum = state["momentum"].lerp_(grad, 1 - decay)
+            grad = gradient(param)
+            momentum = self.state_of(param, options)["momentum"].lerp_(grad, 1 - decay)
             update.copy_(grad.lerp(momentum, decay) if options["nesterov"] else momentum)
 
         directions = orthogonalize(updates.flatten(2), options["ns_steps"])
@@ -135,12 +134,8 @@ class Muon(BaseOptimizer):
             descend(param, direction.view(param.shape), options, scale)
 
     def _step_adamw(self, param: Tensor, options: Options) -> None:
-        grad, state = gradient(param), self.state[param]
-        if not state:
-            state.update(
-                step=0, momentum=grad.new_zeros(grad.shape), second_moment=grad.new_zeros(grad.shape)
-            )
-        state["step"] += 1
+        grad, state = gradient(param), self.state_of(param, options)
+        state["step"] = state.get("step", 0) + 1
         direction = adam_direction(state, grad, state["step"], options["adamw_betas"], options["adamw_eps"])
         ratio = options["adamw_lr_ratio"]
         if ratio is None:

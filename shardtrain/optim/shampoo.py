@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from shardtrain.optim.blocks import Shape
+from shardtrain.optim.base import Shape
 from shardtrain.optim.blockwise import BlockwiseOptimizer
 from shardtrain.optim.factors import accumulate, decompose, transform
 from shardtrain.optim.options import COUNT, DECAY, NON_NEGATIVE, POSITIVE, Options, number, one_of, pair

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from shardtrain.optim.adam import adam_direction
-from shardtrain.optim.blocks import Shape
+from shardtrain.optim.base import Shape
 from shardtrain.optim.blockwise import BlockwiseOptimizer
 from shardtrain.optim.factors import accumulate, decompose, transform
 from shardtrain.optim.options import BETAS, COUNT, NON_NEGATIVE, POSITIVE, Options

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardtrain.optim.base import descend, state_dtype
+from shardtrain.optim.base import Shape, descend, state_dtype
 from shardtrain.optim.batching import batch_elements, pack
-from shardtrain.optim.blocks import Grid, Shape
+from shardtrain.optim.blocks import Grid
 from shardtrain.optim.options import Options
 
 States = Mapping[Tensor, dict[str, Any]]
@@ -71,7 +71,6 @@ class Stack:
     def __init__(self, members: list[tuple[Tensor, Grid]], slots: Mapping[str, Slot], states: States) -> None:
         first, block = members[0][0], members[0][1].block
         total = sum(len(grid) for _, grid in members)
-        self._states = states
         self._max_blocks = _max_blocks(block, first.device)
         self._tensors = {name: _initial(slot, total, first) for name, slot in slots.items()}
         self._views = [
@@ -85,21 +84,22 @@ class Stack:
                 view.copy_(states[param][key])
             states[param][key] = view
 
-    def is_current(self) -> bool:
+    def is_current(self, states: States) -> bool:
         """False once someone has assigned other state to one of the parameters."""
-        return all(self._states[param].get(key) is view for param, key, view in self._views)
+        return all(states[param].get(key) is view for param, key, view in self._views)
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self, states: States) -> Iterator[Batch]:
         """The blocks that have a gradient. A batch is consecutive rows, so its state is a view."""
-        for step, run in itertools.groupby(self._pieces, self._step):
+
+        def step_of(piece: Piece) -> int | None:
+            return None if piece.param.grad is None else states[piece.param]["step"]
+
+        for step, run in itertools.groupby(self._pieces, step_of):
             if step is None:
                 continue
             for pieces in pack(run, lambda piece: len(piece.grid), self._max_blocks):
                 rows = slice(pieces[0].rows.start, pieces[-1].rows.stop)
                 yield Batch(pieces, step, {name: tensor[rows] for name, tensor in self._tensors.items()})
-
-    def _step(self, piece: Piece) -> int | None:
-        return None if piece.param.grad is None else self._states[piece.param]["step"]
 
 
 def state_key(name: str, block: Shape) -> str:
