@@ -39,6 +39,11 @@ def anchor_paths(document: Document) -> Iterator[Problem]:
             yield warning(key, f"there is no {origin.folder / written}, so it is taken for a datasets id.")
 
 
+def any_case_extension(pattern: str) -> str:
+    """A glob for `*.jpg` that also finds a camera's `*.JPG`."""
+    return re.sub(r"(?<=\.)\w+$", lambda end: "".join(f"[{c.lower()}{c.upper()}]" for c in end[0]), pattern)
+
+
 def _path_keys(document: Document) -> Iterator[tuple[str, Callable[[str, Path], str]]]:
     def items(key: str) -> list[str]:
         value = document.get(key)
@@ -70,7 +75,7 @@ def _data(written: str, folder: Path) -> str:
     if glob.escape(written) == written:
         raise _no_such("file or folder", path)
     pattern = _absolute(written, Path(glob.escape(str(folder))))
-    if not any(glob.iglob(pattern, recursive=True)):  # noqa: PTH207
+    if not any(glob.iglob(any_case_extension(pattern), recursive=True)):  # noqa: PTH207
         raise _Missing(f"no file matches {path}.")
     return pattern
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from shardtrain.config.schema.base import AnyCase, Auto, Count, Natural, Positive, Reference, Section
 
-# A path or glob; `hf:ID` or `hf:ID:SPLIT` for a `datasets` id; `builtin:python-stdlib`.
+# A path or glob; `hf:ID`, `hf:ID:SPLIT` or `hf:ID:SUBSET:SPLIT` for `datasets`; `builtin:python-stdlib`.
 Files = str | Annotated[list[str], Field(min_length=1)]
 
 
@@ -25,7 +25,7 @@ class DataConfig(Section):
     format: Annotated[Literal["text", "chat", "tokens", "images"] | None, AnyCase] = None
     """How to read `train` and `eval`."""
     train: Files | None = None
-    """A path, a glob or a list of them; `hf:ID[:SPLIT]` for a `datasets` id; or `builtin:python-stdlib`."""
+    """A path, a glob or a list; `hf:ID[[:SUBSET]:SPLIT]` for `datasets`; or `builtin:python-stdlib`."""
     mixture: Annotated[list[MixtureSource], Field(min_length=1)] | None = None
     """Weighted sources, in place of `train`."""
     eval: Files | None = None

@@ -1,0 +1,67 @@
+"""`shardtrain init`."""
+
+import os
+import shlex
+from enum import StrEnum
+from importlib import resources
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardtrain.cli.sample_data import sample_chats, sample_images
+from shardtrain.config.problems import listed
+from shardtrain.errors import UserError
+from shardtrain.terminal import printable
+
+
+class Kind(StrEnum):
+    pretrain = "pretrain"
+    chat = "chat"
+    lora = "lora"
+    images = "images"
+    custom = "custom"
+
+
+def init(
+    kind: Annotated[Kind, typer.Argument(case_sensitive=False, help="The kind of job.")] = Kind.pretrain,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The recipe to write.")] = Path(
+        "recipe.yaml"
+    ),
+) -> None:
+    """Write a commented starter recipe that runs as it is. Nothing is overwritten."""
+    beside = _companions(kind)
+    files = {output: _starter(f"{kind}.yaml")} | {output.parent / name: data for name, data in beside.items()}
+    entries = [output, *dict.fromkeys(output.parent / Path(name).parts[0] for name in beside)]
+    if taken := [entry for entry in entries if os.path.lexists(entry)]:
+        raise UserError(
+            f"Will not overwrite {listed(taken, 'and')}. Choose a new folder: -o FOLDER/recipe.yaml."
+        )
+    try:
+        for path, content in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("xb") as file:
+                file.write(content)
+    except OSError as error:
+        raise UserError(f"Cannot write {error.filename}: {error.strerror}.") from None
+    print(
+        printable(
+            f"Wrote {listed(entries, 'and')}. Train with:\n\n    shardtrain run {shlex.quote(str(output))}"
+        )
+    )
+
+
+def _companions(kind: Kind) -> dict[str, bytes]:
+    """The files that the starter refers to, by their paths from its folder."""
+    match kind:
+        case Kind.chat | Kind.lora:
+            return {"chats.jsonl": sample_chats()}
+        case Kind.images:
+            return {f"images/{name}": image for name, image in sample_images().items()}
+        case Kind.custom:
+            return {"task.py": _starter("task.py")}
+    return {}
+
+
+def _starter(name: str) -> bytes:
+    return resources.files(__package__).joinpath(f"starters/{name}").read_bytes()

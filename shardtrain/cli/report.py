@@ -1,0 +1,24 @@
+"""`shardtrain report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardtrain.errors import UserError
+from shardtrain.reporting.report import read_run, render_report
+from shardtrain.terminal import printable
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="The output_dir of each run.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
+) -> None:
+    """Write one self-contained HTML page that compares runs."""
+    page = render_report([read_run(run) for run in dict.fromkeys(runs)])
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UserError(f"Cannot write {output}: {error.strerror}.") from None
+    print(printable(f"Wrote {output}."))

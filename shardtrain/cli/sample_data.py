@@ -1,0 +1,45 @@
+"""Tiny made-up data, so that a starter recipe trains before its user has any."""
+
+import io
+import json
+import random
+
+from shardtrain.extras import require
+
+_ANIMALS = {"cat": "meow", "cow": "moo", "dog": "woof", "duck": "quack", "owl": "hoot", "sheep": "baa"}
+_QUESTIONS = ("What does the {} say?", "Which sound does the {} make?", "How does the {} greet you?")
+_OPENINGS = ("", "Hello! ", "Quick question. ", "I forget. ", "Help me out. ", "One more. ")
+_SIDE = 32
+_IMAGES_IN_A_CLASS = 60
+
+
+def sample_chats() -> bytes:
+    chats = [
+        [
+            {"role": "user", "content": opening + question.format(animal)},
+            {"role": "assistant", "content": f"The {animal} says {sound}."},
+        ]
+        for animal, sound in _ANIMALS.items()
+        for question in _QUESTIONS
+        for opening in _OPENINGS
+    ]
+    random.Random(0).shuffle(chats)
+    return "".join(json.dumps({"messages": chat}) + "\n" for chat in chats).encode()
+
+
+def sample_images() -> dict[str, bytes]:
+    """PNG files of shapes in random places and colours, as `CLASS/NUMBER.png`."""
+    images, drawing = require("PIL.Image", "vision"), require("PIL.ImageDraw", "vision")
+    chance = random.Random(0)
+    files = {}
+    for shape in ("circle", "square", "triangle"):
+        for number in range(_IMAGES_IN_A_CLASS):
+            image = images.new("RGB", (_SIDE, _SIDE), tuple(chance.choices(range(80), k=3)))
+            radius = chance.randint(7, 12)
+            x, y = chance.choices(range(radius, _SIDE - radius), k=2)
+            sides = {"circle": 32, "square": 4, "triangle": 3}[shape]
+            colour = tuple(chance.choices(range(140, 256), k=3))
+            drawing.Draw(image).regular_polygon((x, y, radius), sides, fill=colour)
+            image.save(png := io.BytesIO(), format="PNG")
+            files[f"{shape}/{number:02}.png"] = png.getvalue()
+    return files
