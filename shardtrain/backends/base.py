@@ -1,0 +1,100 @@
+"""What the training loop may ask of an engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from shardtrain.backends.objective import Objective
+from shardtrain.distributed.shard import Shard
+from shardtrain.distributed.world import Layout
+from shardtrain.errors import UserError
+from shardtrain.models.losses import Loss
+
+
+class Backend(Protocol):
+    objective: Objective
+    layout: Layout
+    shards: list[Shard]  # one for each parameter, in the same order on every rank
+
+    def train_pass(self, batch: Any, samples: int, weight: float, last: bool) -> tuple[Loss, set[str]]:
+        """Add the gradient of `weight` × the batch's total. Returns the loss and the parameters it skips."""
+
+    def eval_pass(self, batch: Any, samples: int) -> Loss: ...
+
+    def gradients(self) -> list[Shard]:
+        """After a step's last pass: the trainable shards, with their gradients."""
+
+    def commit(self) -> None:
+        """After the update, or in its place: make the model compute with the shards' weights."""
+
+
+class Engine(ABC):
+    """What the three real backends share."""
+
+    shards: list[Shard]
+    _engine: Callable[..., tuple[Tensor, Loss]]
+
+    def __init__(self, objective: Objective, layout: Layout) -> None:
+        self.objective = objective
+        self.layout = layout
+        # Tensors that autograd may reach, by the name of the trainable parameter that each stands for.
+        self._leaves = {name: p for name, p in objective.model.named_parameters() if p.requires_grad}
+
+    def train_pass(self, batch: Any, samples: int, weight: float, last: bool) -> tuple[Loss, set[str]]:
+        with self._pass_context(last):
+            weighted, loss = self._engine(batch, samples, weight)
+            self.layout.world.tick()
+            unused = _unused(weighted, self._leaves)
+            self._backward(weighted, unused, last)
+        return loss, unused
+
+    @torch.no_grad()
+    def eval_pass(self, batch: Any, samples: int) -> Loss:
+        return self._engine(batch, samples, 0.0)[1]
+
+    def commit(self) -> None:
+        for shard in self.shards:
+            shard.grad = None
+        self._publish()
+
+    def _pass_context(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    @abstractmethod
+    def _backward(self, weighted: Tensor, unused: set[str], last: bool) -> None: ...
+
+    @abstractmethod
+    def _publish(self) -> None: ...
+
+    def _give_zero_gradients(self, names: set[str]) -> None:
+        """For engines that reduce only the gradients that exist: every rank must have the same ones."""
+        for leaf in map(self._leaves.__getitem__, names):
+            if leaf.grad is None:
+                leaf.grad = torch.zeros(leaf.shape, dtype=leaf.dtype, device=leaf.device)
+
+
+def whole_shard(name: str, parameter: nn.Parameter) -> Shard:
+    return Shard(name, parameter.shape, 0, parameter.data.view(-1), parameter.requires_grad)
+
+
+def _unused(loss: Tensor, leaves: dict[str, nn.Parameter]) -> set[str]:
+    """The leaves that the loss does not depend on. Engines give these zeros, as they give some used ones."""
+    if loss.grad_fn is None:
+        raise UserError(
+            "model.loss: a micro-batch's loss depends on no trainable parameter. "
+            "Where there is nothing to learn, return the model's output times zero."
+        )
+    seen, pending, reached = set(), [loss.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if not (inputs := node.next_functions):
+            reached.add(id(getattr(node, "variable", None)))
+        for child, _ in inputs:
+            if child is not None and child not in seen:
+                seen.add(child)
+                pending.append(child)
+    return {name for name, leaf in leaves.items() if id(leaf) not in reached}

@@ -1,0 +1,58 @@
+"""DistributedDataParallel: every rank holds all of every parameter."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from shardtrain.backends.base import Engine, whole_shard
+from shardtrain.backends.objective import Objective
+from shardtrain.distributed.shard import Shard
+from shardtrain.distributed.world import Layout
+from shardtrain.models.blueprint import Blueprint
+
+
+class DDPBackend(Engine):
+    def __init__(self, objective: Objective, blueprint: Blueprint, layout: Layout) -> None:
+        super().__init__(objective, layout)
+        device = layout.world.device
+        blueprint.fill(objective.parameters(), device)
+        self.shards = [whole_shard(name, p) for name, p in objective.model.named_parameters()]
+        self._trainable = [shard for shard in self.shards if shard.trainable]
+        self._engine = objective
+        self._no_sync: Any = nullcontext
+        if layout.team.size > 1:
+            # With `find_unused_parameters`, DDP also keeps its first buckets. Otherwise it rebuilds them
+            # after a step, which reorders the sums and makes a resumed run differ from an unbroken one.
+            # The spare parameter saves users a warning that the flag is needless.
+            objective.spare = nn.Parameter(torch.zeros(1, device=device))
+            self._engine = engine = DistributedDataParallel(
+                objective,
+                process_group=layout.team.handle,
+                find_unused_parameters=True,
+                gradient_as_bucket_view=True,
+                broadcast_buffers=False,
+                init_sync=False,
+            )
+            self._no_sync = engine.no_sync
+
+    def gradients(self) -> list[Shard]:
+        for shard, parameter in zip(self._trainable, self._leaves.values(), strict=True):
+            shard.grad = None if parameter.grad is None else parameter.grad.view(-1)
+        return self._trainable
+
+    def _pass_context(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext() if last else self._no_sync()
+
+    def _backward(self, weighted: Tensor, unused: set[str], last: bool) -> None:
+        weighted.backward()
+
+    def _publish(self) -> None:
+        if self.layout.team.size == 1:
+            for parameter in self._leaves.values():
+                parameter.grad = None
+        # Gradients are views of DDP's buckets. Dropping them would have the next step hold a second set.
+        elif grads := [p.grad for p in self._leaves.values() if p.grad is not None]:
+            torch._foreach_zero_(grads)

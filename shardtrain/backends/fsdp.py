@@ -1,0 +1,116 @@
+"""FSDP2: each rank of a copy holds some rows of every parameter."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from shardtrain.backends.base import Engine
+from shardtrain.backends.objective import Objective
+from shardtrain.distributed.shard import Shard, even_range
+from shardtrain.distributed.world import Layout
+from shardtrain.models.blueprint import Blueprint
+
+
+class FSDPBackend(Engine):
+    def __init__(self, objective: Objective, blueprint: Blueprint, layout: Layout, offload: bool) -> None:
+        super().__init__(objective, layout)
+        device = layout.world.device
+        # FSDP cannot shard a scalar. Every rank keeps these, and the first of each copy updates them.
+        self._scalars = {name: p for name, p in objective.model.named_parameters() if p.ndim == 0}
+        options: dict[str, Any] = {
+            "mesh": _mesh(layout),
+            "mp_policy": MixedPrecisionPolicy(objective.dtype, torch.float32, cast_forward_inputs=False),
+            "ignored_params": set(self._scalars.values()),
+        }
+        if offload:
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+        if objective.dtype != torch.float32:
+            objective.keep_norms_in_fp32(device)
+        for unit in (*objective.blocks, objective):  # one at a time, so that no rank holds the whole model
+            blueprint.fill(unit.parameters(), device)
+            fully_shard(unit, **options)
+        self._engine = objective
+        self._root = cast(FSDPModule, objective)
+        self._parameters = dict(objective.model.named_parameters())
+        self._gathered = set(self._scalars)
+        self._find_gathered_parameters()
+        self.shards = [self._shard(name, parameter) for name, parameter in self._parameters.items()]
+        self._trainable = [shard for shard in self.shards if shard.trainable]
+
+    def gradients(self) -> list[Shard]:
+        for shard in self._trainable:
+            grad = self._parameters[shard.name].grad
+            if shard.name in self._scalars:
+                assert grad is not None
+                average = self.layout.team.sum_(grad) / self.layout.team.size
+                shard.grad = average.view(-1)[shard.start : shard.stop]
+            else:
+                shard.grad = None if grad is None else _local(grad).view(-1)
+        return self._trainable
+
+    def eval_pass(self, batch: Any, samples: int) -> Any:
+        loss = super().eval_pass(batch, samples)
+        self._root.reshard()  # the root would stay gathered for a backward pass that never comes
+        return loss
+
+    def _pass_context(self, last: bool) -> AbstractContextManager[Any]:
+        self._root.set_requires_all_reduce(last)  # between copies, once a step is enough
+        return nullcontext()
+
+    def _backward(self, weighted: Tensor, unused: set[str], last: bool) -> None:
+        self._give_zero_gradients(unused & self._gathered)
+        weighted.backward()
+
+    def _publish(self) -> None:
+        for shard in self._trainable:
+            self._parameters[shard.name].grad = None
+            if shard.name in self._scalars:
+                self.layout.copy.broadcast_(self._scalars[shard.name].data)
+
+    def _shard(self, name: str, parameter: nn.Parameter) -> Shard:
+        copy, shape = self.layout.copy, parameter.shape
+        if name in self._scalars:
+            start, stop = even_range(1, copy.index, copy.size)
+            return Shard(name, shape, start, parameter.data.view(-1)[start:stop], parameter.requires_grad)
+        first_row, _ = even_range(shape[0], copy.index, copy.size)
+        weight = _local(parameter).detach().view(-1)
+        return Shard(name, shape, first_row * shape[1:].numel(), weight, parameter.requires_grad)
+
+    def _find_gathered_parameters(self) -> None:
+        """Autograd sees other tensors than the sharded ones. FSDP makes them at a unit's first call."""
+        for unit in (*self.objective.blocks, self.objective):
+            self._note_at_first_call(unit)
+
+    def _note_at_first_call(self, unit: nn.Module) -> None:
+        names = {id(parameter): name for name, parameter in self._parameters.items()}
+        members = {key: names[id(parameter)] for key, parameter in unit.named_parameters()}
+
+        def note(*_: Any) -> None:
+            for key, name in members.items():
+                if name in self._leaves and not isinstance(leaf := unit.get_parameter(key), DTensor):
+                    self._leaves[name] = leaf
+                    self._gathered.add(name)
+            hook.remove()
+
+        hook = unit.register_forward_pre_hook(note)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return cast(DTensor, tensor)._local_tensor  # `to_local` costs an autograd node for each tensor
+
+
+def _mesh(layout: Layout) -> DeviceMesh:
+    device_type = layout.world.device.type
+    if layout.mirrors.size == 1:
+        return DeviceMesh.from_group(layout.copy.handle, device_type)
+    return DeviceMesh.from_group(
+        [layout.mirrors.handle, layout.copy.handle],
+        device_type,
+        mesh=torch.tensor(layout.team.ranks).view(layout.mirrors.size, layout.copy.size),
+        mesh_dim_names=("replicate", "shard"),
+    )

@@ -1,0 +1,48 @@
+"""`offload: optimizer` for engines that have no such mode of their own."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtrain.backends.base import Backend
+from shardtrain.distributed.shard import Shard
+from shardtrain.models.losses import Loss
+
+
+class HostShards:
+    """Exposes copies of another backend's shards in host memory, so the optimizer and its state live there."""
+
+    def __init__(self, inner: Backend) -> None:
+        self.objective, self.layout = inner.objective, inner.layout
+        self._inner = inner
+        self._on_gpu = inner.layout.world.device.type == "cuda"
+        self.shards = [
+            replace(shard, weight=self._on_host(shard.weight)) if shard.trainable else shard
+            for shard in inner.shards
+        ]
+        self._pairs = [pair for pair in zip(self.shards, inner.shards, strict=True) if pair[0].trainable]
+        self._grads = [self._on_host(host.weight) for host, _ in self._pairs]
+
+    def train_pass(self, batch: Any, samples: int, weight: float, last: bool) -> tuple[Loss, set[str]]:
+        return self._inner.train_pass(batch, samples, weight, last)
+
+    def eval_pass(self, batch: Any, samples: int) -> Loss:
+        return self._inner.eval_pass(batch, samples)
+
+    def gradients(self) -> list[Shard]:
+        self._inner.gradients()
+        for (host, device), grad in zip(self._pairs, self._grads, strict=True):
+            host.grad = None if device.grad is None else grad.copy_(device.grad, non_blocking=True)
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        return [host for host, _ in self._pairs]
+
+    def commit(self) -> None:
+        for host, device in self._pairs:
+            device.weight.copy_(host.weight, non_blocking=True)
+        self._inner.commit()
+
+    def _on_host(self, tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, pin_memory=self._on_gpu).copy_(tensor)

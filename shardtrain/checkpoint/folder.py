@@ -1,0 +1,64 @@
+"""The `checkpoints/` folder of a run. A checkpoint enters and leaves it by a rename, so it is whole or absent."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from shardtrain.checkpoint.manifest import MANIFEST
+from shardtrain.errors import UserError
+
+_PUBLISHED = re.compile(r"step-(\d{8,})")
+
+
+class CheckpointFolder:
+    def __init__(self, output_dir: Path) -> None:
+        self.path = output_dir / "checkpoints"
+
+    def published(self) -> dict[int, Path]:
+        """By step, oldest first."""
+        matches = (_PUBLISHED.fullmatch(entry.name) for entry in self.path.glob("step-*"))
+        return dict(sorted((int(match[1]), self.path / match[0]) for match in matches if match))
+
+    def at(self, step: int) -> Path:
+        return self.path / f"step-{step:08d}"
+
+    def draft(self, step: int) -> Path:
+        return self.path / f".writing-{step:08d}"
+
+    def publish(self, step: int) -> None:
+        publish(self.draft(step), self.at(step))
+
+    def prune(self, keep: int) -> None:
+        for step, path in list(self.published().items())[:-keep]:
+            shutil.rmtree(path.rename(self.draft(step)))
+
+    def clear_drafts(self) -> None:
+        for draft in self.path.glob(".writing-*"):
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def locate_checkpoint(path: Path) -> Path:
+    """A checkpoint's folder, or the newest one of a run."""
+    if not path.is_dir():
+        raise UserError(
+            f"{path} is not a folder. Name a checkpoint, such as runs/NAME/checkpoints/step-00000050."
+        )
+    published = {} if (path / MANIFEST).exists() else CheckpointFolder(path).published()
+    return published[max(published)] if published else path
+
+
+def publish(draft: Path, target: Path) -> None:
+    """Rename a folder into place, once all of it would survive a power cut."""
+    for path in (*draft.rglob("*"), draft):
+        flush_to_disk(path)
+    draft.rename(target)
+    flush_to_disk(target.parent)
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

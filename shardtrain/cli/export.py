@@ -1,0 +1,42 @@
+"""`shardtrain export`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from shardtrain.errors import UserError
+from shardtrain.terminal import log
+
+
+class Dtype(StrEnum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
+def export(
+    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint, or a run's folder for its newest one.")],
+    output: Annotated[Path, typer.Argument(help="The folder to create.")],
+    dtype: Annotated[Dtype, typer.Option(case_sensitive=False, help="Of the written weights.")] = Dtype.fp32,
+    merge: Annotated[bool, typer.Option("--merge", help="Fold LoRA adapters into the model.")] = False,
+    max_file_size: Annotated[str, typer.Option(help="Split the weights into files of this size.")] = "5GB",
+) -> None:
+    """Write a checkpoint's weights as safetensors, in one process."""
+    try:
+        file_bytes = TypeAdapter(ByteSize).validate_python(max_file_size)
+    except ValidationError:
+        raise UserError(f"--max-file-size: '{max_file_size}' is not a size such as 500MB or 5GB.") from None
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UserError(f"{output} exists already. Name a new or empty folder.")
+    from shardtrain.backends.objective import DTYPES
+    from shardtrain.checkpoint.export import export_weights
+    from shardtrain.checkpoint.folder import locate_checkpoint
+    from shardtrain.checkpoint.reader import Checkpoint
+
+    source = Checkpoint(locate_checkpoint(checkpoint))
+    source.verify()
+    export_weights(source, output.absolute(), DTYPES[dtype], merge, file_bytes)
+    log.info(f"Wrote the weights of step {source.manifest.progress.step} to {output}.")

@@ -1,0 +1,49 @@
+"""`shardtrain verify`."""
+
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardtrain.cli.ranks import NprocOption, plan_quietly, ranks_to_start
+from shardtrain.config.ranks import Ranks, detect_ranks
+
+
+class BackendLabel(StrEnum):
+    ddp = "ddp"
+    fsdp = "fsdp"
+    zero0 = "zero0"
+    zero1 = "zero1"
+    zero2 = "zero2"
+    zero3 = "zero3"
+
+
+def verify(
+    recipe: Annotated[Path, typer.Argument(help="A YAML recipe.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)
+    ] = None,
+    nproc: NprocOption = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="Default: 5, or enough to precondition.")] = None,
+    backend: Annotated[
+        list[BackendLabel] | None, typer.Option(help="Only this one; may be repeated.")
+    ] = None,
+) -> None:
+    """Train a few steps on each backend and compare with a plain one-process loop."""
+    overrides = overrides or []
+    if (local_ranks := ranks_to_start(nproc)) is not None:
+        plan_quietly(recipe, overrides, Ranks(local_ranks, "--nproc"))
+        from shardtrain.distributed.launch import Cluster, launch
+
+        raise typer.Exit(launch(sys.argv[1:], Cluster(local_ranks)))
+
+    plan = plan_quietly(recipe, overrides, detect_ranks(None if "RANK" in os.environ else nproc, "--nproc"))
+    from shardtrain.distributed.session import rank_session
+    from shardtrain.verify.comparison import verify_backends
+
+    with rank_session(plan.recipe.backend.timeout_s) as world:
+        all_match = verify_backends(plan, world, steps, [label.value for label in backend or BackendLabel])
+    raise typer.Exit(0 if all_match else 1)

@@ -1,0 +1,99 @@
+"""`--nproc`: start this node's ranks through torch's elastic process launcher, and restart them."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from types import FrameType
+
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
+from shardtrain.distributed import STOP_SIGNALS
+from shardtrain.errors import RunError, Stopped, UserError
+from shardtrain.terminal import log
+
+
+@dataclass(frozen=True)
+class Cluster:
+    ranks_per_node: int
+    nodes: int = 1
+    node_rank: int = 0
+    host: str = "127.0.0.1"
+    port: int = 0  # 0: any free one, which only a single node can use
+
+
+def launch(arguments: Sequence[str], cluster: Cluster, max_restarts: int = 0) -> int:
+    """Run `shardtrain ARGUMENTS` on each of this node's ranks, and return the job's exit status."""
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # the ranks say what failed
+    store = _host_store(cluster) if cluster.node_rank == 0 else None
+    port = cluster.port if store is None else store.port
+    for attempt in range(max_restarts + 1):
+        if attempt:
+            log.warning(f"Restarting from the last checkpoint ({attempt} of {max_restarts}).")
+        status = _run_ranks(arguments, cluster, port, attempt)
+        if status in (0, UserError.exit_status, Stopped.exit_status):
+            break
+    return status
+
+
+def _host_store(cluster: Cluster) -> dist.TCPStore:
+    try:
+        return dist.TCPStore(cluster.host, cluster.port, is_master=True, wait_for_workers=False)
+    except dist.DistError as error:
+        raise RunError(f"Cannot listen on {cluster.host}:{cluster.port}: {error}") from error
+
+
+def _run_ranks(arguments: Sequence[str], cluster: Cluster, port: int, attempt: int) -> int:
+    local_ranks = range(cluster.ranks_per_node)
+    first_rank = cluster.node_rank * cluster.ranks_per_node
+    shared = {
+        "WORLD_SIZE": cluster.nodes * cluster.ranks_per_node,
+        "LOCAL_WORLD_SIZE": cluster.ranks_per_node,
+        "MASTER_ADDR": cluster.host,
+        "MASTER_PORT": port,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "TORCHELASTIC_RESTART_COUNT": attempt,
+        "SHARDTRAIN_LAUNCHER": "--nproc",
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", max(1, _cores() // cluster.ranks_per_node)),
+    }
+    environments = {rank: shared | {"RANK": first_rank + rank, "LOCAL_RANK": rank} for rank in local_ranks}
+    ranks = start_processes(
+        "shardtrain",
+        sys.executable,
+        args=dict.fromkeys(local_ranks, ("-u", "-m", "shardtrain", *arguments)),
+        envs={rank: {key: str(value) for key, value in env.items()} for rank, env in environments.items()},
+        logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
+    )
+    stop_requested = False
+
+    # The launcher's own handlers would kill the ranks after a grace period; ours leave them time to save.
+    def forward(number: int, _frame: FrameType | None) -> None:
+        nonlocal stop_requested
+        stop_requested = True
+        for pid in ranks.pids().values():
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    for number in (*STOP_SIGNALS, signal.SIGQUIT):
+        signal.signal(number, forward)
+    signal.signal(signal.SIGHUP, lambda _, frame: forward(signal.SIGTERM, frame))
+
+    result = ranks.wait(period=0.05)
+    assert result is not None
+    statuses = {first_rank + rank: failure.exitcode for rank, failure in result.failures.items()}
+    if not statuses:
+        return 0
+    if stop_requested and 1 not in statuses.values():
+        return Stopped.exit_status
+    rank, status = next(iter(statuses.items()))  # the first to fail
+    if status < 0:
+        log.error(f"Rank {rank} was killed by {signal.Signals(-status).name}.")
+    return max(status, 1)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

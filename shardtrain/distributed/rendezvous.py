@@ -1,0 +1,112 @@
+"""Joining a job that any launcher started."""
+
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterable
+from datetime import timedelta
+from itertools import groupby
+
+import torch
+import torch.distributed as dist
+
+from shardtrain.distributed.world import World
+from shardtrain.errors import RunError, UserError
+
+REMINDER_INTERVAL_S = 10.0
+
+
+def is_launched() -> bool:
+    """Whether this process is a rank that a launcher started."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def restart_count() -> int:
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+
+
+def choose_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if local_rank() >= (gpus := torch.cuda.device_count()):
+        raise UserError(f"Local rank {local_rank()} has no GPU: this node shows {gpus}. Start fewer ranks.")
+    return torch.device("cuda", local_rank())
+
+
+def join_world(timeout_s: float) -> World:
+    """Wait for every rank and start the default process group."""
+    rank, size = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if is_launched() else (0, 1)
+    device = choose_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    store = _connect(rank, size, timeout_s) if size > 1 else dist.HashStore()
+    _wait_for_ranks(store, rank, size, timeout_s)
+    # The watchdog ends a stalled job, and can say why; this only has to outlast the slowest set-up.
+    timeout = timedelta(seconds=max(2 * timeout_s, 24 * 3600))
+    # Host tensors (flags, offloaded shards) go through gloo, and so never wait for the GPU.
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    return World(rank, size, device, store, timeout)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-2, 5`."""
+    ordered = sorted(ranks)
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda x: x[1] - x[0])]
+    names = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"rank {names}" if len(ordered) == 1 else f"ranks {names}"
+
+
+def _connect(rank: int, size: int, timeout_s: float) -> dist.Store:
+    try:
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    except KeyError as error:
+        raise UserError(f"WORLD_SIZE is {size} but {error} is not set. Use --nproc or a launcher.") from None
+    hosts_store = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    if not hosts_store:
+        _wait_for_host(host, port, timeout_s)
+    store = dist.TCPStore(
+        host, port, is_master=hosts_store, timeout=timedelta(seconds=timeout_s), wait_for_workers=False
+    )
+    # A launcher's store outlives a restart, and with it the addresses of the ranks that died.
+    return dist.PrefixStore(f"attempt-{restart_count()}", store)
+
+
+def _wait_for_host(host: str, port: int, timeout_s: float) -> None:
+    patience = _Patience(timeout_s, speaks=local_rank() == 0)
+    while True:
+        try:
+            socket.create_connection((host, port), timeout=REMINDER_INTERVAL_S).close()
+            return
+        except OSError as error:
+            patience.wait(f"the first node at {host}:{port} ({error})")
+
+
+def _wait_for_ranks(store: dist.Store, rank: int, size: int, timeout_s: float) -> None:
+    store.append("arrived", f"{rank} ")
+    patience = _Patience(timeout_s, speaks=local_rank() == 0)
+    while missing := set(range(size)) - set(map(int, store.get("arrived").split())):
+        patience.wait(f"{name_ranks(missing)} of {size}")
+
+
+class _Patience:
+    """Polling that says for whom it waits, and gives up."""
+
+    def __init__(self, timeout_s: float, speaks: bool) -> None:
+        self._started = time.monotonic()
+        self._timeout_s = timeout_s
+        self._next_reminder_s = REMINDER_INTERVAL_S if speaks else float("inf")
+
+    def wait(self, whom: str) -> None:
+        waited_s = time.monotonic() - self._started
+        if waited_s > self._timeout_s:
+            raise RunError(f"Gave up waiting for {whom} after {waited_s:.0f} s (backend.timeout_s).")
+        if waited_s > self._next_reminder_s:
+            print(f"Waiting for {whom}, for {waited_s:.0f} s so far.", file=sys.stderr, flush=True)
+            self._next_reminder_s += REMINDER_INTERVAL_S
+        time.sleep(min(0.01 + waited_s / 20, 1.0))

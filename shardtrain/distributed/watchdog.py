@@ -1,0 +1,157 @@
+"""Ending all ranks together, with one message, when one of them fails, dies or stalls.
+
+Ranks that are stuck in a collective cannot be reached by another one, so all of this goes through the
+rendezvous store, from a thread on each rank.
+"""
+
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import psutil
+import torch.distributed as dist
+
+from shardtrain.distributed.rendezvous import local_rank, name_ranks
+from shardtrain.distributed.world import World
+from shardtrain.errors import ShardtrainError
+from shardtrain.terminal import printable
+
+POLL_INTERVAL_S = 0.5
+ANSWER_TIMEOUT_S = 3.0
+
+# A main thread whose innermost frame is in one of these is waiting for other ranks.
+_WAITING_IN = tuple(f"{os.sep}torch{os.sep}{name}{os.sep}" for name in ("distributed", "autograd", "cuda"))
+
+
+class Watchdog:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._store = dist.PrefixStore("watchdog", world.store.clone())
+        self._parent = psutil.Process(os.getppid())
+        # `deepspeed` starts a second launcher, which outlives it and passes no signal on.
+        under_deepspeed = "deepspeed.launcher.launch" in self._parent.cmdline()
+        self._grandparent = self._parent.parent() if under_deepspeed else None
+        self._exiting = threading.Lock()
+        self._dismissed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._thread.start()
+
+    def dismiss(self) -> None:
+        """Stop watching, once every rank has come to the same end."""
+        self._world.everyone.barrier()
+        self._dismissed.set()
+        self._thread.join()
+        self._world.everyone.barrier()  # the first rank may host the store that the others were polling
+
+    def fail(self, error: BaseException) -> NoReturn:
+        """End the job because this rank raised `error`."""
+        if isinstance(error, ShardtrainError):
+            status, message = error.exit_status, str(error)
+        else:
+            trace = "".join(traceback.format_exception(error)).rstrip()
+            status, message = 1, f"{trace}\nRank {self._world.rank} failed."
+        try:
+            # A broken collective is only the echo of another rank's death.
+            if not isinstance(error, ShardtrainError):
+                message = self._name_the_silent(self._call_roll()) or message
+            self._end_job(status, message)
+        except dist.DistError:
+            self._exit(status, message)
+
+    def _watch(self) -> None:
+        ticks, ticked_at = -1, time.monotonic()
+        try:
+            while not self._dismissed.wait(POLL_INTERVAL_S):
+                self._follow_launcher()
+                if self._store.check(["verdict"]):
+                    self._obey_verdict()
+                if self._store.check(["roll-call"]):
+                    self._answer()
+                timeout_s = self._world.stall_timeout_s
+                if ticks != self._world.ticks or timeout_s is None or self._world.size == 1:
+                    ticks, ticked_at = self._world.ticks, time.monotonic()
+                elif time.monotonic() - ticked_at > timeout_s:
+                    answers = self._call_roll()
+                    culprit = self._name_the_silent(answers) or self._name_the_stalled(answers)
+                    self._end_job(1, f"No progress for {timeout_s:g} s (backend.timeout_s). {culprit}")
+        except dist.DistError:
+            self._exit(1, "Lost contact with rank 0 or its launcher." if local_rank() == 0 else "")
+
+    def _follow_launcher(self) -> None:
+        if os.getppid() != self._parent.pid:
+            self._exit(1, "The launcher is gone." if local_rank() == 0 else "")
+        if self._grandparent is not None and not _is_alive(self._grandparent):
+            self._grandparent = None
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def _answer(self) -> None:
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        code = frame.f_code
+        answer = {
+            "ticks": self._world.ticks,
+            "waiting": any(folder in code.co_filename for folder in _WAITING_IN),
+            "where": f"on {socket.gethostname()}, in {code.co_name} ({code.co_filename}:{frame.f_lineno})",
+        }
+        self._store.set(f"answer/{self._world.rank}", json.dumps(answer))
+
+    def _call_roll(self) -> dict[int, dict[str, Any]]:
+        self._store.set("roll-call", "")
+        self._answer()
+        keys = {rank: f"answer/{rank}" for rank in range(self._world.size)}
+        _wait_until(lambda: self._store.check(list(keys.values())) or self._store.check(["verdict"]))
+        return {
+            rank: json.loads(self._store.get(key)) for rank, key in keys.items() if self._store.check([key])
+        }
+
+    def _name_the_silent(self, answers: dict[int, dict[str, Any]]) -> str | None:
+        silent = set(range(self._world.size)) - set(answers)
+        return f"No answer from {name_ranks(silent)}: dead or frozen." if silent else None
+
+    @staticmethod
+    def _name_the_stalled(answers: dict[int, dict[str, Any]]) -> str:
+        rank = min(answers, key=lambda rank: (answers[rank]["waiting"], answers[rank]["ticks"]))
+        return f"Rank {rank} is stalled {answers[rank]['where']}."
+
+    def _end_job(self, status: int, message: str) -> NoReturn:
+        self._store.compare_set("verdict", "", json.dumps([status, message]))  # the first one stands
+        self._obey_verdict()
+
+    def _obey_verdict(self) -> NoReturn:
+        self._exiting.acquire()  # never released: this rank's other thread must not speak too
+        status, message = json.loads(self._store.get("verdict"))
+        if self._store.add(f"told/{self._world.rank - local_rank()}", 1) == 1:  # once on each node
+            print(printable(message), file=sys.stderr, flush=True)
+        try:
+            self._store.add("heard", 1)
+            _wait_until(lambda: self._store.add("heard", 0) >= self._world.size)
+        finally:
+            self._exit(status, "")
+
+    @staticmethod
+    def _exit(status: int, message: str) -> NoReturn:
+        if message:
+            print(printable(message), file=sys.stderr, flush=True)
+        try:
+            sys.stdout.flush()
+        finally:
+            os._exit(status)  # a normal exit would wait for collectives that will never finish
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _wait_until(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + ANSWER_TIMEOUT_S
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)

@@ -1,0 +1,1 @@
+"""Models, their initial weights and their default losses."""

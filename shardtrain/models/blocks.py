@@ -1,0 +1,38 @@
+"""Finding a model's repeated blocks: the units of sharding, recomputation and compilation."""
+
+from collections import Counter
+
+from torch import nn
+
+# A single layer in a list may be one of several heads, which not every rank calls. Only size justifies
+# making it a unit of its own.
+LARGE_LAYER = 2**20
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The outermost members of the model's layer lists that share no parameter with anything else."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    declared = getattr(model, "_no_split_modules", None) or ()
+
+    def is_block(module: nn.Module, parent: nn.Module) -> bool:
+        own = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
+        if not own or any(uses[key] != count for key, count in own.items()):
+            return False
+        if type(module).__name__ in declared:
+            return True
+        if not isinstance(parent, nn.ModuleList | nn.Sequential):
+            return False
+        if isinstance(module, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict):
+            return False  # never called, so hooks on it would never run
+        return (
+            any(True for _ in module.children()) or sum(p.numel() for p in module.parameters()) >= LARGE_LAYER
+        )
+
+    def search(parent: nn.Module) -> list[nn.Module]:
+        return [
+            block
+            for child in parent.children()
+            for block in ([child] if is_block(child, parent) else search(child))
+        ]
+
+    return search(model)

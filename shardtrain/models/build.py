@@ -1,0 +1,125 @@
+"""From a recipe's `model` section to a blueprint and a loss."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardtrain.config.schema.model import ConvnetArgs, GptArgs, ModelConfig
+from shardtrain.errors import UserError
+from shardtrain.factories import blame, load_factory
+from shardtrain.models.blueprint import Blueprint
+from shardtrain.models.convnet import ConvNet
+from shardtrain.models.gpt import GPT, initial_weight
+from shardtrain.models.hf import hf_blueprint
+from shardtrain.models.losses import LossFunction, adapt_user_loss, default_loss
+from shardtrain.seeds import seed_host
+
+
+@dataclass(frozen=True)
+class DataShape:
+    """What a model has to know of the data. None where the data does not say."""
+
+    seq_len: int
+    vocab_size: int | None = None
+    largest_token: int | None = None
+    classes: int | None = None
+
+
+def build_blueprint(config: ModelConfig, data: DataShape, seed: int) -> Blueprint:
+    seed_host(seed)
+    if config.hf is not None:
+        blueprint = hf_blueprint(config, seed)
+    elif config.name == "gpt":
+        blueprint = _gpt(GptArgs(**config.args), data, seed)
+    elif config.name == "convnet":
+        blueprint = _from_module(_convnet(ConvnetArgs(**config.args), data))
+    else:
+        blueprint = _from_module(_call_factory(config))
+    _freeze(blueprint.module, config.freeze)
+    if config.factory is None and data.largest_token is not None:
+        _check_tokens_fit(blueprint.module, data.largest_token, data.seq_len)
+    return blueprint
+
+
+def build_loss(config: ModelConfig) -> LossFunction:
+    return default_loss if config.loss is None else adapt_user_loss(load_factory(config.loss, "model.loss"))
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a shell pattern names this parameter, or a module that holds it."""
+    return fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
+
+
+def _gpt(args: GptArgs, data: DataShape, seed: int) -> Blueprint:
+    sizes = {"vocab_size": args.vocab_size or data.vocab_size or 256, "context": args.context or data.seq_len}
+    with torch.device("meta"):
+        model = GPT(**args.model_dump() | sizes)
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    return Blueprint(
+        model,
+        lambda name: initial_weight(name, shapes[name], args.layers, seed),
+        attention_width=args.layers * args.dim,
+    )
+
+
+def _convnet(args: ConvnetArgs, data: DataShape) -> nn.Module:
+    classes = args.classes or data.classes or 10
+    if classes < (data.classes or 0):
+        raise UserError(f"model.args.classes: the data has {data.classes} classes, not {classes}.")
+    return ConvNet(args.width, args.stages, args.channels, classes)
+
+
+def _call_factory(config: ModelConfig) -> nn.Module:
+    assert config.factory is not None
+    factory = load_factory(config.factory, "model.factory")
+    with blame("model.factory", config.factory):
+        model = factory(**config.args)
+    if not isinstance(model, nn.Module):
+        raise UserError(f"model.factory: {config.factory} returned {type(model).__name__}, not an nn.Module.")
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta or not parameter.is_floating_point():
+            raise UserError(
+                f"model.factory: {name} must hold real floating-point values when it is returned."
+            )
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+            raise UserError("model.factory: sparse gradients cannot be sharded. Build with sparse=False.")
+    return model if model.training else model.train()  # layers that alone were put in eval mode stay so
+
+
+def _from_module(model: nn.Module) -> Blueprint:
+    weights = {name: parameter.detach().float() for name, parameter in model.named_parameters()}
+    return Blueprint(model, weights.__getitem__)
+
+
+def _freeze(model: nn.Module, patterns: list[str]) -> None:
+    named = list(model.named_parameters(remove_duplicate=False))
+    for pattern in patterns:
+        found = [parameter for name, parameter in named if matches(name, pattern)]
+        if not found:
+            examples = ", ".join(name for name, _ in named[:3])
+            raise UserError(f"model.freeze: '{pattern}' matches no parameter. Names look like: {examples}.")
+        for parameter in found:
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for _, parameter in named):
+        raise UserError("model: there is nothing to train; no parameter requires a gradient.")
+
+
+def _check_tokens_fit(model: Any, largest_token: int, seq_len: int) -> None:
+    if isinstance(model, ConvNet):
+        raise UserError("model.name: convnet takes images, and the data is tokens.")
+    vocab_size = len(model.get_input_embeddings().weight)
+    if largest_token >= vocab_size:
+        raise UserError(
+            f"data: token {largest_token} is beyond the model's vocabulary of {vocab_size}. "
+            "Use the model's own tokenizer, or raise model.args.vocab_size."
+        )
+    if isinstance(model, GPT):
+        context = model.positions.num_embeddings
+    else:
+        context = getattr(model.config, "max_position_embeddings", None) or seq_len
+    if seq_len > context:
+        raise UserError(f"data.seq_len: the model takes at most {context} tokens, not {seq_len}.")

@@ -1,0 +1,79 @@
+"""The built-in decoder-only transformer."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shardtrain.seeds import derive_seed
+
+
+class Block(nn.Module):
+    def __init__(self, dim: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.dropout = dropout
+        self.attention_norm = nn.LayerNorm(dim)
+        self.qkv = nn.Linear(dim, 3 * dim, bias=False)
+        self.attention_out = nn.Linear(dim, dim, bias=False)
+        self.mlp_norm = nn.LayerNorm(dim)
+        self.mlp_in = nn.Linear(dim, 4 * dim, bias=False)
+        self.mlp_out = nn.Linear(4 * dim, dim, bias=False)
+
+    def forward(self, x_BTD: Tensor, mask_B1TT: Tensor | None) -> Tensor:
+        qkv_BT3HK = self.qkv(self.attention_norm(x_BTD)).unflatten(-1, (3, self.heads, -1))
+        query, key, value = (part.transpose(1, 2) for part in qkv_BT3HK.unbind(2))
+        mixed_BHTK = F.scaled_dot_product_attention(query, key, value, mask_B1TT, is_causal=mask_B1TT is None)
+        attended = self.attention_out(mixed_BHTK.transpose(1, 2).flatten(2))
+        x_BTD = x_BTD + F.dropout(attended, self.dropout, self.training)
+        transformed = self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x_BTD))))
+        return x_BTD + F.dropout(transformed, self.dropout, self.training)
+
+
+class GPT(nn.Module):
+    def __init__(
+        self,
+        dim: int,
+        layers: int,
+        heads: int,
+        vocab_size: int,
+        context: int,
+        dropout: float = 0.0,
+        tie_embeddings: bool = False,
+    ) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(vocab_size, dim)
+        self.positions = nn.Embedding(context, dim)
+        self.blocks = nn.ModuleList(Block(dim, heads, dropout) for _ in range(layers))
+        self.norm = nn.LayerNorm(dim)
+        self.head = nn.Linear(dim, vocab_size, bias=False)
+        if tie_embeddings:
+            self.head.weight = self.tokens.weight
+
+    def forward(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
+        """Logits. Where `position_ids` restart at 0 a new sample begins, which sees none before it."""
+        mask_B1TT = None
+        if position_ids is None:
+            position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
+        else:
+            sample_BT = (position_ids == 0).cumsum(1)
+            mask_B1TT = (sample_BT[:, None, :, None] == sample_BT[:, None, None, :]).tril()
+        x_BTD = self.tokens(input_ids) + self.positions(position_ids)
+        for block in self.blocks:
+            x_BTD = block(x_BTD, mask_B1TT)
+        return self.head(self.norm(x_BTD))
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.tokens
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.head
+
+
+def initial_weight(name: str, shape: torch.Size, layers: int, seed: int) -> Tensor:
+    """One parameter of a new GPT, drawn without building the others."""
+    if len(shape) == 1:
+        return torch.ones(shape) if name.endswith("weight") else torch.zeros(shape)
+    # Layers that write to the residual stream start smaller, so that its size does not grow with depth.
+    std = 0.02 / (2 * layers) ** 0.5 if name.endswith("_out.weight") else 0.02
+    generator = torch.Generator().manual_seed(derive_seed(seed, name))
+    return torch.empty(shape).normal_(0, std, generator=generator)

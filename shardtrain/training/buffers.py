@@ -1,0 +1,53 @@
+"""Buffers that ranks update on their own, such as BatchNorm's running statistics."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from shardtrain.distributed.world import World
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers that `state_dict()` would list. Calling that would make an engine gather the weights."""
+    return {
+        f"{prefix}.{name}".removeprefix("."): buffer
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
+
+
+def load_buffers(model: nn.Module, values: dict[str, Tensor]) -> None:
+    for name, buffer in saved_buffers(model).items():
+        if name in values:
+            buffer.data.copy_(values[name])
+
+
+def average_buffers(model: nn.Module, world: World) -> dict[str, Tensor]:
+    """The mean over the ranks; for counters and flags, the first rank's value."""
+    averages = {}
+    for name, buffer in saved_buffers(model).items():
+        first = world.everyone.broadcast_(buffer.detach().clone(memory_format=torch.contiguous_format))
+        if buffer.is_floating_point():  # averaging the differences leaves a constant exactly as it is
+            first += (
+                world.everyone.sum_(torch.where(buffer == first, 0, buffer - first).contiguous()) / world.size
+            )
+        averages[name] = first
+    return averages
+
+
+@contextmanager
+def buffers_restored(model: nn.Module) -> Iterator[None]:
+    before = {name: buffer.clone() for name, buffer in saved_buffers(model).items()}
+    yield
+    load_buffers(model, before)
+
+
+@contextmanager
+def agreed_buffers(model: nn.Module, world: World) -> Iterator[None]:
+    """Equal on all ranks inside the block. Undone after it, so that evaluating does not change the run."""
+    with buffers_restored(model):
+        load_buffers(model, average_buffers(model, world))
+        yield

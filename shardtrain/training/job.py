@@ -1,0 +1,89 @@
+"""Everything that a run is made of, built from its plan."""
+
+from dataclasses import dataclass
+
+import torch
+
+from shardtrain.backends.base import Backend
+from shardtrain.backends.build import build_backend, group_sizes
+from shardtrain.checkpoint.manifest import AdapterRecord, ModelRecord
+from shardtrain.config.plan import Plan
+from shardtrain.config.schema.recipe import Recipe
+from shardtrain.data.feed import BatchLayout, Feed
+from shardtrain.data.sources import Data, open_data
+from shardtrain.distributed.world import World
+from shardtrain.errors import UserError
+from shardtrain.models.blueprint import Blueprint
+from shardtrain.models.build import DataShape, build_blueprint, build_loss
+from shardtrain.reporting.throughput import flops_per_token
+from shardtrain.update.groups import Options, group_options
+from shardtrain.update.updater import Updater
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Plan
+    world: World
+    data: Data
+    feed: Feed
+    steps: int | None  # None: until a stream's epochs end
+    blueprint: Blueprint
+    record: ModelRecord
+    options: dict[str, Options]
+    token_flops: int
+    backend: Backend
+    updater: Updater
+
+
+def open_task(recipe: Recipe) -> tuple[Data, Blueprint]:
+    """The data and the weightless model: all that needs no other rank."""
+    model = recipe.model
+    data = open_data(
+        recipe.data, seed=recipe.seed, default_tokenizer=model.hf, trust_remote_code=model.trust_remote_code
+    )
+    classes = len(data.classes) if data.classes else None
+    shape = DataShape(recipe.data.seq_len, data.vocab_size, data.largest_token, classes)
+    return data, build_blueprint(model, shape, recipe.seed)
+
+
+def open_feed(plan: Plan, data: Data, rank: int, device: torch.device) -> tuple[Feed, int | None]:
+    """A rank's batches, and how many steps the run has."""
+    recipe = plan.recipe
+    teams = plan.world_size // group_sizes(plan)[0]
+    layout = BatchLayout(plan.train_batch_size, plan.micro_batch_size, rank, plan.world_size, parts=teams)
+    feed = Feed(data, recipe.data, layout, seed=recipe.seed, device=device, epochs=recipe.train.epochs)
+    steps = recipe.train.steps
+    if recipe.train.epochs is not None and feed.steps_per_epoch is not None:
+        steps = recipe.train.epochs * feed.steps_per_epoch
+    if steps is None and recipe.schedule.name != "constant":
+        raise UserError(
+            f"schedule.name: {recipe.schedule.name} must know its end, and a stream has no length. Give train.steps."
+        )
+    return feed, steps
+
+
+def describe_model(blueprint: Blueprint) -> ModelRecord:
+    model = blueprint.module
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    every_name = model.named_parameters(remove_duplicate=False)
+    return ModelRecord(
+        shapes={name: list(parameter.shape) for name, parameter in model.named_parameters()},
+        aliases={
+            alias: names[id(parameter)] for alias, parameter in every_name if alias != names[id(parameter)]
+        },
+        adapters={name: AdapterRecord(**vars(adapter)) for name, adapter in blueprint.adapters.items()},
+    )
+
+
+def build_job(plan: Plan, world: World, data: Data, blueprint: Blueprint) -> Job:
+    recipe = plan.recipe
+    feed, steps = open_feed(plan, data, world.rank, world.device)
+    # These read the parameters' true shapes, which an engine is about to hide.
+    record = describe_model(blueprint)
+    options = group_options(blueprint.module, recipe.optimizer)
+    token_flops = flops_per_token(blueprint, recipe.data.seq_len)
+
+    backend = build_backend(plan, blueprint, build_loss(recipe.model), world)
+    blueprint.forget_weights()
+    updater = Updater(plan, backend.shards, options, backend.layout, backend.objective.dtype)
+    return Job(plan, world, data, feed, steps, blueprint, record, options, token_flops, backend, updater)

@@ -1,0 +1,46 @@
+"""Turning an out-of-memory error into the settings that would help."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from shardtrain.config.plan import Plan
+from shardtrain.errors import RunError
+
+
+@contextmanager
+def advise_on_memory(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ or error  # a user's code may have been blamed for it
+        # The CPU's allocator raises a plain RuntimeError.
+        if not isinstance(cause, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(
+            cause
+        ):
+            raise
+        settings = "".join(f"\n  {setting}" for setting in _remedies(plan))
+        raise RunError(
+            f"Out of memory: {str(cause).partition(chr(10))[0]}\n"
+            f"These keep the batch size and need less memory, the cheapest first:{settings}\n"
+            "`shardtrain check-config RECIPE --gpu-memory 80GB` says what fits."
+        ) from error
+
+
+def _remedies(plan: Plan) -> Iterator[str]:
+    backend = plan.recipe.backend
+    if (micro := plan.micro_batch_size) > 1:
+        smaller = max(size for size in range(1, micro) if micro % size == 0)
+        yield f"batch.micro_batch_size={smaller} batch.train_batch_size={plan.train_batch_size} batch.grad_accum_steps=auto"
+    if backend.precision == "fp32":
+        yield "backend.precision=bf16"
+    if not backend.activation_checkpointing:
+        yield "backend.activation_checkpointing=true"
+    if backend.name != "fsdp" and plan.stage != 3:
+        yield "backend.name=fsdp" + (" on several ranks" if plan.world_size == 1 else "")
+    elif plan.replicas > 1:
+        yield "fewer backend.replicas"
+    if backend.offload == "none":
+        yield "backend.offload=optimizer"
+    yield "more ranks"

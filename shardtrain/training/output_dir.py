@@ -1,0 +1,58 @@
+"""A run's claim on its output folder."""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from uuid import uuid4
+
+from filelock import FileLock, Timeout
+
+from shardtrain.distributed.rendezvous import name_ranks
+from shardtrain.distributed.world import World
+from shardtrain.errors import UserError
+
+LOCK_PATIENCE_S = 3.0  # the ranks of a killed run may take a moment to notice
+
+
+@contextmanager
+def claim(output_dir: Path, world: World) -> Iterator[None]:
+    """Keep other runs out. The system drops the lock of a process that dies, so none goes stale."""
+    lock = FileLock(output_dir / ".lock", timeout=LOCK_PATIENCE_S)
+    probe = output_dir / f".seen-by-all-{uuid4().hex}"
+    if world.is_first:
+        try:
+            output_dir.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+            probe.touch()
+        except Timeout:
+            raise UserError(
+                f"output_dir: another run is using {output_dir}. Stop it, or choose another."
+            ) from None
+        except OSError as error:
+            raise UserError(f"output_dir: cannot write to {output_dir}: {error.strerror}.") from error
+    try:
+        seen = world.everyone.gather((output_dir / world.everyone.gather(probe.name)[0]).exists())
+        probe.unlink(missing_ok=True)
+        if blind := [rank for rank, sees in enumerate(seen) if not sees]:
+            raise UserError(
+                f"output_dir: what rank 0 writes in {output_dir} is not seen by {name_ranks(blind)}. "
+                "Choose a folder on a file system that all nodes share."
+            )
+        yield
+    finally:
+        lock.release()
+
+
+def set_aside(output_dir: Path, paths: Iterable[Path]) -> Path | None:
+    """Move an earlier run's files into a new `earlier-N/`, and return that folder if there were any."""
+    paths = [path for path in paths if path.exists()]
+    if not paths:
+        return None
+    folder = next(path for n in count(1) if not (path := output_dir / f"earlier-{n}").exists())
+    for path in paths:
+        target = folder / path.relative_to(output_dir)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, target)
+    return folder

@@ -1,0 +1,115 @@
+"""What a run says about itself. Every rank calls it; the first one writes."""
+
+from collections import Counter
+from math import prod
+from pathlib import Path
+
+from shardtrain.config.plan import aligned
+from shardtrain.config.problems import counted
+from shardtrain.data.feed import StepBatch
+from shardtrain.reporting.display import open_display
+from shardtrain.reporting.metrics import Metrics, MetricsLog
+from shardtrain.reporting.throughput import Throughput
+from shardtrain.terminal import format_bytes, log
+from shardtrain.training.job import Job
+from shardtrain.update.groups import Options
+from shardtrain.update.updater import Outcome
+
+
+def describe_parameters(shapes: dict[str, list[int]], options: dict[str, Options], optimizer: str) -> str:
+    tensors, elements = Counter[str](), Counter[str]()
+    for name, shape in shapes.items():
+        taker = (
+            "frozen"
+            if name not in options
+            else "AdamW"
+            if options[name].get("use_muon") is False
+            else optimizer
+        )
+        tensors[taker] += 1
+        elements[taker] += prod(shape)
+    return "; ".join(
+        f"{taker}: {elements[taker]:,} in {counted(tensors[taker], 'tensor')}" for taker in tensors
+    )
+
+
+class Reporter:
+    def __init__(self, job: Job, output_dir: Path, resumed_step: int) -> None:
+        self._job, self._first_step = job, resumed_step + 1
+        if not job.world.is_first:
+            return
+        recipe, world = job.plan.recipe, job.world
+        epoch = job.feed.steps_per_epoch
+        rows = [
+            (
+                "device",
+                f"{world.device.type}, passes in {str(job.backend.objective.dtype).removeprefix('torch.')}",
+            ),
+            ("parameters", describe_parameters(job.record.shapes, job.options, job.updater.method.name)),
+            ("steps", f"{job.steps or 'until the stream ends'}{f', {epoch} an epoch' if epoch else ''}"),
+        ]
+        log.info("\n".join(aligned(rows)))
+        self._throughput = Throughput(job.token_flops, world.device, world.size, recipe.logging.peak_tflops)
+        self._log = MetricsLog(output_dir / "metrics.jsonl", resumed_step)
+        self._trackers = None  # TRACKERS
+        self._display = open_display(job.steps, resumed_step)
+
+    def step(self, step: int, batch: StepBatch, outcome: Outcome, seconds: dict[str, float]) -> None:
+        job = self._job
+        of_optimizer = {}
+        if job.plan.local_gradients and step % job.plan.recipe.optimizer.metrics_log_interval == 0:
+            of_optimizer["sync_bytes"] = 0 if outcome.skipped else job.updater.bytes_between_replicas()
+        if step == self._first_step:
+            self._report_optimizer()
+        if not job.world.is_first:
+            return
+        metrics = {
+            "step": step,
+            "epoch": batch.epoch,
+            "loss": outcome.loss,
+            "grad_norm": outcome.grad_norm,
+            "lr": outcome.lr,
+            "samples": batch.samples_seen,
+            **self._throughput.measure(seconds, outcome.samples, outcome.tokens),
+            **of_optimizer,
+        }
+        if job.updater.loss_scale.dynamic:
+            metrics["loss_scale"] = job.updater.loss_scale.value
+        if outcome.skipped:
+            metrics["skipped"] = True
+            log.warning(f"step {step} is skipped: its loss or gradient is not finite.")
+        self._record(metrics)
+        self._display.show(metrics)
+
+    def evaluation(self, step: int, results: Metrics) -> None:
+        if self._job.world.is_first:
+            self._record({"step": step} | results)
+            accuracy = f"  accuracy {results['eval_accuracy']:.2%}" if "eval_accuracy" in results else ""
+            samples = counted(results["eval_samples"], "sample")
+            log.info(f"step {step}  held-out loss {results['eval_loss']:.4f}{accuracy}  on {samples}")
+
+    def close(self) -> None:
+        if self._job.world.is_first:
+            self._display.close()
+            pass  # CLOSE
+            self._log.close()
+
+    def _record(self, metrics: Metrics) -> None:
+        self._log.write(metrics)
+        # LOG
+
+    def _report_optimizer(self) -> None:
+        """Optimizers make their state in the first step, so it is measured after that one."""
+        job = self._job
+        held = job.world.everyone.gather(sum(optimizer.state_bytes() for optimizer in job.updater.optimizers))
+        if len(held) <= 8:
+            sizes = ", ".join(f"rank {rank}: {format_bytes(size)}" for rank, size in enumerate(held))
+        else:
+            sizes = f"{format_bytes(min(held))} to {format_bytes(max(held))} on a rank"
+        log.info(f"optimizer state  {sizes}")
+        if job.plan.local_gradients and (sent := job.updater.bytes_between_replicas()):
+            dense = 4 * sum(prod(job.record.shapes[name]) for name in job.options)
+            log.info(
+                f"A replica sends {format_bytes(sent)} a step, {dense / sent:.1f} times less than the "
+                f"{format_bytes(dense)} of an all-reduce."
+            )

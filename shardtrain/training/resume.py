@@ -1,0 +1,124 @@
+"""Choosing a checkpoint, and carrying on from it."""
+
+import shutil
+from pathlib import Path
+
+from shardtrain.checkpoint.folder import CheckpointFolder, locate_checkpoint
+from shardtrain.checkpoint.manifest import Damaged, ModelRecord, Progress
+from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.distributed.world import World
+from shardtrain.errors import UserError
+from shardtrain.terminal import log
+from shardtrain.training.buffers import load_buffers
+from shardtrain.training.identity import Identity, changes
+from shardtrain.training.job import Job
+from shardtrain.training.output_dir import set_aside
+from shardtrain.update.loss_scale import LossScale
+
+RESULTS = ("checkpoints", "final", "metrics.jsonl", "recipe.yaml")
+STARTED = ".started"
+
+# Options that can change while the optimizer's state keeps its shape and meaning.
+_KEEPS_STATE = {
+    f"optimizer.{key}"
+    for key in ("lr", "weight_decay", "decay_norm_and_bias", "decay_embeddings", "betas", "eps", "momentum")
+}
+
+
+def find_checkpoint(resume: str, restarted: bool, output_dir: Path, world: World) -> Checkpoint | None:
+    """`resume` is auto, never or a path. All ranks share the checking and get the same answer."""
+    if world.is_first and not restarted:
+        (output_dir / STARTED).unlink(missing_ok=True)
+    # Once an attempt has made the folder its own, `--resume` must not send the next one back to the start.
+    if resume == "auto" or world.everyone.gather((output_dir / STARTED).exists())[0]:
+        for path in reversed(world.everyone.gather(CheckpointFolder(output_dir).published())[0].values()):
+            try:
+                return _open_whole(path, world)
+            except Damaged as damage:
+                log.warning(f"{damage} Skipping it.")
+    return None if resume in ("auto", "never") else _open_whole(locate_checkpoint(Path(resume)), world)
+
+
+def review_changes(checkpoint: Checkpoint, identity: Identity, model: ModelRecord, allowed: bool) -> bool:
+    """Refuse what would make this another run. Returns whether the optimizer's state still applies."""
+    manifest = checkpoint.manifest
+    found = changes(manifest.identity, identity)
+    details = "".join(f"\n  {key}: {change}" for key, change in found.items())
+    start_again = "start again with --resume never or another output_dir"
+    saved, shapes = manifest.model.shapes, model.shapes
+    if name := next((name for name in saved | shapes if saved.get(name) != shapes.get(name)), None):
+        raise UserError(
+            f"The model is not the one in {checkpoint.path}:{details}\n"
+            f"  {name}: {saved.get(name, 'absent')} -> {shapes.get(name, 'absent')}\n"
+            f"Undo the change, or {start_again}."
+        )
+    if manifest.unsaved:
+        details += f"\n  the optimizer was not saved: {manifest.unsaved}"
+    if details and not allowed:
+        raise UserError(
+            f"Resuming from {checkpoint.path} would alter the run:{details}\n"
+            f"Pass --allow-changes to go on all the same, or {start_again}."
+        )
+    reshaping = [key for key in found.keys() - _KEEPS_STATE if key.startswith(("optimizer.", "model.freeze"))]
+    keeps_state = not reshaping and not manifest.unsaved
+    if details:
+        log.warning(f"Resuming with changes{'' if keeps_state else ' and a new optimizer state'}:{details}")
+    return keeps_state
+
+
+def restore(job: Job, checkpoint: Checkpoint, keeps_state: bool) -> Progress:
+    """The weights are in place already: the backend was built from them."""
+    manifest, world, peers = checkpoint.manifest, job.world, job.backend.layout.peers
+    if job.steps is not None and manifest.progress.step > job.steps:
+        raise UserError(
+            f"train: the run is to end at step {job.steps}, but {checkpoint.path} is past that. "
+            "Ask for more, or start again with --resume never."
+        )
+    same_ranks = manifest.world_size == world.size
+    load_buffers(job.backend.objective.model, checkpoint.read_buffers(world.rank if same_ranks else None))
+    if keeps_state:
+        if peers.size != manifest.teams:
+            log.warning(
+                f"DeMo had {manifest.teams} replicas and now has {peers.size}. Each starts from the mean of "
+                "the old residuals, and the run will differ from an unbroken one."
+            )
+        for optimizer in job.updater.optimizers:
+            optimizer.import_state(lambda part: checkpoint.read_state(part, peers.index, peers.size))
+    saved_scale = LossScale(**manifest.progress.loss_scale)
+    if saved_scale.dynamic == job.updater.loss_scale.dynamic:
+        job.updater.loss_scale = saved_scale
+    log.info(f"Resuming after step {manifest.progress.step}, from {checkpoint.path}.")
+    return manifest.progress
+
+
+def make_room(output_dir: Path, checkpoint: Checkpoint | None) -> None:
+    """Set aside whatever this run would overwrite and does not continue."""
+    folder = CheckpointFolder(output_dir)
+    folder.clear_drafts()
+    published, aside = folder.published(), None
+    if checkpoint is not None and checkpoint.path.resolve().parent == folder.path.resolve():
+        later = [path for step, path in published.items() if step > checkpoint.manifest.progress.step]
+        aside = set_aside(output_dir, [*later, output_dir / "final"] if later else [])
+        if aside is not None and (output_dir / "metrics.jsonl").exists():
+            shutil.copy(output_dir / "metrics.jsonl", aside)
+    elif published or (output_dir / "final").exists() or _has_content(output_dir / "metrics.jsonl"):
+        aside = set_aside(output_dir, [output_dir / name for name in RESULTS])
+    (output_dir / STARTED).touch()
+    if aside is not None:
+        log.info(f"Moved earlier results that this run does not continue to {aside}.")
+
+
+def _has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
+
+
+def _open_whole(path: Path, world: World) -> Checkpoint:
+    damage = None
+    try:
+        checkpoint = Checkpoint(path)
+        checkpoint.verify(list(checkpoint.manifest.files)[world.rank :: world.size])
+    except Damaged as error:
+        damage = str(error)
+    for message in filter(None, world.everyone.gather(damage)):
+        raise Damaged(message)
+    return checkpoint

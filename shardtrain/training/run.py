@@ -1,0 +1,112 @@
+"""One rank's part in a run, from an empty or half-finished `output_dir` to `final/`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardtrain.checkpoint.manifest import Progress
+from shardtrain.config.loading import dump_recipe
+from shardtrain.config.plan import Plan, resolve
+from shardtrain.distributed.world import World
+from shardtrain.terminal import log
+from shardtrain.training import resume
+from shardtrain.training.identity import Identity, require_agreement, run_identity
+from shardtrain.training.job import Job, build_job, describe_model, open_task
+from shardtrain.training.loop import train_steps
+from shardtrain.training.memory_advice import advise_on_memory
+from shardtrain.training.output_dir import claim
+from shardtrain.training.passes import evaluate, require_packing_support
+from shardtrain.training.profiling import profile_steps
+from shardtrain.training.reporter import Reporter
+from shardtrain.training.saving import Checkpoints
+from shardtrain.training.stopping import StopRequest
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    resume: str = "auto"
+    allow_changes: bool = False
+    stop_after: int | None = None
+    profile: bool = False
+    restarted: bool = False  # by a launcher, after a failure
+
+
+def run_recipe(plan: Plan, world: World, options: RunOptions) -> bool:
+    """Returns False if a signal or the time limit stopped the run early."""
+    output_dir = Path(plan.recipe.output_dir).expanduser()
+    with claim(output_dir, world), advise_on_memory(plan):
+        job, identity, progress = _prepare(plan, world, options, output_dir)
+        stop = StopRequest(job.plan.recipe.train.time_limit_s)
+        with stop.listening():
+            return _train(job, identity, progress, options, output_dir, stop)
+
+
+def _prepare(
+    plan: Plan, world: World, options: RunOptions, output_dir: Path
+) -> tuple[Job, Identity, Progress]:
+    for problem in plan.warnings:
+        log.warning(problem)
+    checkpoint = resume.find_checkpoint(options.resume, options.restarted, output_dir, world)
+    if checkpoint is not None:
+        said = {problem.message for problem in plan.warnings}
+        plan = resolve(plan.recipe, plan.ranks, checkpoint.manifest.identity["batch.train_batch_size"])
+        for problem in plan.warnings:
+            if problem.message not in said:
+                log.warning(problem)
+    log.info("\n".join(plan.describe()))
+
+    data, blueprint = open_task(plan.recipe)
+    identity = run_identity(plan, data.fingerprint)
+    require_agreement(plan, identity, world)
+    if checkpoint is None:
+        job, progress = build_job(plan, world, data, blueprint), Progress()
+    else:
+        keeps_state = resume.review_changes(
+            checkpoint, identity, describe_model(blueprint), options.allow_changes
+        )
+        blueprint.read_weight = checkpoint.read_weight
+        job = build_job(plan, world, data, blueprint)
+        progress = resume.restore(job, checkpoint, keeps_state)
+    if plan.recipe.data.pack:
+        require_packing_support(job)
+
+    world.everyone.barrier()  # only a run that can start may move an earlier one's files
+    if world.is_first:
+        resume.make_room(output_dir, checkpoint)
+        (draft := output_dir / ".recipe.yaml").write_text(
+            dump_recipe(plan.resolved_recipe()), encoding="utf-8"
+        )
+        draft.replace(output_dir / "recipe.yaml")
+    return job, identity, progress
+
+
+def _train(
+    job: Job, identity: Identity, progress: Progress, options: RunOptions, output_dir: Path, stop: StopRequest
+) -> bool:
+    world, train = job.world, job.plan.recipe.train
+    checkpoints = Checkpoints(job, identity, output_dir)
+    last_step = min(filter(None, (job.steps, options.stop_after)), default=None)
+    with ExitStack() as stack:
+        reporter = stack.enter_context(closing(Reporter(job, output_dir, progress.step)))
+        after_step: Callable[[], None] = world.tick
+        if options.profile:
+            steps_left = last_step and last_step - progress.step
+            after_step = stack.enter_context(profile_steps(output_dir / "profile", world.rank, steps_left))
+        stack.enter_context(world.expect_progress(job.plan.recipe.backend.timeout_s))
+        first_step = progress.step
+        undisturbed = train_steps(job, progress, last_step, reporter, checkpoints, stop, after_step)
+        paused = options.stop_after is not None and options.stop_after <= progress.step != job.steps
+        finished = undisturbed and not paused
+        just_evaluated = (
+            train.eval_every and progress.step % train.eval_every == 0 and progress.step > first_step
+        )
+        if finished and job.data.eval is not None and not just_evaluated:
+            reporter.evaluation(progress.step, evaluate(job))
+
+    checkpoint = checkpoints.save_now(progress)
+    if finished:
+        log.info(f"Done. The weights are in {checkpoints.write_final(checkpoint)}.")
+    else:
+        log.info(f"Stopped after step {progress.step} and saved {checkpoint}. The same command resumes.")
+    return undisturbed

@@ -1,0 +1,1 @@
+"""From gradients to new weights, written once against shards. Nothing here knows an engine."""

@@ -1,0 +1,77 @@
+"""Which options apply to which parameter. Decided on the whole model, before an engine flattens it."""
+
+from typing import Any
+
+from torch import nn
+
+from shardtrain.config.schema.optimizer import BaseOptimizerConfig, FactoryConfig, MuonConfig
+from shardtrain.errors import UserError
+from shardtrain.models.build import matches
+from shardtrain.terminal import log
+
+Options = dict[str, Any]
+
+HEAD_NAMES = frozenset({"head", "lm_head", "classifier", "output", "fc"})
+
+
+def group_options(model: nn.Module, config: BaseOptimizerConfig) -> dict[str, Options]:
+    """For each trainable parameter, the options in which it departs from the optimizer's."""
+    names: dict[int, list[str]] = {}  # a tied parameter has several
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(name)
+    embeddings = _parameters_of(model, nn.Embedding | nn.EmbeddingBag)
+    norms = _parameters_of(model, nn.LayerNorm | nn.RMSNorm)  # their weights may have several dimensions
+    head = _head_parameters(model)
+    splits_decay = _splits_decay(config)
+
+    options, matched = {}, set()
+    for name, parameter in model.named_parameters():
+        key, own = id(parameter), Options()
+        is_vector = parameter.ndim < 2 or key in norms
+        decays = config.decay_norm_and_bias if is_vector else config.decay_embeddings or key not in embeddings
+        if splits_decay and not decays:
+            own["weight_decay"] = 0.0
+        groups = [
+            group for group in config.groups if any(matches(alias, group.match) for alias in names[key])
+        ]
+        matched |= {group.match for group in groups}
+        chosen = dict(groups[0].model_extra or {}) if groups else {}
+        if isinstance(config, MuonConfig):
+            is_hidden_matrix = not is_vector and key not in embeddings | head
+            wanted = chosen.pop("use_muon", config.use_muon)
+            own["use_muon"] = is_hidden_matrix if wanted is None else wanted and parameter.ndim >= 2
+            if "lr" in chosen:
+                own["adamw_lr_ratio"] = 1.0  # a rate that is given for these parameters is their rate
+        if parameter.requires_grad and parameter.numel():
+            options[name] = own | chosen
+
+    for group in config.groups:
+        if group.match not in matched:
+            log.warning(f"optimizer.groups: '{group.match}' matches no parameter.")
+    if isinstance(config, MuonConfig) and not any(own["use_muon"] for own in options.values()):
+        raise UserError(
+            "optimizer.name: muon would get no parameter: this model has only embeddings, a head and vectors. "
+            "Use adamw, or name a matrix in optimizer.groups with use_muon: true."
+        )
+    return options
+
+
+def _splits_decay(config: BaseOptimizerConfig) -> bool:
+    """A user's optimizer gets one plain group unless the recipe itself speaks of decay."""
+    if isinstance(config, FactoryConfig):
+        speaks = config.model_fields_set & {"decay_norm_and_bias", "decay_embeddings"}
+        return config.weight_decay is not None or bool(speaks)
+    return bool(config.options()["weight_decay"])
+
+
+def _parameters_of(model: nn.Module, kinds: Any) -> set[int]:
+    return {id(p) for module in model.modules() if isinstance(module, kinds) for p in module.parameters()}
+
+
+def _head_parameters(model: Any) -> set[int]:
+    if hasattr(model, "get_output_embeddings"):
+        head = model.get_output_embeddings()
+    else:
+        head = next((child for name, child in model.named_children() if name in HEAD_NAMES), None)
+    layers = [] if head is None else [module for module in head.modules() if list(module.parameters(False))]
+    return {id(parameter) for layer in layers[-1:] for parameter in layer.parameters()}

@@ -1,0 +1,74 @@
+"""Which rank steps which tensor. Pure arithmetic on shapes, the same on every rank."""
+
+import heapq
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import prod
+
+from shardtrain.update.groups import Options
+from shardtrain.update.methods import Method, Shape
+
+# Checkpoints hold state piece by piece, so these two belong to their format: they may depend on the
+# model but never on the ranks.
+SMALLEST_PIECE = 2**14
+MOST_CUTS = 4096
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A whole tensor or, where the optimizer treats runs of its rows independently, some of those runs."""
+
+    name: str
+    start: int
+    shape: tuple[int, ...]
+    cost: int
+
+    @property
+    def length(self) -> int:
+        return prod(self.shape)
+
+
+def cut_pieces(shapes: Mapping[str, Shape], options: Mapping[str, Options], method: Method) -> list[Piece]:
+    """Cuts large tensors where that changes nothing, so that an embedding cannot outweigh a rank's share."""
+    target = max(SMALLEST_PIECE, sum(prod(shapes[name]) for name in options) // MOST_CUTS)
+    pieces = []
+    for name, own in options.items():
+        shape, settings = tuple(shapes[name]), method.options | own
+        cuts = [(0, shape)]
+        if shape and (run := method.independent_rows(shape, settings)):
+            row = prod(shape[1:])
+            rows = run * -(-target // (run * row))
+            firsts = range(0, max(1, shape[0] - rows + 1), rows)  # the last piece takes the remainder
+            stops = [*firsts[1:], shape[0]]
+            cuts = [
+                (first * row, (stop - first, *shape[1:])) for first, stop in zip(firsts, stops, strict=True)
+            ]
+        pieces += [Piece(name, start, cut, method.state_elements(cut, settings)) for start, cut in cuts]
+    return pieces
+
+
+def assign_buckets(
+    pieces: list[Piece], method: Method, ranks: int, bucket_elements: int
+) -> list[list[list[Piece]]]:
+    """For each rank, the pieces that it owns, in the buckets in which they travel."""
+    if method.needs == "model":
+        return [[pieces], *([] for _ in range(ranks - 1))]
+    owned: list[list[Piece]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for piece in sorted(pieces, key=lambda piece: (-piece.cost, piece.shape)):  # dearest first, to the idlest
+        load, rank = loads[0]
+        owned[rank].append(piece)
+        heapq.heapreplace(loads, (load + piece.cost, rank))
+    return [fill_buckets(mine, bucket_elements) for mine in owned]
+
+
+def fill_buckets(pieces: Iterable[Piece], bucket_elements: int) -> list[list[Piece]]:
+    buckets: list[list[Piece]] = []
+    room = 0
+    for piece in pieces:
+        if not buckets or piece.length > room:
+            buckets.append([])
+            room = bucket_elements
+        buckets[-1].append(piece)
+        room -= piece.length
+    return buckets

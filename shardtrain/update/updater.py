@@ -1,0 +1,109 @@
+"""One optimizer step: normalise, clip, and step or skip, with every rank coming to the same decision."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+
+from shardtrain.config.plan import Plan
+from shardtrain.distributed.shard import Shard
+from shardtrain.distributed.world import Layout
+from shardtrain.stopwatch import Stopwatch
+from shardtrain.update.census import Tally, take_census
+from shardtrain.update.exchange import OwnerExchange
+from shardtrain.update.groups import Options
+from shardtrain.update.local_optimizer import LocalOptimizer, Part
+from shardtrain.update.loss_scale import LossScale
+from shardtrain.update.methods import Method, choose_method
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: float
+    grad_norm: float  # before clipping; under DeMo, the mean of the replicas' norms
+    lr: float | None
+    samples: int
+    tokens: int
+    skipped: bool
+    stop: bool
+
+
+class InPlace:
+    """For optimizers that treat each element alone: they step the shards where they are."""
+
+    def __init__(self, shards: list[Shard], options: dict[str, Options], method: Method) -> None:
+        self._shards = [shard for shard in shards if shard.name in options and len(shard.weight)]
+        parts = [Part(shard.name, shard.start, shard.weight) for shard in self._shards]
+        self.optimizers = [LocalOptimizer(method, parts, options)] if parts else []
+
+    def step(self, idle: set[str], lr_scale: float, stopwatch: Stopwatch) -> None:
+        for optimizer in self.optimizers:
+            optimizer.step([None if shard.name in idle else shard.grad for shard in self._shards], lr_scale)
+        stopwatch.lap("optimizer")
+
+
+class Updater:
+    def __init__(
+        self, plan: Plan, shards: list[Shard], options: dict[str, Options], layout: Layout, dtype: torch.dtype
+    ) -> None:
+        recipe = plan.recipe
+        self._layout = layout
+        self._max_norm = recipe.train.max_grad_norm
+        is_fp16 = dtype == torch.float16
+        self.loss_scale = LossScale(recipe.backend.loss_scale if is_fp16 else 1.0, dynamic=is_fp16)
+        # The true count is known only after the passes. Dividing by a guess keeps fp16 in range, and
+        # spares a pass over the gradients whenever the guess is right.
+        units = recipe.data.seq_len if recipe.data.format in ("text", "tokens", "chat") else 1
+        self._expected_count = plan.train_batch_size * units / layout.peers.size
+
+        fast_bf16 = dtype != torch.float32 and shards[0].weight.is_cuda
+        self.method = method = choose_method(recipe.optimizer, fast_bf16, layout.peers.handle)
+        bucket_elements = int(recipe.backend.exchange_bucket_mb * 1e6) // 4
+        self._stepper = (
+            InPlace(shards, options, method)
+            if method.needs == "elements"
+            else OwnerExchange(shards, options, method, layout, bucket_elements)
+        )
+        self.optimizers = self._stepper.optimizers
+        rates = layout.world.everyone.gather([optimizer.default_lr for optimizer in self.optimizers])
+        self._lr = next(rate for of_rank in rates for rate in of_rank)
+
+    @property
+    def loss_weight(self) -> float:
+        """What a pass multiplies its total by. Engines average over the team, where a sum is wanted."""
+        return self.loss_scale.value * self._layout.team.size / self._expected_count
+
+    def step(self, shards: list[Shard], tally: Tally, lr_scale: float, stopwatch: Stopwatch) -> Outcome:
+        census = take_census(shards, tally, self._layout)
+        stopwatch.lap("passes")
+        corrections = [
+            self._expected_count / (self.loss_scale.value * (count or 1)) for count in census.counts
+        ]
+        norms = [math.sqrt(square) * fix for square, fix in zip(census.squares, corrections, strict=True)]
+        loss = sum(census.totals) / (sum(census.counts) or 1)
+        skipped = not all(map(math.isfinite, (loss, *norms)))
+        if skipped:
+            self.loss_scale.record_skipped_step(math.isfinite(loss))
+        else:
+            self.loss_scale.record_good_step()
+            team = self._layout.peers.index
+            clip = min(1.0, self._max_norm / (norms[team] + 1e-6)) if self._max_norm else 1.0
+            _scale_gradients(shards, corrections[team] * clip)
+            stopwatch.lap("optimizer")
+            self._stepper.step(census.idle, lr_scale, stopwatch)
+        lr = None if self._lr is None else self._lr * lr_scale
+        return Outcome(loss, fmean(norms), lr, census.samples, census.tokens, skipped, census.stop)
+
+    def bytes_between_replicas(self) -> int:
+        """What this rank's replica sent to the others in the last step. Every rank must ask."""
+        sent = sum(getattr(local.optimizer, "bytes_sent", 0) for local in self.optimizers)
+        return int(self._layout.team.sum_(torch.tensor(sent)))
+
+
+def _scale_gradients(shards: list[Shard], factor: float) -> None:
+    for shard in shards:
+        if shard.grad is None:  # unused here, but another replica or another rank's range may need it
+            shard.grad = torch.zeros_like(shard.weight)
+    if factor != 1.0:
+        torch._foreach_mul_([shard.grad for shard in shards if shard.grad is not None], factor)

@@ -1,0 +1,1 @@
+"""`shardtrain verify`: the trainer on each backend, beside a plain PyTorch loop."""

@@ -1,0 +1,93 @@
+"""The reference: one process, whole tensors, `backward`, `clip_grad_norm_` and `step`.
+
+It takes the model, the samples and the meaning of the recipe's keys from the trainer, and nothing that
+touches a gradient or a weight.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardtrain.config.plan import Plan
+from shardtrain.data.feed import MicroBatch
+from shardtrain.models.blueprint import Blueprint
+from shardtrain.models.build import build_loss
+from shardtrain.training.passes import seed_pass, to_device
+from shardtrain.update.groups import group_options
+from shardtrain.update.methods import choose_method
+from shardtrain.update.schedule import lr_scale
+from shardtrain.verify.plain_demo import SimulatedDeMo
+
+Step = Sequence[Sequence[MicroBatch]]  # each DeMo replica's micro-batches; otherwise just one list
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    losses: list[float]
+    grad_norms: list[float]
+    weights: dict[str, Tensor]
+
+
+def train_plainly(
+    plan: Plan,
+    blueprint: Blueprint,
+    steps: Sequence[Step],
+    total_steps: int | None,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+) -> Trajectory:
+    recipe, model = plan.recipe, blueprint.module
+    blueprint.move_buffers(device)
+    blueprint.fill(model.parameters(), device)
+    parameters = dict(model.named_parameters())
+    groups: dict[str, dict[str, Any]] = {}
+    for name, options in group_options(model, recipe.optimizer).items():
+        groups.setdefault(repr(options), options | {"params": []})["params"].append(parameters[name])
+    method = choose_method(recipe.optimizer, fast_bf16=dtype != torch.float32 and device.type == "cuda")
+    create = SimulatedDeMo if plan.local_gradients else method.create
+    optimizer = create(list(groups.values()), **method.options)
+    rates = [group.get("lr") for group in optimizer.param_groups]
+
+    losses, norms = [], []
+    for step, replicas in enumerate(steps, 1):
+        sums, replica_norms = torch.zeros(2, dtype=torch.float64), []
+        for replica, micro_batches in enumerate(replicas):
+            model.zero_grad()
+            sums += _mean_gradient(plan, model, micro_batches, step, device, dtype)
+            limit = recipe.train.max_grad_norm or float("inf")
+            replica_norms.append(nn.utils.clip_grad_norm_(model.parameters(), limit).item())
+            if isinstance(optimizer, SimulatedDeMo):
+                optimizer.take_gradients(replica)
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate and rate * lr_scale(recipe.schedule, step, total_steps)
+        optimizer.step()
+        losses.append((sums[0] / sums[1].clamp(min=1e-30)).item())
+        norms.append(fmean(replica_norms))
+    return Trajectory(losses, norms, {name: p.detach().cpu() for name, p in parameters.items()})
+
+
+def _mean_gradient(
+    plan: Plan,
+    model: nn.Module,
+    micro_batches: Sequence[MicroBatch],
+    step: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Leaves the gradient of total / count in the model, and returns those two."""
+    loss_of = build_loss(plan.recipe.model)
+    total = count = 0.0
+    for micro in micro_batches:
+        seed_pass(device, plan.recipe.seed, step, micro.offset)
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            loss = loss_of(model, to_device(micro.data, device), micro.samples)
+        loss.total.backward()
+        total, count = total + loss.total.item(), count + float(loss.count)
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            parameter.grad /= count or 1
+    return torch.tensor([total, count], dtype=torch.float64)

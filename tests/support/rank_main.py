@@ -1,0 +1,37 @@
+"""One rank of `train_all`."""
+
+import io
+import json
+import logging
+import sys
+from pathlib import Path
+
+from shardtrain.config.plan import plan_recipe
+from shardtrain.config.ranks import detect_ranks
+from shardtrain.distributed.session import rank_session
+from shardtrain.errors import ShardtrainError
+from shardtrain.terminal import log
+from shardtrain.training.run import RunOptions, run_recipe
+
+
+def main(orders):
+    results = {}
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    with rank_session(timeout_s=120) as world:
+        for name, case in json.loads(orders.read_text()).items():
+            if world.is_first:
+                print(name, flush=True)
+            log.handlers = [logging.StreamHandler(lines := io.StringIO())]
+            plan, error = plan_recipe(Path(case["recipe"]), [], detect_ranks()), None
+            try:
+                run_recipe(plan, world, RunOptions(**case["options"]))
+            except ShardtrainError as refusal:  # only for errors that every rank raises alike
+                error = str(refusal)
+            results[name] = {"folder": plan.recipe.output_dir, "log": lines.getvalue(), "error": error}
+        if world.is_first:
+            orders.with_name("results.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
