@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -64,17 +64,22 @@ class Feed:
 
     def evaluation(self) -> Iterator[MicroBatch]:
         """This rank's share of the held-out samples, in as many passes as on every other rank."""
-        dataset, layout = self._data.eval, replace(self._layout, parts=1)
+        dataset = self._data.eval
         if dataset is None:
             return
-        workers = self._workers("eval", dataset)
         if isinstance(dataset, IterableDataset):
-            yield from Stream(self._eval, workers, layout).evaluation()
+            yield from self._eval_stream.evaluation()
             return
-        cuts = layout.cuts(len(dataset))
+        cuts, workers = replace(self._layout, parts=1).cuts(len(dataset)), self._workers("eval", dataset)
         requests = (Request(EVALUATION, list(range(cut.start, cut.stop))) for cut in cuts)
         for batch, cut in zip(self._eval.load(requests, workers, ahead=1), cuts, strict=True):
             yield MicroBatch(batch, cut.samples, cut.start)
+
+    @cached_property
+    def _eval_stream(self) -> Stream:
+        one_pass_each = self._layout.micro_batch_size * self._layout.world_size
+        layout = replace(self._layout, train_batch_size=one_pass_each, parts=1)
+        return Stream(self._eval, self._workers("eval", self._data.eval), layout)
 
     def _steps(self, order: Order, after_step: int, workers: Workers) -> Iterator[StepBatch]:
         cuts_of = cache(self._layout.cuts)

@@ -44,4 +44,4 @@ def _between_marks(marked: str) -> tuple[str, list[Span]]:
 
 
 def _shared_length(text: str, prefix: str) -> int:
-    return len(prefix if text.startswith(prefix) else commonprefix([text, prefix]))
+    return len(prefix if text.startswith(prefix) else commonprefix([text, prefix]))  # noqa: RUF071 (not paths)

@@ -137,7 +137,7 @@ def _csv_rows(path: Path, columns: Collection[str], advance: Advance) -> Iterato
                     yield Row(where, dict(zip(header, cells, strict=False)))
         except csv.Error as error:
             raise UserError(
-                f'{path}:{line}: not valid CSV ({error}). Close each quote, and write "" for a quote inside one.'
+                f"{path}:{line}: not valid CSV ({error}). Close each quote, and double those inside it."
             ) from None
 
 
@@ -185,7 +185,7 @@ def _hub_rows(source: HubDataset, columns: Collection[str], advance: Advance) ->
         dataset = next((splits[split] for split in wanted if split in splits), None)
         if dataset is None:
             raise UserError(
-                f"{where}: has no split '{wanted[0]}'. Write hf:{name}:SPLIT with one of: {', '.join(splits)}."
+                f"{where}: has no split '{wanted[0]}'. Write hf:ID:SPLIT with one of: {', '.join(splits)}."
             )
         if dataset.column_names:  # leaves out images and audio, which would be decoded
             dataset = dataset.select_columns(_columns_of(where, dataset.column_names, columns))

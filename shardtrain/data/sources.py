@@ -56,6 +56,8 @@ def open_data(
 ) -> Data:
     """Read, check and prepare the data. Any number of processes may call this at once."""
     tokenizer = open_tokenizer(config.tokenizer or default_tokenizer, config.chat_template, trust_remote_code)
+    if config.tokenizer:
+        tokenizer.identity()  # a wrong name fails now, also where it is needed only to save the model
     data = _open_factory(config, seed) if config.factory else _open_files(config, tokenizer)
     if config.collate:
         data = replace(data, collate=load_factory(config.collate, "data.collate"), eval_collate=None)
@@ -143,7 +145,7 @@ def _collate(config: DataConfig) -> Collate:
 
 
 def _split(corpus: Corpus, config: DataConfig) -> tuple[Samples, Samples | None]:
-    """The samples to train on and to hold out. Packing comes second, so it does not change which are which."""
+    """The samples to train on and to hold out. Packing comes second, so that it cannot change the choice."""
     if not config.eval_fraction:
         return _packed(corpus, "all", corpus.samples, config), None
     hold_out = hold_out_end if config.format in ("text", "tokens") else hold_out_spread

@@ -3,6 +3,7 @@
 import io
 import pickle
 import random
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -30,8 +31,8 @@ class StreamReader:
     def __init__(self, loader: Loader, workers: Workers, epoch: int, *, ahead: int) -> None:
         self._job = _Pass(loader.dataset, loader.config, loader.seed, epoch)
         self._random_state = _random_state()
-        self.last: Any = None
-        """The sample that was taken last."""
+        self.last_hash = 0
+        """Of the sample that was taken last."""
         self._samples = self._from_workers(workers, ahead) if workers.count else self._job.samples(worker=0)
         if loader.config.shuffle and epoch != EVALUATION:
             self._samples = _shuffled(self._samples, derive_seed(loader.seed, "buffer", epoch))
@@ -40,13 +41,14 @@ class StreamReader:
         """The next `count` samples, or fewer at the end."""
         with self._own_randomness():
             samples = list(islice(self._samples, count))
-        self.last = samples[-1] if samples else self.last
+        if samples:
+            self.last_hash = content_hash(samples[-1])
         return samples
 
     def skip(self, count: int) -> None:
         with self._own_randomness():
-            for sample in islice(self._samples, count):
-                self.last = sample
+            for last in deque(islice(self._samples, count), maxlen=1):
+                self.last_hash = content_hash(last)
 
     def peek(self, count: int) -> list[Any]:
         with self._own_randomness():

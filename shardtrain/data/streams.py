@@ -7,6 +7,7 @@ every rank reads and keeps its share.
 
 import itertools
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -22,7 +23,7 @@ from shardtrain.errors import UserError
 from shardtrain.terminal import log
 
 _SAMPLES_COMPARED = 32
-_SAY_WHICH = "Set data.already_sharded: true if each rank's stream has its own samples, or false if they have the same."
+_SAY_WHICH = "Set it to true if each rank's stream has its own samples, or to false if all have the same."
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,6 @@ class Stream:
             reader = self._reader(position.epoch)
 
     def evaluation(self) -> Iterator[MicroBatch]:
-        layout = self._layout
-        self._layout = replace(layout, train_batch_size=layout.micro_batch_size * layout.world_size)
         reader, position = self._start(EVALUATION)
         while step := self._step(reader, position, drop_last=False):
             earlier = position.samples_seen
@@ -105,7 +104,7 @@ class Stream:
             )
         reader = self._reader(position.epoch)
         reader.skip(position.read[rank if position.sharded else 0])
-        _, hashes = self._gather(0, content_hash(reader.last))
+        _, hashes = self._gather(0, reader.last_hash)
         if position.sharded:
             found = _summary(hashes) == position.last_samples
         else:
@@ -124,7 +123,7 @@ class Stream:
         """The next step's passes and the position after it, or None at the end of the epoch."""
         layout = self._layout
         samples = reader.take(self._share() if position.sharded else layout.train_batch_size)
-        counts, hashes = self._gather(len(samples), content_hash(reader.last))
+        counts, hashes = self._gather(len(samples), reader.last_hash)
         if not position.sharded:
             # A user who says that the stream is whole may have noise in it that differs by rank.
             if len(set(counts)) > 1 or (self._config.already_sharded is None and len(set(hashes)) > 1):
@@ -144,7 +143,10 @@ class Stream:
         micro_batches = []
         for cut in cuts:
             place = position.samples_seen + offset + cut.start
-            batch = self._loader.collated(samples[cut.start : cut.stop], position.epoch, place)
+            taken = samples[cut.start : cut.stop]
+            if cuts[-1].filler:  # some are collated twice, and a collate function may take its samples apart
+                taken = [copy(sample) for sample in taken]
+            batch = self._loader.collated(taken, position.epoch, place)
             micro_batches.append(MicroBatch(self._loader.pinned(batch), cut.samples, offset + cut.start))
         return micro_batches, replace(
             position,
@@ -158,7 +160,7 @@ class Stream:
         if layout.train_batch_size < layout.world_size:
             raise UserError(
                 f"batch.train_batch_size: in a batch of {layout.train_batch_size}, some of the "
-                f"{layout.world_size} ranks would never read their own stream. Use {layout.world_size} or more."
+                f"{layout.world_size} ranks would never read their stream. Use {layout.world_size} or more."
             )
         return len(even_share(layout.train_batch_size, layout.world_size, layout.rank))
 

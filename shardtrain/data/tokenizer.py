@@ -1,5 +1,6 @@
 """Tokenizers: raw bytes, or one of Hugging Face's, which is loaded only if there is work for it."""
 
+import textwrap
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -137,7 +138,7 @@ class PretrainedTokenizer:
                 self._name, trust_remote_code=self._trust_remote_code
             )
         except Exception as error:  # `tokenizers` raises plain Exceptions
-            reason = str(error).strip().partition("\n")[0]
+            reason = textwrap.shorten(str(error), 300)
             raise UserError(
                 f"data.tokenizer: cannot load one from {self._name}: {reason} {advice}"
             ) from error

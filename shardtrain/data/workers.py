@@ -62,10 +62,13 @@ class Workers:
             results = iter(loader)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        for result in results:
-            if isinstance(result, ShardtrainError):
-                raise result
-            yield result
+        try:
+            for result in results:
+                if isinstance(result, ShardtrainError):
+                    raise result
+                yield result
+        finally:
+            del results  # ends the workers, which a traceback's hold on this frame would keep alive
 
 
 @dataclass(frozen=True)

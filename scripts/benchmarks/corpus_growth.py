@@ -1,0 +1,85 @@
+"""Does a rank's memory, or its wait for the first batch, grow with the corpus? Needs Linux.
+
+Every figure comes from a fresh process. The corpus is .jsonl text, tokenized as bytes.
+"""
+
+import itertools
+import json
+import random
+import statistics
+import string
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+
+from shardtrain.config.schema.data import DataConfig
+from shardtrain.data.feed import BatchLayout, Feed
+from shardtrain.data.sources import open_data
+
+STEPS = 2000
+
+
+def measure(toy: bool = False) -> dict[str, list[float]]:
+    megabytes, rounds = (2, 1) if toy else (50, 5)
+    figures = defaultdict(list)
+    with tempfile.TemporaryDirectory() as folder:
+        corpora = {scale: Path(folder, f"{scale}x.jsonl") for scale in (1, 10)}
+        for scale, corpus in corpora.items():
+            write_corpus(corpus, scale * megabytes)
+            figures[f"peak MB while preparing, {scale}x"].append(in_new_process(corpus)["peak_mb"])
+        for _, (scale, corpus) in itertools.product(range(rounds), corpora.items()):
+            warm = in_new_process(corpus)
+            figures[f"own MB, {scale}x"].append(warm["own_mb"])
+            figures[f"ms to the first batch, {scale}x"].append(warm["first_batch_ms"])
+            figures[f"ms a step, {scale}x"].append(warm["step_ms"])
+    return dict(sorted(figures.items()))
+
+
+def write_corpus(path: Path, megabytes: int) -> None:
+    letters = random.Random(0).choices(string.ascii_lowercase + " " * 5, k=1_000_000)
+    documents = ("".join(letters[start : start + 2000]) for start in range(0, len(letters), 2000))
+    megabyte = "".join(json.dumps({"text": document}) + "\n" for document in documents)
+    with path.open("w") as file:
+        file.writelines(itertools.repeat(megabyte, megabytes))
+
+
+def in_new_process(corpus: Path) -> dict[str, float]:
+    return json.loads(subprocess.check_output([sys.executable, __file__, corpus]))
+
+
+def read_as_a_rank(corpus: Path) -> dict[str, float]:
+    config = DataConfig(format="text", train=str(corpus), cache_dir=str(corpus.parent / "cache"))
+    layout = BatchLayout(train_batch_size=8, micro_batch_size=8, rank=0, world_size=1)
+    started = time.perf_counter()
+    data = open_data(config, seed=0, default_tokenizer=None, trust_remote_code=False)
+    peak = megabytes_of("VmHWM")
+    steps = Feed(data, config, layout, seed=0, device=torch.device("cpu"), epochs=None).train()
+    next(steps)
+    first_batch = time.perf_counter()
+    for _ in range(STEPS):
+        next(steps)
+    return {
+        "first_batch_ms": (first_batch - started) * 1e3,
+        "step_ms": (time.perf_counter() - first_batch) / STEPS * 1e3,
+        "peak_mb": peak,
+        # Pages of the mapped cache are left out: ranks share them, and the kernel takes them back at will.
+        "own_mb": megabytes_of("RssAnon"),
+    }
+
+
+def megabytes_of(field: str) -> float:
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status[field].split()[0]) * 1024 / 1e6
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        print(json.dumps(read_as_a_rank(Path(sys.argv[1]))))
+    else:
+        for name, values in measure().items():
+            print(f"{name:32}{statistics.median(values):10.3f}")

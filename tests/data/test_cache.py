@@ -1,0 +1,110 @@
+import os
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from shardtrain.data import progress
+from shardtrain.data.cache import cached
+from shardtrain.errors import UserError
+from tests.data.support import REPOSITORY, config_of, data_of, tokens_of
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    (tmp_path / "a.txt").write_text("Hello there")
+    return tmp_path / "a.txt"
+
+
+def opened(path, **keys):
+    return data_of(format="text", train=path, **{"seq_len": 1} | keys)
+
+
+def test_of_many_that_ask_at_once_one_builds_and_all_see_the_whole():
+    builds = []
+
+    def build(writer):
+        builds.append(writer)
+        for value in range(3):
+            writer.append("values", np.array([value]))
+            time.sleep(0.02)
+        return {}
+
+    def ask(_):
+        return cached(config_of(), "test", "inputs", build).arrays["values"][:].tolist()
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(ask, range(4))) == [[0, 1, 2]] * 4
+    assert len(builds) == 1
+
+
+def test_an_interrupted_build_leaves_no_data(cache):
+    def build(writer):
+        writer.append("values", np.arange(3))
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cached(config_of(), "test", "inputs", build)
+    assert not list(cache.rglob("*.bin"))
+
+
+def test_a_truncated_entry_is_rebuilt(corpus, cache):
+    opened(corpus)
+    os.truncate(next(cache.rglob("tokens.bin")), 3)
+    assert bytes(tokens_of(opened(corpus).train)) == b"Hello there"
+
+
+def test_an_edit_is_noticed_even_at_the_same_size_and_mtime(corpus):
+    before, status = opened(corpus), corpus.stat()
+    time.sleep(0.02)  # a tick of the file system's clock
+    corpus.write_text("Hello where")
+    os.utime(corpus, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert bytes(tokens_of(opened(corpus).train)) == b"Hello where"
+    assert opened(corpus).fingerprint != before.fingerprint
+
+
+def test_the_fingerprint_follows_the_samples_and_not_the_path(corpus, tmp_path):
+    fingerprint = opened(corpus).fingerprint
+    assert opened(shutil.copy(corpus, tmp_path / "moved.txt"), eval=corpus).fingerprint == fingerprint
+    assert opened(corpus, seq_len=2).fingerprint != fingerprint
+    assert opened(corpus, eval_fraction=0.2).fingerprint != fingerprint
+
+
+def test_a_changed_tokenizer_is_noticed(corpus, tmp_path, tokenizer_folder):
+    from transformers import AutoTokenizer
+
+    folder = shutil.copytree(tokenizer_folder, tmp_path / "tokenizer")
+    before = tokens_of(opened(corpus, tokenizer=folder).train)
+    changed = AutoTokenizer.from_pretrained(folder)
+    changed.add_tokens(["llo th"])
+    changed.save_pretrained(folder)
+    assert tokens_of(opened(corpus, tokenizer=folder).train) == changed.encode("Hello there") != before
+
+
+def test_a_cache_that_cannot_be_written_is_one_message(corpus):
+    with pytest.raises(UserError, match=r"data\.cache_dir: cannot write"):
+        opened(corpus, cache_dir=corpus / "cache")
+
+
+def test_without_a_terminal_progress_is_plain_lines(corpus, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    opened(corpus)
+    assert capsys.readouterr() == ("", "Tokenizing data.train: 11 B of 11 B\n")
+
+
+@pytest.mark.slow
+def test_bytes_and_a_warm_cache_import_no_extra(corpus, tokenizer_folder):
+    opened(corpus, tokenizer=tokenizer_folder)
+    script = f"""
+import sys
+from tests.data.support import data_of
+for tokenizer in ("bytes", {str(tokenizer_folder)!r}):
+    data_of(format="text", train={str(corpus)!r}, seq_len=1, tokenizer=tokenizer)
+print(sorted({{"transformers", "datasets", "pyarrow", "PIL"}} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=REPOSITORY, timeout=60) == b"[]\n"
