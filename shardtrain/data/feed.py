@@ -1,7 +1,7 @@
 """Each rank's micro-batches, step by step."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
@@ -55,8 +55,10 @@ class Feed:
         """None for a stream."""
         return self.order.steps_per_epoch if self.order else None
 
-    def train(self, after_step: int = 0, position: dict[str, Any] | None = None) -> Iterator[StepBatch]:
-        """The steps that follow `after_step`, whose StepBatch had this `position`."""
+    def train(
+        self, after_step: int = 0, position: dict[str, Any] | None = None
+    ) -> Generator[StepBatch, None, None]:
+        """The steps after `after_step`, which left this `position`. Closing it ends the workers."""
         workers = self._workers("train", self._data.train)
         if self.order:
             return self._steps(self.order, after_step, workers)
@@ -81,7 +83,7 @@ class Feed:
         layout = replace(self._layout, train_batch_size=one_pass_each, parts=1)
         return Stream(self._eval, self._workers("eval", self._data.eval), layout)
 
-    def _steps(self, order: Order, after_step: int, workers: Workers) -> Iterator[StepBatch]:
+    def _steps(self, order: Order, after_step: int, workers: Workers) -> Generator[StepBatch, None, None]:
         cuts_of = cache(self._layout.cuts)
 
         def plan() -> Iterator[tuple[int, list[int], list[Cut]]]:

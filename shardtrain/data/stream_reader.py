@@ -29,11 +29,11 @@ class StreamReader:
     """Reads one epoch. The stream keeps its own state of the global generators between reads."""
 
     def __init__(self, loader: Loader, workers: Workers, epoch: int, *, ahead: int) -> None:
-        self._job = _Pass(loader.dataset, loader.config, loader.seed, epoch)
+        job = _Pass(loader.dataset, loader.config, loader.seed, epoch)
         self._random_state = _random_state()
         self.last_hash = 0
         """Of the sample that was taken last."""
-        self._samples = self._from_workers(workers, ahead) if workers.count else self._job.samples(worker=0)
+        self._samples = _from_workers(job, workers, ahead) if workers.count else job.samples(worker=0)
         if loader.config.shuffle and epoch != EVALUATION:
             self._samples = _shuffled(self._samples, derive_seed(loader.seed, "buffer", epoch))
 
@@ -55,10 +55,6 @@ class StreamReader:
             samples = list(islice(self._samples, count))
         self._samples = chain(samples, self._samples)
         return samples
-
-    def _from_workers(self, workers: Workers, ahead: int) -> Iterator[Any]:
-        for message in workers.run(self._job, ahead=-(-ahead // _SAMPLES_PER_MESSAGE)):
-            yield from pickle.loads(message)
 
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:
@@ -116,6 +112,11 @@ class _CompactPickler(pickle.Pickler):
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
             return value.detach().clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         return NotImplemented
+
+
+def _from_workers(job: _Pass, workers: Workers, ahead: int) -> Iterator[Any]:
+    for message in workers.run(job, ahead=-(-ahead // _SAMPLES_PER_MESSAGE)):
+        yield from pickle.loads(message)
 
 
 def _shuffled(samples: Iterator[Any], seed: int) -> Iterator[Any]:

@@ -6,7 +6,7 @@ every rank reads and keeps its share.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from copy import copy
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -49,7 +49,7 @@ class Stream:
             )
             self._workers = replace(workers, count=1)
 
-    def train(self, epochs: int | None, saved: dict[str, Any] | None) -> Iterator[StepBatch]:
+    def train(self, epochs: int | None, saved: dict[str, Any] | None) -> Generator[StepBatch, None, None]:
         reader, position = self._resume(Position(**saved)) if saved else self._start(epoch=1)
         while epochs is None or position.epoch <= epochs:
             while step := self._step(reader, position, self._config.drop_last):

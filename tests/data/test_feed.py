@@ -1,8 +1,10 @@
 import itertools
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
 import psutil
 import pytest
@@ -141,6 +143,16 @@ def test_a_dataloader_keeps_its_workers_their_set_up_and_each_splits_collate():
     assert len(set(pids)) == 2
     assert not any(map(psutil.pid_exists, set(pids)))
     assert all(pid < 0 for _, pid in real(feed.evaluation()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [own("numbers"), own("stream", size=10**9, by_worker=True)])
+def test_closing_the_steps_ends_the_workers(keys):
+    others = set(multiprocessing.active_children())
+    with closing(feed_of(epochs=None, workers=2, **keys).train()) as steps:
+        next(steps)
+        assert len(set(multiprocessing.active_children()) - others) == 2
+    assert set(multiprocessing.active_children()) <= others
 
 
 RANK = """
