@@ -37,7 +37,7 @@ class Needs:
 
     def met(self, document: Document) -> bool:
         value = document.get(dotted(self.section, self.switch), _default(self.section, self.switch))
-        return str(value).lower() in self.choices if self.choices else value is not None
+        return str(value).strip().lower() in self.choices if self.choices else value is not None
 
     def __str__(self) -> str:
         return f"{self.section}.{self.switch}" + (f": {listed(self.choices)}" if self.choices else "")

@@ -61,8 +61,9 @@ def raise_if_fatal(problems: Sequence[Problem]) -> None:
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    matches = difflib.get_close_matches(word.lower()[:100], list(choices), n=1, cutoff=cutoff)
-    return matches[0] if matches else None
+    spellings = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower()[:100], spellings, n=1, cutoff=cutoff)
+    return spellings[matches[0]] if matches else None
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

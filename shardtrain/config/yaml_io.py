@@ -15,6 +15,7 @@ _INT_PATTERN = re.compile(rf"[-+]?({_DIGITS}|0x[0-9a-fA-F]+)$")
 _FLOAT_PATTERN = re.compile(
     rf"[-+]?(({_DIGITS}\.?[0-9_]*|\.{_DIGITS})([eE][-+]?[0-9]+)?|\.(inf|Inf|INF|nan|NaN|NAN))$"
 )
+_PASTED = re.compile(r"^```|^\s*\xa0|^[^#]*:\xa0")
 
 
 class _Loader(yaml.SafeLoader):
@@ -154,10 +155,16 @@ def _error(problem: str, mark: Any) -> yaml.MarkedYAMLError:
 
 def _syntax_error(error: yaml.MarkedYAMLError, file: Path | None, key: str) -> InvalidConfig:
     message = f"{error.problem}."
+    mark = error.problem_mark
+    line = mark.line + 1 if mark else None
+    lines = (mark.buffer or "").split("\n")[:line] if mark else []
     if r"'\t'" in message:
         message = "YAML does not allow a tab here. Use spaces."
+    elif pasted := [number for number, text in enumerate(lines, 1) if _PASTED.search(text)]:
+        line = pasted[-1]
+        message = "A no-break space or a ``` fence came along with pasted text. Retype or remove it."
     elif error.context_mark:
         message = f"Not valid YAML: {error.problem} ({error.context}, line {error.context_mark.line + 1})."
     elif type(error) is not yaml.MarkedYAMLError:
         message = f"Not valid YAML: {message}"
-    return refusal(Origin(file, error.problem_mark.line + 1 if error.problem_mark else None), message, key)
+    return refusal(Origin(file, line), message, key)

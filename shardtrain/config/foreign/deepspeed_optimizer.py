@@ -31,7 +31,8 @@ def translate_optimizer(config: Translation) -> None:
     elif name := next((name for name in _IN_TORCH if name.lower() == kind.lower()), None):
         _from_torch(config, name)
     else:
-        config.lacks("optimizer", f"the optimizer {kind} built in; optimizer.factory takes any class")
+        advice = did_you_mean(kind, _BUILT_IN) or " optimizer.factory takes any class."
+        config.lacks("optimizer", f"the optimizer {kind!r} built in", advice)
     if config.recipe.get("optimizer.weight_decay"):  # DeepSpeed decays every parameter that it is handed
         config.put("optimizer.decay_norm_and_bias", True)
         config.put("optimizer.decay_embeddings", True)
@@ -79,7 +80,7 @@ def translate_scheduler(config: Translation) -> None:
     if (kind := _type_of(config, "scheduler")) is None:
         return
     if kind not in _SCHEDULES:
-        config.lacks("scheduler", f"the schedule {kind}")
+        config.lacks("scheduler", f"the schedule {kind!r}", did_you_mean(kind, _SCHEDULES))
         return
     config.put("schedule.name", _SCHEDULES[kind])
     if warmup := _parameter(config, "warmup_num_steps", int, default=1000, least=1):

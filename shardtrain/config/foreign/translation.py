@@ -39,7 +39,7 @@ class Translation:
             self.leave_out(key, '"auto" is filled in by a training script, so the default applies')
             return None
         try:
-            taken: Any = TypeAdapter(kind).validate_python(value)
+            taken: Any = TypeAdapter(kind).validate_python(value.strip() if isinstance(value, str) else value)
         except ValidationError:
             self.refuse(key, f"expected {_TYPE_NAMES[kind]}, not {shown(value)}.")
             return None
@@ -82,8 +82,8 @@ class Translation:
     def differs(self, key: str, message: str) -> None:
         self._note(self.differences, key, message)
 
-    def lacks(self, key: str, feature: str) -> None:
-        self._note(self.unsupported, key, f"shardtrain does not have {feature}.")
+    def lacks(self, key: str, feature: str, advice: str = "") -> None:
+        self._note(self.unsupported, key, f"shardtrain does not have {feature}.{advice}")
 
     def absorb(self, other: "Translation") -> None:
         """Add the notes on a file that this one refers to."""

@@ -1,5 +1,6 @@
 """What the sections of a recipe share."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -13,12 +14,21 @@ class Section(BaseModel):
     )
 
 
+def _unquoted(value: Any) -> Any:
+    """A number in quotes, as templates and JSON exporters write it."""
+    is_number = isinstance(value, str) and re.fullmatch(
+        r"[-+]?(\d{1,15}(\.\d*)?|\.\d+)([eE][-+]?\d+)?", value
+    )
+    return float(value) if is_number else value
+
+
 def _whole(value: Any) -> Any:
+    value = _unquoted(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _lower(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 def _auto_as_none(value: Any) -> Any:
@@ -26,11 +36,13 @@ def _auto_as_none(value: Any) -> Any:
 
 
 AnyCase = BeforeValidator(_lower)
+Number = BeforeValidator(_unquoted)
+Whole = BeforeValidator(_whole)
 Auto = BeforeValidator(_auto_as_none)  # `auto` and a missing key mean the same: None
 
-Count = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
-Natural = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[int, Field(ge=1), Whole]
+Natural = Annotated[int, Field(ge=0), Whole]
+Positive = Annotated[float, Field(gt=0), Number]
+NonNegative = Annotated[float, Field(ge=0), Number]
+Fraction = Annotated[float, Field(ge=0, le=1), Number]
 Reference = Annotated[str, Field(pattern=r"^.+:[\w.]+$")]  # file.py:name or package.module:name

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from shardtrain.config.schema.base import AnyCase, Auto, Count, Natural, Positive, Reference, Section
+from shardtrain.config.schema.base import AnyCase, Auto, Count, Natural, Number, Positive, Reference, Section
 
 # A path or glob; `hf:ID`, `hf:ID:SPLIT` or `hf:ID:SUBSET:SPLIT` for `datasets`; `builtin:python-stdlib`.
 Files = str | Annotated[list[str], Field(min_length=1)]
@@ -30,7 +30,7 @@ class DataConfig(Section):
     """Weighted sources, in place of `train`."""
     eval: Files | None = None
     """Held-out data, written like `train`."""
-    eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    eval_fraction: Annotated[float, Field(gt=0, lt=1), Number] | None = None
     """Hold out this share of the training data, in place of `eval`."""
     seq_len: Count = 128
     """Tokens in a sample: exactly, for `text` and `tokens`; at most, for `chat`."""

@@ -4,9 +4,20 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, ConfigDict, Discriminator, Field, Tag, TypeAdapter, field_validator
 
-from shardtrain.config.schema.base import AnyCase, Count, Fraction, NonNegative, Positive, Reference, Section
+from shardtrain.config.schema.base import (
+    AnyCase,
+    Count,
+    Fraction,
+    NonNegative,
+    Number,
+    Positive,
+    Reference,
+    Section,
+    Whole,
+)
 
-Decay = Annotated[float, Field(ge=0, lt=1)]
+Decay = Annotated[float, Field(ge=0, lt=1), Number]
+DecayOrSum = Annotated[float, Field(gt=0, le=1), Number]
 Betas = Annotated[tuple[Decay, Decay], Field(strict=False)]
 LearningRate = Annotated[NonNegative, Field(validation_alias=AliasChoices("lr", "learning_rate"))]
 
@@ -93,7 +104,7 @@ class ShampooConfig(BaseOptimizerConfig):
     """Learning rate, on the grafted method's scale; also spelt `learning_rate`."""
     weight_decay: NonNegative = 0.0
     """Decoupled weight decay."""
-    betas: Annotated[tuple[Decay, Annotated[float, Field(gt=0, le=1)]], Field(strict=False)] = (0.9, 0.99)
+    betas: Annotated[tuple[Decay, DecayOrSum], Field(strict=False)] = (0.9, 0.99)
     """Decay of the momentum and of the factors. With a second of 1, the factors are plain sums."""
     eps: Positive = 1e-12
     """Added to the factors' eigenvalues."""
@@ -141,7 +152,7 @@ class MuonConfig(BaseOptimizerConfig):
     """Decay of the average of the gradient."""
     nesterov: bool = True
     """Nesterov momentum."""
-    ns_steps: Annotated[Count, Field(lt=100)] = 5
+    ns_steps: Annotated[int, Field(ge=1, lt=100), Whole] = 5
     """Newton-Schulz iterations."""
     ns_precision: Annotated[Literal["auto", "fp32", "bf16"], AnyCase] = "auto"
     """Of the iterations. `auto`: bf16 when the passes are in 16 bits on a GPU, else fp32."""
@@ -169,7 +180,7 @@ class DeMoConfig(BaseOptimizerConfig):
     """Decay of the residual that was not sent."""
     compression_topk: Count = 32
     """Coefficients sent for each tile."""
-    compression_chunk: Annotated[Count, Field(le=256)] = 64
+    compression_chunk: Annotated[int, Field(ge=1, le=256), Whole] = 64
     """Longest side of a tile."""
     eps: NonNegative | None = None
     """Accepted with a warning: DeMo does not use it."""
@@ -213,7 +224,7 @@ OPTIMIZERS: dict[str, type[BaseOptimizerConfig]] = {
 def optimizer_kind(section: Any) -> str:
     """The section's key in `OPTIMIZERS`, if it is valid."""
     keys = dict(section) if isinstance(section, dict | Section) else {}
-    return "factory" if keys.get("factory") is not None else str(keys.get("name") or "adamw").lower()
+    return "factory" if keys.get("factory") is not None else str(keys.get("name") or "adamw").strip().lower()
 
 
 OptimizerConfig = Annotated[

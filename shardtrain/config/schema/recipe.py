@@ -11,8 +11,10 @@ from shardtrain.config.schema.base import (
     Fraction,
     Natural,
     NonNegative,
+    Number,
     Positive,
     Section,
+    Whole,
 )
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.model import ModelConfig
@@ -37,13 +39,13 @@ class BackendConfig(Section):
 
     name: Annotated[Literal["ddp", "fsdp", "deepspeed"], AnyCase] = "ddp"
     """The engine."""
-    stage: Annotated[int, Field(ge=0, le=3)] | None = None
+    stage: Annotated[int, Field(ge=0, le=3), Whole] | None = None
     """`deepspeed` only. The ZeRO stage. Default: 2."""
     replicas: Annotated[Count | None, Auto] = None
     """Copies of the model. `auto`: every rank under `ddp`, else 1 (with `demo`: one on each node)."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = "auto"
     """Of the passes; weights and optimizer state stay fp32. `auto`: bf16 on a GPU that has it, else fp32."""
-    loss_scale: Annotated[float, Field(ge=1)] = 4096.0
+    loss_scale: Annotated[float, Field(ge=1), Number] = 4096.0
     """fp16 only. The first loss scale. It halves at an overflow and doubles after 1,000 steps without one."""
     offload: Annotated[Literal["none", "optimizer", "all"], AnyCase] = "none"
     """Keep the optimizer in host memory; `all` (`fsdp` and ZeRO-3) keeps the weights there too."""
