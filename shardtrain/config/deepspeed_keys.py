@@ -12,7 +12,6 @@ _STAGE3_SIZES = (
     "max_live_parameters",
     "max_reuse_distance",
     "model_persistence_threshold",
-    "module_granularity_threshold",
     "param_persistence_threshold",
     "prefetch_bucket_size",
 )
@@ -26,17 +25,15 @@ TUNING: dict[str, type] = {
     f"{ZERO}.allgather_bucket_size": int,
     f"{ZERO}.allgather_partitions": bool,
     f"{ZERO}.contiguous_gradients": bool,
-    f"{ZERO}.memory_efficient_linear": bool,
-    f"{ZERO}.offload_optimizer.pin_memory": bool,
-    f"{ZERO}.offload_param.pin_memory": bool,
     f"{ZERO}.overlap_comm": bool,
     f"{ZERO}.reduce_bucket_size": int,
     f"{ZERO}.reduce_scatter": bool,
-    f"{ZERO}.round_robin_gradients": bool,
     f"{ZERO}.sub_group_size": int,
     f"{ZERO}.use_multi_rank_bucket_allreduce": bool,
-    **{f"{ZERO}.{prefix}{name}": int for name in _STAGE3_SIZES for prefix in ("stage3_", "")},
+    **{f"{ZERO}.stage3_{name}": int for name in _STAGE3_SIZES},
 }
+# DeepSpeed takes these too, but not beside their usual spellings, so a recipe has only those.
+ALIASES = {f"{ZERO}.{name}": f"{ZERO}.stage3_{name}" for name in _STAGE3_SIZES}
 
 # The recipe key that decides each of these.
 OWNED = {
@@ -85,6 +82,8 @@ UNSUPPORTED = {
 
 _ANY_OPTIMIZER = "shardtrain steps the optimizer itself, so any optimizer works"
 _OWN_CHECKPOINTS = "shardtrain writes its own checkpoints, and always gathers the final weights"
+_OWN_PINNING = "shardtrain pins host memory whenever it offloads from a GPU"
+_DEFAULT_ONLY = "shardtrain's own optimizer step works only with this at its default"
 _OWN_SCALING = "shardtrain scales the gradient itself"
 
 # Why each of these has no place in a run, though leaving it out does not change the result.
@@ -96,6 +95,12 @@ NOT_NEEDED = {
     "zero_force_ds_cpu_optimizer": _ANY_OPTIMIZER,
     f"{ZERO}.elastic_checkpoint": _OWN_CHECKPOINTS,
     f"{ZERO}.gather_16bit_weights_on_model_save": _OWN_CHECKPOINTS,
+    f"{ZERO}.memory_efficient_linear": _DEFAULT_ONLY,
+    f"{ZERO}.module_granularity_threshold": _DEFAULT_ONLY,
+    f"{ZERO}.offload_optimizer.pin_memory": _OWN_PINNING,
+    f"{ZERO}.offload_param.pin_memory": _OWN_PINNING,
+    f"{ZERO}.round_robin_gradients": _DEFAULT_ONLY,
+    f"{ZERO}.stage3_module_granularity_threshold": _DEFAULT_ONLY,
     f"{ZERO}.stage3_gather_16bit_weights_on_model_save": _OWN_CHECKPOINTS,
     f"{ZERO}.stage3_gather_fp16_weights_on_model_save": _OWN_CHECKPOINTS,
 }
@@ -125,9 +130,8 @@ def pass_through_problems(backend: BackendConfig) -> Iterator[Problem]:
 
 def _refusal(key: str, value: Any, backend: BackendConfig) -> str | None:
     if key in TUNING:
-        needed = "all" if ".offload_param." in key else "optimizer" if ".offload_optimizer." in key else None
-        if needed and backend.offload not in (needed, "all"):
-            return f"has an effect only with backend.offload: {needed}. Set that, or remove this key."
+        if ".stage3_" in key and backend.stage != 3:
+            return "has an effect only with backend.stage: 3. Set that, or remove this key."
         return tuning_mismatch(key, value)
     if name := covering(key, OWNED):
         return f"the recipe decides this. Use {OWNED[name]}."

@@ -98,6 +98,11 @@ def stale_keys(base: Document, layer: Document, merged: Document) -> Iterator[tu
                 yield dotted(needs.section, name), dotted(needs.section, needs.switch)
     if _model_kind(base) and _model_kind(layer) not in ("", _model_kind(base)):
         yield "model.args", dotted("model", MODEL_KINDS.given(layer)[0])
+    if base.get("backend.stage") == 3 != merged.get("backend.stage"):
+        tuning = "backend.deepspeed.zero_optimization"
+        yield from (
+            (dotted(tuning, name), "backend.stage") for name in base.section(tuning) if "stage3_" in name
+        )
     yield from _stale_optimizer_options(base, merged)
 
 

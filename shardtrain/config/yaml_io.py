@@ -82,6 +82,10 @@ def parse_yaml(source: bytes | str, file: Path | None, key: str = "") -> tuple[A
     except yaml.reader.ReaderError as error:
         message = f"Not text: {error.reason} at position {error.position}. Save it as UTF-8."
         raise refusal(Origin(file), message, key) from None
+    except (OverflowError, ValueError):  # PyYAML lets these out of a \U escape past the end of Unicode
+        raise refusal(
+            Origin(file), "A backslash in double quotes starts an escape. Use single quotes.", key
+        ) from None
 
 
 def dump_yaml(values: dict[str, Any]) -> str:

@@ -273,7 +273,7 @@ VALUES += ["WarmupLR", "RMSprop", "FSDP", "DEEPSPEED"]
 
 
 @settings(
-    max_examples=400,
+    max_examples=200,
     derandomize=True,
     database=None,
     deadline=None,

@@ -47,6 +47,12 @@ def test_a_broken_chain_is_refused(write):
         ("optimizer: {factory: a:B, rho: 1}", "optimizer.name=sgd", "optimizer.factory and optimizer.rho"),
         ("optimizer: {groups: [{match: a, eps: 1}]}", "optimizer.name=sgd", "optimizer.groups.0.eps"),
         ("schedule: {name: wsd, decay_steps: 2}", "schedule.name=cosine", "schedule.decay_steps"),
+        (
+            "backend: {name: deepspeed, stage: 3, "
+            "deepspeed: {zero_optimization: {stage3_max_reuse_distance: 0}}}",
+            "backend.stage=2",
+            "backend.deepspeed.zero_optimization.stage3_max_reuse_distance",
+        ),
         ("", "train.epochs=1", "train.steps"),
         ("model: {args: {dim: 8}}", "model.hf=org/name", "model.name and model.args"),
         ("", "data.factory=a:b", "data.format and data.train"),

@@ -26,7 +26,7 @@ def sizes(plan):
     return tuple(getattr(plan, name) for name in SIZES)
 
 
-@pytest.mark.parametrize("case", CASES["cases"] if isinstance(CASES, dict) else CASES)
+@pytest.mark.parametrize("case", CASES)
 def test_batch_sizes_resolve_as_in_deepspeed(recipe, case):
     overrides = [f"batch.{name}={'auto' if case[name] is None else case[name]}" for name in SIZES]
     if case["expected"] == "error":

@@ -71,6 +71,7 @@ BOMB = "_0: &a0 [1]\n" + "".join(f"_{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in
         pytest.param("_a: &a [*a]\n", "32 levels", 1, id="alias of itself"),
         pytest.param(BOMB, "10,000 values", 1, id="alias bomb"),
         pytest.param("# padding\n" * 30_000, "256 KiB", None, id="large"),
+        pytest.param('output_dir: "runs\\U20250131"', "single quotes", None, id="escape"),
         pytest.param("", "empty", None, id="empty"),
         pytest.param("- model\n", "key: value", None, id="list"),
         pytest.param("seed: caf\xe9\n".encode("latin-1"), "UTF-8", None, id="latin-1"),

@@ -58,6 +58,11 @@ DEEPSPEED = "backend.name=deepspeed backend.deepspeed."
             "backend.stage",
         ),
         (DEEPSPEED + "pipeline.stages=2", "backend.deepspeed.pipeline.stages", "pipeline parallelism"),
+        (
+            DEEPSPEED + "zero_optimization.round_robin_gradients=true",
+            "backend.deepspeed.zero_optimization.round_robin_gradients",
+            "default",
+        ),
         (DEEPSPEED + "steps_per_prin=2", "backend.deepspeed.steps_per_prin", "steps_per_print?"),
         (DEEPSPEED + "steps_per_print=auto", "backend.deepspeed.steps_per_print", "whole number"),
     ],

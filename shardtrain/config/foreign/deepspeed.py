@@ -3,6 +3,7 @@
 from typing import Any
 
 from shardtrain.config.deepspeed_keys import (
+    ALIASES,
     NOT_NEEDED,
     OWNED,
     TUNING,
@@ -56,6 +57,7 @@ _ENGINE_ONLY = {
 }
 KNOWN_KEYS = {
     *TUNING,
+    *ALIASES,
     *OWNED,
     *UNSUPPORTED,
     *NOT_NEEDED,
@@ -125,8 +127,8 @@ def translate_stage(config: Translation, key: str, default: int) -> None:
 
 
 def _batch(config: Translation) -> None:
-    for key, target in zip(BATCH_KEYS, (OWNED[key] for key in BATCH_KEYS), strict=True):
-        size = config.carry(key, int, target, least=1)
+    for key in BATCH_KEYS:
+        size = config.carry(key, int, OWNED[key], least=1)
         if size and isinstance(config.source.get(key), str):
             config.warn(
                 key, f'is the text "{size}", which DeepSpeed does not turn into a number. Write {size}.'
@@ -213,7 +215,7 @@ def _switched_on(value: Any) -> bool:
 def _account_for(config: Translation, key: str) -> None:
     modern = key.replace("bfloat16.", "bf16.", 1)
     top = key.partition(".")[0]
-    if key in TUNING:
+    if key in TUNING or key in ALIASES:
         _pass_through(config, key)
     elif name := covering(key, NOT_NEEDED):
         config.leave_out(name, NOT_NEEDED[name])
@@ -249,15 +251,13 @@ def _suggestion(key: str) -> str:
 
 
 def _pass_through(config: Translation, key: str) -> None:
-    value: Any = config.take(key, TUNING[key])
-    offload = config.recipe.get("backend.offload")
+    name = ALIASES.get(key, key)
+    value: Any = config.take(key, TUNING[name])
     if value is None:
         return
-    if mismatch := tuning_mismatch(key, value):
+    if mismatch := tuning_mismatch(name, value):
         config.refuse(key, mismatch)
-    elif ".stage3_" in key and config.recipe.get("backend.stage") != 3:
+    elif ".stage3_" in name and config.recipe.get("backend.stage") != 3:
         config.ignored(key, "DeepSpeed ignores it below stage 3")
-    elif ".offload_" in key and offload not in ("all", "optimizer" if "optimizer." in key else "all"):
-        config.leave_out(key, "that offload is not switched on")
     else:
-        config.put(f"backend.deepspeed.{key}", value, key)
+        config.put(f"backend.deepspeed.{name}", value, key)

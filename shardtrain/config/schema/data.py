@@ -55,7 +55,7 @@ class DataConfig(Section):
     factory: Reference | None = None
     """Your own data: `dataset(split, **args)` returns a Dataset, a DataLoader, or None for no such split."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """Arguments of the factory."""
+    """`factory` only. Its arguments."""
     collate: Reference | None = None
     """Your own `collate(samples) -> batch`."""
     already_sharded: Annotated[bool | None, Auto] = None
@@ -63,4 +63,4 @@ class DataConfig(Section):
     workers: Annotated[Natural | None, Auto] = None
     """Loading processes on each rank. `auto`: a DataLoader's own, else 2 on a GPU and 0 on a CPU."""
     cache_dir: str | None = None
-    """Where tokenized data is kept. Default: `shardtrain` in the user's cache folder."""
+    """`format` only. Where tokenized data is kept. Default: `shardtrain` in the user's cache folder."""
