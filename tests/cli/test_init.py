@@ -1,0 +1,35 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from shardtrain.cli.init import Kind
+
+
+@pytest.mark.parametrize("kind", Kind)
+def test_each_starter_is_valid_without_a_warning(cli, kind):
+    assert cli("init", kind, "-o", "new/recipe.yaml").status == 0
+    report = json.loads(cli("check-config", "new/recipe.yaml", "--world-size", "2", "--json").out)
+    assert report["ok"] and not report["warnings"]
+
+
+@pytest.mark.parametrize("existing", ["recipe.yaml", "task.py"])
+def test_nothing_is_overwritten_or_half_written(cli, existing):
+    Path(existing).write_text("mine")
+    status, _, err = cli("init", "custom")
+    assert status == 2 and existing in err
+    assert {path.name for path in Path().iterdir()} == {"small.yaml", existing}
+    assert Path(existing).read_text() == "mine"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [kind for kind in Kind if kind != Kind.lora])  # lora downloads its model
+def test_each_starter_trains(cli, kind):
+    cli("init", kind)
+    command = [sys.executable, "-m", "shardtrain", "run", "recipe.yaml", "train.steps=2"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=180)
+    assert result.returncode == 0, result.stderr
+    last = json.loads(Path(f"runs/{kind}/metrics.jsonl").read_text().splitlines()[-1])
+    assert last["step"] == 2 and last["eval_loss"] > 0
