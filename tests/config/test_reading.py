@@ -39,7 +39,8 @@ def test_fractions(write, typed, value):
 
 @pytest.mark.parametrize(("typed", "value"), [("1_000", 1000), ("1e3", 1000), ("010", 10), ("'7'", 7)])
 def test_whole_numbers(recipe, typed, value):
-    assert load_recipe(recipe, [f"train.steps={typed}"]).train.steps == value
+    loaded = load_recipe(recipe, [f"train.steps={typed}", f"model.args.layers={typed}"])
+    assert repr(loaded.train.steps) == repr(loaded.model.args["layers"]) == str(value)
 
 
 @pytest.mark.parametrize("text", ["2025-01-31", "1:30", "'1e-4'", "'007'", "naïve 模型"])

@@ -6,7 +6,7 @@ from shardtrain.config.foreign.translation import Translation
 from shardtrain.config.problems import did_you_mean
 
 _PARAMS = "optimizer.params"
-_ADAM_OPTIONS = {"lr": float, "weight_decay": float, "betas": list, "eps": float, "amsgrad": bool}
+_ADAM_OPTIONS = {"lr": float, "weight_decay": float, "betas": list[float], "eps": float, "amsgrad": bool}
 _BUILT_IN: dict[str, tuple[str, dict[str, type]]] = {
     "adam": ("adamw", _ADAM_OPTIONS),
     "adamw": ("adamw", _ADAM_OPTIONS),

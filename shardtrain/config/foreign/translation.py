@@ -10,7 +10,13 @@ from shardtrain.config.document import Document, leaves
 from shardtrain.config.problems import Problem, shown
 
 T = TypeVar("T")
-_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
+_TYPE_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list[float]: "a list",
+}
 
 
 @dataclass

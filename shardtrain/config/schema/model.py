@@ -1,8 +1,9 @@
 """The `model` section."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationError, ValidationInfo, field_validator
 
 from shardtrain.config.schema.base import AnyCase, Count, Fraction, Positive, Reference, Section
 
@@ -76,3 +77,12 @@ class ModelConfig(Section):
     """`hf` only. Train adapters in place of the weights."""
     freeze: list[str] = Field(default_factory=list)
     """Parameters to leave untrained, as shell patterns of their names."""
+
+    @field_validator("args")
+    @classmethod
+    def _convert_built_in_args(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        """So that `dim: 1e3` is 1000. The rules report wrong ones, beside the section's other problems."""
+        if schema := BUILT_IN_ARGS.get(info.data.get("name") or ""):
+            with suppress(ValidationError):
+                return schema.model_validate(args).model_dump(exclude_unset=True)
+        return args
