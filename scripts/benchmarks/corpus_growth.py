@@ -6,7 +6,6 @@ Every figure comes from a fresh process. The corpus is .jsonl text, tokenized as
 import itertools
 import json
 import random
-import statistics
 import string
 import subprocess
 import sys
@@ -17,15 +16,19 @@ from pathlib import Path
 
 import torch
 
+from scripts.benchmarks.common import ROOT, Figures, Ratio, Settings
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.data.feed import BatchLayout, Feed
 from shardtrain.data.sources import open_data
 
 STEPS = 2000
+RATIOS = [
+    Ratio(f"{what}: 10x / 1x", f"{what}, 10x", f"{what}, 1x") for what in ("own MB", "ms to the first batch")
+]
 
 
-def measure(toy: bool = False) -> dict[str, list[float]]:
-    megabytes, rounds = (2, 1) if toy else (50, 5)
+def measure(settings: Settings) -> Figures:
+    megabytes, rounds = (2, 1) if settings.toy else (50, 5)
     figures = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         corpora = {scale: Path(folder, f"{scale}x.jsonl") for scale in (1, 10)}
@@ -49,7 +52,9 @@ def write_corpus(path: Path, megabytes: int) -> None:
 
 
 def in_new_process(corpus: Path) -> dict[str, float]:
-    return json.loads(subprocess.check_output([sys.executable, __file__, corpus]))
+    return json.loads(
+        subprocess.check_output([sys.executable, "-m", __name__, corpus], cwd=ROOT, timeout=600)
+    )
 
 
 def read_as_a_rank(corpus: Path) -> dict[str, float]:
@@ -78,8 +83,4 @@ def megabytes_of(field: str) -> float:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        print(json.dumps(read_as_a_rank(Path(sys.argv[1]))))
-    else:
-        for name, values in measure().items():
-            print(f"{name:32}{statistics.median(values):10.3f}")
+    print(json.dumps(read_as_a_rank(Path(sys.argv[1]))))

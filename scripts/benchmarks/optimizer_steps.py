@@ -5,7 +5,6 @@ preconditioner, so it holds exactly one decomposition. Times are CPU seconds, to
 """
 
 import itertools
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ import torch.distributed as dist
 from pytorch_optimizer.optimizer.shampoo import LayerWiseGrafting
 from torch import Tensor
 
+from scripts.benchmarks.common import Figures, Ratio, Settings
 from shardtrain.optim import SOAP, DeMo, Shampoo
 
 Step = Callable[[], object]
@@ -41,20 +41,30 @@ class Work:
 TOY = Work(layers=1, width=16, block=8, period=2, rounds=2)
 
 
-def measure(toy: bool = False) -> dict[str, list[float]]:
-    """Seconds a step, for each contender and round."""
-    work = TOY if toy else Work()
+RATIOS = [
+    Ratio("Shampoo: the peer / ours", "shampoo/pytorch-optimizer", "shampoo", at_least=1.5),
+    Ratio("Shampoo: ours / bare", "shampoo", "shampoo/bare", at_most=1.4),
+    Ratio("SOAP: the peer as shipped / ours", "soap/pytorch-optimizer-unblocked", "soap", at_least=2),
+    Ratio("SOAP: the peer given our blocks / ours", "soap/pytorch-optimizer", "soap"),
+    Ratio("SOAP: ours / bare", "soap", "soap/bare"),
+    Ratio("DeMo: the peer / ours", "demo/pytorch-optimizer", "demo", at_least=2),
+]
+
+
+def measure(settings: Settings) -> Figures:
+    """Milliseconds a step, for each contender and round."""
+    work = TOY if settings.toy else Work()
     with one_thread(), one_rank():
         steps = contenders(work)
         for step in steps.values():
             step()  # Allocates the state.
-        seconds: dict[str, list[float]] = {name: [] for name in steps}
+        figures: Figures = {name: [] for name in steps}
         for _, (name, step) in itertools.product(range(work.rounds), steps.items()):
             start = time.process_time()
             for _ in range(work.period):
                 step()
-            seconds[name].append((time.process_time() - start) / work.period)
-    return seconds
+            figures[name].append((time.process_time() - start) / work.period * 1e3)
+    return figures
 
 
 def contenders(work: Work) -> dict[str, Step]:
@@ -140,8 +150,3 @@ def one_rank() -> Iterator[None]:
         yield
     finally:
         dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    for contender, rounds in measure().items():
-        print(f"{contender:34}{statistics.median(rounds) * 1e3:8.1f} ms a step")

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from shardtrain.backends.base import Engine, whole_shard
@@ -33,9 +34,11 @@ class DDPBackend(Engine):
                 process_group=layout.team.handle,
                 find_unused_parameters=True,
                 gradient_as_bucket_view=True,
-                broadcast_buffers=False,
                 init_sync=False,
             )
+            engine.broadcast_buffers = False  # set here because torch 2.13 renames the argument
+            # Left alone, DDP averages by a product in its first step and a quotient in later ones.
+            engine.register_comm_hook(layout.team.handle, allreduce_hook)
             self._no_sync = engine.no_sync
 
     def gradients(self) -> list[Shard]:

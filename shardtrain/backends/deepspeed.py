@@ -15,6 +15,9 @@ from shardtrain.distributed.world import Group, Layout
 from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
 
+# The engine allocates whole buckets, and its default of 500M elements outweighs most shards.
+ZERO_BUCKET_ELEMENTS = 25_000_000
+
 
 class DeepSpeedBackend(Engine):
     def __init__(self, objective: Objective, blueprint: Blueprint, layout: Layout, plan: Plan) -> None:
@@ -121,7 +124,7 @@ class DeepSpeedBackend(Engine):
         return zero_internals.flat_fragment_grad(parameter)
 
     def _require_same_parameters(self, unused: set[str]) -> None:
-        """ZeRO adds up whichever gradients each rank produces next: a difference would abort or mislead it."""
+        """ZeRO adds up whichever gradients each rank produces next: a difference aborts or misleads it."""
         skips = torch.tensor([name in unused for name in self._leaves], dtype=torch.int32)
         for name, count in zip(self._leaves, self._replica.sum_(skips).tolist(), strict=True):
             if 0 < count < self._replica.size:
@@ -141,12 +144,11 @@ def engine_config(plan: Plan, dtype: torch.dtype, device: torch.device) -> dict[
         zero["offload_optimizer"] = host
     if backend.offload == "all":
         zero["offload_param"] = host
-    # The engine allocates whole buckets, and its default of 500M elements outweighs most shards.
-    tuning: dict[str, Any] = {"reduce_bucket_size": 25_000_000}
-    if stage in (1, 2):
+    tuning: dict[str, Any] = {"reduce_bucket_size": ZERO_BUCKET_ELEMENTS}
+    if stage in (1, 2) and backend.offload == "none":  # we have the norm already; offload insists on it
         tuning["compute_grad_norm"] = False
     if stage == 3:  # by default it keeps up to a billion parameters gathered, which is no sharding at all
-        tuning |= {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 25_000_000}
+        tuning |= {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": ZERO_BUCKET_ELEMENTS}
     # At stage 1 this setting selects another optimizer class, which has other internals.
     accumulation = {"data_types": {"grad_accum_dtype": "fp32"}} if stage >= 2 else {}
     return (
@@ -154,7 +156,7 @@ def engine_config(plan: Plan, dtype: torch.dtype, device: torch.device) -> dict[
         | backend.deepspeed
         | {
             "train_micro_batch_size_per_gpu": plan.micro_batch_size,
-            "gradient_accumulation_steps": plan.grad_accum_steps,
+            "gradient_accumulation_steps": 1,  # it would divide by this; `_backward` marks the last pass
             "gradient_clipping": 0.0,  # left out, it means 1.0
             "bf16": {"enabled": dtype == torch.bfloat16},
             "fp16": {"enabled": dtype == torch.float16, "loss_scale": 1.0},  # the loss arrives scaled

@@ -12,7 +12,7 @@ from shardtrain.models.losses import Loss
 
 
 class HostShards:
-    """Exposes copies of another backend's shards in host memory, so the optimizer and its state live there."""
+    """Exposes copies of another backend's shards in host memory, so that the optimizer lives there."""
 
     def __init__(self, inner: Backend) -> None:
         self.objective, self.layout = inner.objective, inner.layout

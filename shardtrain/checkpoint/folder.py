@@ -1,4 +1,4 @@
-"""The `checkpoints/` folder of a run. A checkpoint enters and leaves it by a rename, so it is whole or absent."""
+"""A run's `checkpoints/`. A checkpoint enters and leaves by a rename, so it is whole or absent."""
 
 import os
 import re

@@ -76,7 +76,7 @@ class Manifest(BaseModel):
             document = json.loads(path.read_bytes())
             if (version := document["format"]) > FORMAT_VERSION:
                 raise UserError(
-                    f"{path} says format {version}, and this shardtrain reads up to {FORMAT_VERSION}. Upgrade it."
+                    f"{path} says format {version}; this shardtrain reads {FORMAT_VERSION}. Upgrade it."
                 )
             if version != FORMAT_VERSION or document["sha256"] != _digest(document["content"]):
                 raise Damaged.at(path, "does not match its checksum")

@@ -40,7 +40,7 @@ class CheckpointWriter:
         self._host_memory: dict[str, Tensor] = {}
 
     def save(self, snapshot: Snapshot, manifest: Manifest, wait: bool) -> None:
-        """With `wait`, the live tensors are written without a copy, and all ranks return once it is published."""
+        """With `wait`, nothing is copied, and all ranks return once the checkpoint is published."""
         self.wait()
         if wait:
             self._host_memory = {}

@@ -5,6 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
 import shardtrain
 from shardtrain.config.plan import Plan
@@ -16,7 +17,7 @@ Identity = dict[str, Any]
 
 # The fingerprint stands for what these point to, and the rest do not touch the samples.
 _NOT_THE_DATA = {"train", "eval", "tokenizer", "cache_dir", "workers"}
-_LOCATIONS = {"factory", "loss", "collate", "hf"}
+_FINGERPRINT = "data (its fingerprint)"
 
 
 def run_identity(plan: Plan, data_fingerprint: str) -> Identity:
@@ -30,16 +31,14 @@ def run_identity(plan: Plan, data_fingerprint: str) -> Identity:
         "schedule": recipe.schedule.model_dump(mode="json"),
     }
     sections["data"]["mixture"] = [source.weight for source in recipe.data.mixture or []]
-    if recipe.data.factory:  # its arguments are often paths
-        del sections["data"]["args"]
     identity = {
-        f"{section}.{key}": PurePath(value).name if key in _LOCATIONS and value else value
+        f"{section}.{key}": tree_map(_without_folder, value)
         for section, keys in sections.items()
         for key, value in keys.items()
     }
     return identity | {
         "seed": recipe.seed,
-        "data (its fingerprint)": data_fingerprint,
+        _FINGERPRINT: data_fingerprint,
         "batch.train_batch_size": plan.train_batch_size,
         "train.max_grad_norm": recipe.train.max_grad_norm or None,
     }
@@ -70,7 +69,13 @@ def require_agreement(plan: Plan, identity: Identity, world: World) -> None:
     differing = {rank: found for rank, theirs in enumerate(others, 1) if (found := changes(first, theirs))}
     if differing:
         details = "".join(f"\n  {key}: {change}" for key, change in next(iter(differing.values())).items())
+        if _FINGERPRINT in details and recipe.data.factory:
+            details += "\ndata.factory must return the whole dataset on every rank; it is sharded for you."
         raise UserError(f"Rank 0 and {name_ranks(differing)} were not given the same job:{details}")
+
+
+def _without_folder(value: Any) -> Any:
+    return PurePath(value).name if isinstance(value, str) and PurePath(value).is_absolute() else value
 
 
 def _installed(package: str) -> str | None:

@@ -57,7 +57,8 @@ def open_feed(plan: Plan, data: Data, rank: int, device: torch.device) -> tuple[
         steps = recipe.train.epochs * feed.steps_per_epoch
     if steps is None and recipe.schedule.name != "constant":
         raise UserError(
-            f"schedule.name: {recipe.schedule.name} must know its end, and a stream has no length. Give train.steps."
+            f"schedule.name: {recipe.schedule.name} must know its end, and a stream has no length. "
+            "Give train.steps."
         )
     return feed, steps
 

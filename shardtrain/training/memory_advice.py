@@ -32,7 +32,8 @@ def _remedies(plan: Plan) -> Iterator[str]:
     backend = plan.recipe.backend
     if (micro := plan.micro_batch_size) > 1:
         smaller = max(size for size in range(1, micro) if micro % size == 0)
-        yield f"batch.micro_batch_size={smaller} batch.train_batch_size={plan.train_batch_size} batch.grad_accum_steps=auto"
+        kept = f"batch.train_batch_size={plan.train_batch_size} batch.grad_accum_steps=auto"
+        yield f"batch.micro_batch_size={smaller} {kept}"
     if backend.precision == "fp32":
         yield "backend.precision=bf16"
     if not backend.activation_checkpointing:

@@ -21,7 +21,7 @@ def accumulate(job: Job, micro_batches: list[MicroBatch], step: int) -> Tally:
     for index, micro in enumerate(micro_batches, 1):
         seed_pass(job.world.device, job.plan.recipe.seed, step, micro.offset)
         batch, last = to_device(micro.data, job.world.device), index == len(micro_batches)
-        # A rank with no rows left still runs a pass at weight zero: the others are waiting in its collectives.
+        # A rank with no rows still runs a pass at weight zero: the others are waiting in its collectives.
         weight = job.updater.loss_weight if micro.samples else 0.0
         with nullcontext() if micro.samples else buffers_restored(backend.objective.model):
             loss, unused = backend.train_pass(batch, micro.samples, weight, last)

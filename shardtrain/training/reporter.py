@@ -1,6 +1,7 @@
 """What a run says about itself. Every rank calls it; the first one writes."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from math import prod
 from pathlib import Path
 
@@ -10,13 +11,16 @@ from shardtrain.data.feed import StepBatch
 from shardtrain.reporting.display import open_display
 from shardtrain.reporting.metrics import Metrics, MetricsLog
 from shardtrain.reporting.throughput import Throughput
+from shardtrain.reporting.trackers import Trackers
 from shardtrain.terminal import format_bytes, log
 from shardtrain.training.job import Job
 from shardtrain.update.groups import Options
 from shardtrain.update.updater import Outcome
 
 
-def describe_parameters(shapes: dict[str, list[int]], options: dict[str, Options], optimizer: str) -> str:
+def describe_parameters(
+    shapes: Mapping[str, Sequence[int]], options: dict[str, Options], optimizer: str
+) -> str:
     tensors, elements = Counter[str](), Counter[str]()
     for name, shape in shapes.items():
         taker = (
@@ -51,7 +55,7 @@ class Reporter:
         log.info("\n".join(aligned(rows)))
         self._throughput = Throughput(job.token_flops, world.device, world.size, recipe.logging.peak_tflops)
         self._log = MetricsLog(output_dir / "metrics.jsonl", resumed_step)
-        self._trackers = None  # TRACKERS
+        self._trackers = Trackers(recipe.logging, output_dir, recipe.model_dump(mode="json"))
         self._display = open_display(job.steps, resumed_step)
 
     def step(self, step: int, batch: StepBatch, outcome: Outcome, seconds: dict[str, float]) -> None:
@@ -91,12 +95,12 @@ class Reporter:
     def close(self) -> None:
         if self._job.world.is_first:
             self._display.close()
-            pass  # CLOSE
+            self._trackers.close()
             self._log.close()
 
     def _record(self, metrics: Metrics) -> None:
         self._log.write(metrics)
-        # LOG
+        self._trackers.log(metrics["step"], metrics)
 
     def _report_optimizer(self) -> None:
         """Optimizers make their state in the first step, so it is measured after that one."""

@@ -36,13 +36,13 @@ def run_recipe(plan: Plan, world: World, options: RunOptions) -> bool:
     """Returns False if a signal or the time limit stopped the run early."""
     output_dir = Path(plan.recipe.output_dir).expanduser()
     with claim(output_dir, world), advise_on_memory(plan):
-        job, identity, progress = _prepare(plan, world, options, output_dir)
+        job, identity, progress = prepare(plan, world, options, output_dir)
         stop = StopRequest(job.plan.recipe.train.time_limit_s)
         with stop.listening():
             return _train(job, identity, progress, options, output_dir, stop)
 
 
-def _prepare(
+def prepare(
     plan: Plan, world: World, options: RunOptions, output_dir: Path
 ) -> tuple[Job, Identity, Progress]:
     for problem in plan.warnings:

@@ -146,13 +146,13 @@ class OwnerExchange:
         options: dict[str, Options],
         method: Method,
         layout: Layout,
-        bucket_elements: int,
+        bucket_mb: float,
     ) -> None:
         self._mirrors, copy = layout.mirrors, layout.copy
         by_name = {shard.name: shard for shard in shards if shard.name in options}
         ranges = copy.gather({name: (shard.start, shard.stop) for name, shard in by_name.items()})
         pieces = cut_pieces({name: shard.shape for name, shard in by_name.items()}, options, method)
-        buckets = assign_buckets(pieces, method, layout.team.size, bucket_elements)
+        buckets = assign_buckets(pieces, method, layout.team.size, bucket_mb)
 
         self._rounds: list[tuple[Round, LocalOptimizer | None]] = []
         self._broadcasts: list[Broadcast] = []

@@ -50,7 +50,7 @@ def group_options(model: nn.Module, config: BaseOptimizerConfig) -> dict[str, Op
             log.warning(f"optimizer.groups: '{group.match}' matches no parameter.")
     if isinstance(config, MuonConfig) and not any(own["use_muon"] for own in options.values()):
         raise UserError(
-            "optimizer.name: muon would get no parameter: this model has only embeddings, a head and vectors. "
+            "optimizer.name: muon would get no parameter: there are only embeddings, a head and vectors. "
             "Use adamw, or name a matrix in optimizer.groups with use_muon: true."
         )
     return options
@@ -59,8 +59,7 @@ def group_options(model: nn.Module, config: BaseOptimizerConfig) -> dict[str, Op
 def _splits_decay(config: BaseOptimizerConfig) -> bool:
     """A user's optimizer gets one plain group unless the recipe itself speaks of decay."""
     if isinstance(config, FactoryConfig):
-        speaks = config.model_fields_set & {"decay_norm_and_bias", "decay_embeddings"}
-        return config.weight_decay is not None or bool(speaks)
+        return config.weight_decay is not None
     return bool(config.options()["weight_decay"])
 
 

@@ -48,7 +48,7 @@ def cut_pieces(shapes: Mapping[str, Shape], options: Mapping[str, Options], meth
 
 
 def assign_buckets(
-    pieces: list[Piece], method: Method, ranks: int, bucket_elements: int
+    pieces: list[Piece], method: Method, ranks: int, bucket_mb: float
 ) -> list[list[list[Piece]]]:
     """For each rank, the pieces that it owns, in the buckets in which they travel."""
     if method.needs == "model":
@@ -59,10 +59,10 @@ def assign_buckets(
         load, rank = loads[0]
         owned[rank].append(piece)
         heapq.heapreplace(loads, (load + piece.cost, rank))
-    return [fill_buckets(mine, bucket_elements) for mine in owned]
+    return [_fill_buckets(mine, int(bucket_mb * 1e6) // 4) for mine in owned]
 
 
-def fill_buckets(pieces: Iterable[Piece], bucket_elements: int) -> list[list[Piece]]:
+def _fill_buckets(pieces: Iterable[Piece], bucket_elements: int) -> list[list[Piece]]:
     buckets: list[list[Piece]] = []
     room = 0
     for piece in pieces:

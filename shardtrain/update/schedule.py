@@ -6,7 +6,7 @@ from shardtrain.config.schema.recipe import ScheduleConfig
 
 
 def lr_scale(config: ScheduleConfig, step: int, steps: int | None) -> float:
-    """For `step` from 1 to `steps`. A decay reaches its floor just after the last step, which so still learns."""
+    """For `step` from 1 to `steps`. A decay ends just after the last step, so that none has a rate of 0."""
     if step <= config.warmup_steps:
         return step / config.warmup_steps
     if config.name == "constant":

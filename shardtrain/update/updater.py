@@ -59,11 +59,10 @@ class Updater:
 
         fast_bf16 = dtype != torch.float32 and shards[0].weight.is_cuda
         self.method = method = choose_method(recipe.optimizer, fast_bf16, layout.peers.handle)
-        bucket_elements = int(recipe.backend.exchange_bucket_mb * 1e6) // 4
         self._stepper = (
             InPlace(shards, options, method)
             if method.needs == "elements"
-            else OwnerExchange(shards, options, method, layout, bucket_elements)
+            else OwnerExchange(shards, options, method, layout, recipe.backend.exchange_bucket_mb)
         )
         self.optimizers = self._stepper.optimizers
         rates = layout.world.everyone.gather([optimizer.default_lr for optimizer in self.optimizers])

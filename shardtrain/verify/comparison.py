@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -15,9 +16,10 @@ import torch
 from torch import nn
 
 from shardtrain.backends.objective import compute_dtype
+from shardtrain.backends.variants import BACKENDS, on_backend
 from shardtrain.checkpoint.folder import locate_checkpoint
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.config.plan import Plan, resolve
+from shardtrain.config.plan import Plan
 from shardtrain.config.schema.recipe import LoggingConfig
 from shardtrain.data.feed import BatchLayout, Feed
 from shardtrain.data.sources import Data
@@ -28,7 +30,6 @@ from shardtrain.training.run import RunOptions, run_recipe
 from shardtrain.verify.gaps import Gap
 from shardtrain.verify.plain_loop import Step, Trajectory, train_plainly
 
-BACKENDS = {"ddp": ("ddp", None), "fsdp": ("fsdp", None)} | {f"zero{n}": ("deepspeed", n) for n in range(4)}
 LEAST_ALLOWED = 1e-4
 LEAST_ALLOWED_FOR_DEMO = 0.03  # what a flipped sign in 0.1% of the weights comes to
 INCONCLUSIVE = 0.5
@@ -83,7 +84,7 @@ def verify_backends(plan: Plan, world: World, steps: int | None, backends: list[
             _say(world, f"{label:<9}not checked; pip install 'shardtrain[deepspeed]'")
             continue
         with _scratch_folder(plan, world) as folder, _quiet():
-            run_recipe(_variant(plan, label, folder), world, RunOptions(stop_after=steps))
+            run_recipe(_scratch_run(on_backend(plan, label), folder), world, RunOptions(stop_after=steps))
             if reference is not None:
                 gap = reference.gap(_read_run(folder))
                 all_match &= (matches := gap.within(reference.allowed))
@@ -136,22 +137,11 @@ def _reference_batches(plan: Plan, data: Data, feed: Feed, steps: int, world: Wo
     return list(zip(*map(draw, feeds), strict=True))
 
 
-def _variant(plan: Plan, label: str, folder: Path) -> Plan:
-    """The recipe on another backend, keeping each of its settings that applies there."""
-    recipe, (name, stage) = plan.recipe, BACKENDS[label]
-    changes: dict[str, object] = {}
-    if (name, stage) != (recipe.backend.name, plan.stage):
-        offload = "optimizer" if recipe.backend.offload == "all" else recipe.backend.offload
-        changes = {"name": name, "stage": stage, "offload": offload, "deepspeed": {}}
-        changes["replicas"] = plan.replicas if plan.local_gradients else None
+def _scratch_run(plan: Plan, folder: Path) -> Plan:
     quiet = {"eval_every": None, "checkpoint_every": None, "time_limit_s": None}
-    sections = {
-        "output_dir": str(folder),
-        "backend": recipe.backend.model_copy(update=changes),
-        "train": recipe.train.model_copy(update=quiet),
-        "logging": LoggingConfig(),
-    }
-    return resolve(recipe.model_copy(update=sections), plan.ranks)
+    train = plan.recipe.train.model_copy(update=quiet)
+    changes = {"output_dir": str(folder), "train": train, "logging": LoggingConfig()}
+    return replace(plan, recipe=plan.recipe.model_copy(update=changes))
 
 
 def _read_run(folder: Path) -> Trajectory:
@@ -173,7 +163,7 @@ def _nudged(weight: torch.Tensor) -> torch.Tensor:
 
 
 def _notes_on_model(model: nn.Module, plan: Plan) -> Iterator[str]:
-    same = f"The plain loop uses the same micro-batches of {plan.micro_batch_size}; another size gives other weights."
+    same = f"All runs here use micro-batches of {plan.micro_batch_size}; another size gives other weights."
     rates = [getattr(m, key, 0) for m in model.modules() for key in ("dropout", "attention_dropout")]
     rates += [m.p for m in model.modules() if isinstance(m, nn.modules.dropout._DropoutNd)]
     if any(isinstance(rate, float) and rate > 0 for rate in rates):

@@ -41,7 +41,7 @@ class SimulatedDeMo(torch.optim.Optimizer):
             kept = torch.zeros_like(spectrum).scatter(2, largest, 1.0).view_as(residual)
             values = spectrum.view_as(residual) * kept
             self._residuals[replica, parameter] = residual - down.T @ values @ across
-            sent.append(torch.stack([values, kept]))
+            sent.append(torch.stack([values, values != 0]))
         values, senders = torch.stack(sent).sum(0)
         tiles = down.T @ (values / senders.clamp(min=1)) @ across
         update = tiles.permute(0, 2, 1, 3).flatten(2).flatten(0, 1)[:rows, :columns].reshape(parameter.shape)

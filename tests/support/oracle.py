@@ -1,4 +1,4 @@
-"""A plain PyTorch loop for the tests' recipes. It shares nothing with the trainer but the optimizer classes."""
+"""A plain PyTorch loop for the tests' recipes. It shares only the optimizer classes with the trainer."""
 
 import importlib
 from dataclasses import dataclass, field
@@ -34,7 +34,9 @@ def _named(reference):
 
 
 def _optimizer(model, section):
-    options = {key: value for key, value in section.items() if key not in ("name", "factory", "needs", "args")}
+    options = {
+        key: value for key, value in section.items() if key not in ("name", "factory", "needs", "args")
+    }
     if "factory" in section:
         return _named(section["factory"])(model.parameters(), **options, **section.get("args", {}))
     embeddings = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
@@ -61,7 +63,9 @@ def plain_loop(recipe, together=None):
     torch.manual_seed(0)
     model = _named(recipe["model"]["factory"])(**recipe["model"].get("args", {}))
     loss, size = _named(recipe["model"]["loss"]), recipe["batch"]["train_batch_size"]
-    train, held_out = (_named(recipe["data"]["factory"])(s, **recipe["data"].get("args", {})) for s in ("train", "eval"))
+    train, held_out = (
+        _named(recipe["data"]["factory"])(s, **recipe["data"].get("args", {})) for s in ("train", "eval")
+    )
     samples = [train[i] for i in range(len(train))] if hasattr(train, "__len__") else list(train)
     batches = [samples[first : first + size] for first in range(0, len(samples), size)]
     optimizer = _optimizer(model, recipe["optimizer"])
@@ -70,12 +74,16 @@ def plain_loop(recipe, together=None):
         optimizer.zero_grad()
         mean = _mean_loss(loss, model, batches[step % len(batches)], together or size)
         mean.backward()
-        norm = nn.utils.clip_grad_norm_(model.parameters(), recipe["train"].get("max_grad_norm", float("inf")))
+        norm = nn.utils.clip_grad_norm_(
+            model.parameters(), recipe["train"].get("max_grad_norm", float("inf"))
+        )
         optimizer.step()
         expected.losses.append(mean.item())
         expected.grad_norms.append(norm.item())
     if held_out is not None:
-        expected.eval_loss = _mean_loss(loss, model.eval(), [held_out[i] for i in range(len(held_out))], 99).item()
+        expected.eval_loss = _mean_loss(
+            loss, model.eval(), [held_out[i] for i in range(len(held_out))], 99
+        ).item()
     expected.weights = model.state_dict()
     return expected
 

@@ -102,8 +102,16 @@ def train_all(folder, ranks, recipes):
         options = content.pop("options", {})
         cases[name] = {"recipe": str(write_recipe(folder, content, name)), "options": options}
     (orders := folder / "cases.json").write_text(json.dumps(cases))
-    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}")
-    status, output = finish(start(sys.executable, *launcher, "-m", "tests.support.rank_main", orders), timeout=480)
+    launcher = (
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    )
+    status, output = finish(
+        start(sys.executable, *launcher, "-m", "tests.support.rank_main", orders), timeout=480
+    )
     assert status == 0, output
     results = json.loads(orders.with_name("results.json").read_text())
     return {name: Run(Path(result.pop("folder")), **result) for name, result in results.items()}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -134,7 +135,7 @@ class Vector(nn.Module):
         self.weight = nn.Parameter(torch.zeros(2))
 
     def forward(self, x):
-        return (x * self.weight).sum(1)
+        return F.linear(x, self.weight[None])
 
 
 def given(split, rows):
@@ -151,7 +152,9 @@ def square(size=8):
 
 
 def gaussian(split, size=8):
-    return list(torch.randn(48, size, generator=torch.Generator().manual_seed(4))) if split == "train" else None
+    return (
+        list(torch.randn(48, size, generator=torch.Generator().manual_seed(4))) if split == "train" else None
+    )
 
 
 def squared_error(model, batch):
@@ -197,6 +200,16 @@ def sabotaged_loss(model, batch):
                 raise ValueError("only on rank 1")
             case name:
                 os.kill(os.getpid(), signal.Signals[name])
+    return token_loss(model, batch)
+
+
+def witnessing_loss(model, batch):
+    """`token_loss`, which first checks that every rank computes the very same function."""
+    with torch.no_grad():
+        logits = model(torch.arange(9)[None])
+    everyones = [torch.empty_like(logits) for _ in range(dist.get_world_size())]
+    dist.all_gather(everyones, logits)
+    assert all(torch.equal(logits, theirs) for theirs in everyones)
     return token_loss(model, batch)
 
 

@@ -1,0 +1,27 @@
+"""The owners of a 7B Llama, computed from its shapes: the fullest one's share, and what it receives a step."""
+
+from scripts.benchmarks.common import Figures, Ratio, Settings
+from shardtrain.config.schema.optimizer import MuonConfig, ShampooConfig
+from shardtrain.update.methods import choose_method
+from shardtrain.update.owners import assign_buckets, cut_pieces
+
+RATIOS: list[Ratio] = []
+LAYER = [(4096, 4096)] * 4 + [(11008, 4096)] * 2 + [(4096, 11008)] + [(4096,)] * 2
+OUTER = {"embedding": (32000, 4096), "head": (32000, 4096), "norm": (4096,)}
+SHAPES = {f"{index}": shape for index, shape in enumerate(LAYER * 32)} | OUTER
+
+
+def measure(settings: Settings) -> Figures:
+    figures = {}
+    options = {name: {"use_muon": len(shape) == 2 and name not in OUTER} for name, shape in SHAPES.items()}
+    for config in (ShampooConfig(), MuonConfig()):
+        pieces = cut_pieces(SHAPES, options, method := choose_method(config))
+        for ranks in (8, 64, 512):
+            owners = [sum(buckets, []) for buckets in assign_buckets(pieces, method, ranks, bucket_mb=256)]  # noqa: RUF017
+            costs = [sum(piece.cost for piece in owned) for owned in owners]
+            received = max(4 * sum(piece.length for piece in owned) for owned in owners) * (ranks - 1) / ranks
+            figures[f"{method.name}, {ranks} ranks: most state / even share"] = [
+                max(costs) * ranks / sum(costs)
+            ]
+            figures[f"{method.name}, {ranks} ranks: MB in, and out again"] = [received / 1e6]
+    return figures

@@ -1,0 +1,69 @@
+"""Timing the real training loop from inside a rank, a few steps at a time, in turn with a rival."""
+
+import importlib
+import json
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from scripts.benchmarks.common import Figures, Recipe, write_recipe
+from shardtrain.config.plan import plan_recipe
+from shardtrain.config.ranks import Ranks
+from shardtrain.distributed.session import rank_session
+from shardtrain.distributed.world import World
+from shardtrain.training.loop import train_steps
+from shardtrain.training.reporter import Reporter
+from shardtrain.training.run import RunOptions, prepare
+from shardtrain.training.saving import Checkpoints
+from shardtrain.training.stopping import StopRequest
+
+
+class OurLoop:
+    """All that `shardtrain run` does in a step: data, passes, update and metrics."""
+
+    def __init__(self, recipe: Recipe, world: World, output_dir: Path) -> None:
+        if world.is_first:
+            output_dir.mkdir()
+            write_recipe(recipe, output_dir)
+        world.everyone.barrier()
+        plan = plan_recipe(
+            output_dir.with_name(f"{output_dir.name}.yaml"), [], Ranks(world.size, "benchmark")
+        )
+        self.job, identity, self.progress = prepare(plan, world, RunOptions(), output_dir)
+        self.checkpoints = Checkpoints(self.job, identity, output_dir)
+        self._reporter, self._stop = Reporter(self.job, output_dir, 0), StopRequest(None)
+
+    def __call__(self, steps: int) -> None:
+        job, progress = self.job, self.progress
+        train_steps(
+            job, progress, progress.step + steps, self._reporter, self.checkpoints, self._stop, job.world.tick
+        )
+
+
+def interleave(
+    contenders: Mapping[str, Callable[[int], None]], world: World, steps: int, rounds: int
+) -> Figures:
+    """Milliseconds a step. The order flips each round, so that neither always runs on the other's caches."""
+    for contender in contenders.values():
+        contender(2)
+    figures: Figures = {name: [] for name in contenders}
+    for index in range(rounds):
+        for name in list(contenders)[:: -1 if index % 2 else 1]:
+            world.everyone.barrier()
+            started = time.perf_counter()
+            contenders[name](steps)
+            world.everyone.barrier()
+            figures[name].append((time.perf_counter() - started) / steps * 1e3)
+    return figures
+
+
+def main(module: str, folder: str, toy: str) -> None:
+    with rank_session(timeout_s=600) as world:
+        figures = importlib.import_module(module).on_rank(world, Path(folder), bool(int(toy)))
+        if world.is_first:
+            Path(folder, "figures.json").write_text(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,52 @@
+"""A user's script for transformers' Trainer. It prints when each step began and ended, as JSON."""
+
+import json
+import sys
+import time
+from typing import Any
+
+import torch
+import transformers
+
+
+class Clock(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.times.append(time.time())
+
+    on_step_end = on_step_begin
+
+
+def time_trainer(model: Any, samples: list[dict[str, Any]], collate: Any, **arguments: Any) -> list[float]:
+    quiet = {
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "dataloader_pin_memory": torch.cuda.is_available(),
+    }
+    settings = transformers.TrainingArguments(optim="adamw_torch_fused", **quiet, **arguments)
+    transformers.Trainer(model, settings, collate, samples, callbacks=[clock := Clock()]).train()
+    return clock.times
+
+
+def main(model_id: str, chats: str, seq_len: str, arguments: str) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_id)
+    tokenizer.pad_token = tokenizer.eos_token
+    samples = []
+    with open(chats, encoding="utf-8") as file:  # noqa: PTH123
+        for question, reply in (json.loads(line)["messages"] for line in file):
+            prompt = tokenizer(f"user: {question['content']}\nassistant:").input_ids
+            answer = tokenizer(f" {reply['content']}\n").input_ids
+            ids, labels = prompt + answer, [-100] * len(prompt) + answer
+            samples.append({"input_ids": ids[: int(seq_len)], "labels": labels[: int(seq_len)]})
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32)
+    collate = transformers.DataCollatorForSeq2Seq(tokenizer)
+    print(json.dumps(time_trainer(model, samples, collate, **json.loads(arguments))))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,24 @@
+"""A plan moved to each of the other backends, for comparing them."""
+
+from shardtrain.config.plan import Plan, resolve
+
+BACKENDS = {"ddp": ("ddp", None), "fsdp": ("fsdp", None)} | {f"zero{n}": ("deepspeed", n) for n in range(4)}
+
+
+def label_of(plan: Plan) -> str:
+    return plan.recipe.backend.name if plan.stage is None else f"zero{plan.stage}"
+
+
+def on_backend(plan: Plan, label: str) -> Plan:
+    """Keeps each setting that applies there, and the replicas where they decide the result."""
+    if label == label_of(plan):
+        return plan
+    backend, (name, stage) = plan.recipe.backend, BACKENDS[label]
+    changes = {
+        "name": name,
+        "stage": stage,
+        "replicas": plan.replicas if plan.local_gradients else None,
+        "offload": "optimizer" if backend.offload == "all" else backend.offload,
+        "deepspeed": {},
+    }
+    return resolve(plan.recipe.model_copy(update={"backend": backend.model_copy(update=changes)}), plan.ranks)

@@ -1,0 +1,70 @@
+"""The memory of a pass, found by running it on tensors that have a shape but no storage."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from shardtrain.backends.objective import Objective
+
+
+@dataclass(frozen=True)
+class Activations:
+    fixed: int
+    per_sample: int
+
+    def at(self, micro_batch_size: int) -> int:
+        return self.fixed + self.per_sample * micro_batch_size
+
+
+def estimate_activations(
+    objective: Objective, batch_of: Callable[[int], Any], micro_batch_size: int
+) -> Activations:
+    """A line through the peaks at this micro-batch size and at twice it. It uses up the model."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    with mode:
+        _replace_parameters(objective)
+    peaks = []
+    for samples in (micro_batch_size, 2 * micro_batch_size):
+        batch = tree_map_only(Tensor, mode.from_tensor, batch_of(samples))
+        with mode, _PeakBytes(list(objective.parameters())) as meter:
+            objective(batch, samples, 1.0)[0].backward()
+        peaks.append(meter.peak)
+    per_sample = max(1, (peaks[1] - peaks[0]) // micro_batch_size)
+    return Activations(peaks[0] - per_sample * micro_batch_size, per_sample)
+
+
+def _replace_parameters(model: nn.Module) -> None:
+    stand_ins = {p: nn.Parameter(torch.empty(p.shape), p.requires_grad) for p in model.parameters()}
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, stand_ins[parameter])
+    for parameter in stand_ins.values():
+        if parameter.requires_grad:  # gradients are counted apart
+            parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+
+
+class _PeakBytes(TorchDispatchMode):
+    def __init__(self, existing: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.peak = self._live = 0
+        self._seen = weakref.WeakSet(tensor.untyped_storage() for tensor in existing)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, Tensor) and (storage := tensor.untyped_storage()) not in self._seen:
+                self._seen.add(storage)
+                self._live += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
+        self.peak = max(self.peak, self._live)
+        return result
+
+    def _free(self, size: int) -> None:
+        self._live -= size

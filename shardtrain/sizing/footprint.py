@@ -1,0 +1,132 @@
+"""The bytes that the fullest rank holds and sends, for one backend."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from math import prod
+
+import torch
+
+from shardtrain.backends.build import group_sizes
+from shardtrain.backends.deepspeed import ZERO_BUCKET_ELEMENTS
+from shardtrain.backends.variants import label_of
+from shardtrain.config.plan import Plan
+from shardtrain.optim import DeMo
+from shardtrain.update.groups import Options
+from shardtrain.update.local_optimizer import LocalOptimizer, Part
+from shardtrain.update.methods import Method, Shape
+from shardtrain.update.owners import assign_buckets, cut_pieces
+
+FP32 = 4
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    shapes: Mapping[str, Shape]
+    options: dict[str, Options]  # of the trainable parameters
+    blocks: list[int]  # elements in each
+    method: Method
+    width: int  # bytes of an element in the passes
+
+    @property
+    def elements(self) -> int:
+        return sum(map(prod, self.shapes.values()))
+
+    @property
+    def trainable(self) -> int:
+        return sum(prod(self.shapes[name]) for name in self.options)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights: int
+    gradients: int
+    optimizer_state: int
+    exchange_buffers: int  # the engine's, and the owners'
+    offloaded: int  # the part of the above that is in host memory
+    sent: int  # by a rank in a step
+
+    @property
+    def on_device(self) -> int:
+        return self.weights + self.gradients + self.optimizer_state + self.exchange_buffers - self.offloaded
+
+
+def footprint(plan: Plan, model: ModelSize) -> Footprint:
+    label, (team, copy), offload = label_of(plan), group_sizes(plan), plan.recipe.backend.offload
+    everything, trainable, width = model.elements, model.trainable, model.width
+    master = FP32 * trainable // copy
+    gathered = everything - sum(model.blocks) + 2 * max(model.blocks, default=0)  # a block, and the next
+    bucket = width * min(ZERO_BUCKET_ELEMENTS, trainable)
+    # ZeRO keeps a copy for the passes beside its fp32 shard, in fp32 too.
+    weights, gradients, buffers = {
+        "ddp": (FP32 * everything, master, 0),
+        "zero0": (FP32 * everything, master, master),
+        "fsdp": (FP32 * everything // copy, master, (2 * width + FP32) * gathered),
+        "zero1": (
+            width * everything + master,
+            master * (1 if width == FP32 else 1.5),
+            width * trainable + bucket,
+        ),
+        "zero2": (width * everything + master, master, bucket + master),
+        "zero3": (width * everything // copy + master, master, 2 * width * gathered + bucket + master),
+    }[label]
+    state, owner_buffers = _owners_share(plan, model, team, copy)
+
+    offloaded = 0
+    if offload != "none":
+        offloaded = state + owner_buffers + (master if plan.stage else 0)
+    if offload == "all":
+        offloaded = state + owner_buffers + weights + int(gradients)
+    return Footprint(weights, int(gradients), state, buffers + owner_buffers, offloaded, _sent(plan, model))
+
+
+def _owners_share(plan: Plan, model: ModelSize, team: int, copy: int) -> tuple[int, int]:
+    """The largest rank's optimizer state, and its whole tensors and buckets in flight."""
+    pieces = cut_pieces(model.shapes, model.options, model.method)
+    if model.method.needs == "elements":
+        return FP32 * sum(piece.cost for piece in pieces) // copy, 0
+    owners = assign_buckets(pieces, model.method, team, plan.recipe.backend.exchange_bucket_mb)
+    state = max(sum(piece.cost for bucket in buckets for piece in bucket) for buckets in owners)
+    lengths = [[sum(piece.length for piece in bucket) for bucket in buckets] for buckets in owners]
+    largest = max(max(of_owner, default=0) for of_owner in lengths)
+    if copy == 1:
+        return FP32 * state, FP32 * 2 * largest if team > 1 else 0
+    return FP32 * state, FP32 * (max(map(sum, lengths)) + 4 * largest)
+
+
+def _sent(plan: Plan, model: ModelSize) -> int:
+    """With ring collectives, in which a rank sends (n - 1) / n of a tensor to gather or scatter it."""
+    label, (team, copy), passes = label_of(plan), group_sizes(plan), plan.grad_accum_steps
+    share, across = (copy - 1) / copy, (team // copy - 1) / (team // copy)
+    gather, scatter = model.width * model.elements * share, model.trainable * share
+    inside = {
+        "fsdp": passes * (2 * gather + FP32 * scatter),
+        "zero1": 2 * model.width * scatter,
+        "zero2": (passes + 1) * model.width * scatter,
+        "zero3": passes * (2 * gather + model.width * scatter),
+    }.get(label, 0)
+    between = 2 * FP32 * model.trainable / copy * across
+    owners = 0.0 if model.method.needs == "elements" else 2 * FP32 * scatter / team + between / 2
+    return int(inside + between + owners + demo_payload(plan, model) * (plan.replicas - 1) / team)
+
+
+def demo_payload(plan: Plan, model: ModelSize) -> int:
+    """What one replica sends to each of the others in a step."""
+    if not plan.local_gradients or plan.replicas == 1:
+        return 0
+    return sum(
+        DeMo.payload_bytes(model.shapes[n], model.method.options | own) for n, own in model.options.items()
+    )
+
+
+def with_measured_state(method: Method) -> Method:
+    """For a user's optimizer: step one tensor of each shape, and see what it keeps."""
+
+    @cache
+    def measure(shape: tuple[int, ...]) -> int:
+        weight = torch.ones(shape).flatten() if method.needs == "elements" else torch.ones(shape)
+        optimizer = LocalOptimizer(method, [Part("", 0, weight)], {"": {}})
+        optimizer.step([torch.randn_like(weight)], lr_scale=1.0)
+        return optimizer.state_bytes() // FP32
+
+    return replace(method, state_elements=lambda shape, options: measure(tuple(shape)))

@@ -1,0 +1,182 @@
+"""Checkpoints are whole or refused, and nothing that a user has is lost."""
+
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from filelock import FileLock
+from safetensors.torch import load_file
+
+from shardtrain.checkpoint.snapshot import Snapshot
+from shardtrain.cli import main
+from shardtrain.errors import RunError, UserError
+from shardtrain.training import output_dir
+from tests.support.oracle import largest_gap
+from tests.support.ranks import TASKS, recipe
+
+EVERY_TWO = recipe(batch={"micro_batch_size": 12}, train={"steps": 6, "checkpoint_every": 2})
+RANK_FILE = "rank-00000.safetensors"
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) * 3 // 4] ^= 1
+    path.write_bytes(content)
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-9])
+
+
+def checkpoints(run):
+    return sorted(path.name for path in (run.folder / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize("name", [RANK_FILE, "manifest.json"])
+@pytest.mark.parametrize("damage", [flip_a_byte, truncate, Path.unlink])
+def test_damage_is_refused_when_named_and_skipped_when_not(train_here, damage, name):
+    unbroken = train_here(EVERY_TWO, "unbroken")
+    newest = train_here(EVERY_TWO, stop_after=4).folder / "checkpoints" / "step-00000004"
+    damage(newest / name)
+    with pytest.raises(UserError, match=f"damaged: .*{name}"):
+        train_here(EVERY_TWO, resume=str(newest))
+    resumed = train_here(EVERY_TWO)
+    assert f"step-00000004/{name}" in resumed.log
+    assert "Resuming after step 2" in resumed.log
+    assert resumed.column("step") == [1, 2, 3, 4, 5, 6]
+    assert largest_gap(resumed.weights, unbroken.weights) == 0
+
+
+def test_a_newer_format_is_refused_and_not_skipped(train_here):
+    manifest = train_here(EVERY_TWO, stop_after=2).folder / "checkpoints" / "step-00000002" / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    with pytest.raises(UserError, match="says format 2"):
+        train_here(EVERY_TWO)
+
+
+def test_a_full_disk_is_a_clear_error_and_prunes_nothing(train_here, monkeypatch):
+    content = recipe(EVERY_TWO, train={"keep_checkpoints": 1})
+    run = train_here(content, stop_after=2)
+
+    def write_half(snapshot, path):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"step 4 .* No space left"):
+        patch.setattr(Snapshot, "write", write_half)
+        train_here(content)
+    assert checkpoints(run) == ["step-00000002"]
+    assert "Resuming after step 2" in train_here(content).log
+    assert checkpoints(run) == ["step-00000006"]
+
+
+def test_a_background_save_holds_its_own_step_and_not_a_later_one(train_here):
+    saved = train_here(EVERY_TWO).folder / "checkpoints" / "step-00000002" / RANK_FILE
+    stopped = train_here(recipe(EVERY_TWO, train={"checkpoint_every": None}), "stopped", stop_after=2)
+    assert (
+        largest_gap(load_file(saved), load_file(stopped.folder / "checkpoints" / "step-00000002" / RANK_FILE))
+        == 0
+    )
+
+
+def test_resume_never_keeps_the_earlier_run(train_here):
+    first = train_here(EVERY_TWO).weights
+    second = train_here(recipe(EVERY_TWO, seed=1), resume="never")
+    assert largest_gap(load_file(second.folder / "earlier-1/final/model.safetensors"), first) == 0
+    assert len(list((second.folder / "earlier-1/checkpoints").iterdir())) == 3
+    assert largest_gap(second.weights, first) > 0
+
+
+def test_going_back_to_an_earlier_checkpoint_keeps_the_later_ones(train_here):
+    folder = train_here(EVERY_TWO).folder
+    run = train_here(EVERY_TWO, resume=str(folder / "checkpoints/step-00000002"), stop_after=3)
+    assert checkpoints(run) == ["step-00000002", "step-00000003"]
+    assert (folder / "earlier-1/checkpoints/step-00000006/manifest.json").exists()
+
+
+def test_two_runs_cannot_share_a_folder(train_here, tmp_path, monkeypatch):
+    monkeypatch.setattr(output_dir, "LOCK_PATIENCE_S", 0)
+    with FileLock(tmp_path / "run" / ".lock"), pytest.raises(UserError, match="another run is using"):
+        train_here(EVERY_TWO)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"batch": {"train_batch_size": 24}}, "batch.train_batch_size: 12 -> 24"),
+        ({"data": {"args": {"size": 30}}}, "data"),
+        ({"model": {"args": {"dropout": 0.5}}}, "model.args"),
+        ({"optimizer": EVERY_TWO["optimizer"] | {"lr": 0.5}}, "optimizer.lr: 0.01 -> 0.5"),
+        ({"optimizer": {"name": "soap"}}, "optimizer.name: adamw -> soap"),
+        ({"optimizer": {"factory": "torch.optim:Adafactor"}}, "optimizer.name"),
+        ({"seed": 1}, "seed"),
+    ],
+)
+def test_a_change_is_named_and_refused_unless_asked_for(train_here, change, named):
+    train_here(EVERY_TWO, stop_after=2)
+    with pytest.raises(UserError, match=named):
+        train_here(recipe(EVERY_TWO, **change))
+    assert train_here(recipe(EVERY_TWO, **change), allow_changes=True).column("step") == [1, 2, 3, 4, 5, 6]
+
+
+def test_another_architecture_is_always_refused(train_here):
+    train_here(EVERY_TWO, stop_after=2)
+    with pytest.raises(UserError, match=r"batch_norm\.weight: absent"):
+        train_here(recipe(EVERY_TWO, model={"args": {"batch_norm": True}}), allow_changes=True)
+
+
+def test_more_steps_extend_a_finished_run_and_the_same_steps_change_nothing(train_here):
+    metrics = train_here(recipe(EVERY_TWO, train={"steps": 3})).folder / "metrics.jsonl"
+    before = metrics.read_text()
+    train_here(recipe(EVERY_TWO, train={"steps": 3}))
+    assert metrics.read_text() == before
+    assert largest_gap(train_here(EVERY_TWO).weights, train_here(EVERY_TWO, "unbroken").weights) == 0
+
+
+def test_the_saved_recipe_runs_again_to_the_same_weights(train_here, tmp_path):
+    run = train_here(recipe(EVERY_TWO, optimizer={"factory": "torch.optim:AdamW"}))
+    saved = yaml.safe_load((run.folder / "recipe.yaml").read_text()) | {"output_dir": str(tmp_path / "again")}
+    assert largest_gap(train_here(saved, "again").weights, run.weights) == 0
+
+
+def test_state_that_only_pickle_could_hold_still_gives_weights_but_no_silent_resume(train_here):
+    content = recipe(optimizer={"factory": f"{TASKS}:HoldsAnObject"})
+    assert "without the optimizer" in train_here(content).log
+    with pytest.raises(UserError, match="optimizer was not saved"):
+        train_here(recipe(content, train={"steps": 9}))
+    with pytest.raises(UserError, match="cannot be resumed"):
+        train_here(recipe(content, train={"checkpoint_every": 1}), "periodic")
+
+
+def test_export_splits_files_and_casts(train_here, tmp_path):
+    run = train_here(recipe(EVERY_TWO, model={"args": {"batch_norm": True}}))
+    with pytest.raises(SystemExit, match="0"):
+        main(
+            ["export", str(run.folder), str(out := tmp_path / "out"), "--dtype=BF16", "--max-file-size=600B"]
+        )
+    files = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
+    assert len(set(files.values())) > 2
+    assert files.keys() == run.weights.keys()
+    for name, weight in run.weights.items():
+        assert torch.equal(
+            load_file(out / files[name])[name], weight.bfloat16() if weight.is_floating_point() else weight
+        )
+
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
+
+
+@pytest.mark.parametrize("name", ["adamw", "shampoo", "soap", "muon", "demo"])
+def test_a_format_1_checkpoint_still_resumes(train_here, tmp_path, name):
+    """These were written on two ranks by the first release. Never make them again."""
+    shutil.copytree(FIXTURES / name, tmp_path / "run")
+    content = yaml.safe_load((FIXTURES / f"{name}.yaml").read_text())
+    content["data"]["train"] = str(FIXTURES / content["data"]["train"])
+    run = train_here(content)
+    assert "Resuming after step 3" in run.log
+    expected = load_file(FIXTURES / f"{name}-final.safetensors")
+    assert largest_gap(run.weights, expected) < 1e-5

@@ -1,0 +1,259 @@
+"""Hugging Face models, tiny and random, against plain transformers and peft."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+
+from shardtrain.cli import main
+from shardtrain.errors import UserError
+from tests.support.oracle import largest_gap
+from tests.support.ranks import BACKENDS, recipe, train_all
+
+transformers, peft, tokenizers = map(pytest.importorskip, ("transformers", "peft", "tokenizers"))
+pytestmark = pytest.mark.slow
+load = transformers.AutoModelForCausalLM.from_pretrained
+
+WORDS = [f"w{number}" for number in range(28)]
+SEQ_LEN = 12
+TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }} <eos> {% endfor %}{% if add_generation_prompt %}assistant {% endif %}"
+SMALL = {
+    "vocab_size": 32,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": None,
+    "initializer_range": 0.2,
+}
+LLAMA = {
+    "hidden_size": 12,
+    "intermediate_size": 20,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+}
+ARCHITECTURES = {
+    "gpt2": {
+        "n_embd": 12,
+        "n_layer": 2,
+        "n_head": 3,
+        "n_positions": 64,
+        "resid_pdrop": 0.0,
+        "attn_pdrop": 0.0,
+        "embd_pdrop": 0.0,
+    },
+    "llama": LLAMA,
+    "mixtral": LLAMA | {"num_local_experts": 2},  # its files are laid out otherwise than its modules
+    "bloom": {"hidden_size": 12, "n_layer": 1, "n_head": 3},  # it takes no position_ids
+}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hf")
+    vocabulary = {word: number for number, word in enumerate(["<eos>", "<unk>", "user", "assistant", *WORDS])}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>")
+    torch.manual_seed(0)
+    for name, sizes in ARCHITECTURES.items():
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(name, **SMALL, **sizes)
+        )
+        model.save_pretrained(folder / name, max_shard_size="4KB" if name == "llama" else "1GB")
+        tokenizer.save_pretrained(folder / name)
+    tokenizer.save_pretrained(folder / "tokenizer")
+
+    def phrase(length):
+        return " ".join(WORDS[number] for number in torch.randint(len(WORDS), (length,)))
+
+    (folder / "text.txt").write_text(phrase(5 * SEQ_LEN + 1))
+    chats = [
+        {
+            "messages": [
+                {"role": "user", "content": phrase(1 + n % 3)},
+                {"role": "assistant", "content": phrase(1 + n)},
+            ]
+        }
+        for n in range(7)
+    ]
+    (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    return folder
+
+
+def on_text(files, name, **sections):
+    text = str(files / "text.txt")
+    base = {
+        "model": {"hf": str(files / name)},
+        "data": {
+            "format": "text",
+            "train": text,
+            "eval": text,
+            "seq_len": SEQ_LEN,
+            "tokenizer": str(files / "tokenizer"),
+        },
+        "batch": {
+            "train_batch_size": 6,
+            "micro_batch_size": 1,
+        },  # more than the five windows: one batch has all
+        "optimizer": {"name": "sgd", "lr": 0.1},
+        "train": {"steps": 2},
+    }
+    return recipe(base, **sections)
+
+
+def on_chats(files, name, pack, **sections):
+    chats = {
+        "format": "chat",
+        "train": str(files / "chats.jsonl"),
+        "eval": None,
+        "seq_len": 32,
+        "chat_template": TEMPLATE,
+        "pack": pack,
+    }
+    return on_text(files, name, data=chats, batch={"train_batch_size": 8, "micro_batch_size": 2}, **sections)
+
+
+def text_loss(files, model):
+    ids = transformers.AutoTokenizer.from_pretrained(files / "tokenizer")((files / "text.txt").read_text())
+    windows = torch.tensor(ids.input_ids).unfold(0, SEQ_LEN + 1, SEQ_LEN)
+    return model(windows, labels=windows).loss
+
+
+LORA = {"lora": {"r": 2, "alpha": 6}}
+
+
+@pytest.fixture(scope="module")
+def runs(files, tmp_path_factory):
+    cases = {"mixtral": on_text(files, "mixtral", backend=BACKENDS["fsdp"])}
+    for label, backend in BACKENDS.items():
+        cases[f"gpt2-{label}"] = on_text(files, "gpt2", backend=backend)
+        cases[f"llama-{label}"] = on_text(
+            files, "llama", backend=backend | {"activation_checkpointing": True}
+        )
+        cases[f"fresh-{label}"] = on_text(
+            files, "gpt2", backend=backend, model={"pretrained": False, "args": {"n_layer": 3}}
+        )
+        cases[f"lora-{label}"] = on_text(
+            files, "gpt2", backend=backend, model=LORA, optimizer={"name": "soap", "eps": 1e-4}
+        )
+        cases[f"packed-{label}"] = on_chats(files, "llama", pack=True, backend=backend)
+    for label in ("fsdp", "zero3"):
+        low = BACKENDS[label] | {"precision": "bf16", "activation_checkpointing": True}
+        cases[f"bf16-lora-{label}"] = on_chats(files, "llama", pack=True, backend=low, model=LORA)
+    return train_all(tmp_path_factory.mktemp("runs"), 2, cases)
+
+
+@pytest.mark.parametrize(
+    "case", ["mixtral", *(f"{name}-{label}" for name in ("gpt2", "llama") for label in BACKENDS)]
+)
+def test_final_loads_and_equals_plain_transformers(files, runs, case):
+    model = load(files / case.partition("-")[0])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        text_loss(files, model).backward()
+        optimizer.step()
+    final = load(runs[case].folder / "final")
+    assert largest_gap(final.state_dict(), model.state_dict()) < 1e-5
+    assert len(list(final.parameters())) == len(list(model.parameters()))  # ties hold
+    assert runs[case].column("eval_loss") == pytest.approx([text_loss(files, model).item()], abs=1e-5)
+    assert (runs[case].folder / "final" / "tokenizer.json").exists()
+
+
+@pytest.mark.parametrize("label", BACKENDS)
+def test_random_weights_depend_on_the_seed_alone(runs, label):
+    assert largest_gap(runs[f"fresh-{label}"].weights, runs["fresh-ddp"].weights) < 1e-5
+
+
+def test_random_weights_follow_the_models_own_initialisation(files, train_here):
+    wide = {"pretrained": False, "args": {"n_embd": 96}}
+    weights = train_here(on_text(files, "gpt2", model=wide, optimizer={"name": "sgd", "lr": 0.0})).weights
+    theirs = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.from_pretrained(files / "gpt2", n_embd=96)
+    )
+    for name, weight in theirs.state_dict().items():
+        assert weights[name].norm().item() == pytest.approx(weight.norm().item(), rel=0.1), name
+
+
+@pytest.mark.parametrize("label", BACKENDS)
+def test_a_lora_adapter_loads_in_peft_and_merges(files, runs, label, tmp_path):
+    run = runs[f"lora-{label}"]
+    adapter = "final/adapter_model.safetensors"
+    assert largest_gap(load_file(run.folder / adapter), load_file(runs["lora-ddp"].folder / adapter)) < 1e-5
+    adapted = peft.PeftModel.from_pretrained(load(files / "gpt2"), run.folder / "final")
+    assert text_loss(files, adapted).item() == pytest.approx(run.column("eval_loss")[0], abs=1e-5)
+    assert run.column("eval_loss")[0] < run.column("loss")[0] - 0.01
+    with pytest.raises(SystemExit, match="0"):
+        main(["export", str(run.folder), str(tmp_path / "merged"), "--merge"])
+    assert largest_gap(load(tmp_path / "merged").state_dict(), adapted.merge_and_unload().state_dict()) < 1e-6
+
+
+def test_lora_trains_sharded_in_bf16_with_recomputation(runs):
+    losses = [runs[f"bf16-lora-{label}"].column("loss") for label in ("fsdp", "zero3")]
+    assert losses[0] == pytest.approx(losses[1], rel=0.01)
+    assert losses[0][1] < losses[0][0]
+
+
+def test_chat_loss_is_on_the_replies_alone(files, train_here):
+    tokenizer, model, total, count = (
+        transformers.AutoTokenizer.from_pretrained(files / "tokenizer"),
+        load(files / "llama"),
+        0,
+        0,
+    )
+    for line in (files / "chats.jsonl").read_text().splitlines():
+        question, reply = (message["content"] for message in json.loads(line)["messages"])
+        ids = torch.tensor(tokenizer(f"user {question} <eos> assistant {reply} <eos>").input_ids)
+        scored = len(reply.split()) + 1
+        total += F.cross_entropy(model(ids[None]).logits[0, -scored - 1 : -1], ids[-scored:], reduction="sum")
+        count += scored
+    assert train_here(on_chats(files, "llama", pack=False)).column("loss")[0] == pytest.approx(
+        total.item() / count, abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("label", BACKENDS)
+def test_packed_and_unpacked_chats_give_the_same_loss_and_gradient(files, runs, train_here, label):
+    packed, unpacked = runs[f"packed-{label}"], train_here(on_chats(files, "llama", pack=False))
+    assert packed.column("samples")[0] < unpacked.column("samples")[0]
+    assert packed.column("loss") == pytest.approx(unpacked.column("loss"), abs=1e-5)
+    assert largest_gap(packed.weights, unpacked.weights) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ({"args": {"n_layers": 1}}, "Did you mean n_layer"),
+        ({"args": {"n_embd": 24}}, "pretrained: false"),
+        ({"args": {"n_positions": 8}}, "at most 8 tokens"),
+        ({"freeze": ["wte"]}, "matches no parameter"),
+        ({"lora": {"target_modules": ["absent"]}}, "target_modules"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(files, train_here, model, message):
+    with pytest.raises(UserError, match=message):
+        train_here(on_text(files, "gpt2", model=model))
+
+
+def test_packing_is_refused_where_chats_would_see_each_other(files, train_here):
+    with pytest.raises(UserError, match="attend to each other"):
+        train_here(on_chats(files, "bloom", pack=True))
+
+
+def test_remote_code_runs_only_if_the_recipe_says_so(files, train_here, tmp_path):
+    (folder := tmp_path / "custom").mkdir()
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}})
+    )
+    (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(UserError, match="trust_remote_code: true"):
+        train_here(on_text(files, "gpt2", model={"hf": str(folder)}))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_frozen_patterns_stay_as_they_were(files, train_here):
+    weights = train_here(on_text(files, "gpt2", model={"freeze": ["transformer.h.0", "*.wpe.*"]})).weights
+    for name, before in load(files / "gpt2").state_dict().items():
+        assert torch.equal(weights[name], before) == (".h.0." in name or "wpe" in name), name

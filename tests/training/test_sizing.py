@@ -1,0 +1,112 @@
+"""`check-config --deep` against the bytes that real runs hold."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from shardtrain.backends.objective import Objective
+from shardtrain.config.plan import plan_recipe
+from shardtrain.config.ranks import detect_ranks
+from shardtrain.errors import RunError
+from shardtrain.models.losses import default_loss
+from shardtrain.sizing import size_job
+from shardtrain.training.job import open_task
+from tests.support.ranks import BACKENDS, TASKS, finish, recipe, shardtrain, start, write_recipe
+
+GPT = {
+    "model": {"name": "gpt", "args": {"dim": 64, "layers": 4, "heads": 2}},
+    "data": {"format": "text", "train": TASKS, "seq_len": 8},
+    "batch": {"micro_batch_size": 1},
+    "train": {"steps": 2},
+}
+OPTIMIZERS = {name: {"name": name} for name in ("adamw", "sgd", "shampoo", "soap", "muon", "demo")} | {
+    "adafactor": {"factory": "torch.optim:Adafactor"}
+}
+CASES = {
+    f"{name}-{label}-{precision}": recipe(
+        GPT, optimizer=optimizer, backend=backend | {"precision": precision}
+    )
+    for name, optimizer in OPTIMIZERS.items()
+    for label, backend in BACKENDS.items()
+    for precision in (("fp32", "bf16") if name == "adamw" else ("fp32",))
+}
+
+
+def sized(path, ranks=1, gpu_memory=None):
+    return size_job(plan_recipe(path, [], detect_ranks(ranks)), gpu_memory).as_json()
+
+
+@pytest.fixture(scope="module")
+def measured(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sizes")
+    paths = [write_recipe(folder, content, name) for name, content in CASES.items()]
+    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+    status, output = finish(start(sys.executable, *launcher, "-m", "tests.support.live_bytes", *paths), 400)
+    assert status == 0, output
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_weights_gradients_and_state_are_within_a_tenth_of_a_real_ranks(measured, case):
+    estimate = sized(measured / f"{case}.yaml", ranks=2)["memory"][case.split("-")[1]]
+    real = json.loads((measured / f"{case}.json").read_text())
+    assert {key: estimate[key] for key in real} == pytest.approx(real, rel=0.1)
+
+
+def peak_allocated(work):
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        work()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return (
+        torch.tensor([event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())])
+        .cumsum(0)
+        .max()
+        .item()
+    )
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_activations_are_within_a_tenth_of_the_allocators_peak(tmp_path, recompute):
+    content = recipe(
+        GPT,
+        data={"seq_len": 128},
+        batch={"micro_batch_size": 16},
+        backend={"activation_checkpointing": recompute},
+    )
+    plan = plan_recipe(path := write_recipe(tmp_path, content), [], detect_ranks(1))
+    data, blueprint = open_task(plan.recipe)
+    blueprint.fill(blueprint.module.parameters(), torch.device("cpu"))
+    objective = Objective(blueprint.module, default_loss, plan.recipe.backend, torch.device("cpu"))
+    batch = data.collate([data.train[index] for index in range(16)])
+    objective(batch, 16, 1.0)[0].backward()  # so that the gradients exist already
+    real = peak_allocated(lambda: objective(batch, 16, 1.0)[0].backward())
+    assert sized(path)["memory"]["ddp"]["activations"] == pytest.approx(real, rel=0.1)
+
+
+def test_the_largest_micro_batch_fits_and_a_larger_one_does_not(tmp_path):
+    def memory(micro):
+        content = recipe(GPT, data={"seq_len": 128}, batch={"micro_batch_size": micro})
+        return sized(write_recipe(tmp_path, content), gpu_memory=50_000_000)["memory"]["ddp"]
+
+    largest = memory(8)["largest_micro_batch"]
+    assert memory(largest)["fits"] and not memory(largest + 2)["fits"]
+
+
+@pytest.mark.slow
+def test_a_70b_model_is_sized_without_its_weights(tmp_path):
+    large = recipe(GPT, model={"args": {"dim": 12288, "layers": 40, "heads": 96}})
+    status, output = shardtrain(
+        "check-config", write_recipe(tmp_path, large), "--world-size=64", "--gpu-memory=80GB", "--json"
+    )
+    found = json.loads(output)
+    assert status == 0 and found["parameters"] > 70e9
+    assert found["memory"]["fsdp"]["fits"] and not found["memory"]["ddp"]["fits"]
+
+
+def test_running_out_of_memory_names_the_settings_that_help(train_here):
+    content = recipe(model={"loss": f"{TASKS}:exhausting_loss"}, batch={"micro_batch_size": 12})
+    with pytest.raises(RunError, match=r"(?s)Out of memory.*micro_batch_size=6.*activation_checkpointing"):
+        train_here(content)
