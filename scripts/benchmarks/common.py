@@ -1,4 +1,4 @@
-"""What the parts share. Each has `measure(settings) -> Figures` and a list of `RATIOS` between its figures."""
+"""What the parts share. Each has `measure(settings) -> Figures`, and `RATIOS` between those figures."""
 
 import json
 import subprocess

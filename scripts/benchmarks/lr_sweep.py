@@ -1,4 +1,4 @@
-"""Each optimizer's best held-out loss over a sweep of learning rates; AdamW gets 4 steps for the others' 3."""
+"""Each optimizer's held-out loss over a sweep of learning rates; the others get 0.75 of AdamW's steps."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -38,7 +38,7 @@ def measure(settings: Settings) -> Figures:
     with scratch() as folder:
 
         def train(name: str, lr: float) -> Path:
-            # Each run decays to its own end: stopping a longer schedule early would flatter nobody.
+            # Each run's schedule decays to its own end.
             steps = full_steps if name == "adamw" else full_steps * 3 // 4
             recipe = gpt_recipe(16 if settings.toy else 128, 2, 64, 24, data=data) | {
                 "optimizer": {"name": name, "lr": lr} | ({"betas": [0.9, 0.99]} if name == "adamw" else {}),

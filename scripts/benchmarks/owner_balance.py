@@ -1,4 +1,6 @@
-"""The owners of a 7B Llama, computed from its shapes: the fullest one's share, and what it receives a step."""
+"""The fullest owner's share of a 7B Llama, and what it receives a step, computed from the shapes."""
+
+from itertools import chain
 
 from scripts.benchmarks.common import Figures, Ratio, Settings
 from shardtrain.config.schema.optimizer import MuonConfig, ShampooConfig
@@ -17,7 +19,7 @@ def measure(settings: Settings) -> Figures:
     for config in (ShampooConfig(), MuonConfig()):
         pieces = cut_pieces(SHAPES, options, method := choose_method(config))
         for ranks in (8, 64, 512):
-            owners = [sum(buckets, []) for buckets in assign_buckets(pieces, method, ranks, bucket_mb=256)]  # noqa: RUF017
+            owners = [list(chain(*buckets)) for buckets in assign_buckets(pieces, method, ranks, 256)]
             costs = [sum(piece.cost for piece in owned) for owned in owners]
             received = max(4 * sum(piece.length for piece in owned) for owned in owners) * (ranks - 1) / ranks
             figures[f"{method.name}, {ranks} ranks: most state / even share"] = [

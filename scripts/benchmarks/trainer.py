@@ -18,7 +18,10 @@ RATIOS = [
     Ratio("tokens a second: ours / Trainer", "Trainer best step, s", "ours best step, s", at_least=1.1),
 ]
 CHATS, SEQ_LEN = 16, 512
-TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 OURS = {"singly": {}, "packed": {"pack": True}}
 THEIRS = {
     "singly": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": CHATS},

@@ -65,7 +65,9 @@ class Objective(nn.Module):
 def _recomputed(block: nn.Module) -> Callable[..., Any]:
     forward = block.forward
     has_statistics = any(isinstance(module, nn.modules.batchnorm._NormBase) for module in block.modules())
-    contexts = {"context_fn": lambda: (nullcontext(), _KeepBuffers(block))} if has_statistics else {}
+    contexts: dict[str, Any] = (
+        {"context_fn": lambda: (nullcontext(), _KeepBuffers(block))} if has_statistics else {}
+    )
     return partial(checkpoint, forward, use_reentrant=False, **contexts)
 
 

@@ -14,7 +14,7 @@ def on_backend(plan: Plan, label: str) -> Plan:
     if label == label_of(plan):
         return plan
     backend, (name, stage) = plan.recipe.backend, BACKENDS[label]
-    changes = {
+    changes: dict[str, object] = {
         "name": name,
         "stage": stage,
         "replicas": plan.replicas if plan.local_gradients else None,

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from shardtrain.cli.arguments import Overrides
 from shardtrain.cli.ranks import NprocOption, plan_quietly, ranks_to_start
 from shardtrain.config.ranks import Ranks, detect_ranks
 from shardtrain.errors import Stopped, UserError
@@ -14,9 +15,7 @@ from shardtrain.errors import Stopped, UserError
 
 def run(
     recipe: Annotated[Path, typer.Argument(help="A YAML recipe.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)
-    ] = None,
+    overrides: Overrides = None,
     nproc: NprocOption = None,
     resume: Annotated[
         str, typer.Option(metavar="auto|never|PATH", help="The checkpoint to go on from.")

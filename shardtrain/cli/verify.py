@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from shardtrain.cli.arguments import Overrides
 from shardtrain.cli.ranks import NprocOption, plan_quietly, ranks_to_start
 from shardtrain.config.ranks import Ranks, detect_ranks
 
@@ -23,9 +24,7 @@ class BackendLabel(StrEnum):
 
 def verify(
     recipe: Annotated[Path, typer.Argument(help="A YAML recipe.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)
-    ] = None,
+    overrides: Overrides = None,
     nproc: NprocOption = None,
     steps: Annotated[int | None, typer.Option(min=1, help="Default: 5, or enough to precondition.")] = None,
     backend: Annotated[

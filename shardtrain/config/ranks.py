@@ -10,6 +10,7 @@ from shardtrain.errors import UserError
 
 # A variable that only this launcher sets. accelerate starts torchrun, so it comes first.
 _LAUNCHERS = {
+    "SHARDTRAIN_LAUNCHER": "--nproc",
     "ACCELERATE_MIXED_PRECISION": "accelerate launch",
     "TORCHELASTIC_RUN_ID": "torchrun",
     "CROSS_SIZE": "deepspeed",

@@ -94,6 +94,11 @@ def _factory_optimizer(optimizer: FactoryConfig) -> Iterator[Problem]:
         if near := nearest(name, [*FactoryConfig.model_fields, "learning_rate"], cutoff=0.85):
             message = f"unknown key. Did you mean {near}? If the optimizer takes it, put it under args."
             yield Problem(f"optimizer.{name}", message)
+    for name in ("decay_norm_and_bias", "decay_embeddings"):
+        if "weight_decay" in optimizer.args and not getattr(optimizer, name):
+            message = f"decays every parameter. Give it as optimizer.weight_decay for {name}: false to hold."
+            yield warning("optimizer.args.weight_decay", message)
+            break
     for name in optimizer.args:
         if name in extras or (name in ("lr", "weight_decay") and getattr(optimizer, name) is not None):
             yield Problem(

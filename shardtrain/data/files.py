@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardtrain.config.paths import any_case_extension
 from shardtrain.config.schema.data import Files
 from shardtrain.errors import UserError
 
@@ -55,9 +56,7 @@ def matches(entry: str, key: str) -> list[Path]:
         return [Path(entry)]
     if not _is_glob(entry):
         raise UserError(f"{key}: {entry} does not exist.")
-    any_case = re.sub(
-        r"\.\w+$", lambda suffix: "".join(f"[{c.lower()}{c.upper()}]" for c in suffix[0]), entry
-    )
+    any_case = any_case_extension(entry)
     found = sorted(map(Path, glob.glob(any_case, recursive=True)))  # noqa: PTH207 (the pattern is absolute)
     if not found:
         raise UserError(f"{key}: nothing matches {entry}.")

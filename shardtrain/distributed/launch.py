@@ -57,7 +57,7 @@ def _run_ranks(arguments: Sequence[str], cluster: Cluster, port: int, attempt: i
         "MASTER_PORT": port,
         "TORCHELASTIC_USE_AGENT_STORE": True,
         "TORCHELASTIC_RESTART_COUNT": attempt,
-        "SHARDTRAIN_LAUNCHER": "--nproc",
+        "SHARDTRAIN_LAUNCHER": 1,
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", max(1, _cores() // cluster.ranks_per_node)),
     }
     environments = {rank: shared | {"RANK": first_rank + rank, "LOCAL_RANK": rank} for rank in local_ranks}

@@ -88,7 +88,7 @@ def _wait_for_host(host: str, port: int, timeout_s: float) -> None:
 
 
 def _wait_for_ranks(store: dist.Store, rank: int, size: int, timeout_s: float) -> None:
-    store.append("arrived", f"{rank} ")
+    store.append("arrived", f"{rank} ")  # type: ignore[attr-defined]  # torch's stubs lack it
     patience = _Patience(timeout_s, speaks=local_rank() == 0)
     while missing := set(range(size)) - set(map(int, store.get("arrived").split())):
         patience.wait(f"{name_ranks(missing)} of {size}")

@@ -33,7 +33,8 @@ _WAITING_IN = tuple(f"{os.sep}torch{os.sep}{name}{os.sep}" for name in ("distrib
 class Watchdog:
     def __init__(self, world: World) -> None:
         self._world = world
-        self._store = dist.PrefixStore("watchdog", world.store.clone())
+        # A connection of its own, since the main thread may be blocked on the other one.
+        self._store = dist.PrefixStore("watchdog", world.store.clone())  # type: ignore[attr-defined]
         self._parent = psutil.Process(os.getppid())
         # `deepspeed` starts a second launcher, which outlives it and passes no signal on.
         under_deepspeed = "deepspeed.launcher.launch" in self._parent.cmdline()

@@ -54,7 +54,10 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def _gpt(args: GptArgs, data: DataShape, seed: int) -> Blueprint:
-    sizes = {"vocab_size": args.vocab_size or data.vocab_size or 256, "context": args.context or data.seq_len}
+    sizes: dict[str, Any] = {
+        "vocab_size": args.vocab_size or data.vocab_size or 256,
+        "context": args.context or data.seq_len,
+    }
     with torch.device("meta"):
         model = GPT(**args.model_dump() | sizes)
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}

@@ -66,7 +66,7 @@ class PretrainedWeights:
     @cached_property
     def _locations(self) -> dict[str, tuple[Path, str]] | None:
         """The file and key of each tensor, or None where the files need transformers' conversions."""
-        stored = {}
+        stored: dict[str, tuple[Path, str]] = {}
         for path in self._safetensors_files():
             with safe_open(path, "pt") as file:
                 stored |= {key.removeprefix(self._prefix): (path, key) for key in file.keys()}  # noqa: SIM118

@@ -16,7 +16,7 @@ LOGITS_IN_A_CHUNK = {"cpu": 2**21, "cuda": 2**26}  # to stay in the cache; to ke
 
 class Loss(NamedTuple):
     total: Tensor
-    count: Tensor | float  # how many units (tokens, boxes, samples) `total` sums
+    units: Tensor | float  # how many tokens, boxes or samples `total` sums
     correct: Tensor | None = None  # how many of them a classifier got right
 
 

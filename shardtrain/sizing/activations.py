@@ -24,12 +24,12 @@ class Activations:
 
 
 def estimate_activations(
-    objective: Objective, batch_of: Callable[[int], Any], micro_batch_size: int
+    objective: Objective, batch_of: Callable[[int], Any], micro_batch_size: int, weights: torch.dtype
 ) -> Activations:
     """A line through the peaks at this micro-batch size and at twice it. It uses up the model."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     with mode:
-        _replace_parameters(objective)
+        _replace_parameters(objective, weights)
     peaks = []
     for samples in (micro_batch_size, 2 * micro_batch_size):
         batch = tree_map_only(Tensor, mode.from_tensor, batch_of(samples))
@@ -40,8 +40,10 @@ def estimate_activations(
     return Activations(peaks[0] - per_sample * micro_batch_size, per_sample)
 
 
-def _replace_parameters(model: nn.Module) -> None:
-    stand_ins = {p: nn.Parameter(torch.empty(p.shape), p.requires_grad) for p in model.parameters()}
+def _replace_parameters(model: nn.Module, dtype: torch.dtype) -> None:
+    stand_ins = {
+        p: nn.Parameter(torch.empty(p.shape, dtype=dtype), p.requires_grad) for p in model.parameters()
+    }
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             setattr(module, name, stand_ins[parameter])

@@ -57,18 +57,20 @@ def footprint(plan: Plan, model: ModelSize) -> Footprint:
     master = FP32 * trainable // copy
     gathered = everything - sum(model.blocks) + 2 * max(model.blocks, default=0)  # a block, and the next
     bucket = width * min(ZERO_BUCKET_ELEMENTS, trainable)
-    # ZeRO keeps a copy for the passes beside its fp32 shard, in fp32 too.
+    # In fp32, stages 1 and 2 keep the whole gradient of a tensor that straddles two ranks' ranges.
+    straddling = FP32 * max(map(prod, model.shapes.values())) if width == FP32 and copy > 1 else 0
+    partition = width * everything // copy
     weights, gradients, buffers = {
         "ddp": (FP32 * everything, master, 0),
         "zero0": (FP32 * everything, master, master),
         "fsdp": (FP32 * everything // copy, master, (2 * width + FP32) * gathered),
-        "zero1": (
-            width * everything + master,
-            master * (1 if width == FP32 else 1.5),
-            width * trainable + bucket,
+        "zero1": (width * everything + master, master + straddling, width * trainable + bucket),
+        "zero2": (width * everything + master, master + straddling, bucket + master),
+        "zero3": (
+            partition + (master if width < FP32 else 0),
+            master,
+            2 * width * gathered + bucket + master,
         ),
-        "zero2": (width * everything + master, master, bucket + master),
-        "zero3": (width * everything // copy + master, master, 2 * width * gathered + bucket + master),
     }[label]
     state, owner_buffers = _owners_share(plan, model, team, copy)
 
@@ -76,8 +78,8 @@ def footprint(plan: Plan, model: ModelSize) -> Footprint:
     if offload != "none":
         offloaded = state + owner_buffers + (master if plan.stage else 0)
     if offload == "all":
-        offloaded = state + owner_buffers + weights + int(gradients)
-    return Footprint(weights, int(gradients), state, buffers + owner_buffers, offloaded, _sent(plan, model))
+        offloaded = state + owner_buffers + weights + gradients
+    return Footprint(weights, gradients, state, buffers + owner_buffers, offloaded, _sent(plan, model))
 
 
 def _owners_share(plan: Plan, model: ModelSize, team: int, copy: int) -> tuple[int, int]:

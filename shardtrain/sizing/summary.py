@@ -20,7 +20,7 @@ from shardtrain.data.sources import Data
 from shardtrain.errors import ShardtrainError
 from shardtrain.models.build import build_loss
 from shardtrain.sizing.activations import Activations, estimate_activations
-from shardtrain.sizing.footprint import Footprint, ModelSize, demo_payload, footprint, with_measured_state
+from shardtrain.sizing.footprint import ModelSize, demo_payload, footprint, with_measured_state
 from shardtrain.terminal import format_bytes, log
 from shardtrain.training.job import open_feed, open_task
 from shardtrain.training.reporter import describe_parameters
@@ -43,7 +43,7 @@ class JobSize:
     steps: int | None
     steps_per_epoch: int | None
     samples: int | None
-    activations: Activations | None
+    activations: dict[str, Activations]  # by backend; empty where unknown
     gpu_memory: int | None
 
     def as_json(self) -> dict[str, Any]:
@@ -55,9 +55,7 @@ class JobSize:
             "steps_per_epoch": self.steps_per_epoch,
             "tokens": self.samples * self.plan.recipe.data.seq_len if is_text and self.samples else None,
             "sync_bytes": demo_payload(self.plan, self.model) if self.plan.local_gradients else None,
-            "memory": {
-                label: self._memory(footprint(on_backend(self.plan, label), self.model)) for label in BACKENDS
-            },
+            "memory": {label: self._memory(label) for label in BACKENDS},
         }
         return {key: value for key, value in known.items() if value is not None}
 
@@ -84,8 +82,9 @@ class JobSize:
             rows.append(("DeMo", f"a replica's payload is {format_bytes(facts['sync_bytes'])} a step"))
         return [*aligned(rows), "", *self._table(facts["memory"])]
 
-    def _memory(self, held: Footprint) -> dict[str, Any]:
-        activations = self.activations.at(self.plan.micro_batch_size) if self.activations else None
+    def _memory(self, label: str) -> dict[str, Any]:
+        held, line = footprint(on_backend(self.plan, label), self.model), self.activations.get(label)
+        activations = line.at(self.plan.micro_batch_size) if line else None
         memory: dict[str, Any] = asdict(held) | {
             "activations": activations,
             "total": held.on_device + (activations or 0),
@@ -93,9 +92,9 @@ class JobSize:
         if self.gpu_memory is not None:
             room = int(USABLE_SHARE * self.gpu_memory)
             memory["fits"] = memory["total"] <= room
-            if self.activations:
-                spare = room - held.on_device - self.activations.fixed
-                memory["largest_micro_batch"] = max(0, spare // self.activations.per_sample)
+            if line:
+                spare = room - held.on_device - line.fixed
+                memory["largest_micro_batch"] = max(0, spare // line.per_sample)
         return memory
 
     def _table(self, memory: dict[str, dict[str, Any]]) -> list[str]:
@@ -137,7 +136,7 @@ def size_job(plan: Plan, gpu_memory: int | None) -> JobSize:
     return JobSize(plan, model, steps, feed.steps_per_epoch, samples, activations, gpu_memory)
 
 
-def _try_activations(objective: Objective, data: Data, micro_batch_size: int) -> Activations | None:
+def _try_activations(objective: Objective, data: Data, micro_batch_size: int) -> dict[str, Activations]:
     logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
     try:
         longest = _largest_sample(data)
@@ -149,7 +148,7 @@ def _try_activations(objective: Objective, data: Data, micro_batch_size: int) ->
     except Exception as error:  # any code that branches on a tensor's value ends here
         reason = str(error).partition("\n")[0]
         log.warning(f"Activations are left out: a pass needs real values ({type(error).__name__}: {reason}).")
-        return None
+        return {}
 
 
 def _largest_sample(data: Data) -> Any:

@@ -28,7 +28,7 @@ def accumulate(job: Job, micro_batches: list[MicroBatch], step: int) -> Tally:
         job.world.tick()
         if micro.samples:
             tally.total += loss.total
-            tally.count += loss.count
+            tally.count += loss.units
             tally.samples += micro.samples
             tally.unused &= unused
             if isinstance(batch, Mapping) and "input_ids" in batch:
@@ -49,11 +49,11 @@ def evaluate(job: Job) -> Metrics:
             world.tick()
             if micro.samples:
                 total += loss.total
-                count += loss.count
+                count += loss.units
                 samples += micro.samples
                 if loss.correct is not None:
                     correct += loss.correct
-                    graded += loss.count
+                    graded += loss.units
     for module, mode in modes.items():  # a user may have left some layers in evaluation mode on purpose
         module.training = mode
     world.everyone.sum_(sums)
@@ -66,15 +66,15 @@ def require_packing_support(job: Job) -> None:
 
     def loss_after(neighbour: int) -> float:
         batch = {
-            "input_ids": torch.tensor([[neighbour] * 3 + [5, 6]]),
+            "input_ids": torch.tensor([[neighbour] * 3 + [1, 0]]),
             "position_ids": torch.tensor([[0, 1, 2, 0, 1]]),
-            "targets": torch.tensor([[-100] * 3 + [6, 7]]),
+            "targets": torch.tensor([[-100] * 3 + [0, 1]]),
             "scored": torch.tensor([3, 4]),
         }
         seed_pass(job.world.device, 0, 0, 0)
         return job.backend.eval_pass(to_device(batch, job.world.device), 1).total.item()
 
-    if abs(loss_after(3) - loss_after(4)) > 1e-4:
+    if abs(loss_after(0) - loss_after(1)) > 1e-4:
         raise UserError("data.pack: this model lets packed chats attend to each other. Set data.pack: false.")
 
 

@@ -70,9 +70,9 @@ class LocalOptimizer:
         return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
 
     def export_state(self) -> list[PartState]:
-        state = self.optimizer.state
+        state: dict[Any, Any] = self.optimizer.state
         shared = {key: value for key, value in state.items() if isinstance(key, str)}
-        written = {}
+        written: dict[Tensor, Options] = {}
         for group, settings in zip(self.optimizer.param_groups, self._settings, strict=True):
             changes = {
                 key: value

@@ -56,5 +56,5 @@ def _tile_side(length: int, chunk: int) -> int:
 
 def _dct(size: int) -> Tensor:
     index = torch.arange(size, dtype=torch.float64)
-    basis = torch.cos(math.pi * index[:, None] * (index + 0.5) / size)
+    basis = torch.cos(math.pi * index[:, None] * (index + 0.5) / size).round(decimals=12)  # zeros stay zeros
     return basis / basis.norm(dim=1, keepdim=True)

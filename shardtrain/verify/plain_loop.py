@@ -86,7 +86,7 @@ def _mean_gradient(
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             loss = loss_of(model, to_device(micro.data, device), micro.samples)
         loss.total.backward()
-        total, count = total + loss.total.item(), count + float(loss.count)
+        total, count = total + loss.total.item(), count + float(loss.units)
     for parameter in model.parameters():
         if parameter.grad is not None:
             parameter.grad /= count or 1

@@ -18,7 +18,10 @@ load = transformers.AutoModelForCausalLM.from_pretrained
 
 WORDS = [f"w{number}" for number in range(28)]
 SEQ_LEN = 12
-TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }} <eos> {% endfor %}{% if add_generation_prompt %}assistant {% endif %}"
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }} {{ m.content }} <eos> {% endfor %}"
+    "{% if add_generation_prompt %}assistant {% endif %}"
+)
 SMALL = {
     "vocab_size": 32,
     "bos_token_id": 0,
