@@ -14,6 +14,12 @@ from shardtrain.distributed.world import Layout
 from shardtrain.errors import UserError
 from shardtrain.models.losses import Loss
 
+_SHARDED_HINT = (
+    "If this runs under ddp: a sharded backend gathers a block's weights only while the block is called "
+    "(backend.blocks: [] gathers all), and in 16 bits the weights themselves are 16-bit."
+)
+_REENTRANT_HINT = "If the model calls torch's `checkpoint` itself, ddp needs use_reentrant=False."
+
 
 class Backend(Protocol):
     objective: Objective
@@ -38,18 +44,27 @@ class Engine(ABC):
     shards: list[Shard]
     _engine: Callable[..., tuple[Tensor, Loss]]
 
-    def __init__(self, objective: Objective, layout: Layout) -> None:
+    def __init__(self, objective: Objective, layout: Layout, sharded: bool) -> None:
         self.objective = objective
         self.layout = layout
+        self._sharded, self._passes = sharded, 0
         # Tensors that autograd may reach, by the name of the trainable parameter that each stands for.
         self._leaves = {name: p for name, p in objective.model.named_parameters() if p.requires_grad}
 
     def train_pass(self, batch: Any, samples: int, weight: float, last: bool) -> tuple[Loss, set[str]]:
-        with self._pass_context(last):
-            weighted, loss = self._engine(batch, samples, weight)
-            self.layout.world.tick()
-            unused = _unused(weighted, self._leaves)
-            self._backward(weighted, unused, last)
+        self._passes += 1
+        self.objective.watch_for_writes = self._sharded and self._passes.bit_count() == 1  # ever more rarely
+        try:
+            with self._pass_context(last):
+                weighted, loss = self._engine(batch, samples, weight)
+                self.objective.watch_for_writes = False
+                self.layout.world.tick()
+                unused = _unused(weighted, self._leaves)
+                self._backward(weighted, unused, last)
+        except RuntimeError as error:
+            if self._sharded or "ready only once" in str(error):
+                error.add_note(_SHARDED_HINT if self._sharded else _REENTRANT_HINT)
+            raise
         return loss, unused
 
     @torch.no_grad()
@@ -79,6 +94,12 @@ class Engine(ABC):
 
 def whole_shard(name: str, parameter: nn.Parameter) -> Shard:
     return Shard(name, parameter.shape, 0, parameter.data.view(-1), parameter.requires_grad)
+
+
+def keep_aliased(shard: Shard, parameter: nn.Parameter) -> None:
+    """A model that assigns to `parameter.data` would otherwise cut the parameter loose from its shard."""
+    if parameter.data_ptr() != shard.weight.data_ptr():
+        parameter.data = shard.weight.view(shard.shape).copy_(parameter.data)
 
 
 def _unused(loss: Tensor, leaves: dict[str, nn.Parameter]) -> set[str]:

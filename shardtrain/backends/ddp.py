@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from shardtrain.backends.base import Engine, whole_shard
+from shardtrain.backends.base import Engine, keep_aliased, whole_shard
 from shardtrain.backends.objective import Objective
 from shardtrain.distributed.shard import Shard
 from shardtrain.distributed.world import Layout
@@ -17,7 +17,7 @@ from shardtrain.models.blueprint import Blueprint
 
 class DDPBackend(Engine):
     def __init__(self, objective: Objective, blueprint: Blueprint, layout: Layout) -> None:
-        super().__init__(objective, layout)
+        super().__init__(objective, layout, sharded=False)
         device = layout.world.device
         blueprint.fill(objective.parameters(), device)
         self.shards = [whole_shard(name, p) for name, p in objective.model.named_parameters()]
@@ -43,6 +43,7 @@ class DDPBackend(Engine):
 
     def gradients(self) -> list[Shard]:
         for shard, parameter in zip(self._trainable, self._leaves.values(), strict=True):
+            keep_aliased(shard, parameter)
             shard.grad = None if parameter.grad is None else parameter.grad.view(-1)
         return self._trainable
 

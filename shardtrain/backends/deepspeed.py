@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from shardtrain.backends import zero_internals
-from shardtrain.backends.base import Engine, whole_shard
+from shardtrain.backends.base import Engine, keep_aliased, whole_shard
+from shardtrain.backends.lockstep import require_lockstep
 from shardtrain.backends.objective import Objective
 from shardtrain.config.plan import Plan
-from shardtrain.distributed.rendezvous import name_ranks
 from shardtrain.distributed.shard import Shard, even_range
 from shardtrain.distributed.world import Group, Layout
-from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
 
 # The engine allocates whole buckets, and its default of 500M elements outweighs most shards.
@@ -21,7 +20,7 @@ ZERO_BUCKET_ELEMENTS = 25_000_000
 
 class DeepSpeedBackend(Engine):
     def __init__(self, objective: Objective, blueprint: Blueprint, layout: Layout, plan: Plan) -> None:
-        super().__init__(objective, layout)
+        super().__init__(objective, layout, sharded=bool(plan.stage))
         assert plan.stage is not None
         self._stage = plan.stage
         device = layout.world.device
@@ -48,10 +47,8 @@ class DeepSpeedBackend(Engine):
         if self._stage == 3:
             # Gathered for the whole pass, as FSDP's root is: a loss may read them, and ranks may differ
             # in which of them they call.
-            in_blocks = {id(parameter) for block in objective.blocks for parameter in block.parameters()}
-            for parameter in self._parameters.values():
-                if id(parameter) not in in_blocks:
-                    deepspeed.zero.register_external_parameter(objective, parameter)
+            for parameter in objective.outside_blocks().values():
+                deepspeed.zero.register_external_parameter(objective, parameter)
         self._deepspeed, *_ = deepspeed.initialize(
             model=objective,
             optimizer=_Idle(list(self._leaves.values()), {"lr": 0.0}),
@@ -60,12 +57,20 @@ class DeepSpeedBackend(Engine):
         )
         self._engine = self._deepspeed
         self._reduces_as_it_goes = self._stage >= 2 or config["zero_optimization"].get("overlap_comm", False)
+        self._arrivals: list[str] = []
+        for name, leaf in self._leaves.items() if self._reduces_as_it_goes else ():
+            leaf.register_post_accumulate_grad_hook(
+                lambda _, event=f"reaches {name}": self._arrivals.append(event)
+            )
         self.shards = [self._shard(name, shape, blueprint, dtype) for name, shape in shapes.items()]
         self._trainable = [shard for shard in self.shards if shard.trainable]
 
     def gradients(self) -> list[Shard]:
         if self.layout.world.device.type == "cuda":
             torch.cuda.synchronize()  # the engine reduces and offloads on streams of its own
+        if self._reduces_as_it_goes:
+            self._require_lockstep(self._arrivals)
+            self._arrivals.clear()
         grads = [self._gradient(shard).float() for shard in self._trainable]
         if self._other_replicas.size > 1:
             average = self._other_replicas.sum_(torch.cat(grads)).div_(self._other_replicas.size)
@@ -76,7 +81,9 @@ class DeepSpeedBackend(Engine):
 
     def _backward(self, weighted: Tensor, unused: set[str], last: bool) -> None:
         if self._reduces_as_it_goes:
-            self._require_same_parameters(unused)
+            self._require_lockstep(
+                [f"{'skips' if name in unused else 'uses'} {name}" for name in self._leaves]
+            )
         elif last:
             self._give_zero_gradients(unused)
         self._deepspeed.set_gradient_accumulation_boundary(last)
@@ -118,22 +125,15 @@ class DeepSpeedBackend(Engine):
             return shard.weight
         if self._stage == 0:
             assert parameter.grad is not None
+            keep_aliased(shard, parameter)
             return parameter.grad.view(-1)
         if self._stage == 3:
             return zero_internals.partition_grad(self._deepspeed.optimizer, parameter, length)
         return zero_internals.flat_fragment_grad(parameter)
 
-    def _require_same_parameters(self, unused: set[str]) -> None:
-        """ZeRO adds up whichever gradients each rank produces next: a difference aborts or misleads it."""
-        skips = torch.tensor([name in unused for name in self._leaves], dtype=torch.int32)
-        for name, count in zip(self._leaves, self._replica.sum_(skips).tolist(), strict=True):
-            if 0 < count < self._replica.size:
-                skipped = self._replica.gather(name in unused)
-                ranks = [rank for rank, skip in zip(self._replica.ranks, skipped, strict=True) if skip]
-                raise UserError(
-                    f"backend.stage: {name} is unused on {name_ranks(ranks)} but used on others in the same "
-                    f"pass, which ZeRO-{self._stage} cannot reduce. Use fsdp, ddp or plain stage 1."
-                )
+    def _require_lockstep(self, events: list[str]) -> None:
+        advice = f"ZeRO-{self._stage} cannot reduce that. Use ddp, or stage 1 without overlap_comm."
+        require_lockstep(events, self._replica, advice)
 
 
 def engine_config(plan: Plan, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:

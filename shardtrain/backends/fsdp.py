@@ -10,6 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 
 from shardtrain.backends.base import Engine
+from shardtrain.backends.lockstep import require_lockstep
 from shardtrain.backends.objective import Objective
 from shardtrain.distributed.shard import Shard, even_range
 from shardtrain.distributed.world import Layout
@@ -18,8 +19,9 @@ from shardtrain.models.blueprint import Blueprint
 
 class FSDPBackend(Engine):
     def __init__(self, objective: Objective, blueprint: Blueprint, layout: Layout, offload: bool) -> None:
-        super().__init__(objective, layout)
+        super().__init__(objective, layout, sharded=True)
         device = layout.world.device
+        self._shard_device = torch.device("cpu") if offload else device
         # FSDP cannot shard a scalar. Every rank keeps these, and the first of each copy updates them.
         self._scalars = {name: p for name, p in objective.model.named_parameters() if p.ndim == 0}
         options: dict[str, Any] = {
@@ -31,24 +33,35 @@ class FSDPBackend(Engine):
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
         if objective.dtype != torch.float32:
             objective.keep_norms_in_fp32(device)
+        self._leaves.clear()  # FSDP replaces the parameters, and these references would keep them whole
         for unit in (*objective.blocks, objective):  # one at a time, so that no rank holds the whole model
             blueprint.fill(unit.parameters(), device)
             fully_shard(unit, **options)
         self._engine = objective
         self._root = cast(FSDPModule, objective)
         self._parameters = dict(objective.model.named_parameters())
+        self._leaves = {name: p for name, p in self._parameters.items() if p.requires_grad}
         self._gathered = set(self._scalars)
-        self._find_gathered_parameters()
+        names = {id(parameter): name for name, parameter in self._parameters.items()}
+        for unit in (*objective.blocks, objective):
+            self._find_gathered_parameters(unit, names)
+        self._calls: list[str] = []
+        for name, module in objective.model.named_modules():
+            if module in objective.blocks:
+                module.register_forward_pre_hook(lambda *_, event=f"calls {name}": self._calls.append(event))
         self.shards = [self._shard(name, parameter) for name, parameter in self._parameters.items()]
         self._trainable = [shard for shard in self.shards if shard.trainable]
 
     def gradients(self) -> list[Shard]:
+        advice = "FSDP would mix their weights up. Leave these modules out of backend.blocks, or use ddp."
+        require_lockstep(self._calls, self.layout.copy, advice)
+        self._calls.clear()
         for shard in self._trainable:
             grad = self._parameters[shard.name].grad
             if shard.name in self._scalars:
                 assert grad is not None
                 average = self.layout.team.sum_(grad) / self.layout.team.size
-                shard.grad = average.view(-1)[shard.start : shard.stop]
+                shard.grad = average.view(-1)[shard.start : shard.stop].to(self._shard_device)
             else:
                 shard.grad = None if grad is None else _local(grad).view(-1)
         return self._trainable
@@ -70,24 +83,22 @@ class FSDPBackend(Engine):
         for shard in self._trainable:
             self._parameters[shard.name].grad = None
             if shard.name in self._scalars:
-                self.layout.copy.broadcast_(self._scalars[shard.name].data)
+                value = self._scalars[shard.name].data.view(-1)
+                value[shard.start : shard.stop] = shard.weight
+                self.layout.copy.broadcast_(value)
 
     def _shard(self, name: str, parameter: nn.Parameter) -> Shard:
         copy, shape = self.layout.copy, parameter.shape
         if name in self._scalars:
             start, stop = even_range(1, copy.index, copy.size)
-            return Shard(name, shape, start, parameter.data.view(-1)[start:stop], parameter.requires_grad)
+            weight = parameter.data.view(-1)[start:stop].to(self._shard_device)
+            return Shard(name, shape, start, weight, parameter.requires_grad)
         first_row, _ = even_range(shape[0], copy.index, copy.size)
         weight = _local(parameter).detach().view(-1)
         return Shard(name, shape, first_row * shape[1:].numel(), weight, parameter.requires_grad)
 
-    def _find_gathered_parameters(self) -> None:
+    def _find_gathered_parameters(self, unit: nn.Module, names: dict[int, str]) -> None:
         """Autograd sees other tensors than the sharded ones. FSDP makes them at a unit's first call."""
-        for unit in (*self.objective.blocks, self.objective):
-            self._note_at_first_call(unit)
-
-    def _note_at_first_call(self, unit: nn.Module) -> None:
-        names = {id(parameter): name for name, parameter in self._parameters.items()}
         members = {key: names[id(parameter)] for key, parameter in unit.named_parameters()}
 
         def note(*_: Any) -> None:

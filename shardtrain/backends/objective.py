@@ -27,17 +27,22 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 class Objective(nn.Module):
-    """The loss runs inside this module's forward, so a user's loss sees whole parameters on any engine."""
+    """The loss runs inside this module's forward, where an engine has gathered all but the blocks."""
 
     def __init__(self, model: nn.Module, loss: LossFunction, config: BackendConfig, device: torch.device):
         super().__init__()
         self.model = model
-        self.blocks = find_blocks(model)
+        self.blocks = find_blocks(model, config.blocks)
         self.dtype = compute_dtype(config.precision, device)
         self._loss = loss
         self._autocast: Callable[[], Any] = nullcontext
         if self.dtype != torch.float32:
             self._autocast = partial(torch.autocast, device.type, self.dtype)
+        self.watch_for_writes = False
+        torch.backends.mha.set_fastpath_enabled(False)  # it reads weights behind the engines' backs
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase):  # on a GPU it would move its weights away from the shards
+                module.flatten_parameters = lambda: None  # type: ignore[method-assign]
         # Replacing `forward` keeps the parameters' names, and keeps the engines' hooks outside.
         for block in self.blocks or [model]:
             if config.activation_checkpointing:
@@ -48,9 +53,26 @@ class Objective(nn.Module):
 
     def forward(self, batch: Any, samples: int, weight: float) -> tuple[Tensor, Loss]:
         """What to differentiate, and the loss as it is to be reported."""
+        before = self._checksums() if self.watch_for_writes else {}
         with self._autocast():
             loss = self._loss(self.model, batch, samples)
+        for name, checksum in (self._checksums() if before else {}).items():
+            if checksum != before[name]:
+                raise UserError(
+                    f"model: the forward pass or the loss writes to the parameter {name}. A sharded backend "
+                    "shows them a copy, so the write would be lost. Keep it in a buffer, or use ddp."
+                )
         return loss.total * weight, loss._replace(total=loss.total.detach())
+
+    def outside_blocks(self) -> dict[str, nn.Parameter]:
+        inside = {id(parameter) for block in self.blocks for parameter in block.parameters()}
+        return {name: p for name, p in self.model.named_parameters() if id(p) not in inside}
+
+    def _checksums(self) -> dict[str, float]:
+        return {
+            name: p.data.sum(dtype=torch.float32).nan_to_num().item()
+            for name, p in self.outside_blocks().items()
+        }
 
     def keep_norms_in_fp32(self, device: torch.device) -> None:
         """For engines that hold 16-bit parameters: these layers refuse to mix them with fp32 values."""

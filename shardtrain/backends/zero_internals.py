@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,6 +25,7 @@ def import_deepspeed(device: torch.device) -> Any:
         deepspeed = require("deepspeed", "deepspeed")
     finally:
         logging.disable(logging.NOTSET)
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # its own calls
     deepspeed.utils.logger.setLevel(logging.ERROR)
     if device.type == "cpu":
         with _private_names():

@@ -43,8 +43,10 @@ class Snapshot:
         if mirrored:
             pairs = pairs[layout.mirrors.index :: layout.mirrors.size]
 
+        keys: dict[Tensor, str] = {}  # what all parts share is stored once
+
         def store(tensor: Tensor) -> str:
-            self.tensors[key := f"state/{len(self.tensors)}"] = tensor.detach()
+            self.tensors[key := keys.setdefault(tensor, f"state/{len(self.tensors)}")] = tensor.detach()
             return key
 
         try:

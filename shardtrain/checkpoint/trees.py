@@ -22,6 +22,8 @@ def encode(value: Any, store: Callable[[Tensor], str]) -> Any:
             return value
         case Tensor() if value.layout == torch.strided and not value.is_complex():
             return {"tensor": store(value)}
+        case np.ndarray() if value.dtype.kind in "biuf":
+            return {"array": store(torch.tensor(value))}
         case list():
             return [encode(item, store) for item in value]
         case tuple():
@@ -41,6 +43,8 @@ def decode(tree: Any, fetch: Callable[[str], Tensor]) -> Any:
             return [decode(item, fetch) for item in tree]
         case {"tensor": key}:
             return fetch(key)
+        case {"array": key}:
+            return fetch(key).numpy()
         case {"tuple": items}:
             return tuple(decode(items, fetch))
         case {"deque": items, "maxlen": maxlen}:

@@ -1,6 +1,7 @@
 """`shardtrain run`."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -53,6 +54,7 @@ def run(
     from shardtrain.training.run import RunOptions, run_recipe
 
     options = RunOptions(resume, allow_changes, stop_after, profile, restarted=restart_count() > 0)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to save, Ctrl-C ends it at once
     with rank_session(plan.recipe.backend.timeout_s) as world:
         undisturbed = run_recipe(plan, world, options)
     if not undisturbed:

@@ -34,8 +34,8 @@ def launch(arguments: Sequence[str], cluster: Cluster, max_restarts: int = 0) ->
     for attempt in range(max_restarts + 1):
         if attempt:
             log.warning(f"Restarting from the last checkpoint ({attempt} of {max_restarts}).")
-        status = _run_ranks(arguments, cluster, port, attempt)
-        if status in (0, UserError.exit_status, Stopped.exit_status):
+        status, told_to_stop = _run_ranks(arguments, cluster, port, attempt)
+        if told_to_stop or status in (0, UserError.exit_status, Stopped.exit_status):
             break
     return status
 
@@ -47,7 +47,7 @@ def _host_store(cluster: Cluster) -> dist.TCPStore:
         raise RunError(f"Cannot listen on {cluster.host}:{cluster.port}: {error}") from error
 
 
-def _run_ranks(arguments: Sequence[str], cluster: Cluster, port: int, attempt: int) -> int:
+def _run_ranks(arguments: Sequence[str], cluster: Cluster, port: int, attempt: int) -> tuple[int, bool]:
     local_ranks = range(cluster.ranks_per_node)
     first_rank = cluster.node_rank * cluster.ranks_per_node
     shared = {
@@ -86,13 +86,13 @@ def _run_ranks(arguments: Sequence[str], cluster: Cluster, port: int, attempt: i
     assert result is not None
     statuses = {first_rank + rank: failure.exitcode for rank, failure in result.failures.items()}
     if not statuses:
-        return 0
-    if stop_requested and 1 not in statuses.values():
-        return Stopped.exit_status
+        return 0, stop_requested
     rank, status = next(iter(statuses.items()))  # the first to fail
+    if stop_requested and -status in STOP_SIGNALS:  # during set-up, when there is nothing to save
+        return Stopped.exit_status, True
     if status < 0:
         log.error(f"Rank {rank} was killed by {signal.Signals(-status).name}.")
-    return max(status, 1)
+    return max(status, 1), stop_requested
 
 
 def _cores() -> int:

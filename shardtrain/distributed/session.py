@@ -19,7 +19,7 @@ def rank_session(timeout_s: float) -> Iterator[World]:
     if not world.is_first:
         log.setLevel(logging.ERROR)
     if is_launched():
-        watchdog = Watchdog(world)
+        watchdog = Watchdog(world, timeout_s)
         try:
             yield world
             watchdog.dismiss()

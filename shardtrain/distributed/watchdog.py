@@ -31,8 +31,9 @@ _WAITING_IN = tuple(f"{os.sep}torch{os.sep}{name}{os.sep}" for name in ("distrib
 
 
 class Watchdog:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, world: World, timeout_s: float) -> None:
+        self._world, self._timeout_s = world, timeout_s
+        self._neighbours_beats, self._beat_at = 0, time.monotonic()
         # A connection of its own, since the main thread may be blocked on the other one.
         self._store = dist.PrefixStore("watchdog", world.store.clone())  # type: ignore[attr-defined]
         self._parent = psutil.Process(os.getppid())
@@ -75,6 +76,7 @@ class Watchdog:
                     self._obey_verdict()
                 if self._store.check(["roll-call"]):
                     self._answer()
+                self._check_pulse()
                 timeout_s = self._world.stall_timeout_s
                 if ticks != self._world.ticks or timeout_s is None or self._world.size == 1:
                     ticks, ticked_at = self._world.ticks, time.monotonic()
@@ -84,6 +86,18 @@ class Watchdog:
                     self._end_job(1, f"No progress for {timeout_s:g} s (backend.timeout_s). {culprit}")
         except dist.DistError:
             self._exit(1, "Lost contact with rank 0 or its launcher." if local_rank() == 0 else "")
+
+    def _check_pulse(self) -> None:
+        """Each rank listens to the next one, which finds a death also while no step is expected."""
+        neighbour = (self._world.rank + 1) % self._world.size
+        self._store.add(f"beats/{self._world.rank}", 1)
+        if (beats := self._store.add(f"beats/{neighbour}", 0)) != self._neighbours_beats:
+            self._neighbours_beats, self._beat_at = beats, time.monotonic()
+        elif time.monotonic() - self._beat_at > self._timeout_s:
+            self._end_job(
+                1,
+                f"No sign of rank {neighbour} for {self._timeout_s:g} s (backend.timeout_s): dead or frozen.",
+            )
 
     def _follow_launcher(self) -> None:
         if os.getppid() != self._parent.pid:

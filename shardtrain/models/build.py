@@ -88,6 +88,10 @@ def _call_factory(config: ModelConfig) -> nn.Module:
                 f"model.factory: {name} must hold real floating-point values when it is returned."
             )
     for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if not parameter.numel():  # there is nothing to learn, and engines fail to shard it
+                delattr(module, name)
+                module.register_buffer(name, parameter.detach())
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
             raise UserError("model.factory: sparse gradients cannot be sharded. Build with sparse=False.")
     return model if model.training else model.train()  # layers that alone were put in eval mode stay so

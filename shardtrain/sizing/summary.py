@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import islice
 from math import prod
 from typing import Any
@@ -140,9 +141,15 @@ def _try_activations(objective: Objective, data: Data, micro_batch_size: int) ->
     logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
     try:
         longest = _largest_sample(data)
-        return estimate_activations(
-            objective, lambda count: data.collate([longest] * count), micro_batch_size
+        estimate = partial(
+            estimate_activations, objective, lambda n: data.collate([longest] * n), micro_batch_size
         )
+        # The unsharded engines keep fp32 weights, and a pass holds autocast's copies of them.
+        unsharded = sharded = estimate(torch.float32)
+        if objective.dtype != torch.float32:
+            objective.keep_norms_in_fp32(torch.device("cpu"))
+            sharded = estimate(objective.dtype)
+        return {label: unsharded if label in ("ddp", "zero0") else sharded for label in BACKENDS}
     except ShardtrainError:
         raise
     except Exception as error:  # any code that branches on a tensor's value ends here

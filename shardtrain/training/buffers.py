@@ -19,10 +19,14 @@ def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def load_buffers(model: nn.Module, values: dict[str, Tensor]) -> None:
-    for name, buffer in saved_buffers(model).items():
-        if name in values:
-            buffer.data.copy_(values[name])
+def load_buffers(model: nn.Module, values: dict[str, Tensor], device: torch.device | None = None) -> None:
+    buffers = saved_buffers(model)
+    for name, value in values.items():
+        if name in buffers and buffers[name].shape == value.shape:
+            buffers[name].data.copy_(value)
+        else:  # the model makes or resizes this one as it runs
+            owner, _, attribute = name.rpartition(".")
+            model.get_submodule(owner).register_buffer(attribute, value.to(device))
 
 
 def average_buffers(model: nn.Module, world: World) -> dict[str, Tensor]:

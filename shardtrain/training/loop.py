@@ -7,7 +7,7 @@ from shardtrain.checkpoint.manifest import Progress
 from shardtrain.errors import RunError
 from shardtrain.stopwatch import Stopwatch
 from shardtrain.training.job import Job
-from shardtrain.training.passes import accumulate, evaluate
+from shardtrain.training.passes import accumulate, evaluate, seed_update
 from shardtrain.training.reporter import Reporter
 from shardtrain.training.saving import Checkpoints
 from shardtrain.training.stopping import StopRequest
@@ -34,6 +34,7 @@ def train_steps(
             tally = accumulate(job, batch.micro_batches, step)
             tally.wants_stop = bool(stop)
             scale = lr_scale(recipe.schedule, step, job.steps)
+            seed_update(job.plan, job.world.device, step)
             outcome = updater.step(backend.gradients(), tally, scale, stopwatch)
             backend.commit()
             stopwatch.lap("exchange")

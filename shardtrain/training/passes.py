@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
+from shardtrain.config.plan import Plan
+from shardtrain.config.schema.optimizer import FactoryConfig
 from shardtrain.data.feed import MicroBatch
 from shardtrain.errors import UserError
 from shardtrain.reporting.metrics import Metrics
@@ -83,6 +85,12 @@ def seed_pass(device: torch.device, seed: int, step: int, offset: int) -> None:
     seed_host(derived := derive_seed(seed, "pass", step, offset))
     if device.type == "cuda":
         torch.cuda.manual_seed(derived)
+
+
+def seed_update(plan: Plan, device: torch.device, step: int) -> None:
+    """A user's optimizer may draw random numbers, and the passes leave each rank's generator elsewhere."""
+    if isinstance(plan.recipe.optimizer, FactoryConfig):
+        seed_pass(device, plan.recipe.seed, step, offset=-1)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shardtrain.config.plan import aligned
 from shardtrain.config.problems import counted
+from shardtrain.config.schema.optimizer import FactoryConfig
 from shardtrain.data.feed import StepBatch
 from shardtrain.reporting.display import open_display
 from shardtrain.reporting.metrics import Metrics, MetricsLog
@@ -65,6 +66,8 @@ class Reporter:
             of_optimizer["sync_bytes"] = 0 if outcome.skipped else job.updater.bytes_between_replicas()
         if step == self._first_step:
             self._report_optimizer()
+        if step == self._first_step + 1 and isinstance(job.plan.recipe.optimizer, FactoryConfig):
+            self._warn_of_pooled_statistics()
         if not job.world.is_first:
             return
         metrics = {
@@ -101,6 +104,19 @@ class Reporter:
     def _record(self, metrics: Metrics) -> None:
         self._log.write(metrics)
         self._trackers.log(metrics["step"], metrics)
+
+    def _warn_of_pooled_statistics(self) -> None:
+        """Instances that each saw some tensors, and came to different numbers, needed to see them all."""
+        job = self._job
+        of_ranks = job.world.everyone.gather([local.pooled_statistics() for local in job.updater.optimizers])
+        first, *others = (statistics for of_rank in of_ranks for statistics in of_rank)
+        if differing := {
+            key for theirs in others for key in first if theirs.get(key, first[key]) != first[key]
+        }:
+            log.warning(
+                f"optimizer.needs: {job.updater.method.name} seems to pool {', '.join(sorted(differing))} "
+                "over its tensors, so the result depends on the ranks. Set optimizer.needs: model."
+            )
 
     def _report_optimizer(self) -> None:
         """Optimizers make their state in the first step, so it is measured after that one."""

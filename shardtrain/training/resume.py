@@ -1,6 +1,8 @@
 """Choosing a checkpoint, and carrying on from it."""
 
+import os
 import shutil
+import socket
 from pathlib import Path
 
 from shardtrain.checkpoint.folder import CheckpointFolder, locate_checkpoint
@@ -27,10 +29,10 @@ _KEEPS_STATE = {
 
 def find_checkpoint(resume: str, restarted: bool, output_dir: Path, world: World) -> Checkpoint | None:
     """`resume` is auto, never or a path. All ranks share the checking and get the same answer."""
-    if world.is_first and not restarted:
-        (output_dir / STARTED).unlink(missing_ok=True)
+    marker = output_dir / STARTED
+    started = restarted and marker.exists() and marker.read_text() == _launch_id()
     # Once an attempt has made the folder its own, `--resume` must not send the next one back to the start.
-    if resume == "auto" or world.everyone.gather((output_dir / STARTED).exists())[0]:
+    if resume == "auto" or world.everyone.gather(started)[0]:
         for path in reversed(world.everyone.gather(CheckpointFolder(output_dir).published())[0].values()):
             try:
                 return _open_whole(path, world)
@@ -52,6 +54,8 @@ def review_changes(checkpoint: Checkpoint, identity: Identity, model: ModelRecor
             f"  {name}: {saved.get(name, 'absent')} -> {shapes.get(name, 'absent')}\n"
             f"Undo the change, or {start_again}."
         )
+    if "batch.train_batch_size" in found:
+        details += "\n  the place in the data is step × batch size, so samples will be skipped or repeated"
     if manifest.unsaved:
         details += f"\n  the optimizer was not saved: {manifest.unsaved}"
     if details and not allowed:
@@ -75,7 +79,8 @@ def restore(job: Job, checkpoint: Checkpoint, keeps_state: bool) -> Progress:
             "Ask for more, or start again with --resume never."
         )
     same_ranks = manifest.world_size == world.size
-    load_buffers(job.backend.objective.model, checkpoint.read_buffers(world.rank if same_ranks else None))
+    buffers = checkpoint.read_buffers(world.rank if same_ranks else None)
+    load_buffers(job.backend.objective.model, buffers, world.device)
     if keeps_state:
         if peers.size != manifest.teams:
             log.warning(
@@ -103,9 +108,14 @@ def make_room(output_dir: Path, checkpoint: Checkpoint | None) -> None:
             shutil.copy(output_dir / "metrics.jsonl", aside)
     elif published or (output_dir / "final").exists() or _has_content(output_dir / "metrics.jsonl"):
         aside = set_aside(output_dir, [output_dir / name for name in RESULTS])
-    (output_dir / STARTED).touch()
+    (output_dir / STARTED).write_text(_launch_id())
     if aside is not None:
         log.info(f"Moved earlier results that this run does not continue to {aside}.")
+
+
+def _launch_id() -> str:
+    """The same for every attempt that one launcher makes."""
+    return f"{socket.gethostname()} {os.getppid()}"
 
 
 def _has_content(path: Path) -> bool:

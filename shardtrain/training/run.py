@@ -93,20 +93,25 @@ def _train(
         if options.profile:
             steps_left = last_step and last_step - progress.step
             after_step = stack.enter_context(profile_steps(output_dir / "profile", world.rank, steps_left))
-        stack.enter_context(world.expect_progress(job.plan.recipe.backend.timeout_s))
-        first_step = progress.step
-        undisturbed = train_steps(job, progress, last_step, reporter, checkpoints, stop, after_step)
+        first_step, timeout_s = progress.step, job.plan.recipe.backend.timeout_s
+        with world.expect_progress(timeout_s):
+            undisturbed = train_steps(job, progress, last_step, reporter, checkpoints, stop, after_step)
+        checkpoint = checkpoints.save_now(progress)  # before an evaluation that may fail
         paused = options.stop_after is not None and options.stop_after <= progress.step != job.steps
-        finished = undisturbed and not paused
+        if paused or not undisturbed:
+            flags = options.resume != "auto" or paused
+            again = (
+                "Run it again without --resume or --stop-after to go on."
+                if flags
+                else "The same command resumes."
+            )
+            log.info(f"Stopped after step {progress.step} and saved {checkpoint}. {again}")
+            return undisturbed
         just_evaluated = (
             train.eval_every and progress.step % train.eval_every == 0 and progress.step > first_step
         )
-        if finished and job.data.eval is not None and not just_evaluated:
-            reporter.evaluation(progress.step, evaluate(job))
-
-    checkpoint = checkpoints.save_now(progress)
-    if finished:
-        log.info(f"Done. The weights are in {checkpoints.write_final(checkpoint)}.")
-    else:
-        log.info(f"Stopped after step {progress.step} and saved {checkpoint}. The same command resumes.")
-    return undisturbed
+        if job.data.eval is not None and not just_evaluated:
+            with world.expect_progress(timeout_s):
+                reporter.evaluation(progress.step, evaluate(job))
+    log.info(f"Done. The weights are in {checkpoints.write_final(checkpoint)}.")
+    return True

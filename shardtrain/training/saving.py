@@ -30,13 +30,17 @@ class Checkpoints:
 
     def save_if_due(self, progress: Progress) -> None:
         self._writer.raise_if_failed()
-        if self._every and progress.step % self._every == 0 and progress.step != self._job.steps:
+        if self._every is None:
+            return
+        is_due = progress.step % self._every == 0 and progress.step != self._job.steps
+        if is_due or progress.step == 1:  # so that state that cannot be saved costs one step, not many
             snapshot = self._snapshot()
             if snapshot.unsaved:
                 raise UserError(
                     f"train.checkpoint_every: this optimizer cannot be resumed: {snapshot.unsaved}."
                 )
-            self._save(snapshot, progress, wait=False)
+            if is_due:
+                self._save(snapshot, progress, wait=False)
 
     def save_now(self, progress: Progress) -> Path:
         """Returns once the checkpoint is published."""

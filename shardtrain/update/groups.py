@@ -42,7 +42,7 @@ def group_options(model: nn.Module, config: BaseOptimizerConfig) -> dict[str, Op
             own["use_muon"] = is_hidden_matrix if wanted is None else wanted and parameter.ndim >= 2
             if "lr" in chosen:
                 own["adamw_lr_ratio"] = 1.0  # a rate that is given for these parameters is their rate
-        if parameter.requires_grad and parameter.numel():
+        if parameter.requires_grad:
             options[name] = own | chosen
 
     for group in config.groups:

@@ -1,6 +1,7 @@
 """An ordinary torch optimizer over the parts of parameters that this rank steps."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 
 from shardtrain.update.groups import Options
 from shardtrain.update.methods import Method
+
+_NOT_ATTRIBUTES = ("defaults", "state", "param_groups")
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +31,7 @@ class PartState:
     own: dict[str, Any] = field(default_factory=dict)
     group: dict[str, Any] = field(default_factory=dict)  # what the optimizer wrote into the part's group
     shared: dict[str, Any] = field(default_factory=dict)  # what it keeps under no parameter
+    attributes: dict[str, Any] = field(default_factory=dict)  # what it has changed on itself
 
 
 class LocalOptimizer:
@@ -45,6 +49,7 @@ class LocalOptimizer:
             {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
             for group in self.optimizer.param_groups
         ]
+        self._first_attributes = copy.deepcopy(self._attributes())
 
     def step(self, grads: Sequence[Tensor | None], lr_scale: float) -> None:
         """Steps even with no gradient at all: some optimizers count steps, or talk to other replicas."""
@@ -74,13 +79,13 @@ class LocalOptimizer:
         shared = {key: value for key, value in state.items() if isinstance(key, str)}
         written: dict[Tensor, Options] = {}
         for group, settings in zip(self.optimizer.param_groups, self._settings, strict=True):
-            changes = {
-                key: value
-                for key, value in group.items()
-                if key not in ("params", "lr") and not (key in settings and _same(value, settings[key]))
-            }
+            changes = _changed({k: v for k, v in group.items() if k not in ("params", "lr")}, settings)
             written |= dict.fromkeys(group["params"], changes)
-        return [PartState(dict(state.get(p, {})), written.get(p, {}), shared) for p in self._parameters]
+        attributes = _changed(self._attributes(), self._first_attributes)
+        return [
+            PartState(dict(state.get(p, {})), written.get(p, {}), shared, attributes)
+            for p in self._parameters
+        ]
 
     def import_state(self, read: Callable[[Part], PartState]) -> None:
         # Not `load_state_dict`: it would restore the old recipe's options and cast every tensor to fp32.
@@ -92,7 +97,35 @@ class LocalOptimizer:
                 state[parameter] = saved.own
             state.update(saved.shared)
             groups.get(parameter, {}).update(saved.group)
+            vars(self.optimizer).update(
+                {k: v for k, v in saved.attributes.items() if k not in _NOT_ATTRIBUTES}
+            )
+
+    def pooled_statistics(self) -> dict[str, float]:
+        """Numbers that it has worked out and keeps under no one parameter."""
+        state = self.export_state()[0]
+        found = (state.group | state.shared | state.attributes).items()
+        scalars = {
+            k: v for k, v in found if isinstance(v, float) or (isinstance(v, Tensor) and v.numel() == 1)
+        }
+        return {key: float(value) for key, value in scalars.items()}
+
+    def _attributes(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self.optimizer).items() if k not in _NOT_ATTRIBUTES and _is_plain(v)}
 
 
-def _same(value: Any, setting: Any) -> bool:
-    return callable(value) or (not isinstance(value, Tensor) and repr(value) == repr(setting))
+def _changed(values: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
+    def is_same(value: Any, first: Any) -> bool:
+        return callable(value) or (not isinstance(value, Tensor) and repr(value) == repr(first))
+
+    return {
+        key: value for key, value in values.items() if not (key in before and is_same(value, before[key]))
+    }
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return _is_plain(list(value.items()))
+    if isinstance(value, list | tuple | deque):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str | Tensor | None) and not isinstance(value, nn.Parameter)

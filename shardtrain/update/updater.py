@@ -57,7 +57,8 @@ class Updater:
         units = recipe.data.seq_len if recipe.data.format in ("text", "tokens", "chat") else 1
         self._expected_count = plan.train_batch_size * units / layout.peers.size
 
-        fast_bf16 = dtype != torch.float32 and shards[0].weight.is_cuda
+        on_gpu = layout.world.device.type == "cuda" and recipe.backend.offload == "none"
+        fast_bf16 = on_gpu and dtype != torch.float32
         self.method = method = choose_method(recipe.optimizer, fast_bf16, layout.peers.handle)
         self._stepper = (
             InPlace(shards, options, method)

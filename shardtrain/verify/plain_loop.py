@@ -16,7 +16,7 @@ from shardtrain.config.plan import Plan
 from shardtrain.data.feed import MicroBatch
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.models.build import build_loss
-from shardtrain.training.passes import seed_pass, to_device
+from shardtrain.training.passes import seed_pass, seed_update, to_device
 from shardtrain.update.groups import group_options
 from shardtrain.update.methods import choose_method
 from shardtrain.update.schedule import lr_scale
@@ -64,6 +64,7 @@ def train_plainly(
                 optimizer.take_gradients(replica)
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate and rate * lr_scale(recipe.schedule, step, total_steps)
+        seed_update(plan, device, step)
         optimizer.step()
         losses.append((sums[0] / sums[1].clamp(min=1e-30)).item())
         norms.append(fmean(replica_norms))

@@ -104,7 +104,7 @@ def test_a_parameter_that_no_rank_used_is_left_alone(runs, label, case):
 def test_a_different_head_on_each_rank_matches_or_is_refused_by_name(runs, label):
     run = runs[f"heads-by-rank-{label}"]
     if label in ("zero2", "zero3"):
-        assert "heads.0.weight is unused on rank 1" in run.error
+        assert "rank 0 uses heads.0.weight where rank 1 skips" in run.error
     else:
         assert_matches(run, plain_loop(EVERYWHERE["heads-by-rank"], together=1))
 

@@ -49,6 +49,8 @@ class BackendConfig(Section):
     """fp16 only. The first loss scale. It halves at an overflow and doubles after 1,000 steps without one."""
     offload: Annotated[Literal["none", "optimizer", "all"], AnyCase] = "none"
     """Keep the optimizer in host memory; `all` (`fsdp` and ZeRO-3) keeps the weights there too."""
+    blocks: Annotated[list[str] | None, Auto] = None
+    """Shell patterns of the modules to gather, recompute and compile as units. `auto`: the layers."""
     activation_checkpointing: bool = False
     """Recompute each block's activations in the backward pass."""
     compile: bool | Annotated[Literal["inductor", "aot_eager"], AnyCase] = False

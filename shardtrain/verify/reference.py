@@ -1,0 +1,99 @@
+"""What the backends are held to: the plain loop's result, and how far rounding alone moves it."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+
+import torch
+from torch import nn
+
+from shardtrain.backends.objective import compute_dtype
+from shardtrain.config.plan import Plan
+from shardtrain.data.feed import BatchLayout, Feed
+from shardtrain.data.sources import Data
+from shardtrain.distributed.world import World
+from shardtrain.training.job import open_task
+from shardtrain.verify.gaps import Gap
+from shardtrain.verify.plain_loop import Step, Trajectory, train_plainly
+
+LEAST_ALLOWED = 1e-4
+LEAST_ALLOWED_FOR_DEMO = 0.03  # what a flipped sign in 0.1% of the weights comes to
+INCONCLUSIVE = 0.5
+
+
+class Reference:
+    def __init__(self, plan: Plan, steps: list[Step], total_steps: int | None, device: torch.device) -> None:
+        dtype = compute_dtype(plan.recipe.backend.precision, device)
+        self.is_fp16 = dtype == torch.float16
+        blueprint = open_task(plan.recipe)[1]
+        self._initial = {
+            name: blueprint.read_weight(name).clone() for name, _ in blueprint.module.named_parameters()
+        }
+        self.notes = list(_notes_on_model(blueprint.module, plan))
+        self._trajectory = train_plainly(plan, blueprint, steps, total_steps, device)
+
+        blueprint = open_task(plan.recipe)[1]
+        blueprint.read_weight = lambda name: _nudged(self._initial[name])
+        rounded = self.gap(train_plainly(plan, blueprint, steps, total_steps, device, dtype))
+        self.allowed = rounded.allowance(LEAST_ALLOWED_FOR_DEMO if plan.local_gradients else LEAST_ALLOWED)
+        cause = (
+            "fp32 rounding"
+            if dtype == torch.float32
+            else f"precision: computing in {str(dtype).removeprefix('torch.')}"
+        )
+        self.notes.insert(
+            0, f"The plain loop moves {rounded.movement:.1e} from itself through {cause} alone."
+        )
+        self.is_conclusive = self.allowed.movement <= INCONCLUSIVE
+        if not self.is_conclusive:
+            advice = "fewer --steps or a larger eps" if dtype == torch.float32 else "backend.precision=fp32"
+            self.notes.append(f"That is too much for this check to prove anything. Try {advice}.")
+
+    def gap(self, run: Trajectory) -> Gap:
+        return Gap.between(run, self._trajectory, self._initial)
+
+
+def reference_batches(plan: Plan, data: Data, feed: Feed, steps: int, world: World) -> list[Step]:
+    """Dealt out afresh for one process, which checks the sharding too. Only a stream's must be collected."""
+    recipe, replicas = plan.recipe, plan.replicas if plan.local_gradients else 1
+
+    def draw(feed: Feed) -> list[list]:
+        with closing(feed.train()) as batches:
+            return [
+                [micro for micro in batch.micro_batches if micro.samples] for batch in islice(batches, steps)
+            ]
+
+    if feed.steps_per_epoch is None:
+        of_ranks, width = world.everyone.gather(draw(feed)), world.size // replicas
+        return [
+            [
+                [micro for rank in step[first : first + width] for micro in rank]
+                for first in range(0, world.size, width)
+            ]
+            for step in zip(*of_ranks, strict=True)
+        ]
+    layouts = [
+        BatchLayout(plan.train_batch_size, plan.micro_batch_size, n, replicas, replicas)
+        for n in range(replicas)
+    ]
+    feeds = [
+        Feed(data, recipe.data, layout, seed=recipe.seed, device=world.device, epochs=recipe.train.epochs)
+        for layout in layouts
+    ]
+    return list(zip(*map(draw, feeds), strict=True))
+
+
+def _nudged(weight: torch.Tensor) -> torch.Tensor:
+    """Moved by its last bit, after which every sum rounds differently, as it does in another order."""
+    upwards = torch.rand(weight.shape, generator=torch.Generator().manual_seed(0)) < 0.5
+    return weight.nextafter(torch.where(upwards, 2.0, 0.0) * weight)
+
+
+def _notes_on_model(model: nn.Module, plan: Plan) -> Iterator[str]:
+    same = f"All runs here use micro-batches of {plan.micro_batch_size}; another size gives other weights."
+    rates = [getattr(m, key, 0) for m in model.modules() for key in ("dropout", "attention_dropout")]
+    rates += [m.p for m in model.modules() if isinstance(m, nn.modules.dropout._DropoutNd)]
+    if any(isinstance(rate, float) and rate > 0 for rate in rates):
+        yield f"The model has dropout, whose masks are drawn for each micro-batch. {same}"
+    if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
+        yield f"The model has BatchNorm, which normalises each micro-batch by itself. {same}"
