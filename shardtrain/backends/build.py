@@ -1,5 +1,10 @@
 """From a plan to a running engine."""
 
+import ctypes
+import platform
+
+import torch
+
 from shardtrain.backends.base import Backend
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.offload import HostShards
@@ -7,6 +12,8 @@ from shardtrain.config.plan import Plan
 from shardtrain.distributed.world import Layout, World
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.models.losses import LossFunction
+
+LARGE_MODEL = 200_000_000  # parameters; below this, the page faults cost more than the memory is worth
 
 
 def group_sizes(plan: Plan) -> tuple[int, int]:
@@ -21,6 +28,13 @@ def build_backend(plan: Plan, blueprint: Blueprint, loss: LossFunction, world: W
     layout = Layout.create(world, *group_sizes(plan))
     blueprint.move_buffers(world.device)
     objective = Objective(blueprint.module, loss, config, world.device)
+    gathers_blocks = config.name == "fsdp" or plan.stage == 3
+    if (
+        gathers_blocks
+        and world.device.type == "cpu"
+        and sum(map(torch.numel, objective.parameters())) > LARGE_MODEL
+    ):
+        _return_freed_tensors_to_the_system()
     backend: Backend
     # Each engine takes a second or more to import, so only the chosen one is.
     if config.name == "ddp":
@@ -37,3 +51,10 @@ def build_backend(plan: Plan, blueprint: Blueprint, loss: LossFunction, world: W
         backend = DeepSpeedBackend(objective, blueprint, layout, plan)
     zero_offloads_itself = bool(plan.stage)
     return HostShards(backend) if config.offload == "optimizer" and not zero_offloads_itself else backend
+
+
+def _return_freed_tensors_to_the_system() -> None:
+    """glibc keeps freed blocks of up to 32 MB, and gathered layers leave holes that outgrow the shards."""
+    if platform.libc_ver()[0] == "glibc":
+        m_mmap_threshold = -3
+        ctypes.CDLL(None).mallopt(m_mmap_threshold, 2**20)

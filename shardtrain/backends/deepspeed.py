@@ -32,7 +32,7 @@ class DeepSpeedBackend(Engine):
         groups = _ReplicaAsWorld(self._replica, layout.world.group(1))
         # Stage 0 shards nothing, so like DDP it keeps one fp32 copy and leaves the casts to autocast.
         dtype = objective.dtype if self._stage else torch.float32
-        config = engine_config(plan, dtype, device)
+        config = engine_config(plan, dtype, device, objective.gathered_elements())
         if dtype != torch.float32:
             objective.keep_norms_in_fp32(device)
 
@@ -136,7 +136,9 @@ class DeepSpeedBackend(Engine):
         require_lockstep(events, self._replica, advice)
 
 
-def engine_config(plan: Plan, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+def engine_config(
+    plan: Plan, dtype: torch.dtype, device: torch.device, gathered_elements: int
+) -> dict[str, Any]:
     backend, stage = plan.recipe.backend, plan.stage or 0
     zero: dict[str, Any] = {"stage": stage}
     host = {"device": "cpu", "pin_memory": device.type == "cuda"}
@@ -147,8 +149,12 @@ def engine_config(plan: Plan, dtype: torch.dtype, device: torch.device) -> dict[
     tuning: dict[str, Any] = {"reduce_bucket_size": ZERO_BUCKET_ELEMENTS}
     if stage in (1, 2) and backend.offload == "none":  # we have the norm already; offload insists on it
         tuning["compute_grad_norm"] = False
-    if stage == 3:  # by default it keeps up to a billion parameters gathered, which is no sharding at all
-        tuning |= {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": ZERO_BUCKET_ELEMENTS}
+    if stage == 3:  # left alone, it gathers a billion parameters and copies a billion gradients at once
+        tuning |= {
+            "stage3_max_live_parameters": gathered_elements,
+            "stage3_max_reuse_distance": 0,
+            "sub_group_size": ZERO_BUCKET_ELEMENTS,
+        }
     # At stage 1 this setting selects another optimizer class, which has other internals.
     accumulation = {"data_types": {"grad_accum_dtype": "fp32"}} if stage >= 2 else {}
     return (

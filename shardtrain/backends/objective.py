@@ -68,6 +68,13 @@ class Objective(nn.Module):
         inside = {id(parameter) for block in self.blocks for parameter in block.parameters()}
         return {name: p for name, p in self.model.named_parameters() if id(p) not in inside}
 
+    def gathered_elements(self) -> int:
+        """What a sharded engine must hold whole at once: all outside the blocks, a block, and the next."""
+        blocks = [sum(parameter.numel() for parameter in block.parameters()) for block in self.blocks]
+        return sum(parameter.numel() for parameter in self.outside_blocks().values()) + 2 * max(
+            blocks, default=0
+        )
+
     def _checksums(self) -> dict[str, float]:
         return {
             name: p.data.sum(dtype=torch.float32).nan_to_num().item()

@@ -24,7 +24,7 @@ FP32 = 4
 class ModelSize:
     shapes: Mapping[str, Shape]
     options: dict[str, Options]  # of the trainable parameters
-    blocks: list[int]  # elements in each
+    gathered: int  # elements that a sharded engine holds whole at once
     method: Method
     width: int  # bytes of an element in the passes
 
@@ -55,7 +55,7 @@ def footprint(plan: Plan, model: ModelSize) -> Footprint:
     label, (team, copy), offload = label_of(plan), group_sizes(plan), plan.recipe.backend.offload
     everything, trainable, width = model.elements, model.trainable, model.width
     master = FP32 * trainable // copy
-    gathered = everything - sum(model.blocks) + 2 * max(model.blocks, default=0)  # a block, and the next
+    gathered = model.gathered
     bucket = width * min(ZERO_BUCKET_ELEMENTS, trainable)
     # In fp32, stages 1 and 2 keep the whole gradient of a tensor that straddles two ranks' ranges.
     straddling = FP32 * max(map(prod, model.shapes.values())) if width == FP32 and copy > 1 else 0
@@ -69,7 +69,7 @@ def footprint(plan: Plan, model: ModelSize) -> Footprint:
         "zero3": (
             partition + (master if width < FP32 else 0),
             master,
-            2 * width * gathered + bucket + master,
+            2 * width * gathered + 2 * bucket,
         ),
     }[label]
     state, owner_buffers = _owners_share(plan, model, team, copy)

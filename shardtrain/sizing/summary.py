@@ -130,8 +130,7 @@ def size_job(plan: Plan, gpu_memory: int | None) -> JobSize:
         precision = "bf16"
     backend = recipe.backend.model_copy(update={"precision": precision, "compile": False})
     objective = Objective(blueprint.module, build_loss(recipe.model), backend, host)
-    blocks = [sum(parameter.numel() for parameter in block.parameters()) for block in objective.blocks]
-    model = ModelSize(shapes, options, blocks, method, objective.dtype.itemsize)
+    model = ModelSize(shapes, options, objective.gathered_elements(), method, objective.dtype.itemsize)
     samples = feed.order.samples_seen(steps) if feed.order and steps else None
     activations = _try_activations(objective, data, plan.micro_batch_size)
     return JobSize(plan, model, steps, feed.steps_per_epoch, samples, activations, gpu_memory)
