@@ -15,14 +15,18 @@ BLOCK = re.compile(r"(?:<!-- file: (?P<file>\S+) -->\n)?```(?P<language>\w*)\n(?
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [p for p in PAGES if "```console" in p.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```console" in p.read_text()], ids=lambda page: page.name
+)
 def test_console_blocks_run(page, tmp_path):
     shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for block in BLOCK.finditer(page.read_text()):
         if block["file"]:
             (tmp_path / block["file"]).write_text(block["text"])
-        for command in re.findall(r"^\$ (.*)", block["text"] if block["language"] == "console" else "", re.MULTILINE):
+        for command in re.findall(
+            r"^\$ (.*)", block["text"] if block["language"] == "console" else "", re.MULTILINE
+        ):
             status, output = finish(start("bash", "-c", command, env=path, cwd=tmp_path))
             assert status == 0, f"{command}\n{output}"
 

@@ -29,11 +29,23 @@ def test_an_installed_copy_trains_its_starter(tmp_path, source):
             succeed("git", *command.split(), cwd=project)
         package = f"git+{project.as_uri()}"
     target = tmp_path / "site"
-    succeed(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", f"--target={target}", package)
+    succeed(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--no-build-isolation",
+        f"--target={target}",
+        package,
+    )
 
     (work := tmp_path / "work").mkdir()
     installed = {"env": {"PYTHONPATH": str(target)}, "cwd": work}
-    assert str(target) in succeed(sys.executable, "-c", "import shardtrain; print(shardtrain.__file__)", **installed)
+    assert str(target) in succeed(
+        sys.executable, "-c", "import shardtrain; print(shardtrain.__file__)", **installed
+    )
     succeed(target / "bin" / "shardtrain", "init", "custom", **installed)
     succeed(target / "bin" / "shardtrain", "run", "recipe.yaml", "train.steps=30", **installed)
     succeed(target / "bin" / "shardtrain", "report", "runs/custom", **installed)

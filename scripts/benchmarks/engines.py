@@ -34,5 +34,5 @@ def on_rank(world: World, folder: Path, toy: bool) -> Figures:
         recipe = gpt_recipe(*((16, 1, 8, 1) if toy else (384, 6, 128, 4)), **sections)
         ours, theirs = OurLoop(recipe, world, folder / case), hand_written_loop(recipe)
         contenders = {f"{case}, ms": ours, f"{case} by hand, ms": theirs}
-        figures |= interleave(contenders, world, steps=1, rounds=1 if toy else 15)
+        figures |= interleave(contenders, world, steps=1, rounds=1 if toy else 30)
     return figures

@@ -19,6 +19,10 @@ def rank_file(rank: int) -> str:
     return f"rank-{rank:05d}.safetensors"
 
 
+def host_tensor_like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+
+
 @dataclass
 class Snapshot:
     """Tensors, and an index that says which range of which parameter each belongs to."""
@@ -64,7 +68,7 @@ class Snapshot:
         for key, tensor in self.tensors.items():
             target = reuse.get(key)
             if target is None or (target.shape, target.dtype) != (tensor.shape, tensor.dtype):
-                target = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+                target = host_tensor_like(tensor)
             on_gpu |= tensor.is_cuda
             self.tensors[key] = target.copy_(tensor, non_blocking=True)
         if on_gpu:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from shardtrain.checkpoint.folder import CheckpointFolder, flush_to_disk
 from shardtrain.checkpoint.manifest import ASSETS, FileRecord, Manifest
-from shardtrain.checkpoint.snapshot import Snapshot, rank_file
+from shardtrain.checkpoint.snapshot import Snapshot, host_tensor_like, rank_file
 from shardtrain.distributed.world import World
 from shardtrain.errors import RunError
 
@@ -51,6 +51,16 @@ class CheckpointWriter:
         if wait:
             self.wait()
             self._world.everyone.barrier()
+
+    def reserve(self, snapshot: Snapshot) -> None:
+        """Get the host memory for such snapshots ready, which takes far longer than a copy into it."""
+
+        def allocate() -> None:
+            self._host_memory = {
+                key: host_tensor_like(tensor).zero_() for key, tensor in snapshot.tensors.items()
+            }
+
+        self._writing = self._thread.submit(allocate)
 
     def raise_if_failed(self) -> None:
         if self._writing is not None and self._writing.done():

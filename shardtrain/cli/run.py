@@ -1,5 +1,6 @@
 """`shardtrain run`."""
 
+import gc
 import os
 import signal
 import sys
@@ -38,6 +39,7 @@ def run(
     rendezvous: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where node 0 listens.")] = None,
 ) -> None:
     """Train from a recipe, or resume its run."""
+    gc.set_threshold(20_000)  # at Python's 700, collecting takes a good part of the time of the imports
     overrides = overrides or []
     local_ranks = ranks_to_start(nproc, wanted=nnodes > 1 or max_restarts > 0)
     if local_ranks is not None:

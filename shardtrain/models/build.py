@@ -1,5 +1,6 @@
 """From a recipe's `model` section to a blueprint and a loss."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -28,7 +29,7 @@ class DataShape:
     classes: int | None = None
 
 
-def build_blueprint(config: ModelConfig, data: DataShape, seed: int) -> Blueprint:
+def build_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: bool = False) -> Blueprint:
     seed_host(seed)
     if config.hf is not None:
         blueprint = hf_blueprint(config, seed)
@@ -37,7 +38,7 @@ def build_blueprint(config: ModelConfig, data: DataShape, seed: int) -> Blueprin
     elif config.name == "convnet":
         blueprint = _from_module(_convnet(ConvnetArgs(**config.args), data))
     else:
-        blueprint = _from_module(_call_factory(config))
+        blueprint = _from_module(_call_factory(config, shapes_only))
     _freeze(blueprint.module, config.freeze)
     if config.factory is None and data.largest_token is not None:
         _check_tokens_fit(blueprint.module, data.largest_token, data.seq_len)
@@ -75,15 +76,21 @@ def _convnet(args: ConvnetArgs, data: DataShape) -> nn.Module:
     return ConvNet(args.width, args.stages, args.channels, classes)
 
 
-def _call_factory(config: ModelConfig) -> nn.Module:
+def _call_factory(config: ModelConfig, shapes_only: bool) -> nn.Module:
     assert config.factory is not None
     factory = load_factory(config.factory, "model.factory")
-    with blame("model.factory", config.factory):
-        model = factory(**config.args)
+    model = None
+    if shapes_only:
+        with suppress(Exception), torch.device("meta"):  # one that reads its weights needs real ones
+            model = factory(**config.args)
+    if model is None:
+        with blame("model.factory", config.factory):
+            model = factory(**config.args)
     if not isinstance(model, nn.Module):
         raise UserError(f"model.factory: {config.factory} returned {type(model).__name__}, not an nn.Module.")
     for name, parameter in model.named_parameters():
-        if nn.parameter.is_lazy(parameter) or parameter.is_meta or not parameter.is_floating_point():
+        lacks_values = nn.parameter.is_lazy(parameter) or (parameter.is_meta and not shapes_only)
+        if lacks_values or not parameter.is_floating_point():
             raise UserError(
                 f"model.factory: {name} must hold real floating-point values when it is returned."
             )

@@ -16,6 +16,7 @@ from shardtrain.optim.options import BETAS, DECAY, NON_NEGATIVE, POSITIVE, Optio
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
 MIN_NORM = 1e-7
+STEPS_ON_GRAMS = 3
 DEFAULT_ADAMW_LR_RATIO = {"original": 0.15, "match_rms_adamw": 1.0}
 
 
@@ -145,14 +146,32 @@ class Muon(BaseOptimizer):
 
 def orthogonalize(matrices: Tensor, steps: int) -> Tensor:
     """Brings the singular values of each matrix near 1 by Newton-Schulz iterations."""
-    a, b, c = QUINTIC
     tall = matrices.shape[1] > matrices.shape[2]
     wide = matrices.mT if tall else matrices
     wide = wide / torch.linalg.matrix_norm(wide, keepdim=True).clamp(min=MIN_NORM)
-    for _ in range(steps):
-        gram = wide @ wide.mT
-        wide = torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), wide, beta=a)
+    # Gram matrices square the condition number, which bf16 cannot bear at all and fp32 for a few steps.
+    on_grams = wide.dtype != torch.bfloat16 and wide.shape[2] >= 2 * wide.shape[1]
+    stride = STEPS_ON_GRAMS if on_grams else 1
+    for done in range(0, steps, stride):
+        wide = _iterate(wide, min(stride, steps - done))
     return wide.mT if tall else wide
+
+
+def _iterate(wide: Tensor, steps: int) -> Tensor:
+    """A step multiplies by a polynomial of the small Gram matrix, so several can share two large products."""
+    a, b, c = QUINTIC
+    gram = wide @ wide.mT
+    polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    if steps == 1:
+        return torch.baddbmm(wide, polynomial, wide, beta=a)
+    polynomial.diagonal(dim1=1, dim2=2).add_(a)
+    product = polynomial
+    for _ in range(steps - 1):
+        gram = polynomial @ gram @ polynomial
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        polynomial.diagonal(dim1=1, dim2=2).add_(a)
+        product = polynomial @ product
+    return product @ wide
 
 
 def _uses_muon(shape: Sequence[int], options: Options) -> bool:

@@ -47,6 +47,8 @@ def _replace_parameters(model: nn.Module, dtype: torch.dtype) -> None:
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             setattr(module, name, stand_ins[parameter])
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
     for parameter in stand_ins.values():
         if parameter.requires_grad:  # gradients are counted apart
             parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))

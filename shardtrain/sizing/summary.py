@@ -118,7 +118,7 @@ class JobSize:
 
 def size_job(plan: Plan, gpu_memory: int | None) -> JobSize:
     recipe, host = plan.recipe, torch.device("cpu")
-    data, blueprint = open_task(recipe)
+    data, blueprint = open_task(recipe, shapes_only=True)
     feed, steps = open_feed(plan, data, rank=0, device=host)
     shapes = {name: parameter.shape for name, parameter in blueprint.module.named_parameters()}
     options, method = group_options(blueprint.module, recipe.optimizer), choose_method(recipe.optimizer)

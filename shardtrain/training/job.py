@@ -35,7 +35,7 @@ class Job:
     updater: Updater
 
 
-def open_task(recipe: Recipe) -> tuple[Data, Blueprint]:
+def open_task(recipe: Recipe, shapes_only: bool = False) -> tuple[Data, Blueprint]:
     """The data and the weightless model: all that needs no other rank."""
     model = recipe.model
     data = open_data(
@@ -43,7 +43,7 @@ def open_task(recipe: Recipe) -> tuple[Data, Blueprint]:
     )
     classes = len(data.classes) if data.classes else None
     shape = DataShape(recipe.data.seq_len, data.vocab_size, data.largest_token, classes)
-    return data, build_blueprint(model, shape, recipe.seed)
+    return data, build_blueprint(model, shape, recipe.seed, shapes_only)
 
 
 def open_feed(plan: Plan, data: Data, rank: int, device: torch.device) -> tuple[Feed, int | None]:

@@ -96,15 +96,16 @@ def restore(job: Job, checkpoint: Checkpoint, keeps_state: bool) -> Progress:
     return manifest.progress
 
 
-def make_room(output_dir: Path, checkpoint: Checkpoint | None) -> None:
+def make_room(output_dir: Path, checkpoint: Checkpoint | None, steps: int | None) -> None:
     """Set aside whatever this run would overwrite and does not continue."""
     folder = CheckpointFolder(output_dir)
     folder.clear_drafts()
     published, aside = folder.published(), None
     if checkpoint is not None and checkpoint.path.resolve().parent == folder.path.resolve():
         later = [path for step, path in published.items() if step > checkpoint.manifest.progress.step]
-        aside = set_aside(output_dir, [*later, output_dir / "final"] if later else [])
-        if aside is not None and (output_dir / "metrics.jsonl").exists():
+        goes_on = later or checkpoint.manifest.progress.step != steps
+        aside = set_aside(output_dir, [*later, output_dir / "final"] if goes_on else [])
+        if aside is not None and later and (output_dir / "metrics.jsonl").exists():
             shutil.copy(output_dir / "metrics.jsonl", aside)
     elif published or (output_dir / "final").exists() or _has_content(output_dir / "metrics.jsonl"):
         aside = set_aside(output_dir, [output_dir / name for name in RESULTS])

@@ -73,7 +73,7 @@ def prepare(
 
     world.everyone.barrier()  # only a run that can start may move an earlier one's files
     if world.is_first:
-        resume.make_room(output_dir, checkpoint)
+        resume.make_room(output_dir, checkpoint, job.steps)
         (draft := output_dir / ".recipe.yaml").write_text(
             dump_recipe(plan.resolved_recipe()), encoding="utf-8"
         )

@@ -1,6 +1,5 @@
 """When and what a run saves."""
 
-import shutil
 from dataclasses import asdict
 from pathlib import Path
 
@@ -23,6 +22,7 @@ class Checkpoints:
     def __init__(self, job: Job, identity: Identity, output_dir: Path) -> None:
         self._job, self._identity, self._output_dir = job, identity, output_dir
         self._every = job.plan.recipe.train.checkpoint_every
+        self._rehearsed = False
         self._folder = CheckpointFolder(output_dir)
         keep = job.plan.recipe.train.keep_checkpoints
         self._writer = CheckpointWriter(self._folder, job.world, keep, self._save_assets)
@@ -33,7 +33,9 @@ class Checkpoints:
         if self._every is None:
             return
         is_due = progress.step % self._every == 0 and progress.step != self._job.steps
-        if is_due or progress.step == 1:  # so that state that cannot be saved costs one step, not many
+        # Rehearsing after the first step means that state which cannot be saved costs one step, not many.
+        if is_due or not self._rehearsed:
+            self._rehearsed = True
             snapshot = self._snapshot()
             if snapshot.unsaved:
                 raise UserError(
@@ -41,6 +43,8 @@ class Checkpoints:
                 )
             if is_due:
                 self._save(snapshot, progress, wait=False)
+            elif self._job.steps is None or self._every < self._job.steps:
+                self._writer.reserve(snapshot)
 
     def save_now(self, progress: Progress) -> Path:
         """Returns once the checkpoint is published."""
@@ -56,8 +60,7 @@ class Checkpoints:
 
     def write_final(self, checkpoint: Path) -> Path:
         final = self._output_dir / "final"
-        if self._job.world.is_first:
-            shutil.rmtree(final, ignore_errors=True)  # of a shorter run, which its checkpoint can give again
+        if self._job.world.is_first and not final.exists():  # one that is outdated was set aside
             export_weights(Checkpoint(checkpoint), final)
         self._job.world.everyone.barrier()
         return final

@@ -152,7 +152,7 @@ class OwnerExchange:
         by_name = {shard.name: shard for shard in shards if shard.name in options}
         ranges = copy.gather({name: (shard.start, shard.stop) for name, shard in by_name.items()})
         pieces = cut_pieces({name: shard.shape for name, shard in by_name.items()}, options, method)
-        buckets = assign_buckets(pieces, method, layout.team.size, bucket_mb)
+        buckets = assign_buckets(pieces, method, layout.team.size, bucket_mb, _homes(pieces, ranges))
 
         self._rounds: list[tuple[Round, LocalOptimizer | None]] = []
         self._broadcasts: list[Broadcast] = []
@@ -191,6 +191,16 @@ class OwnerExchange:
             _drain(in_flight, keep=1)
         _drain(in_flight, keep=0)
         stopwatch.lap("exchange")
+
+
+def _homes(pieces: list[Piece], ranges: list[Ranges]) -> dict[Piece, int]:
+    """Under ZeRO 1 and 2, most pieces lie wholly on one rank."""
+    return {
+        piece: rank
+        for rank, held in enumerate(ranges if len(ranges) > 1 else [])
+        for piece in pieces
+        if held[piece.name][0] <= piece.start and piece.start + piece.length <= held[piece.name][1]
+    }
 
 
 def _drain(in_flight: deque[Callable[[], None]], keep: int) -> None:

@@ -1,8 +1,10 @@
 """Which rank steps which tensor. Pure arithmetic on shapes, the same on every rank."""
 
 import heapq
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from math import prod
 
 from shardtrain.update.groups import Options
@@ -48,17 +50,36 @@ def cut_pieces(shapes: Mapping[str, Shape], options: Mapping[str, Options], meth
 
 
 def assign_buckets(
-    pieces: list[Piece], method: Method, ranks: int, bucket_mb: float
+    pieces: list[Piece],
+    method: Method,
+    ranks: int,
+    bucket_mb: float,
+    homes: Mapping[Piece, int] | None = None,
 ) -> list[list[list[Piece]]]:
-    """For each rank, the pieces that it owns, in the buckets in which they travel."""
+    """For each rank, the pieces that it owns, in the buckets in which they travel.
+
+    `homes` gives the rank that already holds all of a piece, if one does: there it need not travel.
+    """
     if method.needs == "model":
         return [[pieces], *([] for _ in range(ranks - 1))]
     owned: list[list[Piece]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
-    for piece in sorted(pieces, key=lambda piece: (-piece.cost, piece.shape)):  # dearest first, to the idlest
-        load, rank = loads[0]
-        owned[rank].append(piece)
-        heapq.heapreplace(loads, (load + piece.cost, rank))
+    dearest_first = sorted(pieces, key=lambda piece: (-piece.cost, piece.shape))
+    for cost, run in groupby(dearest_first, key=lambda piece: piece.cost):
+        alike, places = list(run), Counter[int]()
+        for _ in alike:  # a place for each, on the idlest rank
+            load, rank = loads[0]
+            places[rank] += 1
+            heapq.heapreplace(loads, (load + cost, rank))
+        travellers = []
+        for piece in alike:
+            if places[home := (homes or {}).get(piece, -1)]:
+                places[home] -= 1
+                owned[home].append(piece)
+            else:
+                travellers.append(piece)
+        for piece, rank in zip(travellers, places.elements(), strict=True):
+            owned[rank].append(piece)
     return [_fill_buckets(mine, int(bucket_mb * 1e6) // 4) for mine in owned]
 
 

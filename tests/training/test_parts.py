@@ -125,3 +125,10 @@ def test_metrics_split_the_step_and_give_throughput(train_here):
 
 def test_profile_writes_a_trace(train_here):
     assert "aten::mm" in (train_here(TEXT, profile=True).folder / "profile" / "rank-0.json").read_text()
+
+
+def test_a_piece_stays_on_the_rank_that_holds_it_as_far_as_balance_allows():
+    method = choose_method(MuonConfig())
+    pieces = cut_pieces(dict.fromkeys("abcd", (4, 4)), {name: {} for name in "abcd"}, method)
+    owners = assign_buckets(pieces, method, 2, 1.0, homes=dict(zip(pieces, [1, 1, 1, 0], strict=True)))
+    assert [sorted(piece.name for piece in buckets[0]) for buckets in owners] == [["c", "d"], ["a", "b"]]

@@ -110,3 +110,11 @@ def test_running_out_of_memory_names_the_settings_that_help(train_here):
     content = recipe(model={"loss": f"{TASKS}:exhausting_loss"}, batch={"micro_batch_size": 12})
     with pytest.raises(RunError, match=r"(?s)Out of memory.*micro_batch_size=6.*activation_checkpointing"):
         train_here(content)
+
+
+def test_a_users_model_is_sized_without_its_weights(tmp_path):
+    model = {"factory": f"{TASKS}:square", "loss": f"{TASKS}:squared_error", "args": {"size": 2**18}}
+    content = recipe(model=model, data={"factory": f"{TASKS}:gaussian", "args": {"size": 2**18}})
+    found = sized(write_recipe(tmp_path, content))
+    assert found["parameters"] == 2**36
+    assert found["memory"]["ddp"]["activations"] > 0
