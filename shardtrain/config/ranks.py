@@ -39,7 +39,6 @@ def detect_ranks(flag: int | None = None, flag_name: str = "--world-size") -> Ra
         return Ranks(flag, flag_name)
     if size := _count_in("WORLD_SIZE"):
         launcher = next((name for marker, name in _LAUNCHERS.items() if marker in os.environ), "WORLD_SIZE")
-        launcher = os.environ.get("SHARDTRAIN_LAUNCHER", launcher)
         return Ranks(size, launcher, _count_in("LOCAL_WORLD_SIZE") or _count_in("LOCAL_SIZE"))
     if gpus := visible_gpus():
         return Ranks(gpus, "visible GPUs")

@@ -1,5 +1,7 @@
 """The promise for AdamW and SGD: every backend and rank count against one plain loop."""
 
+from functools import cache
+
 import pytest
 import torch
 
@@ -28,16 +30,17 @@ def cases(ranks):
 
 
 @pytest.fixture(scope="module")
-def runs(ranks, tmp_path_factory):
-    return train_all(tmp_path_factory.mktemp("parity"), ranks, cases(ranks))
+def runs_on(tmp_path_factory):
+    return cache(lambda ranks: train_all(tmp_path_factory.mktemp("parity"), ranks, cases(ranks)))
 
 
 @pytest.mark.parametrize(
-    ("ranks", "case"), [(ranks, case) for ranks in (1, 2, 3, 4) for case in cases(ranks)], scope="module"
+    ("ranks", "case"), [(ranks, case) for ranks in (1, 2, 3, 4) for case in cases(ranks)]
 )
-def test_matches_a_plain_loop_with_ragged_counts_and_a_short_last_batch(ranks, case, runs):
-    assert_matches(runs[case], plain_loop(cases(ranks)[case]))
-    assert runs[case].column("eval_samples") == [5]
+def test_matches_a_plain_loop_with_ragged_counts_and_a_short_last_batch(runs_on, ranks, case):
+    run = runs_on(ranks)[case]
+    assert_matches(run, plain_loop(cases(ranks)[case]))
+    assert run.column("eval_samples") == [5]
 
 
 OFFLOADS = {
