@@ -31,11 +31,6 @@ class Draft:
         return Recipe.model_validate(self.document.values | self.sections)
 
 
-def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
-    """Raises `InvalidConfig` with every problem that does not depend on the number of ranks."""
-    return draft_recipe(path, overrides).finish()
-
-
 def dump_recipe(recipe: Recipe) -> str:
     """YAML that loads back to an equal recipe from any folder. It spells out defaults, which may change."""
     values = recipe.model_dump(exclude_none=True)

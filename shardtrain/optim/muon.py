@@ -161,16 +161,19 @@ def _iterate(wide: Tensor, steps: int) -> Tensor:
     """A step multiplies by a polynomial of the small Gram matrix, so several can share two large products."""
     a, b, c = QUINTIC
     gram = wide @ wide.mT
-    polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-    if steps == 1:
-        return torch.baddbmm(wide, polynomial, wide, beta=a)
-    polynomial.diagonal(dim1=1, dim2=2).add_(a)
-    product = polynomial
+    if steps == 1:  # `a` stays out of the polynomial, where bf16 would round the small terms away
+        return torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), wide, beta=a)
+
+    def polynomial(gram: Tensor) -> Tensor:
+        result = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        result.diagonal(dim1=1, dim2=2).add_(a)
+        return result
+
+    product = factor = polynomial(gram)
     for _ in range(steps - 1):
-        gram = polynomial @ gram @ polynomial
-        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        polynomial.diagonal(dim1=1, dim2=2).add_(a)
-        product = polynomial @ product
+        gram = factor @ gram @ factor
+        factor = polynomial(gram)
+        product = factor @ product
     return product @ wide
 
 

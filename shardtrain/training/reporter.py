@@ -24,13 +24,10 @@ def describe_parameters(
 ) -> str:
     tensors, elements = Counter[str](), Counter[str]()
     for name, shape in shapes.items():
-        taker = (
-            "frozen"
-            if name not in options
-            else "AdamW"
-            if options[name].get("use_muon") is False
-            else optimizer
-        )
+        if name not in options:
+            taker = "frozen"
+        else:
+            taker = "AdamW" if options[name].get("use_muon") is False else optimizer
         tensors[taker] += 1
         elements[taker] += prod(shape)
     return "; ".join(

@@ -1,5 +1,6 @@
 import pytest
 
+from shardtrain.config.loading import draft_recipe
 from shardtrain.config.problems import InvalidConfig
 
 RECIPE = """\
@@ -15,3 +16,8 @@ def errors_of(function, *arguments):
     with pytest.raises(InvalidConfig) as raised:
         function(*arguments)
     return {problem.key: problem for problem in raised.value.errors}
+
+
+def load_recipe(path, overrides=()):
+    """Raises `InvalidConfig` with every problem that does not depend on the number of ranks."""
+    return draft_recipe(path, overrides).finish()

@@ -15,11 +15,10 @@ from shardtrain.config.document import leaves
 from shardtrain.config.foreign import accelerate, deepspeed
 from shardtrain.config.foreign.reading import check, import_recipe, translate
 from shardtrain.config.formats import read_config
-from shardtrain.config.loading import load_recipe
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.problems import InvalidConfig
 from shardtrain.config.ranks import Ranks
-from tests.config.support import errors_of
+from tests.config.support import errors_of, load_recipe
 
 REAL = Path(__file__).parents[3] / "shared" / "cases" / "configs"
 MODEL_AND_DATA = "model: {name: gpt}\ndata: {format: text, train: 'builtin:python-stdlib'}\n"

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from shardtrain.config.loading import draft_recipe, dump_recipe, load_recipe
-from tests.config.support import RECIPE, errors_of
+from shardtrain.config.loading import draft_recipe, dump_recipe
+from tests.config.support import RECIPE, errors_of, load_recipe
 
 
 def test_later_layers_win_key_by_key(write):

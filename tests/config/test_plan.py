@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from shardtrain.config import ranks as ranks_module
 from shardtrain.config.batch import resolve_batch
-from shardtrain.config.loading import dump_recipe, load_recipe
+from shardtrain.config.loading import dump_recipe
 from shardtrain.config.plan import plan_recipe, resolve
 from shardtrain.config.ranks import Ranks, detect_ranks, visible_gpus
 from shardtrain.config.schema.recipe import BatchConfig
 from shardtrain.errors import UserError
-from tests.config.support import RECIPE, errors_of
+from tests.config.support import RECIPE, errors_of, load_recipe
 
 CASES = json.loads((Path(__file__).parents[1] / "cases" / "batch.json").read_text())
 SIZES = ("train_batch_size", "micro_batch_size", "grad_accum_steps")

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from shardtrain.config.loading import dump_recipe, load_recipe
+from shardtrain.config.loading import dump_recipe
 from shardtrain.config.problems import InvalidConfig
 from shardtrain.config.schema.optimizer import OPTIMIZERS
 from shardtrain.config.schema.recipe import SECTIONS
-from tests.config.support import RECIPE, errors_of
+from tests.config.support import RECIPE, errors_of, load_recipe
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,7 @@
 
 import pytest
 
-from shardtrain.config.loading import load_recipe
-from tests.config.support import RECIPE, errors_of
+from tests.config.support import RECIPE, errors_of, load_recipe
 
 DEEPSPEED = "backend.name=deepspeed backend.deepspeed."
 
