@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 from shardtrain.backends.base import Engine
 from shardtrain.backends.lockstep import require_lockstep
@@ -36,6 +37,8 @@ class FSDPBackend(Engine):
         self._leaves.clear()  # FSDP replaces the parameters, and these references would keep them whole
         for unit in (*objective.blocks, objective):  # one at a time, so that no rank holds the whole model
             blueprint.fill(unit.parameters(), device)
+            if unit is not objective:
+                unit.register_forward_hook(_copy_outputs)
             fully_shard(unit, **options)
         self._engine = objective
         self._root = cast(FSDPModule, objective)
@@ -109,6 +112,15 @@ class FSDPBackend(Engine):
             hook.remove()
 
         hook = unit.register_forward_pre_hook(note)
+
+
+def _copy_outputs(_block: nn.Module, _inputs: Any, outputs: Any) -> Any:
+    """FSDP gathers a block for the backward pass when a gradient reaches one of its outputs.
+
+    That never happens to a view that the caller overwrites, and comes too late for a loss that the block
+    computed after them. A copy is no view, and is the first of the block's nodes that autograd runs.
+    """
+    return tree_map_only(Tensor, lambda output: output.clone() if output.requires_grad else output, outputs)
 
 
 def _local(tensor: Tensor) -> Tensor:

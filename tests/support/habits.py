@@ -5,6 +5,19 @@ import torch
 from torch import nn
 
 
+class Block(nn.Module):
+    """Its output is a view. It also hands out a parameter, and keeps a loss that it works out last."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.router = nn.Linear(4, 4), nn.Linear(4, 2)
+
+    def forward(self, x):
+        output = self.inner(x.tanh())
+        self.balance = self.router(x.tanh()).square().mean()
+        return output, self.inner.bias
+
+
 class Model(nn.Module):
     def __init__(self, habit):
         super().__init__()
@@ -14,6 +27,8 @@ class Model(nn.Module):
         self.register_buffer("centre", None)
         if habit == "empty":
             self.nothing = nn.Parameter(torch.zeros(0, 4))
+        if habit in ("overwrites", "borrows", "balances"):
+            self.layers = nn.ModuleList(Block() for _ in range(2))
         if habit == "encoder":
             self.encoder = nn.TransformerEncoder(
                 nn.TransformerEncoderLayer(4, 2, 4, 0.0, batch_first=True), 1
@@ -23,6 +38,14 @@ class Model(nn.Module):
         if self.habit == "assigns":
             self.first.weight.data = self.first.weight.data.clamp(-0.3, 0.3)
         x = self.first(x)
+        if self.habit in ("overwrites", "borrows", "balances"):
+            for layer in self.layers:
+                output, bias = layer(x)
+                if self.habit == "overwrites":
+                    x = output.add_(x)
+                else:
+                    x = output * (bias if self.habit == "borrows" else layer.balance)
+            return x
         if self.habit == "experts":
             return self.layers[index // 2 % 2](x)
         for layer in self.layers[:: -1 if self.habit == "reorders" and index // 2 % 2 else 1]:

@@ -23,7 +23,7 @@ def having(habit, label="ddp", **backend):
 WORKS = {
     **{
         f"{habit}-{label}": having(habit, label)
-        for habit in ("empty", "encoder")
+        for habit in ("empty", "encoder", "overwrites", "borrows", "balances")
         for label in list(BACKENDS)[1:]
     },
     **{f"{habit}-zero1": having(habit, "zero1") for habit in ("experts", "reorders")},
