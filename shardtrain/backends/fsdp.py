@@ -1,5 +1,6 @@
 """FSDP2: each rank of a copy holds some rows of every parameter."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
@@ -15,6 +16,7 @@ from shardtrain.backends.lockstep import require_lockstep
 from shardtrain.backends.objective import Objective
 from shardtrain.distributed.shard import Shard, even_range
 from shardtrain.distributed.world import Layout
+from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
 
 
@@ -35,6 +37,11 @@ class FSDPBackend(Engine):
         if objective.dtype != torch.float32:
             objective.keep_norms_in_fp32(device)
         self._leaves.clear()  # FSDP replaces the parameters, and these references would keep them whole
+        self._gradient_hooks = {
+            name: _retire(name, parameter)
+            for name, parameter in objective.model.named_parameters()
+            if parameter.requires_grad and parameter.ndim and not parameter.is_meta
+        }
         for unit in (*objective.blocks, objective):  # one at a time, so that no rank holds the whole model
             blueprint.fill(unit.parameters(), device)
             if unit is not objective:
@@ -109,9 +116,25 @@ class FSDPBackend(Engine):
                 if name in self._leaves and not isinstance(leaf := unit.get_parameter(key), DTensor):
                     self._leaves[name] = leaf
                     self._gathered.add(name)
+                    for users_hook in self._gradient_hooks.pop(name, ()):
+                        leaf.register_hook(users_hook)
             hook.remove()
 
         hook = unit.register_forward_pre_hook(note)
+
+
+def _retire(name: str, parameter: nn.Parameter) -> list[Callable[[Tensor], Any]]:
+    """Makes it an error to train a parameter that FSDP is about to replace. Returns its gradient hooks."""
+
+    def refuse(_: Tensor) -> None:
+        raise UserError(
+            f"model: {name} is used through a reference that was taken when the model was built, and FSDP "
+            "replaces parameters. Read it from its module in each pass, or use another backend."
+        )
+
+    hooks = list((parameter._backward_hooks or {}).values())
+    parameter.register_hook(refuse)
+    return hooks
 
 
 def _copy_outputs(_block: nn.Module, _inputs: Any, outputs: Any) -> Any:

@@ -88,20 +88,31 @@ def _call_factory(config: ModelConfig, shapes_only: bool) -> nn.Module:
             model = factory(**config.args)
     if not isinstance(model, nn.Module):
         raise UserError(f"model.factory: {config.factory} returned {type(model).__name__}, not an nn.Module.")
+    _require_shardable(model, shapes_only)
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if not parameter.numel():  # there is nothing to learn, and engines fail to shard it
+                delattr(module, name)
+                module.register_buffer(name, parameter.detach())
+    return model if model.training else model.train()  # layers that alone were put in eval mode stay so
+
+
+def _require_shardable(model: nn.Module, shapes_only: bool) -> None:
+    by_address: dict[int, str] = {}
     for name, parameter in model.named_parameters():
         lacks_values = nn.parameter.is_lazy(parameter) or (parameter.is_meta and not shapes_only)
         if lacks_values or not parameter.is_floating_point():
             raise UserError(
                 f"model.factory: {name} must hold real floating-point values when it is returned."
             )
+        if parameter.data_ptr() and (first := by_address.setdefault(parameter.data_ptr(), name)) != name:
+            raise UserError(
+                f"model.factory: {first} and {name} are two parameters in the same memory, which sharding "
+                "would part. To tie them, assign the parameter itself; to copy one, clone it."
+            )
     for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            if not parameter.numel():  # there is nothing to learn, and engines fail to shard it
-                delattr(module, name)
-                module.register_buffer(name, parameter.detach())
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
             raise UserError("model.factory: sparse gradients cannot be sharded. Build with sparse=False.")
-    return model if model.training else model.train()  # layers that alone were put in eval mode stay so
 
 
 def _from_module(model: nn.Module) -> Blueprint:

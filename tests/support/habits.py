@@ -25,6 +25,13 @@ class Model(nn.Module):
         self.first = nn.Linear(4, 4)
         self.layers = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2))
         self.register_buffer("centre", None)
+        if habit == "hooks":
+            for weight in (self.first.weight, self.layers[0][0].weight):
+                weight.register_hook(lambda grad: grad * 0.1)
+        if habit == "remembers":
+            self.remembered = [self.first.weight]
+        if habit == "aliases":
+            self.layers[0][0].weight.data = self.first.weight.data
         if habit == "empty":
             self.nothing = nn.Parameter(torch.zeros(0, 4))
         if habit in ("overwrites", "borrows", "balances"):
@@ -37,7 +44,7 @@ class Model(nn.Module):
     def forward(self, x, index):
         if self.habit == "assigns":
             self.first.weight.data = self.first.weight.data.clamp(-0.3, 0.3)
-        x = self.first(x)
+        x = x @ self.remembered[0] if self.habit == "remembers" else self.first(x)
         if self.habit in ("overwrites", "borrows", "balances"):
             for layer in self.layers:
                 output, bias = layer(x)

@@ -23,15 +23,18 @@ def having(habit, label="ddp", **backend):
 WORKS = {
     **{
         f"{habit}-{label}": having(habit, label)
-        for habit in ("empty", "encoder", "overwrites", "borrows", "balances")
+        for habit in ("empty", "encoder", "overwrites", "borrows", "balances", "hooks")
         for label in list(BACKENDS)[1:]
     },
     **{f"{habit}-zero1": having(habit, "zero1") for habit in ("experts", "reorders")},
     **{f"{habit}-fsdp": having(habit, "fsdp", blocks=[]) for habit in ("experts", "reorders", "penalty")},
     "penalty-zero3": having("penalty", "zero3", blocks=[]),
+    "remembers-zero3": having("remembers", "zero3"),
     "assigns-zero0": having("assigns", "zero0"),
 }
 REFUSED = {
+    ("aliases", "ddp"): "first.weight and layers.0.0.weight are two parameters in the same memory",
+    ("remembers", "fsdp"): "first.weight is used through a reference",
     ("experts", "fsdp"): "rank 0 calls layers.0 where rank 1 calls layers.1",
     ("reorders", "fsdp"): "rank 0 calls layers.0 where rank 1 calls layers.1",
     ("experts", "zero2"): "rank 0 uses layers.0.0.weight where rank 1 skips",
