@@ -1,6 +1,7 @@
 """A process's life as a rank."""
 
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,6 +11,10 @@ from shardtrain.distributed.rendezvous import is_launched, join_world
 from shardtrain.distributed.watchdog import Watchdog
 from shardtrain.distributed.world import World
 from shardtrain.terminal import log
+
+# Gloo's threads take the GIL to let go of a finished collective's tensors. One that is still waiting for it
+# when the interpreter shuts down aborts the process, and they cannot be joined while an engine holds a group.
+SETTLING_TIME_S = 0.1
 
 
 @contextmanager
@@ -25,6 +30,7 @@ def rank_session(timeout_s: float) -> Iterator[World]:
             watchdog.dismiss()
         except Exception as error:
             watchdog.fail(error)
+        time.sleep(SETTLING_TIME_S)
     else:
         yield world
     dist.destroy_process_group()

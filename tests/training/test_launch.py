@@ -250,6 +250,13 @@ def test_killing_the_launcher_leaves_no_orphans(tmp_path):
 
 
 @slow
+def test_a_finished_rank_does_not_abort_at_its_exit():
+    alone = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=3")
+    status, output = finish(start(BIN / "torchrun", *alone, "-m", "tests.support.hasty_exit"))
+    assert status == 0, output
+
+
+@slow
 def test_killed_at_random_moments_a_run_ends_with_the_unbroken_weights():
     status, output = finish(
         start(sys.executable, ROOT / "scripts" / "kill_test.py", "--kills=3"), timeout=400
