@@ -55,6 +55,7 @@ def run(
     from shardtrain.distributed.session import rank_session
     from shardtrain.training.run import RunOptions, run_recipe
 
+    gc.freeze()  # or every full collection, also at the exit, would walk through all that was imported
     options = RunOptions(resume, allow_changes, stop_after, profile, restarted=restart_count() > 0)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to save, Ctrl-C ends it at once
     with rank_session(plan.recipe.backend.timeout_s) as world:

@@ -1,5 +1,6 @@
 """One rank of `train_all`."""
 
+import gc
 import io
 import json
 import logging
@@ -29,6 +30,8 @@ def main(orders):
             except ShardtrainError as refusal:  # only for errors that every rank raises alike
                 error = str(refusal)
             results[name] = {"folder": plan.recipe.output_dir, "log": lines.getvalue(), "error": error}
+            gc.collect()
+            gc.freeze()  # ZeRO-3's set-up collects several times, and would walk every import for each case
         if world.is_first:
             orders.with_name("results.json").write_text(json.dumps(results))
 
