@@ -7,7 +7,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
-WeightSource = Callable[[str], torch.Tensor]  # a parameter's name -> its whole fp32 value, on the host
+# (a parameter's name, start, stop) -> that range of its flattened elements, in fp32 on the host
+WeightSource = Callable[[str, int, int], torch.Tensor]
+
+
+def sliced(read_whole: Callable[[str], torch.Tensor]) -> WeightSource:
+    """For weights that exist whole anyway."""
+    return lambda name, start, stop: read_whole(name).reshape(-1)[start:stop]
 
 
 @dataclass(frozen=True)
@@ -26,14 +32,18 @@ class Blueprint:
     """
 
     module: nn.Module
-    read_weight: WeightSource
+    read_range: WeightSource
     attention_width: int = 0  # layers × width, for counting FLOPs; 0 where unknown
     adapters: dict[str, Adapter] = field(default_factory=dict)
     save_config: Callable[[Path], None] | None = None
 
     def __post_init__(self) -> None:
         self._names = {id(parameter): name for name, parameter in self.module.named_parameters()}
+        self.shapes = {name: parameter.shape for name, parameter in self.module.named_parameters()}
         self._filled: set[str] = set()
+
+    def read_weight(self, name: str) -> torch.Tensor:
+        return self.read_range(name, 0, self.shapes[name].numel()).view(self.shapes[name])
 
     def fill(
         self, parameters: Iterable[nn.Parameter], device: torch.device, dtype: torch.dtype = torch.float32
@@ -56,4 +66,4 @@ class Blueprint:
 
     def forget_weights(self) -> None:
         """Once an engine has its shards, free whatever whole weights the source was holding."""
-        del self.read_weight
+        del self.read_range

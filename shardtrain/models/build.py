@@ -11,11 +11,11 @@ from torch import nn
 from shardtrain.config.schema.model import ConvnetArgs, GptArgs, ModelConfig
 from shardtrain.errors import UserError
 from shardtrain.factories import blame, load_factory
-from shardtrain.models.blueprint import Blueprint
+from shardtrain.models.blueprint import Blueprint, sliced
 from shardtrain.models.convnet import ConvNet
-from shardtrain.models.gpt import GPT, initial_weight
+from shardtrain.models.gpt import GPT
 from shardtrain.models.hf import hf_blueprint
-from shardtrain.models.losses import LossFunction, adapt_user_loss, default_loss
+from shardtrain.models.seeded import initial_weight
 from shardtrain.seeds import seed_host
 
 
@@ -45,10 +45,6 @@ def build_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only
     return blueprint
 
 
-def build_loss(config: ModelConfig) -> LossFunction:
-    return default_loss if config.loss is None else adapt_user_loss(load_factory(config.loss, "model.loss"))
-
-
 def matches(name: str, pattern: str) -> bool:
     """Whether a shell pattern names this parameter, or a module that holds it."""
     return fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
@@ -64,7 +60,7 @@ def _gpt(args: GptArgs, data: DataShape, seed: int) -> Blueprint:
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     return Blueprint(
         model,
-        lambda name: initial_weight(name, shapes[name], args.layers, seed),
+        sliced(lambda name: initial_weight(name, shapes[name], args.layers, seed)),
         attention_width=args.layers * args.dim,
     )
 
@@ -117,7 +113,7 @@ def _require_shardable(model: nn.Module, shapes_only: bool) -> None:
 
 def _from_module(model: nn.Module) -> Blueprint:
     weights = {name: parameter.detach().float() for name, parameter in model.named_parameters()}
-    return Blueprint(model, weights.__getitem__)
+    return Blueprint(model, sliced(weights.__getitem__))
 
 
 def _freeze(model: nn.Module, patterns: list[str]) -> None:

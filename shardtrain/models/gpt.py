@@ -4,8 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardtrain.seeds import derive_seed
-
 
 class Block(nn.Module):
     def __init__(self, dim: int, heads: int, dropout: float) -> None:
@@ -67,13 +65,3 @@ class GPT(nn.Module):
 
     def get_output_embeddings(self) -> nn.Module:
         return self.head
-
-
-def initial_weight(name: str, shape: torch.Size, layers: int, seed: int) -> Tensor:
-    """One parameter of a new GPT, drawn without building the others."""
-    if len(shape) == 1:
-        return torch.ones(shape) if name.endswith("weight") else torch.zeros(shape)
-    # Layers that write to the residual stream start smaller, so that its size does not grow with depth.
-    std = 0.02 / (2 * layers) ** 0.5 if name.endswith("_out.weight") else 0.02
-    generator = torch.Generator().manual_seed(derive_seed(seed, name))
-    return torch.empty(shape).normal_(0, std, generator=generator)

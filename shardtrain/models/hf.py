@@ -10,7 +10,7 @@ import torch
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
 from shardtrain.extras import require
-from shardtrain.models.blueprint import Blueprint
+from shardtrain.models.blueprint import Blueprint, sliced
 from shardtrain.models.hf_weights import PretrainedWeights, SeededWeights
 from shardtrain.models.lora import add_lora
 
@@ -37,7 +37,11 @@ def hf_blueprint(config: ModelConfig, seed: int) -> Blueprint:
     text = architecture.get_text_config()
     blueprint = Blueprint(
         model,
-        PretrainedWeights(model, config) if config.pretrained else SeededWeights(copy.deepcopy(model), seed),
+        sliced(
+            PretrainedWeights(model, config)
+            if config.pretrained
+            else SeededWeights(copy.deepcopy(model), seed)
+        ),
         attention_width=getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0),
         save_config=save_config,
     )

@@ -8,7 +8,7 @@ from torch import nn
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
 from shardtrain.extras import require
-from shardtrain.models.blueprint import Adapter, Blueprint
+from shardtrain.models.blueprint import Adapter, Blueprint, sliced
 from shardtrain.seeds import derive_seed
 
 
@@ -55,4 +55,4 @@ def add_lora(base: Blueprint, config: ModelConfig, seed: int) -> Blueprint:
         base.save_config(folder)
         settings.save_pretrained(str(folder))
 
-    return Blueprint(model, read_weight, base.attention_width, adapters, save_config)
+    return Blueprint(model, sliced(read_weight), base.attention_width, adapters, save_config)

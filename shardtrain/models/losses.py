@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
+from shardtrain.factories import load_factory
 
 IGNORED = -100
 LOGITS_IN_A_CHUNK = {"cpu": 2**21, "cuda": 2**26}  # to stay in the cache; to keep the GPU busy
@@ -21,6 +23,10 @@ class Loss(NamedTuple):
 
 
 LossFunction = Callable[[nn.Module, Any, int], Loss]  # (model, batch, samples in the batch)
+
+
+def build_loss(config: ModelConfig) -> LossFunction:
+    return default_loss if config.loss is None else adapt_user_loss(load_factory(config.loss, "model.loss"))
 
 
 def adapt_user_loss(function: Callable[..., Any]) -> LossFunction:

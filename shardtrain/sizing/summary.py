@@ -19,7 +19,7 @@ from shardtrain.config.plan import Plan, aligned
 from shardtrain.config.problems import counted
 from shardtrain.data.sources import Data
 from shardtrain.errors import ShardtrainError
-from shardtrain.models.build import build_loss
+from shardtrain.models.losses import build_loss
 from shardtrain.sizing.activations import Activations, estimate_activations
 from shardtrain.sizing.footprint import ModelSize, demo_payload, footprint, with_measured_state
 from shardtrain.terminal import format_bytes, log

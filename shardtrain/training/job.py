@@ -14,7 +14,8 @@ from shardtrain.data.sources import Data, open_data
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
-from shardtrain.models.build import DataShape, build_blueprint, build_loss
+from shardtrain.models.build import DataShape, build_blueprint
+from shardtrain.models.losses import build_loss
 from shardtrain.reporting.throughput import flops_per_token
 from shardtrain.update.groups import Options, group_options
 from shardtrain.update.updater import Updater

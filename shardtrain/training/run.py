@@ -9,6 +9,7 @@ from shardtrain.checkpoint.manifest import Progress
 from shardtrain.config.loading import dump_recipe
 from shardtrain.config.plan import Plan, resolve
 from shardtrain.distributed.world import World
+from shardtrain.models.blueprint import sliced
 from shardtrain.terminal import log
 from shardtrain.training import resume
 from shardtrain.training.identity import Identity, require_agreement, run_identity
@@ -65,7 +66,7 @@ def prepare(
         keeps_state = resume.review_changes(
             checkpoint, identity, describe_model(blueprint), options.allow_changes
         )
-        blueprint.read_weight = checkpoint.read_weight
+        blueprint.read_range = sliced(checkpoint.read_weight)
         job = build_job(plan, world, data, blueprint)
         progress = resume.restore(job, checkpoint, keeps_state)
     if plan.recipe.data.pack:

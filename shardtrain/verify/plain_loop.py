@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from shardtrain.config.plan import Plan
 from shardtrain.data.feed import MicroBatch
 from shardtrain.models.blueprint import Blueprint
-from shardtrain.models.build import build_loss
+from shardtrain.models.losses import build_loss
 from shardtrain.training.passes import seed_pass, seed_update, to_device
 from shardtrain.update.groups import group_options
 from shardtrain.update.methods import choose_method

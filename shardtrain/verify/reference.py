@@ -12,6 +12,7 @@ from shardtrain.config.plan import Plan
 from shardtrain.data.feed import BatchLayout, Feed
 from shardtrain.data.sources import Data
 from shardtrain.distributed.world import World
+from shardtrain.models.blueprint import sliced
 from shardtrain.training.job import open_task
 from shardtrain.verify.gaps import Gap
 from shardtrain.verify.plain_loop import Step, Trajectory, train_plainly
@@ -33,7 +34,7 @@ class Reference:
         self._trajectory = train_plainly(plan, blueprint, steps, total_steps, device)
 
         blueprint = open_task(plan.recipe)[1]
-        blueprint.read_weight = lambda name: _nudged(self._initial[name])
+        blueprint.read_range = sliced(lambda name: _nudged(self._initial[name]))
         rounded = self.gap(train_plainly(plan, blueprint, steps, total_steps, device, dtype))
         self.allowed = rounded.allowance(LEAST_ALLOWED_FOR_DEMO if plan.local_gradients else LEAST_ALLOWED)
         cause = (
