@@ -10,13 +10,13 @@ import torch
 from torch.utils.data import IterableDataset
 
 from shardtrain.config.schema.data import DataConfig
-from shardtrain.data.batches import BatchLayout, Cut, MicroBatch, StepBatch
-from shardtrain.data.loading import EVALUATION, Loader, Request
-from shardtrain.data.order import Order
+from shardtrain.data.loading.loader import EVALUATION, Loader, Request
+from shardtrain.data.loading.streams import Stream
+from shardtrain.data.loading.user import warn_of_overrides
+from shardtrain.data.loading.workers import Workers
+from shardtrain.data.order.batches import BatchLayout, Cut, MicroBatch, StepBatch
+from shardtrain.data.order.steps import Order
 from shardtrain.data.sources import Data
-from shardtrain.data.streams import Stream
-from shardtrain.data.user import warn_of_overrides
-from shardtrain.data.workers import Workers
 
 __all__ = ["BatchLayout", "Feed", "MicroBatch", "StepBatch"]
 

@@ -1,24 +1,18 @@
 """The datasets that a recipe's `data` section describes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, default_collate
 
-from shardtrain.config.schema.data import DataConfig, Files
-from shardtrain.data import images, user
-from shardtrain.data.chat import collate_chats, collate_packs, open_chat_corpus
-from shardtrain.data.holdout import hold_out_end, hold_out_spread
-from shardtrain.data.mixture import Mixture
-from shardtrain.data.packing import pack
+from shardtrain.config.schema.data import DataConfig
+from shardtrain.data.formats import FORMATS, Format
+from shardtrain.data.loading import user
+from shardtrain.data.order.holdout import hold_out_spread
+from shardtrain.data.order.mixture import Mixture
+from shardtrain.data.preparing.tokenizer import Tokenizer, open_tokenizer
 from shardtrain.data.samples import Collate, Corpus, Samples, content_hash
-from shardtrain.data.text import open_text_corpus
-from shardtrain.data.tokenizer import Tokenizer, open_tokenizer
-from shardtrain.data.tokens import open_token_corpus
-from shardtrain.data.windows import collate_windows
 from shardtrain.errors import UserError
 from shardtrain.factories import load_factory
 from shardtrain.terminal import log
@@ -41,6 +35,8 @@ class Data:
     loaders: dict[str, DataLoader[Any]] = field(default_factory=dict)
     """The user's DataLoaders, by split."""
     tokenizer: Tokenizer | None = None
+    tokens_per_sample: int | None = None
+    """The most tokens that a sample holds, in a built-in format of tokens."""
 
     def save_tokenizer(self, folder: Path) -> None:
         """Write the tokenizer's files, with the recipe's chat template. Bytes need none."""
@@ -58,13 +54,13 @@ def open_data(
     tokenizer = open_tokenizer(config.tokenizer or default_tokenizer, config.chat_template, trust_remote_code)
     if config.tokenizer:
         tokenizer.identity()  # a wrong name fails now, also where it is needed only to save the model
-    data = _open_factory(config, seed) if config.factory else _open_files(config, tokenizer)
+    data = _open_factory(config, tokenizer, seed) if config.factory else _open_files(config, tokenizer)
     if config.collate:
         data = replace(data, collate=load_factory(config.collate, "data.collate"), eval_collate=None)
-    return data if config.format == "images" else replace(data, tokenizer=tokenizer)
+    return data
 
 
-def _open_factory(config: DataConfig, seed: int) -> Data:
+def _open_factory(config: DataConfig, tokenizer: Tokenizer, seed: int) -> Data:
     train, train_loader = user.call_factory(config, "train", seed)
     held_out, eval_loader = user.call_factory(config, "eval", seed)
     if config.already_sharded and not any(isinstance(split, IterableDataset) for split in (train, held_out)):
@@ -92,6 +88,7 @@ def _open_factory(config: DataConfig, seed: int) -> Data:
         eval_collate=None if eval_loader is None else eval_loader.collate_fn,
         fingerprint=f"{user.fingerprint(config, train):016x}",
         loaders={split: loader for split, loader in loaders.items() if loader is not None},
+        tokenizer=tokenizer,
     )
 
 
@@ -104,17 +101,15 @@ def _open_files(config: DataConfig, tokenizer: Tokenizer) -> Data:
         training = {"data.train": config.train or []}
     wanted = training | ({"data.eval": config.eval} if config.eval else {})
 
-    classes = None
-    if config.format == "images":
-        found = {key: images.find_images(files, key) for key, files in wanted.items()}
-        classes = images.class_names([found[key] for key in training])
-        corpora = {key: images.open_image_corpus(found[key], classes, key, config) for key in wanted}
-    else:
-        corpora = {key: _token_reader(config, tokenizer)(files, key) for key, files in wanted.items()}
+    assert config.format is not None
+    files_format = FORMATS[config.format](config, tokenizer)
+    files_format.survey(training)
+    corpora = {key: files_format.open(files, key) for key, files in wanted.items()}
 
-    trained, held_out = zip(*(_split(corpora[key], config) for key in training), strict=True)
+    splits = [_split(files_format, corpora[key], config.eval_fraction) for key in training]
+    trained, held_out = zip(*splits, strict=True)
     if config.eval:
-        held_out = (_packed(corpora["data.eval"], "all", corpora["data.eval"].samples, config),)
+        held_out = _split(files_format, corpora["data.eval"], None)[:1]
     evaluated = [samples for samples in held_out if samples is not None]
 
     weights = [source.weight for source in config.mixture or []]
@@ -123,38 +118,25 @@ def _open_files(config: DataConfig, tokenizer: Tokenizer) -> Data:
     return Data(
         train=Mixture(trained, weights) if weights else trained[0],
         eval=ConcatDataset(evaluated) if evaluated else None,
-        collate=_collate(config),
+        collate=files_format.collate,
         fingerprint=f"{content_hash([content, shape]):016x}",
         vocab_size=_largest([corpus.vocab_size for corpus in corpora.values()]),
         largest_token=_largest([corpus.largest_token for corpus in corpora.values()]),
-        classes=classes,
+        classes=files_format.classes,
+        tokenizer=tokenizer if files_format.holds_tokens else None,
+        tokens_per_sample=config.seq_len if files_format.holds_tokens else None,
     )
 
 
-def _token_reader(config: DataConfig, tokenizer: Tokenizer) -> Callable[[Files, str], Corpus]:
-    if config.format == "tokens":
-        return partial(open_token_corpus, config=config)
-    reader = open_chat_corpus if config.format == "chat" else open_text_corpus
-    return partial(reader, config=config, tokenizer=tokenizer)
-
-
-def _collate(config: DataConfig) -> Collate:
-    if config.format == "chat":
-        return collate_packs if config.pack else collate_chats
-    return images.collate_images if config.format == "images" else collate_windows
-
-
-def _split(corpus: Corpus, config: DataConfig) -> tuple[Samples, Samples | None]:
+def _split(files_format: Format, corpus: Corpus, fraction: float | None) -> tuple[Samples, Samples | None]:
     """The samples to train on and to hold out. Packing comes second, so that it cannot change the choice."""
-    if not config.eval_fraction:
-        return _packed(corpus, "all", corpus.samples, config), None
-    hold_out = hold_out_end if config.format in ("text", "tokens") else hold_out_spread
-    train, held_out = hold_out(corpus.samples, config.eval_fraction)
-    return _packed(corpus, "train", train, config), _packed(corpus, "eval", held_out, config)
-
-
-def _packed(corpus: Corpus, part: str, samples: Samples, config: DataConfig) -> Samples:
-    return pack(samples, [corpus.digest, part, config.eval_fraction], config) if config.pack else samples
+    if not fraction:
+        return files_format.packed(corpus.samples, [corpus.digest, "all", None]), None
+    train, held_out = files_format.hold_out(corpus.samples, fraction)
+    return (
+        files_format.packed(train, [corpus.digest, "train", fraction]),
+        files_format.packed(held_out, [corpus.digest, "eval", fraction]),
+    )
 
 
 def _largest(values: list[int | None]) -> int | None:

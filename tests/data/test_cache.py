@@ -1,17 +1,23 @@
+import json
 import os
 import shutil
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from shardtrain.data import progress
-from shardtrain.data.cache import cached
+from shardtrain.data.preparing import files, progress
+from shardtrain.data.preparing.cache import cached
 from shardtrain.errors import UserError
 from tests.data.support import REPOSITORY, config_of, data_of, tokens_of
+
+RELEASED = Path(__file__).parent / "cache-format-1"
+FINGERPRINTS = json.loads((RELEASED / "fingerprints.json").read_text())
 
 
 @pytest.fixture
@@ -103,8 +109,36 @@ def test_bytes_and_a_warm_cache_import_no_extra(corpus, tokenizer_folder):
     script = f"""
 import sys
 from tests.data.support import data_of
+
+RELEASED = Path(__file__).parent / "cache-format-1"
+FINGERPRINTS = json.loads((RELEASED / "fingerprints.json").read_text())
 for tokenizer in ("bytes", {str(tokenizer_folder)!r}):
     data_of(format="text", train={str(corpus)!r}, seq_len=1, tokenizer=tokenizer)
 print(sorted({{"transformers", "datasets", "pyarrow", "PIL"}} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=REPOSITORY, timeout=60) == b"[]\n"
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    """Opens a recipe of the folder that release 0.1.0 prepared, with every file's times read as 0."""
+    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "released"))
+    monkeypatch.setattr(
+        files,
+        "_status",
+        lambda path: SimpleNamespace(st_size=path.stat().st_size, st_mtime_ns=0, st_ctime_ns=0),
+    )
+    recipes = json.loads((RELEASED / "recipes.json").read_text())
+    return lambda name: data_of(cache_dir="cache", **recipes[name])
+
+
+@pytest.mark.parametrize("name", ["text", "tokens", "images"])
+def test_a_released_entry_is_used_as_it_is(released, name):
+    assert released(name).fingerprint == FINGERPRINTS[name]
+    assert not list(Path("cache").rglob("*.lock"))
+
+
+@pytest.mark.parametrize("name", ["text", "tokens", "images", "chat"])
+def test_the_same_samples_keep_their_released_fingerprint(released, name):
+    shutil.rmtree("cache")
+    assert released(name).fingerprint == FINGERPRINTS[name]

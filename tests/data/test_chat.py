@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardtrain.data import packing
+from shardtrain.data.formats.chat import packing
 from shardtrain.errors import UserError
 from tests.data.support import SHARED, data_of, feed_of, write_jsonl
 

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardtrain.data.batches import BatchLayout
-from shardtrain.data.holdout import hold_out_spread
-from shardtrain.data.mixture import Mixture
-from shardtrain.data.order import Order
-from shardtrain.data.permutation import permute
+from shardtrain.data.order.batches import BatchLayout
+from shardtrain.data.order.holdout import hold_out_spread
+from shardtrain.data.order.mixture import Mixture
+from shardtrain.data.order.permutation import permute
+from shardtrain.data.order.steps import Order
 from shardtrain.errors import UserError
 
 quick = settings(max_examples=100, deadline=None, derandomize=True, database=None)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from shardtrain.data import text
+from shardtrain.data.formats import text
 from shardtrain.errors import UserError
 from tests.data.support import SHARED, data_of, feed_of, tokens_of, write_jsonl
 

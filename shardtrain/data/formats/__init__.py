@@ -1,0 +1,14 @@
+"""The built-in formats. A new one is a `Format`, a line here, and its name and keys in the schema."""
+
+from shardtrain.data.formats.base import Format
+from shardtrain.data.formats.chat.format import ChatFormat
+from shardtrain.data.formats.images import ImageFormat
+from shardtrain.data.formats.text import TextFormat
+from shardtrain.data.formats.tokens import TokenFormat
+
+FORMATS: dict[str, type[Format]] = {
+    "text": TextFormat,
+    "chat": ChatFormat,
+    "tokens": TokenFormat,
+    "images": ImageFormat,
+}

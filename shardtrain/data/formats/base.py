@@ -1,0 +1,38 @@
+"""What a value of `data.format` has to provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from shardtrain.config.schema.data import DataConfig, Files
+from shardtrain.data.order.holdout import hold_out_spread
+from shardtrain.data.preparing.tokenizer import Tokenizer
+from shardtrain.data.samples import Collate, Corpus, Samples
+
+
+class Format(ABC):
+    holds_tokens = True
+    classes: list[str] | None = None
+
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
+        self.config, self.tokenizer = config, tokenizer
+
+    def survey(self, training: Mapping[str, Files]) -> None:  # noqa: B027
+        """Learn what all sources must agree on, such as the classes, before any is opened."""
+
+    @abstractmethod
+    def open(self, files: Files, key: str) -> Corpus:
+        """The samples in the files that the recipe's `key` names."""
+
+    def hold_out(self, samples: Samples, fraction: float) -> tuple[Samples, Samples]:
+        """The samples to train on, and those to evaluate on."""
+        return hold_out_spread(samples, fraction)
+
+    def packed(self, samples: Samples, identity: Any) -> Samples:
+        """One split's samples as a batch counts them. `identity` is JSON that tells it from any other."""
+        return samples
+
+    @property
+    @abstractmethod
+    def collate(self) -> Collate:
+        """A plain function, since workers may be sent it."""

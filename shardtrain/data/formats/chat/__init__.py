@@ -1,0 +1,1 @@
+"""The `chat` format: conversations, with the loss on the replies only."""

@@ -1,0 +1,1 @@
+"""Fetching and collating samples: in workers, from streams, and from users' own datasets."""

@@ -1,0 +1,1 @@
+"""Which samples are held out, which are in each step, and which rank takes them."""

@@ -1,0 +1,1 @@
+"""What the formats share: finding files, reading rows, tokenizers and the cache."""

@@ -1,0 +1,209 @@
+"""Rows from .jsonl, .json, .csv, .tsv and .parquet files and from `datasets`, each with where it stands."""
+
+import csv
+import json
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from shardtrain.data.preparing.files import HubDataset, Source, unreadable
+from shardtrain.data.preparing.progress import Advance
+from shardtrain.errors import ShardtrainError, UserError
+from shardtrain.extras import require
+
+ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+
+_BETWEEN_JSON_ROWS = re.compile(r"[\s,]*")
+_PARQUET_ROWS_AT_ONCE = 256
+
+
+class Row(NamedTuple):
+    where: str
+    fields: dict[str, Any]
+
+    def error(self, problem: str) -> UserError:
+        return UserError(f"{self.where}: {problem}")
+
+    def string(self, name: str, value: Any) -> str:
+        """`value`, if it is text that can be encoded."""
+        if not isinstance(value, str):
+            raise self.error(f"'{name}' must be text, not {json.dumps(value, default=str):.60}.")
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            half = ascii(value[error.start])
+            raise self.error(f"'{name}' holds {half}, which is half of a character. Remove it.") from None
+        return value
+
+
+def read_rows(source: Source, columns: Collection[str], advance: Advance) -> Iterator[Row]:
+    """The rows of `source`. A table has at least one of `columns`; its others may be left out."""
+    if isinstance(source, HubDataset):
+        return _hub_rows(source, columns, advance)
+    match source.suffix.lower():
+        case ".jsonl" | ".ndjson":
+            return _json_lines(source, advance)
+        case ".json":
+            return _json_rows(source, advance)
+        case ".csv" | ".tsv":
+            return _csv_rows(source, columns, advance)
+        case ".parquet":
+            return _parquet_rows(source, columns, advance)
+    raise UserError(f"{source}: rows are read from files that end in {', '.join(ROW_SUFFIXES)}.")
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Without a byte order mark, and with every kind of line ending read as a newline."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError:
+        raise UserError(
+            f"{path}:{_undecodable_line(path)}: this is not UTF-8 text. Save it as UTF-8."
+        ) from None
+    except OSError as error:
+        raise unreadable(error, path) from error
+
+
+def _undecodable_line(path: Path) -> int:
+    with path.open(encoding="utf-8", errors="surrogateescape") as file:
+        return next(number for number, line in enumerate(file, 1) if re.search("[\udc80-\udcff]", line))
+
+
+def _json_row(where: str, value: Any) -> Row:
+    if not isinstance(value, dict):
+        raise UserError(f"{where}: a row must be a JSON object, {{...}}, not {json.dumps(value):.60}.")
+    return Row(where, value)
+
+
+def _json_lines(path: Path, advance: Advance) -> Iterator[Row]:
+    with open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            advance(len(line))
+            # Files that were joined with `cat` have a byte order mark at each seam.
+            if not (line := line.lstrip("\ufeff").rstrip()):
+                continue
+            try:
+                yield _json_row(f"{path}:{number}", json.loads(line))
+            except json.JSONDecodeError as error:
+                raise UserError(
+                    f"{path}:{number}: not valid JSON ({error.msg}, column {error.colno}). "
+                    "Each line must hold one whole object."
+                ) from None
+
+
+def _json_rows(path: Path, advance: Advance) -> Iterator[Row]:
+    """An array of objects, or just objects. They are decoded one by one, to know the line of each."""
+    with open_text(path) as file:
+        text = file.read().rstrip()
+    in_array = text.lstrip().startswith("[")
+    position, end = (text.index("[") + 1, len(text) - 1) if in_array else (0, len(text))
+    if in_array and not text.endswith("]"):
+        last_line = text.count("\n") + 1
+        raise UserError(f"{path}:{last_line}: not valid JSON (the file must end with the array's ']').")
+    decoder, line, counted = json.JSONDecoder(), 1, 0
+    while (gap := _BETWEEN_JSON_ROWS.match(text, position)) and gap.end() < end:
+        line, counted = line + text.count("\n", counted, gap.end()), gap.end()
+        try:
+            value, position = decoder.raw_decode(text, gap.end())
+        except json.JSONDecodeError as error:
+            raise UserError(
+                f"{path}:{error.lineno}: not valid JSON ({error.msg}, column {error.colno})."
+            ) from None
+        advance(position - gap.start())
+        yield _json_row(f"{path}:{line}", value)
+
+
+def _csv_rows(path: Path, columns: Collection[str], advance: Advance) -> Iterator[Row]:
+    csv.field_size_limit(2**31 - 1)  # a cell may hold a book
+    with open_text(path) as file:
+        header_line, header, delimiter = _csv_header(path, file, columns)
+        reader = csv.reader(file, delimiter=delimiter, strict=True)
+        line = header_line + 1
+        try:
+            for cells in reader:
+                where, line = f"{path}:{line}", header_line + reader.line_num + 1
+                advance(sum(map(len, cells)) + len(cells))
+                if any(cells[len(header) :]):
+                    raise UserError(
+                        f"{where}: {len(cells)} cells under a header of {len(header)}. "
+                        f"Put double quotes around text that contains {delimiter!r}."
+                    )
+                if any(cell.strip() for cell in cells):
+                    yield Row(where, dict(zip(header, cells, strict=False)))
+        except csv.Error as error:
+            raise UserError(
+                f"{path}:{line}: not valid CSV ({error}). Close each quote, and double those inside it."
+            ) from None
+
+
+def _csv_header(path: Path, file: TextIO, columns: Collection[str]) -> tuple[int, list[str], str]:
+    """The header's line, names and delimiter: whichever makes one of `columns` appear."""
+    spelling = {column.casefold(): column for column in columns}
+    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    for number, line in enumerate(file, 1):
+        if not line.strip(f' \n"{delimiters}') or re.fullmatch(r"sep=.\s*", line):
+            continue
+        for delimiter in delimiters:
+            names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter))]
+            header = [name if name in columns else spelling.get(name.casefold(), name) for name in names]
+            if twice := [column for column in columns if header.count(column) > 1]:
+                raise UserError(f"{path}:{number}: two columns are named '{twice[0]}'. Rename one.")
+            if any(name in columns for name in header):
+                return number, header, delimiter
+        raise _no_column(
+            f"{path}:{number}", columns, f"the first row, which must be the header, is {line.strip()!r:.200}"
+        )
+    return 0, [], ","
+
+
+def _parquet_rows(path: Path, columns: Collection[str], advance: Advance) -> Iterator[Row]:
+    arrow, parquet = require("pyarrow", "hf"), require("pyarrow.parquet", "hf")
+    try:
+        with parquet.ParquetFile(path, pre_buffer=False) as file:
+            wanted = _columns_of(str(path), file.schema_arrow.names, columns)
+            bytes_per_row = path.stat().st_size // max(1, file.metadata.num_rows)
+            batches = file.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=wanted)
+            for number, fields in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+                advance(bytes_per_row)
+                yield Row(f"{path}, row {number}", fields)
+    except (arrow.ArrowException, OSError) as error:
+        raise UserError(f"{path}: cannot be read as Parquet: {error}") from error
+
+
+def _hub_rows(source: HubDataset, columns: Collection[str], advance: Advance) -> Iterator[Row]:
+    datasets, where = require("datasets", "hf"), f"hf:{source.name}"
+    name, _, choice = source.name.partition(":")
+    subset, _, split = choice.rpartition(":")
+    try:
+        splits = datasets.load_dataset(name, subset or None, streaming=True)
+        wanted = [split] if split else ["validation", "test"] if source.held_out else ["train"]
+        dataset = next((splits[split] for split in wanted if split in splits), None)
+        if dataset is None:
+            raise UserError(
+                f"{where}: has no split '{wanted[0]}'. Write hf:ID:SPLIT with one of: {', '.join(splits)}."
+            )
+        if dataset.column_names:  # leaves out images and audio, which would be decoded
+            dataset = dataset.select_columns(_columns_of(where, dataset.column_names, columns))
+        for number, fields in enumerate(dataset, 1):
+            advance(len(str(fields)))
+            yield Row(f"{where}, row {number}", fields)
+    except ShardtrainError:
+        raise
+    except Exception as error:  # `datasets` passes on those of every library that it reads through
+        raise UserError(f"{where}: `datasets` cannot load it: {type(error).__name__}: {error}") from error
+
+
+def _columns_of(where: str, present: list[str], columns: Collection[str]) -> list[str]:
+    if found := [name for name in present if name in columns]:
+        return found
+    raise _no_column(where, columns, f"it has {', '.join(present)}")
+
+
+def _no_column(where: str, columns: Collection[str], found: str) -> UserError:
+    advice = " Name the right one in data.text_field." if len(columns) == 1 else ""
+    return UserError(f"{where}: no column is named {' or '.join(map(repr, columns))}; {found}.{advice}")

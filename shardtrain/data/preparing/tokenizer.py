@@ -1,0 +1,173 @@
+"""Tokenizers: raw bytes, or one of Hugging Face's, which is loaded only if there is work for it."""
+
+import textwrap
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from shardtrain.data.preparing.files import signature
+from shardtrain.errors import UserError
+from shardtrain.extras import require
+
+_WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth"}
+
+
+class Tokenizer(Protocol):
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def separator(self) -> np.ndarray:
+        """What goes between two documents."""
+
+    @property
+    def chat_template(self) -> str: ...
+
+    def identity(self) -> Any:
+        """JSON that changes when the tokenizer does, and is quick to get."""
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        """The ids of each text, in the narrowest type that holds the vocabulary. Nothing is added."""
+
+    def encode_with_ends(self, texts: list[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The ids of each text and, for each token, the index in the text at which it ends."""
+
+    def render(self, template: str, messages: list[dict[str, Any]], tools: Any) -> str:
+        """A chat as text. The template runs in Jinja's sandbox."""
+
+    def save(self, folder: Path) -> None: ...
+
+
+def open_tokenizer(name: str | None, chat_template: str | None, trust_remote_code: bool) -> Tokenizer:
+    if name is None or name == "bytes":
+        return ByteTokenizer(chat_template)
+    return PretrainedTokenizer(name, chat_template, trust_remote_code)
+
+
+class ByteTokenizer:
+    vocab_size = 256
+    separator = np.frombuffer(b"\n", np.uint8)
+
+    def __init__(self, chat_template: str | None = None) -> None:
+        self.chat_template = chat_template or (
+            "{% for message in messages %}{{ message.role }}: {{ message.content }}\n\n{% endfor %}"
+            "{% if add_generation_prompt %}assistant: {% endif %}"
+        )
+        self._compiled: dict[str, Any] = {}
+
+    def identity(self) -> Any:
+        return "bytes"
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def encode_with_ends(self, texts: list[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        # In UTF-8, every byte but 10xxxxxx starts a character.
+        return [(ids, np.cumsum(ids & 0xC0 != 0x80)) for ids in self.encode(texts)]
+
+    def render(self, template: str, messages: list[dict[str, Any]], tools: Any) -> str:
+        if template not in self._compiled:
+            sandbox = require("jinja2.sandbox", "hf").ImmutableSandboxedEnvironment(
+                trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            )  # as transformers sets it up
+            self._compiled[template] = sandbox.from_string(template, {"raise_exception": _raise})
+        return self._compiled[template].render(
+            messages=messages, tools=tools, add_generation_prompt=False, bos_token="", eos_token="\n"
+        )
+
+    def save(self, folder: Path) -> None:
+        pass
+
+
+class PretrainedTokenizer:
+    def __init__(self, name: str, chat_template: str | None, trust_remote_code: bool) -> None:
+        self._name, self._recipe_template, self._trust_remote_code = name, chat_template, trust_remote_code
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return max(self._loaded.get_vocab().values()) + 1
+
+    @cached_property
+    def separator(self) -> np.ndarray:
+        eos = self._loaded.eos_token_id
+        return self.encode(["\n"])[0] if eos is None else self._array([eos])
+
+    @cached_property
+    def chat_template(self) -> str:
+        if not self._loaded.chat_template:
+            raise UserError(f"data.chat_template: the tokenizer of {self._name} has none. Give one here.")
+        return self._loaded.get_chat_template()
+
+    def identity(self) -> Any:
+        if (folder := Path(self._name)).is_dir():
+            files = [path for path in sorted(folder.iterdir()) if path.is_file()]
+            return signature(path for path in files if path.suffix not in _WEIGHT_SUFFIXES)
+        if self._downloaded_commit() is None:
+            _ = self._loaded
+        return [self._name, self._downloaded_commit()]
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        return [self._array(ids) for ids in self._encode(texts)["input_ids"]]
+
+    def encode_with_ends(self, texts: list[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        if not self._loaded.is_fast:
+            raise UserError(
+                f"data.tokenizer: {self._name} cannot say where its tokens lie in the text, which is how "
+                "replies are found. Use a tokenizer that has a tokenizer.json."
+            )
+        encoded = self._encode(texts, return_offsets_mapping=True)
+        return [
+            (self._array(ids), np.array([end for _, end in offsets]))
+            for ids, offsets in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        ]
+
+    def render(self, template: str, messages: list[dict[str, Any]], tools: Any) -> str:
+        return self._loaded.apply_chat_template(messages, tools, chat_template=template, tokenize=False)
+
+    def save(self, folder: Path) -> None:
+        self._loaded.save_pretrained(folder)
+
+    @cached_property
+    def _loaded(self) -> Any:
+        transformers = require("transformers", "hf")
+        advice = "Set data.tokenizer to `bytes`, or to a hub id or folder that has one."
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self._name, trust_remote_code=self._trust_remote_code
+            )
+        except Exception as error:  # `tokenizers` raises plain Exceptions
+            reason = textwrap.shorten(str(error), 300)
+            raise UserError(
+                f"data.tokenizer: cannot load one from {self._name}: {reason} {advice}"
+            ) from error
+        # From a folder with only a model in it, transformers makes a tokenizer that knows no word.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise UserError(f"data.tokenizer: {self._name} has no tokenizer files. {advice}")
+        if self._recipe_template:
+            tokenizer.chat_template = self._recipe_template
+        return tokenizer
+
+    def _downloaded_commit(self) -> str | None:
+        hub = require("huggingface_hub", "hf")
+        for file in ("tokenizer_config.json", "tokenizer.json", "config.json"):
+            try:
+                path = hub.try_to_load_from_cache(self._name, file)
+            except ValueError:  # not an id at all, which loading reports
+                return None
+            if isinstance(path, str):
+                return Path(path).parent.name
+        return None
+
+    def _encode(self, texts: list[str], **options: bool) -> Any:
+        return self._loaded(
+            texts, add_special_tokens=False, return_attention_mask=False, verbose=False, **options
+        )
+
+    def _array(self, ids: list[int]) -> np.ndarray:
+        return np.array(ids, np.uint16 if self.vocab_size <= 2**16 else np.uint32)
+
+
+def _raise(message: str) -> None:
+    raise ValueError(message)
