@@ -34,16 +34,20 @@ class Needs:
     names: tuple[str, ...]
     switch: str
     choices: tuple[str, ...] = ()
+    other_switch: str | None = None  # setting this does as well
 
     def met(self, document: Document) -> bool:
+        if self.other_switch and document.get(dotted(self.section, self.other_switch)) is not None:
+            return True
         value = document.get(dotted(self.section, self.switch), _default(self.section, self.switch))
         return str(value).strip().lower() in self.choices if self.choices else value is not None
 
     def __str__(self) -> str:
-        return f"{self.section}.{self.switch}" + (f": {listed(self.choices)}" if self.choices else "")
+        switches = listed(dotted(self.section, name) for name in (self.switch, self.other_switch) if name)
+        return switches + (f": {listed(self.choices)}" if self.choices else "")
 
 
-MODEL_KINDS = Rivals("model", ("name", "hf", "factory"), required=True)
+MODEL_KINDS = Rivals("model", ("name", "architecture", "hf", "factory"), required=True)
 TRAINING_DATA = Rivals("data", ("train", "mixture"))
 RIVALS = (
     MODEL_KINDS,
@@ -54,7 +58,8 @@ RIVALS = (
     Rivals("train", ("steps", "epochs"), required=True),
 )
 NEEDS = (
-    Needs("model", ("pretrained", "trust_remote_code", "lora"), "hf"),
+    Needs("model", ("pretrained", "trust_remote_code"), "hf"),
+    Needs("model", ("lora",), "hf", other_switch="architecture"),
     Needs("data", ("train", "mixture", "eval", "cache_dir"), "format"),
     Needs("data", ("args", "already_sharded"), "factory"),
     Needs("data", ("text_field",), "format", ("text",)),

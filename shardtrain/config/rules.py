@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from shardtrain.config.deepspeed_keys import pass_through_problems
 from shardtrain.config.document import dotted
-from shardtrain.config.problems import Problem, listed, nearest, warning
+from shardtrain.config.model_types import model_types
+from shardtrain.config.problems import Problem, did_you_mean, listed, nearest, warning
 from shardtrain.config.schema.base import Section
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.model import BUILT_IN_ARGS, GptArgs, ModelConfig
@@ -35,9 +36,16 @@ def rule_problems(sections: dict[str, Section]) -> Iterator[Problem]:
 def _model(model: ModelConfig, data: DataConfig | None) -> Iterator[Problem]:
     if data and data.format and not model.factory and not data.collate:
         takes_images = model.name == "convnet"
-        if takes_images != (data.format == "images") and (model.name or model.hf):
+        if takes_images != (data.format == "images") and (
+            named := model.name or model.architecture or model.hf
+        ):
             formats = "images" if takes_images else "text, chat or tokens"
-            yield Problem("data.format", f"{model.name or model.hf} trains on {formats}, not {data.format}.")
+            yield Problem("data.format", f"{named} trains on {formats}, not {data.format}.")
+    if model.architecture is not None:
+        yield from _architecture(model.architecture)
+        if model.lora:
+            message = "the frozen weights are random. To adapt a trained model, name it in model.hf."
+            yield warning("model.lora", message)
     if model.name is None:
         return
     args, problems = validate(BUILT_IN_ARGS[model.name], model.args, "model.args")
@@ -51,6 +59,15 @@ def _model(model: ModelConfig, data: DataConfig | None) -> Iterator[Problem]:
     if args.context and data and data.format and args.context < data.seq_len:
         message = f"{args.context} is shorter than data.seq_len. Use {data.seq_len} or more."
         yield Problem("model.args.context", message)
+
+
+def _architecture(name: str) -> Iterator[Problem]:
+    if "/" in name or not name:
+        yield Problem("model.architecture", "takes a model type, such as qwen3. A hub id goes in model.hf.")
+    elif (known := model_types()) and name not in known:
+        yield Problem(
+            "model.architecture", f"transformers has no model type {name}.{did_you_mean(name, known)}"
+        )
 
 
 def _data(data: DataConfig, train: TrainConfig | None) -> Iterator[Problem]:

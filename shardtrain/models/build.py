@@ -1,7 +1,6 @@
 """From a recipe's `model` section to a blueprint and a loss."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -13,26 +12,17 @@ from shardtrain.errors import UserError
 from shardtrain.factories import blame, load_factory
 from shardtrain.models.blueprint import Blueprint, sliced
 from shardtrain.models.convnet import ConvNet
+from shardtrain.models.data_shape import DataShape
 from shardtrain.models.gpt import GPT
 from shardtrain.models.hf import hf_blueprint
 from shardtrain.models.seeded import initial_weight
 from shardtrain.seeds import seed_host
 
 
-@dataclass(frozen=True)
-class DataShape:
-    """What a model has to know of the data. None where the data does not say."""
-
-    seq_len: int
-    vocab_size: int | None = None
-    largest_token: int | None = None
-    classes: int | None = None
-
-
 def build_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: bool = False) -> Blueprint:
     seed_host(seed)
-    if config.hf is not None:
-        blueprint = hf_blueprint(config, seed)
+    if config.hf or config.architecture:
+        blueprint = hf_blueprint(config, data, seed)
     elif config.name == "gpt":
         blueprint = _gpt(GptArgs(**config.args), data, seed)
     elif config.name == "convnet":

@@ -1,7 +1,6 @@
 """Causal language models from Hugging Face, built without weights."""
 
 import copy
-import difflib
 from pathlib import Path
 from typing import Any
 
@@ -11,67 +10,44 @@ from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
 from shardtrain.extras import require
 from shardtrain.models.blueprint import Blueprint, sliced
+from shardtrain.models.byte_tokenizer import save_byte_tokenizer
+from shardtrain.models.data_shape import DataShape
+from shardtrain.models.hf_config import new_config, stored_config, unusable
 from shardtrain.models.hf_weights import PretrainedWeights, SeededWeights
 from shardtrain.models.lora import add_lora
 
 
-def hf_blueprint(config: ModelConfig, seed: int) -> Blueprint:
+def hf_blueprint(config: ModelConfig, data: DataShape, seed: int) -> Blueprint:
     transformers, accelerate = require("transformers", "hf"), require("accelerate", "hf")
-    assert config.hf is not None
-    architecture = _read_architecture(transformers, config)
+    architecture = stored_config(config) if config.hf else new_config(config, data)
+    if config.architecture and type(architecture) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(f"model.architecture: {config.architecture} is not a causal language model.")
+    pretrained = config.hf is not None and config.pretrained
     with accelerate.init_empty_weights():  # buffers stay real: no file holds the rotary frequencies
         try:
             model = transformers.AutoModelForCausalLM.from_config(
                 architecture, dtype=torch.float32, trust_remote_code=config.trust_remote_code
             )
-        except ValueError as error:
-            raise _unusable(config, error) from error
+        except Exception as error:  # a layer rejects sizes that do not fit in any way that it likes
+            raise unusable(config, error) from error
     model.tie_weights()
     architecture.architectures = [type(model).__name__]
 
     def save_config(folder: Path) -> None:
         architecture.save_pretrained(folder)
-        if config.pretrained:
+        if data.tokenizer == "bytes":
+            save_byte_tokenizer(folder, data.chat_template)
+        if pretrained:
             _copy_generation_config(transformers, config, folder)
 
     text = architecture.get_text_config()
     blueprint = Blueprint(
         model,
-        sliced(
-            PretrainedWeights(model, config)
-            if config.pretrained
-            else SeededWeights(copy.deepcopy(model), seed)
-        ),
+        sliced(PretrainedWeights(model, config) if pretrained else SeededWeights(copy.deepcopy(model), seed)),
         attention_width=getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0),
         save_config=save_config,
     )
     return blueprint if config.lora is None else add_lora(blueprint, config, seed)
-
-
-def _read_architecture(transformers: Any, config: ModelConfig) -> Any:
-    try:
-        architecture, unknown = transformers.AutoConfig.from_pretrained(
-            config.hf, trust_remote_code=config.trust_remote_code, return_unused_kwargs=True, **config.args
-        )
-    except Exception as error:  # the hub client and the config's validators each have their own types
-        raise _unusable(config, error) from error
-    for key in config.args.keys() & unknown.keys():
-        nearest = difflib.get_close_matches(key, architecture.to_dict(), n=1)
-        hint = f" Did you mean {nearest[0]}?" if nearest else ""
-        raise UserError(f"model.args.{key}: a {architecture.model_type} config has no such key.{hint}")
-    if getattr(architecture, "quantization_config", None):
-        raise UserError(f"model.hf: {config.hf} is quantized. Name the unquantized model.")
-    return architecture
-
-
-def _unusable(config: ModelConfig, error: Exception) -> UserError:
-    if "trust_remote_code" in str(error):
-        return UserError(
-            f"model.hf: {config.hf} comes with its own Python code. "
-            "If you trust it, set model.trust_remote_code: true."
-        )
-    reason = str(error).strip().partition("\n")[0]
-    return UserError(f"model.hf: cannot open {config.hf} as a causal language model: {reason}")
 
 
 def _copy_generation_config(transformers: Any, config: ModelConfig, folder: Path) -> None:

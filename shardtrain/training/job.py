@@ -14,7 +14,8 @@ from shardtrain.data.sources import Data, open_data
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
-from shardtrain.models.build import DataShape, build_blueprint
+from shardtrain.models.build import build_blueprint
+from shardtrain.models.data_shape import DataShape
 from shardtrain.models.losses import build_loss
 from shardtrain.reporting.throughput import flops_per_token
 from shardtrain.update.groups import Options, group_options
@@ -43,7 +44,10 @@ def open_task(recipe: Recipe, shapes_only: bool = False) -> tuple[Data, Blueprin
         recipe.data, seed=recipe.seed, default_tokenizer=model.hf, trust_remote_code=model.trust_remote_code
     )
     classes = len(data.classes) if data.classes else None
-    shape = DataShape(recipe.data.seq_len, data.vocab_size, data.largest_token, classes)
+    reads_text = recipe.data.format in ("text", "chat")
+    tokenizer = recipe.data.tokenizer or model.hf or ("bytes" if reads_text else None)
+    template = data.tokenizer.chat_template if data.tokenizer and tokenizer == "bytes" else None
+    shape = DataShape(recipe.data.seq_len, data.vocab_size, data.largest_token, classes, tokenizer, template)
     return data, build_blueprint(model, shape, recipe.seed, shapes_only)
 
 

@@ -1,4 +1,4 @@
-# Pretrain a small GPT on text.
+# Pretrain a small Qwen3 on text. Nothing is downloaded. Needs: pip install 'shardtrain[hf]'
 #
 #   shardtrain check-config recipe.yaml --world-size 8    what it means on 8 ranks
 #   shardtrain run recipe.yaml optimizer.name=shampoo     any key can be overridden
@@ -8,8 +8,14 @@
 output_dir: runs/pretrain
 
 model:
-  name: gpt                     # or `hf: ORG/NAME`, with `pretrained: false` for its architecture alone
-  args: {dim: 96, layers: 2, heads: 4}
+  architecture: qwen3           # any transformers model type; `name: gpt` needs no extra
+  args:                         # its config; the vocabulary comes from the data
+    hidden_size: 96
+    intermediate_size: 256
+    num_hidden_layers: 2
+    num_attention_heads: 4
+    num_key_value_heads: 2
+    head_dim: 24
 
 data:
   format: text

@@ -44,7 +44,7 @@ BUILT_IN_ARGS: dict[str, type[Section]] = {"gpt": GptArgs, "convnet": ConvnetArg
 
 
 class LoraConfig(Section):
-    """Train low-rank adapters on a frozen `hf` model."""
+    """Train low-rank adapters on a frozen transformers model."""
 
     r: Count = 8
     """Rank of each adapter."""
@@ -57,16 +57,18 @@ class LoraConfig(Section):
 
 
 class ModelConfig(Section):
-    """What to train. Give exactly one of `name`, `hf` and `factory`."""
+    """What to train. Give exactly one of `name`, `architecture`, `hf` and `factory`."""
 
     name: Annotated[Literal["gpt", "convnet"] | None, AnyCase] = None
     """A built-in model."""
+    architecture: str | None = None
+    """A transformers model type, such as `qwen3` or `llama`, with new weights. Nothing is downloaded."""
     hf: str | None = None
     """A causal language model: a Hugging Face hub id or a folder."""
     factory: Reference | None = None
     """Your own model: `build(**args) -> nn.Module`, as `file.py:build` or `package.module:build`."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """Arguments of the built-in model or the factory; for `hf`, overrides of the model's config."""
+    """Arguments of the built-in model or the factory; for `architecture` and `hf`, keys of its config."""
     loss: Reference | None = None
     """Your own `loss(model, batch)`: a mean over the samples, or `(total, count)`. Default: cross-entropy."""
     pretrained: bool = True
@@ -74,7 +76,7 @@ class ModelConfig(Section):
     trust_remote_code: bool = False
     """`hf` only. Run Python code that comes with the model."""
     lora: LoraConfig | None = None
-    """`hf` only. Train adapters in place of the weights."""
+    """`hf` and `architecture` only. Train adapters in place of the weights."""
     freeze: list[str] = Field(default_factory=list)
     """Parameters to leave untrained, as shell patterns of their names."""
 
