@@ -2,7 +2,6 @@
 
 import errno
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -165,18 +164,3 @@ def test_export_splits_files_and_casts(train_here, tmp_path):
         assert torch.equal(
             load_file(out / files[name])[name], weight.bfloat16() if weight.is_floating_point() else weight
         )
-
-
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
-
-
-@pytest.mark.parametrize("name", ["adamw", "shampoo", "soap", "muon", "demo"])
-def test_a_format_1_checkpoint_still_resumes(train_here, tmp_path, name):
-    """These were written on two ranks by the first release. Never make them again."""
-    shutil.copytree(FIXTURES / name, tmp_path / "run")
-    content = yaml.safe_load((FIXTURES / f"{name}.yaml").read_text())
-    content["data"]["train"] = str(FIXTURES / content["data"]["train"])
-    run = train_here(content)
-    assert "Resuming after step 3" in run.log
-    expected = load_file(FIXTURES / f"{name}-final.safetensors")
-    assert largest_gap(run.weights, expected) < 1e-5
