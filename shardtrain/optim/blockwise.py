@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 from shardtrain.optim.base import BaseOptimizer, Group, Shape
 from shardtrain.optim.blocks import cut
 from shardtrain.optim.options import Options
+from shardtrain.optim.refresh import Refresher
 from shardtrain.optim.stacks import Batch, Slot, Stack, stackable, state_key
 
 
@@ -22,10 +23,11 @@ class BlockwiseOptimizer(BaseOptimizer):
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         super().__init__(params, defaults)
         self._stacks: dict[tuple[Any, ...], list[Stack]] = {}
+        self.refresher = Refresher()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._stacks = {}
+        self._stacks, self.refresher = {}, Refresher()
 
     @staticmethod
     def slots(block: Shape, options: Options) -> dict[str, Slot]:
@@ -67,6 +69,7 @@ class BlockwiseOptimizer(BaseOptimizer):
             for stack in self._stacks[layout]:
                 for batch in stack.batches(self.state):
                     batch.descend(self.directions(batch, group), group)
+        self.refresher.report_failures()
 
     def _members(self, group: Group) -> list[Tensor]:
         return [p for p in group["params"] if p.numel() and (p.grad is not None or self.state.get(p))]

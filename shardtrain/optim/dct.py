@@ -94,7 +94,6 @@ def _dct_matrix(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     positions = torch.arange(size, dtype=torch.float64, device="cpu")
     matrix = torch.cos(math.pi / size * positions.outer(positions + 0.5)) * math.sqrt(2 / size)
     matrix[0] /= math.sqrt(2)
-    matrix[matrix.abs() < 1e-9] = (
-        0  # Where a wave crosses zero, `sign` would make a full step of the rounding.
-    )
-    return matrix.to(device, dtype)
+    # Where a wave crosses zero, `sign` would make a full step of the rounding.
+    matrix[matrix.abs() < 1e-9] = 0
+    return matrix.to(dtype).to(device, non_blocking=True)

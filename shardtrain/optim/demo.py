@@ -89,23 +89,22 @@ class DeMo(BaseOptimizer):
         if not members:
             return
         payload = Payload([_coefficients_sent(p.shape, group) for p, group in members], members[0][0].device)
-        stepping = [param.grad is not None for param, _ in members]
         for position, (param, group) in enumerate(members):
-            if stepping[position]:
+            if param.grad is not None:
                 payload.write(position, *self._extract(param, group))
 
-        if dist.is_initialized() and dist.get_world_size(self.process_group) > 1:
+        alone = not dist.is_initialized() or dist.get_world_size(self.process_group) == 1
+        if not alone:
             payload.all_gather(self.process_group)
             self.bytes_sent = payload.nbytes
-            if not all(stepping):
-                stepping = payload.written()
 
         for position, (param, group) in enumerate(members):
-            if stepping[position]:
-                tiling = _tiling(param.shape, group)
-                values, indices = payload.read(position)
-                tiles = decode(values.to(param.device, state_dtype(param)), indices.to(param.device), tiling)
-                descend(param, tiling.join(tiles.sign_()).view(param.shape), group)
+            if param.grad is not None:
+                _follow(param, *payload.read(position), group)
+            elif not alone:
+                # Whether another replica had a gradient is known on the device, and asking would wait for it.
+                _follow(moved := param.clone(), *payload.read(position), group)
+                param.copy_(moved.where(payload.written(position).to(param.device), param))
 
     def _extract(self, param: Tensor, options: Options) -> tuple[Tensor, Tensor]:
         """Adds the gradient to the residual, and takes out each tile's largest coefficients."""
@@ -113,6 +112,13 @@ class DeMo(BaseOptimizer):
         tiles = _tiling(param.shape, options).split(gradient(param))
         add_dct(residual, tiles, beta=options["compression_decay"], alpha=options["lr"])
         return take_largest(residual.view(len(tiles), -1), options["compression_topk"])
+
+
+def _follow(weight: Tensor, values: Tensor, indices: Tensor, options: Options) -> None:
+    """Steps along the sign of what the replicas sent."""
+    tiling = _tiling(weight.shape, options)
+    tiles = decode(values.to(weight.device, state_dtype(weight)), indices.to(weight.device), tiling)
+    descend(weight, tiling.join(tiles.sign_()).view(weight.shape), options)
 
 
 def _tiling(shape: Sequence[int], options: Options) -> Tiling:

@@ -36,9 +36,9 @@ class Payload:
         dist.all_gather(list(rows[:, : self.nbytes]), self._rows[0, : self.nbytes], group)
         self._hold(rows)
 
-    def written(self) -> list[bool]:
-        """For each tensor, whether any replica wrote it. This waits for the device."""
-        return self._flags.bool().any(dim=0).tolist()
+    def written(self, position: int) -> Tensor:
+        """Whether any replica wrote this tensor."""
+        return self._flags[:, position].bool().any()
 
     def read(self, position: int) -> tuple[Tensor, Tensor]:
         """A tensor's values and uint16 indices, as views of (replicas, count). Zeros if unwritten."""

@@ -10,8 +10,9 @@ from torch.optim.optimizer import ParamsT
 
 from shardtrain.optim.base import Shape
 from shardtrain.optim.blockwise import BlockwiseOptimizer
-from shardtrain.optim.factors import accumulate, decompose, transform
+from shardtrain.optim.factors import accumulate, transform
 from shardtrain.optim.options import COUNT, DECAY, NON_NEGATIVE, POSITIVE, Options, number, one_of, pair
+from shardtrain.optim.roots import root_by_eigh, root_by_products
 from shardtrain.optim.stacks import Batch, Slot
 
 # Eigenvalues are known to a few units of rounding of the largest one. This many are safely above that.
@@ -95,9 +96,12 @@ class Shampoo(BlockwiseOptimizer):
         accumulate(factors, grads, beta2)
         if step == start or (step > start and step % options["precondition_frequency"] == 0):
             resolution = NOISE_FLOOR_ULPS * torch.finfo(grads.dtype).eps
-            invert = partial(inverse_root, degree=2 * len(roots), eps=options["eps"], resolution=resolution)
+            by_eigh, by_products = (
+                partial(method, degree=2 * len(roots), eps=options["eps"], resolution=resolution)
+                for method in (root_by_eigh, root_by_products)
+            )
             for factor, root in zip(factors, roots, strict=True):
-                root.copy_(decompose(invert, factor / _bias(beta2, step), fallback=root))
+                root.copy_(self.refresher.compute(by_eigh, by_products, [factor / _bias(beta2, step)], root))
 
         # Both directions are linear in the momentum, so its bias is corrected last, along with the length.
         momentum = batch.state["momentum"].lerp_(grads, 1 - beta1)
@@ -109,17 +113,6 @@ class Shampoo(BlockwiseOptimizer):
             return directions.div_(_bias(beta1, step))
         lengths = _norms(directions)
         return directions.mul_(torch.where(lengths > 0, _norms(grafted) / lengths, 0) / _bias(beta1, step))
-
-
-def inverse_root(factors: Tensor, degree: int, eps: float, resolution: float) -> Tensor:
-    """`(F + eps)^(-1/degree)`, with no eigenvalue counted as less than `resolution` times the largest.
-
-    Below that, an eigenvalue is rounding noise, and its inverse root would be the largest of all: the step
-    of a rank-deficient block would point wherever the last bits of the gradients sent it.
-    """
-    values, vectors = torch.linalg.eigh(factors)
-    values = torch.maximum(values.clamp(min=0) + eps, resolution * values[:, -1:])
-    return (vectors * values.pow(-1 / degree).unsqueeze(1)) @ vectors.mT
 
 
 def _grafted(batch: Batch, grads: Tensor, options: Options) -> Tensor:

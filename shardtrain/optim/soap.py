@@ -9,8 +9,9 @@ from torch.optim.optimizer import ParamsT
 from shardtrain.optim.adam import adam_direction
 from shardtrain.optim.base import Shape
 from shardtrain.optim.blockwise import BlockwiseOptimizer
-from shardtrain.optim.factors import accumulate, decompose, transform
+from shardtrain.optim.factors import accumulate, transform
 from shardtrain.optim.options import BETAS, COUNT, NON_NEGATIVE, POSITIVE, Options
+from shardtrain.optim.refresh import Refresher
 from shardtrain.optim.stacks import Batch, Slot
 
 # Both are shares of a factor's trace, and lie above its rounding noise in fp32.
@@ -76,16 +77,16 @@ class SOAP(BlockwiseOptimizer):
         rotated = adam_direction(batch.state, rotated, batch.step, options["betas"], options["eps"])
         directions = transform(rotated, [basis.mT for basis in bases])
         if batch.step % options["precondition_frequency"] == 0:
-            _refresh(batch)
+            _refresh(batch, self.refresher)
         return directions
 
 
-def _refresh(batch: Batch) -> None:
+def _refresh(batch: Batch, refresher: Refresher) -> None:
     """Moves each basis towards its factor's eigenvectors, and carries Adam's moments along."""
     factors, bases = batch.per_dimension("factor"), batch.per_dimension("basis")
     turns = []
     for factor, basis in zip(factors, bases, strict=True):
-        refreshed = decompose(_iterate, factor, basis, fallback=basis)
+        refreshed = refresher.compute(_by_qr, _by_cholesky, [_iterate(factor, basis)], basis)
         turns.append(basis.mT @ refreshed)
         basis.copy_(refreshed)
 
@@ -99,13 +100,28 @@ def _refresh(batch: Batch) -> None:
 
 
 def _iterate(factors: Tensor, bases: Tensor) -> Tensor:
-    """One step of orthogonal iteration.
+    """One step of orthogonal iteration, before the result is made orthogonal.
 
     Where eigenvalues are equal or zero, `eigh` picks its vectors by the last bits of the gradients, and Adam
     steps differently in each pick. This has the same fixed points, and leaves such directions as they were.
     """
     traces = factors.diagonal(dim1=1, dim2=2).sum(dim=1).clamp(min=torch.finfo(factors.dtype).tiny)
-    return torch.linalg.qr(torch.baddbmm(bases, factors / traces.view(-1, 1, 1), bases, beta=SHIFT)).Q
+    return torch.baddbmm(bases, factors / traces.view(-1, 1, 1), bases, beta=SHIFT)
+
+
+def _by_qr(matrices: Tensor) -> Tensor:
+    return torch.linalg.qr(matrices).Q
+
+
+def _by_cholesky(matrices: Tensor) -> Tensor:
+    """The Q of `qr`, but for the signs of its columns, which no step depends on.
+
+    A Gram matrix squares the condition number. The shift keeps that near 1e8 at most, which float64 bears.
+    """
+    precise = matrices.double()
+    upper, failures = torch.linalg.cholesky_ex(precise.mT @ precise, upper=True)
+    result = torch.linalg.solve_triangular(upper, precise, upper=True, left=False).to(matrices.dtype)
+    return result.masked_fill_(failures.view(-1, 1, 1) != 0, torch.nan)
 
 
 def _match_totals(squares: Tensor, totals: Tensor) -> None:

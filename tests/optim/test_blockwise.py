@@ -67,6 +67,7 @@ def test_a_step_without_a_decomposition_reads_nothing_back_from_the_device(build
     assert "_local_scalar_dense" not in third_step_operations(build, ODD_SHAPES)
 
 
+@pytest.mark.usefixtures("either_refresh")
 def test_the_size_of_a_batch_does_not_change_the_result(build, monkeypatch):
     shapes = [*ODD_SHAPES, (30, 9)]
     expected = train(build(random_tensors(shapes)), random_grads(shapes, 5))
@@ -121,6 +122,7 @@ def test_when_float64_fails_too_the_last_preconditioner_stays(build, decompositi
     assert param.isfinite().all()
 
 
+@pytest.mark.usefixtures("either_refresh")
 def test_a_nan_gradient_does_not_reach_its_neighbours_in_the_stack(build):
     grads = random_grads([(4, 4)] * 3, 5)
     expected = train(build(random_tensors([(4, 4)] * 3)), grads)
@@ -131,6 +133,7 @@ def test_a_nan_gradient_does_not_reach_its_neighbours_in_the_stack(build):
 
 
 @pytest.mark.parametrize("cls", [Shampoo, SOAP])
+@pytest.mark.usefixtures("either_refresh")
 def test_rounding_noise_does_not_steer_rank_deficient_blocks(cls):
     """At the defaults: a vector, and an embedding of which most rows are unseen."""
     shapes = [(96,), (64, 32)]

@@ -6,6 +6,7 @@ from tests.optim import naive
 from tests.optim.support import assert_near, load_cases, random_grads, random_tensors, train
 
 
+@pytest.mark.usefixtures("either_refresh")
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-6), (torch.float32, 1e-4)])
 @pytest.mark.parametrize("case", load_cases("shampoo"), ids=lambda case: case["name"])
 def test_matches_distributed_shampoo(case, dtype, tolerance):
@@ -17,6 +18,7 @@ def test_matches_distributed_shampoo(case, dtype, tolerance):
     assert_near(weight, tensor(case["final_weight"]), tolerance)
 
 
+@pytest.mark.usefixtures("either_refresh")
 def test_stacked_blocks_match_a_loop_over_blocks():
     merged = {(): (1,), (13,): (13,), (13, 8): (13, 8), (6, 12): (6, 12), (7, 1, 9, 3, 2): (7, 9, 6)}
     options = {

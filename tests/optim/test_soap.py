@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from shardtrain.optim import SOAP
@@ -13,6 +14,7 @@ def test_with_the_identity_basis_it_is_adamw():
     assert_near(train(SOAP(random_tensors(ODD_SHAPES), max_preconditioner_dim=4, **ADAMW), grads), expected)
 
 
+@pytest.mark.usefixtures("either_refresh")
 def test_stacked_blocks_match_a_loop_over_blocks():
     merged = {(): (1,), (13,): (13,), (13, 8): (13, 8), (6, 12): (6, 12), (7, 1, 9, 3, 2): (7, 9, 6)}
     options = ADAMW | {"max_preconditioner_dim": 6, "precondition_frequency": 3}
@@ -24,6 +26,7 @@ def test_stacked_blocks_match_a_loop_over_blocks():
     assert_near(train(SOAP(weights, **options), grads), expected, 1e-9)
 
 
+@pytest.mark.usefixtures("either_refresh")
 def test_the_basis_converges_to_the_factors_eigenvectors():
     left, right = (torch.linalg.qr(matrix).Q for matrix in random_tensors([(4, 4), (4, 4)]))
     grad = left @ torch.diag(torch.tensor([8.0, 4.0, 2.0, 1.0])) @ right.T
