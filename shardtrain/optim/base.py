@@ -1,8 +1,9 @@
-"""What the four optimizers share: checked options, full-precision state and the `step` protocol."""
+"""What the optimizers share: checked options, full-precision state and the `step` protocol."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ class BaseOptimizer(torch.optim.Optimizer):
     """`state[param]` is a flat dict that describes that parameter alone. It is empty until a step."""
 
     rules: ClassVar[Mapping[str, Rule]]
+    needs: ClassVar[Literal["elements", "tensors", "model"]] = "tensors"  # what it must see at once
 
     @classmethod
     def state_shapes(cls, shape: Sequence[int], options: Options) -> dict[str, Shape]:
@@ -50,13 +52,23 @@ class BaseOptimizer(torch.optim.Optimizer):
         return state
 
     def check_state(self, param: Tensor, options: Options) -> None:
+        """Refuses state that does not fit, unless it took a stack for one tensor: that starts again."""
         found = {key: tuple(value.shape) for key, value in self.state[param].items() if key != "step"}
         wanted = self.state_shapes(param.shape, options)
-        if self.state[param] and found != wanted:
+        if not self.state[param] or found == wanted:
+            return
+        about = f"{type(self).__name__}: the state of a {tuple(param.shape)} parameter"
+        if found != self.state_shapes(param.shape, {**options, "stacked": False}):
             raise ValueError(
-                f"{type(self).__name__}: the state of a {tuple(param.shape)} parameter was made with other "
-                f"options. It holds {found}; these options need {wanted}."
+                f"{about} was made with other options. It holds {found}; these options need {wanted}."
             )
+        warnings.warn(
+            f"{about} was saved for one tensor, which is now a stack of separate matrices. That state starts "
+            "again from zero. Its weights, and the state of other parameters, carry on.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        self.state[param].clear()
 
     def check_group(self, group: Group) -> None:
         name = type(self).__name__

@@ -12,7 +12,7 @@ from shardtrain.optim.base import Shape
 
 @dataclass(frozen=True)
 class Grid:
-    """A box of equal blocks inside a tensor."""
+    """A box of equal blocks inside a tensor. In a stack of matrices, `counts` has one dimension more."""
 
     merged_shape: Shape
     origin: Shape
@@ -22,13 +22,19 @@ class Grid:
     def __len__(self) -> int:
         return math.prod(self.counts)
 
+    @property
+    def pitch(self) -> Shape:
+        """From one block to the next, along each dimension of the tensor."""
+        return (1,) * (len(self.counts) - len(self.block)) + self.block
+
     def view(self, merged: Tensor) -> Tensor:
         """The blocks in a tensor of `merged_shape`, as a view of shape (*counts, *block)."""
         strides = merged.stride()
-        block_strides = tuple(side * stride for side, stride in zip(self.block, strides, strict=True))
+        block_strides = tuple(side * stride for side, stride in zip(self.pitch, strides, strict=True))
         offset = sum(start * stride for start, stride in zip(self.origin, strides, strict=True))
+        inner_strides = strides[-len(self.block) :]
         return merged.as_strided(
-            self.counts + self.block, block_strides + strides, merged.storage_offset() + offset
+            self.counts + self.block, block_strides + inner_strides, merged.storage_offset() + offset
         )
 
     def bands(self, max_blocks: int) -> Iterator["Grid"]:
@@ -37,7 +43,7 @@ class Grid:
         for row in range(0, self.counts[0], rows):
             yield replace(
                 self,
-                origin=(self.origin[0] + row * self.block[0], *self.origin[1:]),
+                origin=(self.origin[0] + row * self.pitch[0], *self.origin[1:]),
                 counts=(min(rows, self.counts[0] - row), *self.counts[1:]),
             )
 
@@ -55,8 +61,14 @@ def merge_dimensions(shape: Sequence[int], max_side: int) -> Shape:
     return tuple(merged) or (1,)
 
 
-def cut(shape: Sequence[int], max_side: int) -> list[Grid]:
+def cut(shape: Sequence[int], max_side: int, stacked: bool = False) -> list[Grid]:
     """One grid for each shape of block. Each dimension has full runs and at most one short one."""
+    if stacked:
+        matrices = math.prod(shape[:-2])
+        return [
+            Grid((matrices, *grid.merged_shape), (0, *grid.origin), (matrices, *grid.counts), grid.block)
+            for grid in (cut(shape[-2:], max_side) if matrices else [])
+        ]
     merged = merge_dimensions(shape, max_side)
     runs_by_dimension = []
     for size in merged:

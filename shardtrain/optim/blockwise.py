@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from shardtrain.optim.base import BaseOptimizer, Group, Shape
-from shardtrain.optim.blocks import cut
-from shardtrain.optim.options import Options
+from shardtrain.optim.blocks import Grid, cut
+from shardtrain.optim.options import Options, is_stack
 from shardtrain.optim.refresh import Refresher
 from shardtrain.optim.stacks import Batch, Slot, Stack, stackable, state_key
 
@@ -42,7 +42,7 @@ class BlockwiseOptimizer(BaseOptimizer):
     def state_shapes(cls, shape: Sequence[int], options: Options) -> dict[str, Shape]:
         return {
             state_key(name, grid.block): (len(grid), *slot.shape)
-            for grid in cut(shape, options["max_preconditioner_dim"])
+            for grid in _grids(shape, options)
             for name, slot in cls.slots(grid.block, options).items()
         }
 
@@ -79,12 +79,21 @@ class BlockwiseOptimizer(BaseOptimizer):
             self.check_state(param, options)
         for param in params:
             self.state[param]["step"] = int(self.state[param].get("step", 0))
-        grids = [(p, grid) for p in params for grid in cut(p.shape, options["max_preconditioner_dim"])]
+        grids = [(p, grid) for p in params for grid in _grids(p.shape, options)]
         return [
             Stack(alike, self.slots(alike[0][1].block, options), self.state) for alike in stackable(grids)
         ]
 
 
+def _grids(shape: Sequence[int], options: Options) -> list[Grid]:
+    return cut(shape, options["max_preconditioner_dim"], is_stack(shape, options))
+
+
 def _layout(params: list[Tensor], options: Options) -> tuple[Any, ...]:
     """All that a group's stacks depend on."""
-    return options["max_preconditioner_dim"], options.get("grafting"), *map(id, params)
+    return (
+        options["max_preconditioner_dim"],
+        options.get("grafting"),
+        options.get("stacked"),
+        *map(id, params),
+    )

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,17 +12,20 @@ from torch.nn.functional import embedding, pad
 
 @dataclass(frozen=True)
 class Tiling:
-    """A matrix of `rows` × `columns` in tiles of `height` × `width`, with zeros where they overhang."""
+    """Matrices of `rows` × `columns` in tiles of `height` × `width`, with zeros where they overhang."""
 
     rows: int
     columns: int
     height: int
     width: int
+    matrices: int = 1
 
     @staticmethod
     @functools.cache
-    def of(shape: Sequence[int], max_side: int) -> "Tiling":
+    def of(shape: Sequence[int], max_side: int, stacked: bool = False) -> "Tiling":
         """A vector is one row; a tensor of higher order is a matrix of (first dimension, the rest)."""
+        if stacked:
+            return replace(Tiling.of(shape[-2:], max_side), matrices=math.prod(shape[:-2]))
         rows = shape[0] if len(shape) >= 2 else 1
         columns = math.prod(shape) // rows
         return Tiling(rows, columns, _tile_side(rows, max_side), _tile_side(columns, max_side))
@@ -33,7 +36,7 @@ class Tiling:
 
     @property
     def tiles(self) -> int:
-        return math.prod(self.grid)
+        return self.matrices * math.prod(self.grid)
 
     @property
     def area(self) -> int:
@@ -41,20 +44,19 @@ class Tiling:
 
     def split(self, tensor: Tensor) -> Tensor:
         """The tensor as (tiles, height, width)."""
-        matrix = tensor.reshape(self.rows, self.columns)
+        stack = tensor.reshape(self.matrices, self.rows, self.columns)
         overhang = (0, -self.columns % self.width, 0, -self.rows % self.height)
         if any(overhang):
-            matrix = pad(matrix, overhang)
-        down, across = self.grid
-        return matrix.reshape(down, self.height, across, self.width).transpose(1, 2).flatten(0, 1)
+            stack = pad(stack, overhang)
+        _, across = self.grid
+        return stack.reshape(-1, self.height, across, self.width).transpose(1, 2).flatten(0, 1)
 
     def join(self, tiles: Tensor) -> Tensor:
-        """Undoes `split`, to a matrix."""
+        """Undoes `split`, to (matrices, rows, columns)."""
         down, across = self.grid
-        matrix = (
-            tiles.unflatten(0, self.grid).transpose(1, 2).reshape(down * self.height, across * self.width)
-        )
-        return matrix[: self.rows, : self.columns]
+        bands = tiles.unflatten(0, (-1, across)).transpose(1, 2)
+        stack = bands.reshape(self.matrices, down * self.height, across * self.width)
+        return stack[:, : self.rows, : self.columns]
 
 
 def add_dct(coefficients: Tensor, tiles: Tensor, beta: float, alpha: float) -> None:

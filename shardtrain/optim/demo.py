@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from shardtrain.optim.base import BaseOptimizer, Shape, descend, gradient, state_dtype
 from shardtrain.optim.compression import decode, take_largest
 from shardtrain.optim.dct import Tiling, add_dct
-from shardtrain.optim.options import COUNT, FRACTION, NON_NEGATIVE, Options, whole
+from shardtrain.optim.options import COUNT, FRACTION, NON_NEGATIVE, SWITCH, Options, is_stack, whole
 from shardtrain.optim.payload import Payload
 
 
@@ -23,7 +23,7 @@ class DeMo(BaseOptimizer):
     follows the others.
 
     A parameter's state is `residual`: what this replica has not sent yet, as DCT coefficients of shape
-    (tiles, height, width).
+    (tiles, height, width). That of a stack of matrices is `stacked_residual`.
 
     Args:
         lr: How far each weight moves in a step.
@@ -31,6 +31,7 @@ class DeMo(BaseOptimizer):
         compression_decay: Decay of the residual.
         compression_topk: Coefficients sent for each tile.
         compression_chunk: Longest side of a tile.
+        stacked: Treat a tensor of (..., rows, columns) as separate matrices, as fused experts are.
         process_group: The replicas. Default: every rank, or this process alone without `torch.distributed`.
 
     Attributes:
@@ -43,6 +44,7 @@ class DeMo(BaseOptimizer):
         "compression_decay": FRACTION,
         "compression_topk": COUNT,
         "compression_chunk": whole(1, 256),  # An index into a tile has 16 bits.
+        "stacked": SWITCH,
     }
 
     def __init__(
@@ -54,6 +56,7 @@ class DeMo(BaseOptimizer):
         compression_decay: float = 0.999,
         compression_topk: int = 32,
         compression_chunk: int = 64,
+        stacked: bool | None = None,
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
         defaults = {
@@ -62,6 +65,7 @@ class DeMo(BaseOptimizer):
             "compression_decay": compression_decay,
             "compression_topk": compression_topk,
             "compression_chunk": compression_chunk,
+            "stacked": stacked,
         }
         super().__init__(params, defaults)
         self.process_group = process_group
@@ -75,7 +79,9 @@ class DeMo(BaseOptimizer):
         if not math.prod(shape):
             return {}
         tiling = _tiling(shape, options)
-        return {"residual": (tiling.tiles, tiling.height, tiling.width)}
+        # Two names, since 64 stacked matrices have as many tiles as one matrix of 64 rows, but other ones.
+        key = "stacked_residual" if is_stack(shape, options) else "residual"
+        return {key: (tiling.tiles, tiling.height, tiling.width)}
 
     @staticmethod
     def payload_bytes(shape: Sequence[int], options: Options) -> int:
@@ -108,7 +114,7 @@ class DeMo(BaseOptimizer):
 
     def _extract(self, param: Tensor, options: Options) -> tuple[Tensor, Tensor]:
         """Adds the gradient to the residual, and takes out each tile's largest coefficients."""
-        residual = self.state_of(param, options)["residual"]
+        [residual] = self.state_of(param, options).values()
         tiles = _tiling(param.shape, options).split(gradient(param))
         add_dct(residual, tiles, beta=options["compression_decay"], alpha=options["lr"])
         return take_largest(residual.view(len(tiles), -1), options["compression_topk"])
@@ -122,7 +128,7 @@ def _follow(weight: Tensor, values: Tensor, indices: Tensor, options: Options) -
 
 
 def _tiling(shape: Sequence[int], options: Options) -> Tiling:
-    return Tiling.of(tuple(shape), options["compression_chunk"])
+    return Tiling.of(tuple(shape), options["compression_chunk"], is_stack(shape, options))
 
 
 def _coefficients_sent(shape: Sequence[int], options: Options) -> int:

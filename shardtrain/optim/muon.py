@@ -12,7 +12,18 @@ from torch.optim.optimizer import ParamsT
 from shardtrain.optim.adam import adam_direction
 from shardtrain.optim.base import BaseOptimizer, Group, Shape, descend, gradient, state_dtype
 from shardtrain.optim.batching import batch_elements, pack
-from shardtrain.optim.options import BETAS, DECAY, NON_NEGATIVE, POSITIVE, Options, one_of, optional, whole
+from shardtrain.optim.options import (
+    BETAS,
+    DECAY,
+    NON_NEGATIVE,
+    POSITIVE,
+    SWITCH,
+    Options,
+    is_stack,
+    one_of,
+    optional,
+    whole,
+)
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
 MIN_NORM = 1e-7
@@ -38,6 +49,7 @@ class Muon(BaseOptimizer):
         adamw_lr_ratio: AdamW's learning rate as a share of `lr`. Default: 0.15, or 1 with `match_rms_adamw`.
         adamw_betas: AdamW's `betas`.
         adamw_eps: AdamW's `eps`.
+        stacked: Treat a tensor of (..., rows, columns) as separate matrices, as fused experts are.
     """
 
     rules: ClassVar = {
@@ -48,10 +60,11 @@ class Muon(BaseOptimizer):
         "ns_steps": whole(1, 99),
         "ns_precision": one_of("auto", "fp32", "bf16"),
         "adjust_lr_fn": one_of(*DEFAULT_ADAMW_LR_RATIO),
-        "use_muon": one_of(None, True, False),
+        "use_muon": SWITCH,
         "adamw_lr_ratio": optional(NON_NEGATIVE),
         "adamw_betas": BETAS,
         "adamw_eps": POSITIVE,
+        "stacked": SWITCH,
     }
 
     def __init__(
@@ -69,6 +82,7 @@ class Muon(BaseOptimizer):
         adamw_lr_ratio: float | None = None,
         adamw_betas: tuple[float, float] = (0.9, 0.99),
         adamw_eps: float = 1e-8,
+        stacked: bool | None = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -82,6 +96,7 @@ class Muon(BaseOptimizer):
             "adamw_lr_ratio": adamw_lr_ratio,
             "adamw_betas": adamw_betas,
             "adamw_eps": adamw_eps,
+            "stacked": stacked,
         }
         super().__init__(params, defaults)
 
@@ -125,13 +140,14 @@ class Muon(BaseOptimizer):
             momentum = self.state_of(param, options)["momentum"].lerp_(grad, 1 - decay)
             update.copy_(grad.lerp(momentum, decay) if options["nesterov"] else momentum)
 
-        directions = orthogonalize(updates.flatten(2), options["ns_steps"])
+        matrices = updates.flatten(0, -3) if is_stack(first.shape, options) else updates.flatten(2)
+        directions = orthogonalize(matrices, options["ns_steps"])
         _, rows, columns = directions.shape
         if options["adjust_lr_fn"] == "original":
             scale = math.sqrt(max(1, rows / columns))
         else:
             scale = 0.2 * math.sqrt(max(rows, columns))
-        for param, direction in zip(params, directions, strict=True):
+        for param, direction in zip(params, directions.chunk(len(params)), strict=True):
             descend(param, direction.view(param.shape), options, scale)
 
     def _step_adamw(self, param: Tensor, options: Options) -> None:

@@ -38,6 +38,12 @@ def pair(first: Rule, second: Rule) -> Rule:
     return Rule(f"a pair of {first.wanted} and {second.wanted}", accepts)
 
 
+def is_stack(shape: Sequence[int], options: Options) -> bool:
+    """Whether a tensor's leading dimensions count separate matrices. Older saved groups lack the option."""
+    return len(shape) > 2 and bool(options.get("stacked"))
+
+
+SWITCH = one_of(None, True, False)
 COUNT = whole(1)
 POSITIVE = number("a number above 0", lambda value: 0 < value < math.inf)
 NON_NEGATIVE = number("a number of at least 0", lambda value: 0 <= value < math.inf)

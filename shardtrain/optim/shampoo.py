@@ -11,7 +11,17 @@ from torch.optim.optimizer import ParamsT
 from shardtrain.optim.base import Shape
 from shardtrain.optim.blockwise import BlockwiseOptimizer
 from shardtrain.optim.factors import accumulate, transform
-from shardtrain.optim.options import COUNT, DECAY, NON_NEGATIVE, POSITIVE, Options, number, one_of, pair
+from shardtrain.optim.options import (
+    COUNT,
+    DECAY,
+    NON_NEGATIVE,
+    POSITIVE,
+    SWITCH,
+    Options,
+    number,
+    one_of,
+    pair,
+)
 from shardtrain.optim.roots import root_by_eigh, root_by_products
 from shardtrain.optim.stacks import Batch, Slot
 
@@ -33,6 +43,7 @@ class Shampoo(BlockwiseOptimizer):
         grafting: The method that gives each block's step its length: adam, adagrad, sgd or none.
         grafting_beta2: Decay of the squared gradients of `adam` grafting.
         grafting_eps: Added to the denominator of `adam` and `adagrad` grafting.
+        stacked: Treat a tensor of (..., rows, columns) as separate matrices, as fused experts are.
     """
 
     rules: ClassVar = {
@@ -46,6 +57,7 @@ class Shampoo(BlockwiseOptimizer):
         "grafting": one_of("adam", "adagrad", "sgd", "none"),
         "grafting_beta2": DECAY,
         "grafting_eps": POSITIVE,
+        "stacked": SWITCH,
     }
 
     def __init__(
@@ -62,6 +74,7 @@ class Shampoo(BlockwiseOptimizer):
         grafting: str = "adam",
         grafting_beta2: float = 0.99,
         grafting_eps: float = 1e-8,
+        stacked: bool | None = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -74,6 +87,7 @@ class Shampoo(BlockwiseOptimizer):
             "grafting": grafting,
             "grafting_beta2": grafting_beta2,
             "grafting_eps": grafting_eps,
+            "stacked": stacked,
         }
         super().__init__(params, defaults)
 

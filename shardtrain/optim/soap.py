@@ -10,7 +10,7 @@ from shardtrain.optim.adam import adam_direction
 from shardtrain.optim.base import Shape
 from shardtrain.optim.blockwise import BlockwiseOptimizer
 from shardtrain.optim.factors import accumulate, transform
-from shardtrain.optim.options import BETAS, COUNT, NON_NEGATIVE, POSITIVE, Options
+from shardtrain.optim.options import BETAS, COUNT, NON_NEGATIVE, POSITIVE, SWITCH, Options
 from shardtrain.optim.refresh import Refresher
 from shardtrain.optim.stacks import Batch, Slot
 
@@ -29,6 +29,7 @@ class SOAP(BlockwiseOptimizer):
         weight_decay: Decoupled weight decay.
         max_preconditioner_dim: Longest side of a block.
         precondition_frequency: Steps between refreshes of the basis.
+        stacked: Treat a tensor of (..., rows, columns) as separate matrices, as fused experts are.
     """
 
     rules: ClassVar = {
@@ -38,6 +39,7 @@ class SOAP(BlockwiseOptimizer):
         "weight_decay": NON_NEGATIVE,
         "max_preconditioner_dim": COUNT,
         "precondition_frequency": COUNT,
+        "stacked": SWITCH,
     }
 
     def __init__(
@@ -50,6 +52,7 @@ class SOAP(BlockwiseOptimizer):
         weight_decay: float = 0.0,
         max_preconditioner_dim: int = 1024,
         precondition_frequency: int = 10,
+        stacked: bool | None = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -58,6 +61,7 @@ class SOAP(BlockwiseOptimizer):
             "weight_decay": weight_decay,
             "max_preconditioner_dim": max_preconditioner_dim,
             "precondition_frequency": precondition_frequency,
+            "stacked": stacked,
         }
         super().__init__(params, defaults)
 

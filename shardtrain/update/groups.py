@@ -4,7 +4,12 @@ from typing import Any
 
 from torch import nn
 
-from shardtrain.config.schema.optimizer import BaseOptimizerConfig, FactoryConfig, MuonConfig
+from shardtrain.config.schema.optimizer import (
+    BaseOptimizerConfig,
+    FactoryConfig,
+    MatrixOptimizerConfig,
+    MuonConfig,
+)
 from shardtrain.errors import UserError
 from shardtrain.models.build import matches
 from shardtrain.terminal import log
@@ -21,10 +26,10 @@ def group_options(model: nn.Module, config: BaseOptimizerConfig) -> dict[str, Op
         names.setdefault(id(parameter), []).append(name)
     embeddings = _parameters_of(model, nn.Embedding | nn.EmbeddingBag)
     norms = _parameters_of(model, nn.LayerNorm | nn.RMSNorm)  # their weights may have several dimensions
-    head = _head_parameters(model)
+    head, stacks = _head_parameters(model), _stacks_of_matrices(model)
     splits_decay = _splits_decay(config)
 
-    options, matched = {}, set()
+    options, matched, found_stacks = {}, set(), []
     for name, parameter in model.named_parameters():
         key, own = id(parameter), Options()
         is_vector = parameter.ndim < 2 or key in norms
@@ -36,6 +41,12 @@ def group_options(model: nn.Module, config: BaseOptimizerConfig) -> dict[str, Op
         ]
         matched |= {group.match for group in groups}
         chosen = dict(groups[0].model_extra or {}) if groups else {}
+        is_undecided = (
+            isinstance(config, MatrixOptimizerConfig) and chosen.get("stacked", config.stacked) is None
+        )
+        if is_undecided and key in stacks and parameter.requires_grad and not is_vector:
+            chosen["stacked"] = True
+            found_stacks.append(f"{name} {list(parameter.shape)}")
         if isinstance(config, MuonConfig):
             is_hidden_matrix = not is_vector and key not in embeddings | head
             wanted = chosen.pop("use_muon", config.use_muon)
@@ -48,6 +59,12 @@ def group_options(model: nn.Module, config: BaseOptimizerConfig) -> dict[str, Op
     for group in config.groups:
         if group.match not in matched:
             log.warning(f"optimizer.groups: '{group.match}' matches no parameter.")
+    if found_stacks:
+        others = f", and {len(found_stacks) - 1} more" if found_stacks[1:] else ""
+        log.info(
+            f"Stepped as stacks of separate matrices: {found_stacks[0]}{others}. "
+            "For one that is not, set stacked: false in optimizer.groups."
+        )
     if isinstance(config, MuonConfig) and not any(own["use_muon"] for own in options.values()):
         raise UserError(
             "optimizer.name: muon would get no parameter: there are only embeddings, a head and vectors. "
@@ -65,6 +82,18 @@ def _splits_decay(config: BaseOptimizerConfig) -> bool:
 
 def _parameters_of(model: nn.Module, kinds: Any) -> set[int]:
     return {id(p) for module in model.modules() if isinstance(module, kinds) for p in module.parameters()}
+
+
+def _stacks_of_matrices(model: nn.Module) -> set[int]:
+    """Tensors such as fused experts, of (experts, rows, columns). The owner tells them from kernels."""
+    kernels = _parameters_of(model, nn.Conv1d | nn.ConvTranspose1d | nn.Bilinear)  # weight-normed ones too
+    return {
+        id(parameter)
+        for module in model.modules()
+        if "conv" not in type(module).__name__.lower()  # a convolution that calls `F.conv1d` itself
+        for parameter in module.parameters(recurse=False)
+        if parameter.ndim == 3 and min(parameter.shape) > 1
+    } - kernels
 
 
 def _head_parameters(model: Any) -> set[int]:

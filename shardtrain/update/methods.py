@@ -43,12 +43,10 @@ def choose_method(config: OptimizerConfig, fast_bf16: bool = False, peers: Any =
         return Method("SGD", "elements", partial(torch.optim.SGD, foreach=True), options, _sgd_state)
     if options.get("ns_precision") == "auto":
         options["ns_precision"] = "bf16" if fast_bf16 else "fp32"
-    classes: dict[str, Any] = {
-        cls.__name__.lower(): cls for cls in (optim.Shampoo, optim.SOAP, optim.Muon, optim.DeMo)
-    }
-    cls = classes[config.name]
-    create = partial(cls, process_group=peers) if cls is optim.DeMo else cls
-    return Method(cls.__name__, "tensors", create, options, cls.state_elements, cls.independent_rows)
+    cls = next(getattr(optim, name) for name in optim.__all__ if name.lower() == config.name)
+    talks = "process_group" in inspect.signature(cls).parameters
+    create = partial(cls, process_group=peers) if talks else cls
+    return Method(cls.__name__, cls.needs, create, options, cls.state_elements, cls.independent_rows)
 
 
 def _users_method(config: FactoryConfig) -> Method:

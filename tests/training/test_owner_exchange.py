@@ -9,6 +9,7 @@ from shardtrain.config.ranks import detect_ranks
 from shardtrain.update.methods import choose_method
 from shardtrain.update.owners import cut_pieces
 from shardtrain.verify.comparison import verify_backends
+from tests.optim import experts
 from tests.support import tasks
 from tests.support.oracle import assert_matches, largest_gap, plain_loop, share_of_movement
 from tests.support.ranks import BACKENDS, TASKS, recipe, train_all, write_recipe
@@ -154,6 +155,19 @@ BALANCED = {
     "muon": {"name": "muon", "adamw_eps": 1e-4},
 }
 HYBRID = {"fsdp": {"name": "fsdp", "replicas": 2}, "zero3": BACKENDS["zero3"] | {"replicas": 2}}
+FUSED = {"shampoo": "fsdp", "soap": "zero2", "muon": "zero3", "demo": "ddp"}
+
+
+def mixture(name, fused):
+    model = {"factory": f"{experts.__name__}:mixture", "loss": f"{experts.__name__}:loss"}
+    return recipe(
+        SQUARE,
+        model=model | {"args": {"fused": fused}},
+        optimizer=OPTIMIZERS.get(name, {"name": "demo", "compression_topk": 5}),
+        backend=BACKENDS[FUSED[name]],
+        batch={"micro_batch_size": 6},
+        train={"steps": 4},
+    )
 
 
 @pytest.fixture(scope="module")
@@ -167,7 +181,16 @@ def runs_on_four(tmp_path_factory):
         for name, optimizer in BALANCED.items()
         for label in ("ddp", "zero2")
     }
-    return train_all(tmp_path_factory.mktemp("four"), 4, hybrid | balanced)
+    mixtures = {f"fused-{name}": mixture(name, True) for name in FUSED} | {"apart": mixture("demo", False)}
+    return train_all(tmp_path_factory.mktemp("four"), 4, hybrid | balanced | mixtures)
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_fused_experts_train_as_separate_matrices_do(runs_on_four, name):
+    # The plain loop has no replicas for DeMo to differ between.
+    apart = dict((runs_on_four["apart"] if name == "demo" else plain_loop(mixture(name, False))).weights)
+    apart["3.weights"] = torch.stack([apart.pop(f"3.weights.{expert}") for expert in range(4)])
+    assert largest_gap(runs_on_four[f"fused-{name}"].weights, apart) < 1e-5
 
 
 @pytest.mark.parametrize("label", HYBRID)

@@ -60,6 +60,13 @@ class BaseOptimizerConfig(Section):
         return self.model_dump(exclude={"name", *BaseOptimizerConfig.model_fields})
 
 
+class MatrixOptimizerConfig(BaseOptimizerConfig):
+    """Keys of the optimizers whose step depends on a tensor's shape."""
+
+    stacked: bool | None = None
+    """Treat (..., rows, columns) as separate matrices. Default: in three dimensions, unless a convolution."""
+
+
 class AdamWConfig(BaseOptimizerConfig):
     """`torch.optim.AdamW`."""
 
@@ -96,7 +103,7 @@ class SGDConfig(BaseOptimizerConfig):
     """Climb the loss."""
 
 
-class ShampooConfig(BaseOptimizerConfig):
+class ShampooConfig(MatrixOptimizerConfig):
     """`shardtrain.optim.Shampoo`."""
 
     name: Annotated[Literal["shampoo"], AnyCase] = "shampoo"
@@ -122,7 +129,7 @@ class ShampooConfig(BaseOptimizerConfig):
     """Added to the denominator of `adam` and `adagrad` grafting."""
 
 
-class SOAPConfig(BaseOptimizerConfig):
+class SOAPConfig(MatrixOptimizerConfig):
     """`shardtrain.optim.SOAP`."""
 
     name: Annotated[Literal["soap"], AnyCase] = "soap"
@@ -140,7 +147,7 @@ class SOAPConfig(BaseOptimizerConfig):
     """Steps between refreshes of the basis."""
 
 
-class MuonConfig(BaseOptimizerConfig):
+class MuonConfig(MatrixOptimizerConfig):
     """`shardtrain.optim.Muon`: Muon for hidden matrices, AdamW for embeddings, the head and vectors."""
 
     name: Annotated[Literal["muon"], AnyCase] = "muon"
@@ -168,7 +175,7 @@ class MuonConfig(BaseOptimizerConfig):
     """AdamW's `eps`."""
 
 
-class DeMoConfig(BaseOptimizerConfig):
+class DeMoConfig(MatrixOptimizerConfig):
     """`shardtrain.optim.DeMo`."""
 
     name: Annotated[Literal["demo"], AnyCase] = "demo"
