@@ -3,16 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from shardtrain.backends.lockstep import Lockstep
 from shardtrain.backends.objective import Objective
+from shardtrain.backends.write_guard import WriteGuard
 from shardtrain.distributed.shard import Shard
 from shardtrain.distributed.world import Layout
 from shardtrain.errors import UserError
-from shardtrain.models.losses import Loss
+from shardtrain.tasks.base import Loss, Sum
 
 _SHARDED_HINT = (
     "If this runs under ddp: a sharded backend gathers a block's weights only while the block is called "
@@ -34,6 +36,12 @@ class Backend(Protocol):
     def gradients(self) -> list[Shard]:
         """After a step's last pass: the trainable shards, with their gradients."""
 
+    def doubt(self) -> Sum:
+        """After a step's last pass. Unless it adds up to 0 over the ranks, all of them must `refuse`."""
+
+    def refuse(self) -> NoReturn:
+        """Say what the model did that the engine got wrong."""
+
     def commit(self) -> None:
         """After the update, or in its place: make the model compute with the shards' weights."""
 
@@ -47,19 +55,21 @@ class Engine(ABC):
     def __init__(self, objective: Objective, layout: Layout, sharded: bool) -> None:
         self.objective = objective
         self.layout = layout
-        self._sharded, self._passes = sharded, 0
+        self._sharded = sharded
+        self._lockstep: Lockstep | None = None
+        self._writes = WriteGuard(objective.outside_blocks)
+        self._always_unused: set[str] | None = None
         # Tensors that autograd may reach, by the name of the trainable parameter that each stands for.
         self._leaves = {name: p for name, p in objective.model.named_parameters() if p.requires_grad}
+        if sharded and not objective.assumed.is_fixed:
+            objective.guard = self._writes.watching
 
     def train_pass(self, batch: Any, samples: int, weight: float, last: bool) -> tuple[Loss, set[str]]:
-        self._passes += 1
-        self.objective.watch_for_writes = self._sharded and self._passes.bit_count() == 1  # ever more rarely
         try:
             with self._pass_context(last):
                 weighted, loss = self._engine(batch, samples, weight)
-                self.objective.watch_for_writes = False
                 self.layout.world.tick()
-                unused = _unused(weighted, self._leaves)
+                unused = self._unused(weighted)
                 self._backward(weighted, unused, last)
         except RuntimeError as error:
             if self._sharded or "ready only once" in str(error):
@@ -71,10 +81,31 @@ class Engine(ABC):
     def eval_pass(self, batch: Any, samples: int) -> Loss:
         return self._engine(batch, samples, 0.0)[1]
 
+    def doubt(self) -> Sum:
+        if self._lockstep is None:
+            return self._writes.doubt()
+        return self._writes.doubt() + self._lockstep.doubt()
+
+    def refuse(self) -> NoReturn:
+        difference = self._lockstep.difference() if self._lockstep else None
+        findings = self.layout.world.everyone.gather(difference or self._writes.finding())
+        raise UserError(next(filter(None, findings)))
+
     def commit(self) -> None:
         for shard in self.shards:
             shard.grad = None
+        self._writes.clear()
+        if self._lockstep is not None:
+            self._lockstep.events.clear()
         self._publish()
+
+    def _unused(self, loss: Tensor) -> set[str]:
+        if self._always_unused is not None:
+            return self._always_unused
+        unused = _unreached(loss, self._leaves)
+        if self.objective.assumed.is_fixed:
+            self._always_unused = unused
+        return unused
 
     def _pass_context(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -102,7 +133,7 @@ def keep_aliased(shard: Shard, parameter: nn.Parameter) -> None:
         parameter.data = shard.weight.view(shard.shape).copy_(parameter.data)
 
 
-def _unused(loss: Tensor, leaves: dict[str, nn.Parameter]) -> set[str]:
+def _unreached(loss: Tensor, leaves: dict[str, nn.Parameter]) -> set[str]:
     """The leaves that the loss does not depend on. Engines give these zeros, as they give some used ones."""
     if loss.grad_fn is None:
         raise UserError(

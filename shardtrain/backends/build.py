@@ -11,7 +11,7 @@ from shardtrain.backends.offload import HostShards
 from shardtrain.config.plan import Plan
 from shardtrain.distributed.world import Layout, World
 from shardtrain.models.blueprint import Blueprint
-from shardtrain.models.losses import LossFunction
+from shardtrain.tasks.base import Task
 
 LARGE_MODEL = 200_000_000  # parameters; below this, the page faults cost more than the memory is worth
 
@@ -23,11 +23,11 @@ def group_sizes(plan: Plan) -> tuple[int, int]:
     return replica if plan.local_gradients else plan.world_size, replica if is_sharded else 1
 
 
-def build_backend(plan: Plan, blueprint: Blueprint, loss: LossFunction, world: World) -> Backend:
+def build_backend(plan: Plan, blueprint: Blueprint, task: Task, world: World) -> Backend:
     config = plan.recipe.backend
     layout = Layout.create(world, *group_sizes(plan))
     blueprint.move_buffers(world.device)
-    objective = Objective(blueprint.module, loss, config, world.device)
+    objective = Objective(blueprint.module, task, config, world.device)
     gathers_blocks = config.name == "fsdp" or plan.stage == 3
     if (
         gathers_blocks
@@ -44,7 +44,7 @@ def build_backend(plan: Plan, blueprint: Blueprint, loss: LossFunction, world: W
     elif config.name == "fsdp":
         from shardtrain.backends.fsdp import FSDPBackend
 
-        backend = FSDPBackend(objective, blueprint, layout, offload=config.offload == "all")
+        backend = FSDPBackend(objective, blueprint, layout, config)
     else:
         from shardtrain.backends.deepspeed import DeepSpeedBackend
 

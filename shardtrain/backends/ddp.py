@@ -19,7 +19,7 @@ class DDPBackend(Engine):
     def __init__(self, objective: Objective, blueprint: Blueprint, layout: Layout) -> None:
         super().__init__(objective, layout, sharded=False)
         device = layout.world.device
-        blueprint.fill(objective.parameters(), device)
+        blueprint.fill(objective.parameters(), device, readers=layout.world.everyone)
         self.shards = [whole_shard(name, p) for name, p in objective.model.named_parameters()]
         self._trainable = [shard for shard in self.shards if shard.trainable]
         self._engine = objective
@@ -28,7 +28,7 @@ class DDPBackend(Engine):
             # With `find_unused_parameters`, DDP also keeps its first buckets. Otherwise it rebuilds them
             # after a step, which reorders the sums and makes a resumed run differ from an unbroken one.
             # The spare parameter saves users a warning that the flag is needless.
-            objective.spare = nn.Parameter(torch.zeros(1, device=device))
+            objective.spare = self._spare = nn.Parameter(torch.zeros((), device=device))
             self._engine = engine = DistributedDataParallel(
                 objective,
                 process_group=layout.team.handle,
@@ -48,7 +48,11 @@ class DDPBackend(Engine):
         return self._trainable
 
     def _pass_context(self, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext() if last else self._no_sync()
+        if not last:
+            return self._no_sync()
+        if self._engine is not self.objective:
+            self._spare.backward()  # or DDP would wait for the GPU, to learn if another rank has used it
+        return nullcontext()
 
     def _backward(self, weighted: Tensor, unused: set[str], last: bool) -> None:
         weighted.backward()

@@ -12,8 +12,10 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 from shardtrain.backends.base import Engine
-from shardtrain.backends.lockstep import require_lockstep
+from shardtrain.backends.lockstep import Lockstep
 from shardtrain.backends.objective import Objective
+from shardtrain.backends.precision import DTYPES, keep_norms_in_fp32
+from shardtrain.config.schema.recipe import BackendConfig
 from shardtrain.distributed.shard import Shard, even_range
 from shardtrain.distributed.world import Layout
 from shardtrain.errors import UserError
@@ -21,51 +23,62 @@ from shardtrain.models.blueprint import Blueprint
 
 
 class FSDPBackend(Engine):
-    def __init__(self, objective: Objective, blueprint: Blueprint, layout: Layout, offload: bool) -> None:
+    def __init__(
+        self, objective: Objective, blueprint: Blueprint, layout: Layout, config: BackendConfig
+    ) -> None:
         super().__init__(objective, layout, sharded=True)
-        device = layout.world.device
+        device, offload = layout.world.device, config.offload == "all"
+        self._reshards = config.reshard_after_forward
         self._shard_device = torch.device("cpu") if offload else device
         # FSDP cannot shard a scalar. Every rank keeps these, and the first of each copy updates them.
         self._scalars = {name: p for name, p in objective.model.named_parameters() if p.ndim == 0}
         options: dict[str, Any] = {
             "mesh": _mesh(layout),
-            "mp_policy": MixedPrecisionPolicy(objective.dtype, torch.float32, cast_forward_inputs=False),
+            "mp_policy": MixedPrecisionPolicy(
+                objective.dtype, DTYPES[config.reduce_dtype], cast_forward_inputs=False
+            ),
             "ignored_params": set(self._scalars.values()),
         }
         if offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
         if objective.dtype != torch.float32:
-            objective.keep_norms_in_fp32(device)
+            keep_norms_in_fp32(objective.model, device)
         self._leaves.clear()  # FSDP replaces the parameters, and these references would keep them whole
         self._gradient_hooks = {
             name: _retire(name, parameter)
             for name, parameter in objective.model.named_parameters()
             if parameter.requires_grad and parameter.ndim and not parameter.is_meta
         }
-        for unit in (*objective.blocks, objective):  # one at a time, so that no rank holds the whole model
-            blueprint.fill(unit.parameters(), device)
-            if unit is not objective:
+        blueprint.fill(self._scalars.values(), device)
+        ends = objective.untied_ends() if config.blocks is None else []
+        self._units: list[Any] = [*objective.blocks, *ends, objective]
+        for unit in self._units:  # one at a time, so that no rank has room for the whole model
+            blueprint.allocate(unit.parameters(), device)
+            if unit in objective.blocks:
                 unit.register_forward_hook(_copy_outputs)
-            fully_shard(unit, **options)
+            # The backward pass starts with the head and the root, so these would only be gathered again.
+            is_last = unit is objective or unit in ends[1:]
+            fully_shard(unit, reshard_after_forward=self._reshards and not is_last, **options)
         self._engine = objective
         self._root = cast(FSDPModule, objective)
         self._parameters = dict(objective.model.named_parameters())
         self._leaves = {name: p for name, p in self._parameters.items() if p.requires_grad}
         self._gathered = set(self._scalars)
         names = {id(parameter): name for name, parameter in self._parameters.items()}
-        for unit in (*objective.blocks, objective):
+        for unit in self._units:
             self._find_gathered_parameters(unit, names)
-        self._calls: list[str] = []
+        advice = "FSDP would mix their weights up. Leave these modules out of backend.blocks, or use ddp."
+        self._lockstep = Lockstep(layout.copy, advice)
+        note, blocks = self._lockstep.events.append, set(objective.blocks)
         for name, module in objective.model.named_modules():
-            if module in objective.blocks:
-                module.register_forward_pre_hook(lambda *_, event=f"calls {name}": self._calls.append(event))
+            if module in blocks:
+                module.register_forward_pre_hook(lambda *_, event=f"calls {name}": note(event))
         self.shards = [self._shard(name, parameter) for name, parameter in self._parameters.items()]
+        for shard in self.shards:
+            shard.weight.copy_(blueprint.read_range(shard.name, shard.start, shard.stop))
         self._trainable = [shard for shard in self.shards if shard.trainable]
 
     def gradients(self) -> list[Shard]:
-        advice = "FSDP would mix their weights up. Leave these modules out of backend.blocks, or use ddp."
-        require_lockstep(self._calls, self.layout.copy, advice)
-        self._calls.clear()
         for shard in self._trainable:
             grad = self._parameters[shard.name].grad
             if shard.name in self._scalars:
@@ -78,11 +91,14 @@ class FSDPBackend(Engine):
 
     def eval_pass(self, batch: Any, samples: int) -> Any:
         loss = super().eval_pass(batch, samples)
-        self._root.reshard()  # the root would stay gathered for a backward pass that never comes
+        for unit in self._units:  # some would stay gathered for a backward pass that never comes
+            unit.reshard()
         return loss
 
     def _pass_context(self, last: bool) -> AbstractContextManager[Any]:
         self._root.set_requires_all_reduce(last)  # between copies, once a step is enough
+        if not self._reshards:
+            self._root.set_reshard_after_backward(last)
         return nullcontext()
 
     def _backward(self, weighted: Tensor, unused: set[str], last: bool) -> None:

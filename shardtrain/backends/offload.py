@@ -1,14 +1,14 @@
 """`offload: optimizer` for engines that have no such mode of their own."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from shardtrain.backends.base import Backend
 from shardtrain.distributed.shard import Shard
-from shardtrain.models.losses import Loss
+from shardtrain.tasks.base import Loss, Sum
 
 
 class HostShards:
@@ -38,6 +38,12 @@ class HostShards:
         if self._on_gpu:
             torch.cuda.synchronize()
         return [host for host, _ in self._pairs]
+
+    def doubt(self) -> Sum:
+        return self._inner.doubt()
+
+    def refuse(self) -> NoReturn:
+        self._inner.refuse()
 
     def commit(self) -> None:
         for host, device in self._pairs:

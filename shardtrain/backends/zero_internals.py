@@ -59,6 +59,12 @@ def partition(optimizer: Any, parameter: Any, index: int, parts: int) -> tuple[i
     return start, weight.data[: stop - start]
 
 
+def set_partition(parameter: Any, values: Tensor) -> None:
+    """Stage 3: this rank's range of the weights that the passes gather."""
+    with _private_names():
+        parameter.ds_tensor.data.zero_()[: len(values)] = values
+
+
 def partition_grad(optimizer: Any, parameter: Any, length: int) -> Tensor:
     with _private_names():
         grad, _ = optimizer._get_fp32_grad_state_partition(parameter, release_swap_buffers=False)

@@ -67,6 +67,7 @@ NEEDS = (
     Needs("data", ("chat_template", "pack", "overlong"), "format", ("chat",)),
     Needs("data", ("image_size",), "format", ("images",)),
     Needs("backend", ("stage", "deepspeed"), "name", ("deepspeed",)),
+    Needs("backend", ("reshard_after_forward", "reduce_dtype"), "name", ("fsdp",)),
     Needs("backend", ("loss_scale",), "precision", ("fp16",)),
     Needs("schedule", ("decay_steps",), "name", ("wsd",)),
     Needs("schedule", ("min_lr_ratio",), "name", ("cosine", "linear", "wsd")),

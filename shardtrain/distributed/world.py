@@ -33,6 +33,12 @@ class Group:
             dist.broadcast(tensor, self.ranks[0], group=self.handle)
         return tensor
 
+    def concatenate(self, part: torch.Tensor) -> torch.Tensor:
+        """Every rank's flat `part`, all of one length, end to end."""
+        whole = part.new_empty(self.size * len(part))
+        dist.all_gather(list(whole.view(self.size, -1)), part, self.handle)
+        return whole
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank. For set-up, not for a step."""
         values: list[Any] = [value] * self.size

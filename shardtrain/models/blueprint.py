@@ -1,11 +1,14 @@
 """A model before any engine has it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from torch import nn
+
+from shardtrain.distributed.shard import even_range
+from shardtrain.distributed.world import Group
 
 # (a parameter's name, start, stop) -> that range of its flattened elements, in fp32 on the host
 WeightSource = Callable[[str, int, int], torch.Tensor]
@@ -40,25 +43,41 @@ class Blueprint:
     def __post_init__(self) -> None:
         self._names = {id(parameter): name for name, parameter in self.module.named_parameters()}
         self.shapes = {name: parameter.shape for name, parameter in self.module.named_parameters()}
-        self._filled: set[str] = set()
 
     def read_weight(self, name: str) -> torch.Tensor:
         return self.read_range(name, 0, self.shapes[name].numel()).view(self.shapes[name])
 
     def fill(
+        self,
+        parameters: Iterable[nn.Parameter],
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        readers: Group | None = None,
+    ) -> None:
+        """Give parameters their whole values. `readers` that all do so read a share each, and swap them."""
+        for name, parameter in self._unfilled(parameters):
+            length = parameter.numel()
+            if readers is None or readers.size == 1:
+                value = self.read_range(name, 0, length).to(device, dtype).contiguous()
+            else:
+                start, stop = even_range(length, readers.index, readers.size)
+                share = torch.zeros(-(-length // readers.size), dtype=dtype, device=device)
+                share[: stop - start] = self.read_range(name, start, stop)
+                value = readers.concatenate(share)[:length]
+            _assign(parameter, value.view(parameter.shape))
+
+    def allocate(
         self, parameters: Iterable[nn.Parameter], device: torch.device, dtype: torch.dtype = torch.float32
     ) -> None:
-        """Give parameters their values, in place so that ties hold. Skips those that were filled before."""
+        """Give parameters memory without values, for an engine to cut its shards from."""
+        for _, parameter in self._unfilled(parameters):
+            _assign(parameter, torch.empty(parameter.shape, dtype=dtype, device=device))
+
+    def _unfilled(self, parameters: Iterable[nn.Parameter]) -> Iterator[tuple[str, nn.Parameter]]:
         for parameter in parameters:
-            name = self._names.get(id(parameter))
-            if name is None or name in self._filled:
-                continue
-            self._filled.add(name)
-            value = self.read_weight(name).to(device, dtype).contiguous()
-            if parameter.is_meta:
-                torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
-            else:
-                parameter.data = value
+            name = self._names.pop(id(parameter), None)
+            if name is not None:
+                yield name, parameter
 
     def move_buffers(self, device: torch.device) -> None:
         for buffer in self.module.buffers():
@@ -67,3 +86,12 @@ class Blueprint:
     def forget_weights(self) -> None:
         """Once an engine has its shards, free whatever whole weights the source was holding."""
         del self.read_range
+
+
+def _assign(parameter: nn.Parameter, value: torch.Tensor) -> None:
+    """In place, so that ties hold."""
+    value = value.detach()  # a parameter may not be a view
+    if parameter.is_meta:
+        torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
+    else:
+        parameter.data = value

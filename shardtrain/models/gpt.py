@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardtrain.models.attention import causal_attention, dense_mask, has_kernel
+
 
 class Block(nn.Module):
     def __init__(self, dim: int, heads: int, dropout: float) -> None:
@@ -17,11 +19,16 @@ class Block(nn.Module):
         self.mlp_in = nn.Linear(dim, 4 * dim, bias=False)
         self.mlp_out = nn.Linear(4 * dim, dim, bias=False)
 
-    def forward(self, x_BTD: Tensor, mask_B1TT: Tensor | None) -> Tensor:
+    def forward(self, x_BTD: Tensor, mask_B1TT: Tensor | None, starts: Tensor | None) -> Tensor:
         qkv_BT3HK = self.qkv(self.attention_norm(x_BTD)).unflatten(-1, (3, self.heads, -1))
         query, key, value = (part.transpose(1, 2) for part in qkv_BT3HK.unbind(2))
-        mixed_BHTK = F.scaled_dot_product_attention(query, key, value, mask_B1TT, is_causal=mask_B1TT is None)
-        attended = self.attention_out(mixed_BHTK.transpose(1, 2).flatten(2))
+        if starts is not None and has_kernel(query, value):
+            mixed_BTHK = causal_attention(query, key, value, starts)
+        else:
+            mask = mask_B1TT if starts is None else dense_mask(starts, *x_BTD.shape[:2])
+            mixed_BTHK = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
+            mixed_BTHK = mixed_BTHK.transpose(1, 2)
+        attended = self.attention_out(mixed_BTHK.flatten(2))
         x_BTD = x_BTD + F.dropout(attended, self.dropout, self.training)
         transformed = self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x_BTD))))
         return x_BTD + F.dropout(transformed, self.dropout, self.training)
@@ -47,17 +54,19 @@ class GPT(nn.Module):
         if tie_embeddings:
             self.head.weight = self.tokens.weight
 
-    def forward(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input_ids: Tensor, position_ids: Tensor | None = None, sample_starts: Tensor | None = None
+    ) -> Tensor:
         """Logits. Where `position_ids` restart at 0 a new sample begins, which sees none before it."""
         mask_B1TT = None
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
-        else:
+        elif sample_starts is None:
             sample_BT = (position_ids == 0).cumsum(1)
             mask_B1TT = (sample_BT[:, None, :, None] == sample_BT[:, None, None, :]).tril()
         x_BTD = self.tokens(input_ids) + self.positions(position_ids)
         for block in self.blocks:
-            x_BTD = block(x_BTD, mask_B1TT)
+            x_BTD = block(x_BTD, mask_B1TT, sample_starts)
         return self.head(self.norm(x_BTD))
 
     def get_input_embeddings(self) -> nn.Module:

@@ -8,8 +8,8 @@ from math import prod
 import torch
 
 from shardtrain.backends.build import group_sizes
-from shardtrain.backends.deepspeed import ZERO_BUCKET_ELEMENTS
 from shardtrain.backends.variants import label_of
+from shardtrain.backends.zero_config import ZERO_BUCKET_ELEMENTS
 from shardtrain.config.plan import Plan
 from shardtrain.optim import DeMo
 from shardtrain.update.groups import Options

@@ -14,14 +14,15 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset
 
 from shardtrain.backends.objective import Objective
+from shardtrain.backends.precision import keep_norms_in_fp32
 from shardtrain.backends.variants import BACKENDS, label_of, on_backend
 from shardtrain.config.plan import Plan, aligned
 from shardtrain.config.problems import counted
 from shardtrain.data.sources import Data
 from shardtrain.errors import ShardtrainError
-from shardtrain.models.losses import build_loss
 from shardtrain.sizing.activations import Activations, estimate_activations
 from shardtrain.sizing.footprint import ModelSize, demo_payload, footprint, with_measured_state
+from shardtrain.tasks import choose_task
 from shardtrain.terminal import format_bytes, log
 from shardtrain.training.job import open_feed, open_task
 from shardtrain.training.reporter import describe_parameters
@@ -129,7 +130,7 @@ def size_job(plan: Plan, gpu_memory: int | None) -> JobSize:
     if precision == "auto" and (gpu_memory is not None or torch.cuda.is_available()):
         precision = "bf16"
     backend = recipe.backend.model_copy(update={"precision": precision, "compile": False})
-    objective = Objective(blueprint.module, build_loss(recipe.model), backend, host)
+    objective = Objective(blueprint.module, choose_task(recipe.model), backend, host)
     model = ModelSize(shapes, options, objective.gathered_elements(), method, objective.dtype.itemsize)
     samples = feed.order.samples_seen(steps) if feed.order and steps else None
     activations = _try_activations(objective, data, plan.micro_batch_size)
@@ -146,7 +147,7 @@ def _try_activations(objective: Objective, data: Data, micro_batch_size: int) ->
         # The unsharded engines keep fp32 weights, and a pass holds autocast's copies of them.
         unsharded = sharded = estimate(torch.float32)
         if objective.dtype != torch.float32:
-            objective.keep_norms_in_fp32(torch.device("cpu"))
+            keep_norms_in_fp32(objective.model, torch.device("cpu"))
             sharded = estimate(objective.dtype)
         return {label: unsharded if label in ("ddp", "zero0") else sharded for label in BACKENDS}
     except ShardtrainError:

@@ -16,8 +16,8 @@ from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.models.build import build_blueprint
 from shardtrain.models.data_shape import DataShape
-from shardtrain.models.losses import build_loss
 from shardtrain.reporting.throughput import flops_per_token
+from shardtrain.tasks import choose_task
 from shardtrain.update.groups import Options, group_options
 from shardtrain.update.updater import Updater
 
@@ -89,7 +89,8 @@ def build_job(plan: Plan, world: World, data: Data, blueprint: Blueprint) -> Job
     options = group_options(blueprint.module, recipe.optimizer)
     token_flops = flops_per_token(blueprint, recipe.data.seq_len)
 
-    backend = build_backend(plan, blueprint, build_loss(recipe.model), world)
+    backend = build_backend(plan, blueprint, choose_task(recipe.model), world)
     blueprint.forget_weights()
-    updater = Updater(plan, backend.shards, options, backend.layout, backend.objective.dtype)
+    units = data.tokens_per_sample or 1
+    updater = Updater(plan, backend.shards, options, backend.layout, backend.objective.dtype, units)
     return Job(plan, world, data, feed, steps, blueprint, record, options, token_flops, backend, updater)

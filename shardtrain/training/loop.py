@@ -12,6 +12,7 @@ from shardtrain.training.reporter import Reporter
 from shardtrain.training.saving import Checkpoints
 from shardtrain.training.stopping import StopRequest
 from shardtrain.update.schedule import lr_scale
+from shardtrain.update.statistics import reduce_statistics
 
 
 def train_steps(
@@ -32,10 +33,14 @@ def train_steps(
         for step, batch in enumerate(batches, progress.step + 1):
             stopwatch.lap("data")
             tally = accumulate(job, batch.micro_batches, step)
-            tally.wants_stop = bool(stop)
+            shards = backend.gradients()
+            tally.wants_stop, tally.doubt = bool(stop), backend.doubt()
+            sums = reduce_statistics(shards, tally, backend.layout, stopwatch)
+            if sums.doubted:
+                backend.refuse()
             scale = lr_scale(recipe.schedule, step, job.steps)
             seed_update(job.plan, job.world.device, step)
-            outcome = updater.step(backend.gradients(), tally, scale, stopwatch)
+            outcome = updater.step(shards, sums, scale, stopwatch)
             backend.commit()
             stopwatch.lap("exchange")
             progress.step, progress.data_position = step, batch.position
@@ -50,7 +55,7 @@ def train_steps(
                 break
             if outcome.stop:
                 return False
-            stopwatch.restart()
+            stopwatch.lap(None)
     return True
 
 

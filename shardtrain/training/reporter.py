@@ -74,6 +74,7 @@ class Reporter:
             "grad_norm": outcome.grad_norm,
             "lr": outcome.lr,
             "samples": batch.samples_seen,
+            **outcome.metrics,
             **self._throughput.measure(seconds, outcome.samples, outcome.tokens),
             **of_optimizer,
         }

@@ -10,12 +10,12 @@ from shardtrain.config.plan import Plan
 from shardtrain.distributed.shard import Shard
 from shardtrain.distributed.world import Layout
 from shardtrain.stopwatch import Stopwatch
-from shardtrain.update.census import Tally, take_census
 from shardtrain.update.exchange import OwnerExchange
 from shardtrain.update.groups import Options
 from shardtrain.update.local_optimizer import LocalOptimizer, Part
 from shardtrain.update.loss_scale import LossScale
 from shardtrain.update.methods import Method, choose_method
+from shardtrain.update.statistics import Statistics
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Outcome:
     tokens: int
     skipped: bool
     stop: bool
+    metrics: dict[str, float]
 
 
 class InPlace:
@@ -45,8 +46,15 @@ class InPlace:
 
 class Updater:
     def __init__(
-        self, plan: Plan, shards: list[Shard], options: dict[str, Options], layout: Layout, dtype: torch.dtype
+        self,
+        plan: Plan,
+        shards: list[Shard],
+        options: dict[str, Options],
+        layout: Layout,
+        dtype: torch.dtype,
+        units: int,
     ) -> None:
+        """`units`: about how much a sample adds to the loss's count."""
         recipe = plan.recipe
         self._layout = layout
         self._max_norm = recipe.train.max_grad_norm
@@ -54,7 +62,6 @@ class Updater:
         self.loss_scale = LossScale(recipe.backend.loss_scale if is_fp16 else 1.0, dynamic=is_fp16)
         # The true count is known only after the passes. Dividing by a guess keeps fp16 in range, and
         # spares a pass over the gradients whenever the guess is right.
-        units = recipe.data.seq_len if recipe.data.format in ("text", "tokens", "chat") else 1
         self._expected_count = plan.train_batch_size * units / layout.peers.size
 
         on_gpu = layout.world.device.type == "cuda" and recipe.backend.offload == "none"
@@ -74,14 +81,10 @@ class Updater:
         """What a pass multiplies its total by. Engines average over the team, where a sum is wanted."""
         return self.loss_scale.value * self._layout.team.size / self._expected_count
 
-    def step(self, shards: list[Shard], tally: Tally, lr_scale: float, stopwatch: Stopwatch) -> Outcome:
-        census = take_census(shards, tally, self._layout)
-        stopwatch.lap("passes")
-        corrections = [
-            self._expected_count / (self.loss_scale.value * (count or 1)) for count in census.counts
-        ]
-        norms = [math.sqrt(square) * fix for square, fix in zip(census.squares, corrections, strict=True)]
-        loss = sum(census.totals) / (sum(census.counts) or 1)
+    def step(self, shards: list[Shard], sums: Statistics, lr_scale: float, stopwatch: Stopwatch) -> Outcome:
+        corrections = [self._expected_count / (self.loss_scale.value * (count or 1)) for count in sums.counts]
+        norms = [math.sqrt(square) * fix for square, fix in zip(sums.squares, corrections, strict=True)]
+        loss = sum(sums.totals) / (sum(sums.counts) or 1)
         skipped = not all(map(math.isfinite, (loss, *norms)))
         if skipped:
             self.loss_scale.record_skipped_step(math.isfinite(loss))
@@ -91,9 +94,9 @@ class Updater:
             clip = min(1.0, self._max_norm / (norms[team] + 1e-6)) if self._max_norm else 1.0
             _scale_gradients(shards, corrections[team] * clip)
             stopwatch.lap("optimizer")
-            self._stepper.step(census.idle, lr_scale, stopwatch)
+            self._stepper.step(sums.idle, lr_scale, stopwatch)
         lr = None if self._lr is None else self._lr * lr_scale
-        return Outcome(loss, fmean(norms), lr, census.samples, census.tokens, skipped, census.stop)
+        return Outcome(loss, fmean(norms), lr, sums.samples, sums.tokens, skipped, sums.stop, sums.metrics)
 
     def bytes_between_replicas(self) -> int:
         """What this rank's replica sent to the others in the last step. Every rank must ask."""

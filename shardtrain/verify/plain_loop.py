@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from shardtrain.config.plan import Plan
 from shardtrain.data.feed import MicroBatch
 from shardtrain.models.blueprint import Blueprint
-from shardtrain.models.losses import build_loss
-from shardtrain.training.passes import seed_pass, seed_update, to_device
+from shardtrain.tasks import choose_task
+from shardtrain.training.passes import seed_pass, seed_update
 from shardtrain.update.groups import group_options
 from shardtrain.update.methods import choose_method
 from shardtrain.update.schedule import lr_scale
@@ -80,12 +80,12 @@ def _mean_gradient(
     dtype: torch.dtype,
 ) -> Tensor:
     """Leaves the gradient of total / count in the model, and returns those two."""
-    loss_of = build_loss(plan.recipe.model)
+    task = choose_task(plan.recipe.model)
     total = count = 0.0
     for micro in micro_batches:
         seed_pass(device, plan.recipe.seed, step, micro.offset)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            loss = loss_of(model, to_device(micro.data, device), micro.samples)
+            loss = task.loss(model, task.to_device(micro.data, device), micro.samples)
         loss.total.backward()
         total, count = total + loss.total.item(), count + float(loss.units)
     for parameter in model.parameters():

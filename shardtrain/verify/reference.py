@@ -7,7 +7,7 @@ from itertools import islice
 import torch
 from torch import nn
 
-from shardtrain.backends.objective import compute_dtype
+from shardtrain.backends.precision import compute_dtype
 from shardtrain.config.plan import Plan
 from shardtrain.data.feed import BatchLayout, Feed
 from shardtrain.data.sources import Data

@@ -12,6 +12,7 @@ from shardtrain.distributed.session import rank_session
 from shardtrain.stopwatch import Stopwatch
 from shardtrain.training.job import build_job, open_task
 from shardtrain.training.passes import accumulate
+from shardtrain.update.statistics import reduce_statistics
 
 
 def storage_bytes(tensors):
@@ -29,7 +30,8 @@ def measure(path, world):
     tally = accumulate(job, next(job.feed.train()).micro_batches, step=1)
     shards = job.backend.gradients()
     gradients = storage_bytes([shard.grad for shard in shards if len(shard.weight)])
-    job.updater.step(shards, tally, 1.0, Stopwatch(world.device))
+    stopwatch = Stopwatch(world.device)
+    job.updater.step(shards, reduce_statistics(shards, tally, job.backend.layout, stopwatch), 1.0, stopwatch)
     job.backend.commit()
     compute = [getattr(parameter, "ds_tensor", parameter.data) for parameter in parameters]
     state = [

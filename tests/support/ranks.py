@@ -94,7 +94,7 @@ def shardtrain(*arguments, env=None, cwd=None, timeout=180):
     return finish(start(sys.executable, "-m", "shardtrain", *arguments, env=env, cwd=cwd), timeout)
 
 
-def train_all(folder, ranks, recipes, env=None):
+def train_all(folder, ranks, recipes, env=None, main="tests.support.rank_main"):
     """Train each recipe in turn. A recipe's `options` are those of `RunOptions`."""
     cases = {}
     for name, content in recipes.items():
@@ -109,9 +109,7 @@ def train_all(folder, ranks, recipes, env=None):
         "--local-addr=127.0.0.1",
         f"--nproc-per-node={ranks}",
     )
-    status, output = finish(
-        start(sys.executable, *launcher, "-m", "tests.support.rank_main", orders, env=env), timeout=480
-    )
+    status, output = finish(start(sys.executable, *launcher, "-m", main, orders, env=env), timeout=480)
     assert status == 0, output
     results = json.loads(orders.with_name("results.json").read_text())
     return {name: Run(Path(result.pop("folder")), **result) for name, result in results.items()}

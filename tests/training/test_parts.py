@@ -11,9 +11,9 @@ from torch import nn
 
 from shardtrain.config.schema.optimizer import AdamWConfig, MuonConfig, ShampooConfig
 from shardtrain.config.schema.recipe import ScheduleConfig
-from shardtrain.models import losses
 from shardtrain.models.blocks import find_blocks
 from shardtrain.models.gpt import GPT
+from shardtrain.tasks import cross_entropy
 from shardtrain.update.groups import group_options
 from shardtrain.update.loss_scale import GROWTH_INTERVAL, LossScale
 from shardtrain.update.methods import choose_method
@@ -47,10 +47,10 @@ def test_the_loss_scale_grows_back_after_an_overflow():
 
 
 def test_chunked_cross_entropy_has_torchs_value_and_gradient(monkeypatch):
-    monkeypatch.setitem(losses.LOGITS_IN_A_CHUNK, "cpu", 20)
+    monkeypatch.setitem(cross_entropy.LOGITS_IN_A_CHUNK, "cpu", 20)
     logits = torch.randn(3, 5, 7, generator=torch.Generator().manual_seed(0), requires_grad=True)
     targets = torch.tensor([[1, -100, 6, 0, -100]] * 3)
-    ours = losses.cross_entropy_sum(logits, targets)
+    ours = cross_entropy.cross_entropy_sum(logits, targets)
     theirs = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
     assert "Chunked" in ours.grad_fn.name()
     torch.testing.assert_close(ours, theirs)

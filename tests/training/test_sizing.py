@@ -10,8 +10,8 @@ from shardtrain.backends.objective import Objective
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import detect_ranks
 from shardtrain.errors import RunError
-from shardtrain.models.losses import default_loss
 from shardtrain.sizing import size_job
+from shardtrain.tasks import choose_task
 from shardtrain.training.job import open_task
 from tests.support.ranks import BACKENDS, TASKS, finish, recipe, shardtrain, start, write_recipe
 
@@ -79,7 +79,9 @@ def test_activations_are_within_a_tenth_of_the_allocators_peak(tmp_path, recompu
     plan = plan_recipe(path := write_recipe(tmp_path, content), [], detect_ranks(1))
     data, blueprint = open_task(plan.recipe)
     blueprint.fill(blueprint.module.parameters(), torch.device("cpu"))
-    objective = Objective(blueprint.module, default_loss, plan.recipe.backend, torch.device("cpu"))
+    objective = Objective(
+        blueprint.module, choose_task(plan.recipe.model), plan.recipe.backend, torch.device("cpu")
+    )
     batch = data.collate([data.train[index] for index in range(16)])
     objective(batch, 16, 1.0)[0].backward()  # so that the gradients exist already
     real = peak_allocated(lambda: objective(batch, 16, 1.0)[0].backward())

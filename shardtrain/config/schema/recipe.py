@@ -54,7 +54,11 @@ class BackendConfig(Section):
     activation_checkpointing: bool = False
     """Recompute each block's activations in the backward pass."""
     compile: bool | Annotated[Literal["inductor", "aot_eager"], AnyCase] = False
-    """Compile the model block by block. `true` is `inductor`."""
+    """Compile the model block by block, and a language model's head with its loss. `true` is `inductor`."""
+    reshard_after_forward: bool = True
+    """`fsdp` only. False keeps the gathered weights until a step's last pass: less traffic, more memory."""
+    reduce_dtype: Annotated[Literal["fp32", "bf16"], AnyCase] = "fp32"
+    """`fsdp` only. What gradients are summed in across ranks. bf16 halves that traffic, and rounds more."""
     exchange_bucket_mb: Positive = 256.0
     """Most gradient, in MB, that an owner receives at once. A larger tensor travels alone."""
     timeout_s: Positive = 600.0

@@ -1,0 +1,129 @@
+"""Causal attention over packed samples, told where they start in place of a T×T mask."""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
+
+from shardtrain.extras import require
+
+IMPLEMENTATION = "shardtrain"
+_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # since torch 2.12
+
+
+def sample_starts(position_ids: Tensor, shape: torch.Size) -> Tensor | None:
+    """Where each sample starts in the flattened batch, and then the batch's end.
+
+    None unless the positions count up from 0 in each sample: models read other ones differently.
+    """
+    if position_ids.shape != shape or position_ids.is_cuda:
+        return None
+    is_start = position_ids == 0
+    if not (is_start[:, 0].all() and (is_start[:, 1:] | (position_ids.diff() == 1)).all()):
+        return None
+    return F.pad(is_start.flatten(), (0, 1), value=True).nonzero().flatten().int()
+
+
+def causal_attention(
+    query_BHTK: Tensor,
+    key_BGTK: Tensor,
+    value_BGTK: Tensor,
+    starts: Tensor,
+    window: int | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """By the variable-length kernel. The result is (B, T, H, K). A `window` includes the token itself."""
+    rows, heads, length, _ = query_BHTK.shape
+    query, key, value = (
+        x.transpose(1, 2).flatten(0, 1).to(_compute_dtype(value_BGTK))
+        for x in (query_BHTK, key_BGTK, value_BGTK)
+    )
+    options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
+    if _GROUPS_HEADS:
+        options["enable_gqa"] = True
+    elif (group := heads // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    mixed: Any = varlen_attn(query, key, value, starts, starts, length, length, **options)
+    return mixed.unflatten(0, (rows, length))
+
+
+def has_kernel(query: Tensor, value: Tensor) -> bool:
+    width = query.shape[-1]
+    return (
+        query.is_cuda
+        and _compute_dtype(value) in (torch.bfloat16, torch.float16)
+        and width == value.shape[-1]
+        and width % 8 == 0
+        and width <= 256
+        and torch.cuda.get_device_capability(query.device)[0] >= 8
+    )
+
+
+def dense_mask(starts: Tensor, rows: int, length: int, window: int | None = None) -> Tensor:
+    """(B, 1, T, T), for where there is no kernel."""
+    places = torch.arange(rows * length, dtype=starts.dtype, device=starts.device)
+    sample_BT = torch.bucketize(places, starts, right=True).view(rows, length)
+    mask = (sample_BT[:, None, :, None] == sample_BT[:, None, None, :]).tril()
+    return mask.triu(1 - window) if window else mask
+
+
+class MasklessAttention:
+    """Has a model attend through this module. transformers then builds no mask, and does not wait for the
+    GPU to say whether a batch is packed."""
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "MasklessAttention | None":
+        if (config := getattr(model, "config", None)) is None:
+            return cls(None)  # the built-in gpt needs no switching
+        # What can run on flash attention says all about its mask in the arguments of the call.
+        is_able = all(
+            getattr(model, f"_supports_{what}", False) for what in ("flash_attn", "attention_backend")
+        )
+        config = config.get_text_config()
+        if not is_able or config._attn_implementation != "sdpa" or not getattr(config, "is_causal", True):
+            return None
+        if getattr(config, "use_bidirectional_attention", None) or getattr(
+            config, "attention_chunk_size", None
+        ):
+            return None
+        transformers = require("transformers", "hf")
+        transformers.AttentionInterface.register(IMPLEMENTATION, _for_transformers)
+        return cls(config)
+
+    def use(self, wanted: bool) -> None:
+        """It stays so after the forward pass, for the blocks that are recomputed."""
+        if self._config is not None:
+            self._config._attn_implementation = IMPLEMENTATION if wanted else "sdpa"
+
+
+def _for_transformers(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    sample_starts: Tensor | None = None,
+    sliding_window: int | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    rows, _, length, _ = query.shape
+    window = sliding_window if sliding_window and sliding_window < length else None
+    if window and sample_starts is None:
+        sample_starts = torch.arange(rows + 1, dtype=torch.int32, device=query.device) * length
+    if sample_starts is not None and attention_mask is None:
+        if has_kernel(query, value) and not options.get("dropout") and options.get("position_bias") is None:
+            return causal_attention(query, key, value, sample_starts, window, options.get("scaling")), None
+        attention_mask = dense_mask(sample_starts, rows, length, window)
+    return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+
+
+def _compute_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else tensor.dtype

@@ -1,0 +1,48 @@
+"""A class for each sample, or for each of its positions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardtrain.errors import UserError
+from shardtrain.tasks.base import Loss, Task, logits_of
+from shardtrain.tasks.cross_entropy import IGNORED, cross_entropy_sum
+
+
+class Classification(Task):
+    """Takes `(inputs, labels)`, or a mapping of the model's arguments with one of `labels` a sample."""
+
+    def accepts(self, batch: Any) -> bool:
+        if isinstance(batch, Mapping):
+            return _holds_class_ids(batch.get("labels")) and batch["labels"].ndim == 1
+        return isinstance(batch, Sequence) and len(batch) == 2 and _holds_class_ids(batch[1])
+
+    def loss(self, model: nn.Module, batch: Any, samples: int) -> Loss:
+        if isinstance(batch, Mapping):
+            output, labels = model(**{key: batch[key] for key in batch if key != "labels"}), batch["labels"]
+        else:
+            output, labels = model(batch[0]), batch[1]
+        logits = _classes_last(logits_of(output), labels)
+        count = (labels != IGNORED).sum()
+        total = cross_entropy_sum(logits, labels.long())
+        if model.training:
+            return Loss(total, count)
+        return Loss(total, count, {"accuracy": ((logits.argmax(-1).view_as(labels) == labels).sum(), count)})
+
+
+def _holds_class_ids(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_floating_point()
+
+
+def _classes_last(logits: Tensor, labels: Tensor) -> Tensor:
+    """torch's losses take the classes second, and sequence models put them last."""
+    is_second = logits.ndim > 2 and logits.shape[:1] + logits.shape[2:] == labels.shape
+    is_last = logits.shape[:-1].numel() == labels.numel()
+    if is_second != is_last:
+        return logits.movedim(1, -1) if is_second else logits
+    problem = "either the second or the last axis could be the classes" if is_last else "they do not fit"
+    raise UserError(
+        f"model.loss is needed: the logits are {list(logits.shape)} and the labels {list(labels.shape)}, "
+        f"so {problem}."
+    )

@@ -1,0 +1,24 @@
+"""`model.loss`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardtrain.errors import UserError
+from shardtrain.tasks.base import Loss, Task
+
+
+class UsersLoss(Task):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def loss(self, model: nn.Module, batch: Any, samples: int) -> Loss:
+        match self._function(model, batch):
+            case Tensor() as mean if mean.numel() == 1:
+                return Loss(mean.reshape(()).float() * samples, samples)
+            case (Tensor() as total, count) if total.numel() == 1:
+                return Loss(total.reshape(()).float(), count)
+            case other:
+                found = f"shape {list(other.shape)}" if isinstance(other, Tensor) else type(other).__name__
+                raise UserError(f"model.loss must return a scalar tensor or (total, count), not {found}.")

@@ -1,0 +1,154 @@
+"""A linear head and its cross-entropy, a chunk of tokens at a time, so that the logits never exist whole."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardtrain.tasks.cross_entropy import IGNORED
+
+FEW_LOGITS = 2**21  # so few are quicker in one piece
+MOST_LOGITS = 2**28  # in a chunk
+CHUNKS = 8  # each one reads and writes the head's whole gradient, so there are no more than need be
+ALIGNMENT = 64  # a GPU's quick kernels need the vocabulary to be a multiple of this
+
+
+class Squash(NamedTuple):
+    """What a model does to its head's output: `z * scale`, or with a soft cap, `tanh(z * scale) * cap`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        scaled = logits if self.scale == 1 else logits * self.scale
+        return scaled if self.cap is None else scaled.tanh() * self.cap
+
+
+def chunk_loss(
+    hidden_RD: Tensor,
+    weight_VD: Tensor,
+    bias_V: Tensor | None,
+    targets_R: Tensor,
+    vocabulary: int,
+    squash: Squash,
+    grad_total: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """A chunk's total and, given the total's gradient, that of the head's output."""
+    logits_RV = squash(F.linear(hidden_RD, weight_VD, bias_V).float())
+    slopes_RV = None
+    if squash.cap is not None and grad_total is not None:
+        slopes_RV = squash.cap - logits_RV.square() / squash.cap
+    if vocabulary < len(weight_VD):
+        logits_RV.masked_fill_(
+            torch.arange(len(weight_VD), device=targets_R.device) >= vocabulary, -torch.inf
+        )
+    logits_RV = logits_RV.log_softmax(-1)
+    total = F.nll_loss(logits_RV, targets_R, reduction="sum")
+    if grad_total is None:
+        return total, None
+
+    grad_RV, targets_R1 = logits_RV.exp_(), targets_R[:, None]
+    if torch.compiler.is_compiling():  # this fuses with its neighbours, and a scatter does not
+        grad_RV = grad_RV - (torch.arange(len(weight_VD), device=targets_R.device) == targets_R1).float()
+    else:
+        grad_RV.scatter_add_(1, targets_R1.clamp(min=0), grad_RV.new_full(targets_R1.shape, -1))
+    grad_RV.mul_((targets_R1 != IGNORED) * (grad_total * squash.scale))
+    return total, (grad_RV if slopes_RV is None else grad_RV.mul_(slopes_RV)).to(hidden_RD.dtype)
+
+
+def head_loss(
+    hidden_ND: Tensor,
+    weight_VD: Tensor,
+    bias_V: Tensor | None,
+    targets_N: Tensor,
+    squash: Squash,
+    kernel: Callable[..., Any] = chunk_loss,
+) -> Tensor:
+    """`cross_entropy(squash(linear(hidden, weight, bias)), targets)`, summed. `kernel` may be compiled."""
+    if len(hidden_ND) * len(weight_VD) <= FEW_LOGITS:
+        logits_NV = squash(F.linear(hidden_ND, weight_VD, bias_V).float())
+        return F.cross_entropy(logits_NV, targets_N, reduction="sum")
+    device = hidden_ND.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight_VD.dtype
+    sweep = _Sweep(targets_N, squash, dtype, kernel)
+    if not torch.is_grad_enabled():
+        return sweep((hidden_ND, weight_VD, bias_V), (False, False, False), None)[0]
+    return _HeadLoss.apply(hidden_ND, weight_VD, bias_V, sweep)
+
+
+class _Sweep(NamedTuple):
+    """One walk over the chunks."""
+
+    targets_N: Tensor
+    squash: Squash
+    dtype: torch.dtype
+    kernel: Callable[..., Any]
+
+    def __call__(
+        self, inputs: tuple[Any, ...], wanted: tuple[bool, ...], grad_total: Tensor | None
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        """The total, and the `wanted` gradients of the hidden states, the weight and the bias."""
+        hidden_ND, weight_VD, bias_V = (None if x is None else x.to(self.dtype) for x in inputs)
+        assert hidden_ND is not None and weight_VD is not None
+        vocabulary = len(weight_VD)
+        if weight_VD.is_cuda and (padding := -vocabulary % ALIGNMENT):
+            weight_VD = F.pad(weight_VD, (0, 0, 0, padding))
+            bias_V = None if bias_V is None else F.pad(bias_V, (0, padding))
+        rows = _chunk_rows(len(hidden_ND), vocabulary)
+        grad_hidden = torch.empty_like(hidden_ND) if wanted[0] else None
+        grad_weight = weight_VD.new_zeros(weight_VD.shape, dtype=torch.float32) if wanted[1] else None
+        grad_bias = weight_VD.new_zeros(len(weight_VD), dtype=torch.float32) if wanted[2] else None
+
+        totals = []
+        for start in range(0, len(hidden_ND), rows):
+            hidden_RD, targets_R = hidden_ND[start : start + rows], self.targets_N[start : start + rows]
+            total, grad_RV = self.kernel(
+                hidden_RD, weight_VD, bias_V, targets_R, vocabulary, self.squash, grad_total
+            )
+            totals.append(total)
+            if grad_hidden is not None:
+                torch.mm(grad_RV, weight_VD, out=grad_hidden[start : start + rows])
+            if grad_weight is not None and self.dtype == torch.float32:
+                grad_weight.addmm_(grad_RV.T, hidden_RD)
+            elif grad_weight is not None:
+                grad_weight += grad_RV.T @ hidden_RD
+            if grad_bias is not None:
+                grad_bias += grad_RV.sum(0, dtype=torch.float32)
+            del grad_RV  # before the next chunk is made
+        unpadded = (None if grad is None else grad[:vocabulary] for grad in (grad_weight, grad_bias))
+        return torch.stack(totals).sum(), [grad_hidden, *unpadded]
+
+
+class _HeadLoss(torch.autograd.Function):
+    """Works the gradients out while each chunk is at hand, which saves computing the logits again.
+
+    Not in fp16: there they must be scaled before they are rounded, and the scale comes with `backward`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, sweep: _Sweep) -> Tensor:
+        inputs, ctx.sweep = (hidden, weight, bias), sweep
+        if sweep.dtype == torch.float16:
+            ctx.save_for_backward(*inputs)
+            return sweep(inputs, (False, False, False), None)[0]
+        total, grads = sweep(inputs, ctx.needs_input_grad, hidden.new_ones((), dtype=torch.float32))
+        ctx.save_for_backward(*grads)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *grad_total: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.sweep.dtype == torch.float16:
+            return *ctx.sweep(ctx.saved_tensors, ctx.needs_input_grad, grad_total[0])[1], None
+        # In place, to spare a copy of the head. A second backward pass would be refused, and not be wrong.
+        return *(None if grad is None else _scaled(grad, grad_total[0]) for grad in ctx.saved_tensors), None
+
+
+def _scaled(grad: Tensor, factor: Tensor) -> Tensor:
+    return grad.float().mul_(factor)  # a 16-bit product would round the factor first
+
+
+def _chunk_rows(tokens: int, vocabulary: int) -> int:
+    logits = min(max(tokens * vocabulary // CHUNKS, FEW_LOGITS), MOST_LOGITS)
+    return -(-max(1, logits // vocabulary) // 8) * 8

@@ -1,0 +1,33 @@
+"""Without `model.loss`, the form of a batch says what is to be learnt."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardtrain.errors import UserError
+from shardtrain.tasks.base import Compiler, Forward, Loss, Task
+
+
+class Inferred(Task):
+    def __init__(self, candidates: list[Task]) -> None:
+        self._candidates = candidates
+
+    def loss(self, model: nn.Module, batch: Any, samples: int) -> Loss:
+        return self._task_for(batch).loss(model, batch, samples)
+
+    def tune(self, model: nn.Module, device: torch.device, compiler: Compiler) -> Forward:
+        tuned = [task.tune(model, device, compiler) for task in self._candidates]
+        return next((forward for forward in tuned if forward != Forward()), Forward())
+
+    def to_device(self, batch: Any, device: torch.device) -> Any:
+        return self._task_for(batch).to_device(batch, device)
+
+    def _task_for(self, batch: Any) -> Task:
+        for task in self._candidates:
+            if task.accepts(batch):
+                return task
+        raise UserError(
+            "model.loss is needed: the default cross-entropy takes (inputs, integer labels) or a mapping "
+            f"with input_ids, and this batch is a {type(batch).__name__} of something else."
+        )

@@ -1,0 +1,117 @@
+"""Step statistics: one all-reduce of the loss, the gradient norm, unused parameters and the stop flag."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from shardtrain.distributed.shard import Shard
+from shardtrain.distributed.world import Layout, World
+from shardtrain.stopwatch import Stopwatch
+
+Sum = Tensor | float
+
+
+@dataclass
+class Tally:
+    """What one rank's passes added up to."""
+
+    total: Sum = 0.0
+    count: Sum = 0.0
+    metrics: dict[str, tuple[Sum, Sum]] = field(default_factory=dict)
+    samples: int = 0
+    tokens: int = 0
+    unused: set[str] = field(default_factory=set)  # parameters that none of the passes reached
+    wants_stop: bool = False
+    doubt: Sum = 0.0  # the backend's: it adds up to 0 over the ranks if the gradients can be trusted
+
+    def add(self, total: Sum, count: Sum, metrics: Mapping[str, tuple[Sum, Sum]], samples: int) -> None:
+        """A pass with no samples adds nothing, but every rank must know the metrics' names."""
+        for name, (more, counted) in metrics.items():
+            so_far, counted_so_far = self.metrics.setdefault(name, (0.0, 0.0))
+            if samples:
+                self.metrics[name] = so_far + more, counted_so_far + counted
+        if samples and self.samples:
+            self.total, self.count = self.total + total, self.count + count
+        elif samples:
+            self.total, self.count = total, count
+        self.samples += samples
+
+    def metric_sums(self) -> list[Sum]:
+        return [value for pair in self.metrics.values() for value in pair]
+
+    def metric_means(self, sums: list[float]) -> dict[str, float]:
+        """From the ranks' `metric_sums`, added up."""
+        pairs = zip(self.metrics, sums[::2], sums[1::2], strict=True)
+        return {name: total / count for name, total, count in pairs if count}
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """The tallies of all ranks. The lists have an entry for each replica that keeps its own gradient."""
+
+    totals: list[float]
+    counts: list[float]
+    squares: list[float]  # of the gradient as the engine left it, which is still scaled
+    metrics: dict[str, float]
+    samples: int
+    tokens: int
+    idle: set[str]  # parameters that no rank used
+    stop: bool
+    doubted: bool
+
+
+def reduce_statistics(shards: list[Shard], tally: Tally, layout: Layout, stopwatch: Stopwatch) -> Statistics:
+    world, replicas = layout.world, layout.peers.size
+    # Ranks that hold the same shards have equal gradients, so they share the work and each counts once.
+    mine = shards[layout.mirrors.index :: layout.mirrors.size]
+    square = _sum_of_squares([shard.grad for shard in mine if shard.grad is not None])
+    values: list[Sum] = [0.0] * (3 * replicas)
+    values[layout.peers.index :: replicas] = tally.total, tally.count, square
+    values += tally.samples, tally.tokens, tally.wants_stop, tally.doubt, *tally.metric_sums()
+    # A function that runs its own backward pass hides parameters from the graph, but not their gradients.
+    values += (shard.name in tally.unused and (shard.grad is None or ~shard.grad.any()) for shard in shards)
+
+    sums = iter(sum_over_ranks(values, world, stopwatch))
+    totals, counts, squares, (samples, tokens, stops, doubt), metrics = (
+        list(islice(sums, length)) for length in (replicas, replicas, replicas, 4, 2 * len(tally.metrics))
+    )
+    idle = {shard.name for shard, ranks in zip(shards, sums, strict=True) if ranks == world.size}
+    return Statistics(
+        totals,
+        counts,
+        squares,
+        tally.metric_means(metrics),
+        int(samples),
+        int(tokens),
+        idle,
+        stops > 0,
+        doubt != 0,
+    )
+
+
+def sum_over_ranks(values: list[Sum], world: World, stopwatch: Stopwatch | None = None) -> list[float]:
+    """A step's only wait for the device."""
+    on_gpu = {index: v for index, v in enumerate(values) if isinstance(v, Tensor) and not v.is_cpu}
+    numbers = [0.0 if index in on_gpu else float(value) for index, value in enumerate(values)]
+    sums = None
+    if on_gpu or world.size > 1:
+        sums = torch.tensor(numbers, dtype=torch.float64)
+        if world.device.type == "cuda":
+            sums = sums.pin_memory().to(world.device, non_blocking=True)
+        for index, value in on_gpu.items():
+            sums[index].copy_(value.reshape(()))
+        world.everyone.sum_(sums)
+    if stopwatch is not None:
+        stopwatch.lap("passes", awaited=sums is not None)
+    return numbers if sums is None else sums.tolist()
+
+
+def _sum_of_squares(grads: list[Tensor]) -> Sum:
+    if not grads:
+        return 0.0
+    if grads[0].is_cpu:  # `dot` is several times as fast as `norm` there, and loses less on long vectors
+        return sum(grad.dot(grad).item() for grad in grads)
+    return torch.stack(torch._foreach_norm(grads)).double().square().sum()
