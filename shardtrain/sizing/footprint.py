@@ -25,6 +25,7 @@ class ModelSize:
     shapes: Mapping[str, Shape]
     options: dict[str, Options]  # of the trainable parameters
     gathered: int  # elements that a sharded engine holds whole at once
+    stays_gathered: int  # those of them that FSDP keeps from the forward pass to the backward one
     method: Method
     width: int  # bytes of an element in the passes
 
@@ -55,16 +56,26 @@ def footprint(plan: Plan, model: ModelSize) -> Footprint:
     label, (team, copy), offload = label_of(plan), group_sizes(plan), plan.recipe.backend.offload
     everything, trainable, width = model.elements, model.trainable, model.width
     master = FP32 * trainable // copy
+    keeps_all = label == "fsdp" and not plan.recipe.backend.reshard_after_forward
     gathered = model.gathered
     bucket = width * min(ZERO_BUCKET_ELEMENTS, trainable)
     # In fp32, stages 1 and 2 keep the whole gradient of a tensor that straddles two ranks' ranges.
     straddling = FP32 * max(map(prod, model.shapes.values())) if width == FP32 and copy > 1 else 0
+    earlier_passes = FP32 * trainable if width < FP32 and plan.grad_accum_steps > 1 else 0
     partition = width * everything // copy
     weights, gradients, buffers = {
         "ddp": (FP32 * everything, master, 0),
         "zero0": (FP32 * everything, master, master),
-        "fsdp": (FP32 * everything // copy, master, (2 * width + FP32) * gathered),
-        "zero1": (width * everything + master, master + straddling, width * trainable + bucket),
+        "fsdp": (
+            FP32 * everything // copy,
+            master,
+            (2 * width + FP32) * gathered + keeps_all * width * everything,
+        ),
+        "zero1": (
+            width * everything + master,
+            master + straddling,
+            width * trainable + bucket + earlier_passes,
+        ),
         "zero2": (width * everything + master, master + straddling, bucket + master),
         "zero3": (
             partition + (master if width < FP32 else 0),
@@ -97,19 +108,38 @@ def _owners_share(plan: Plan, model: ModelSize, team: int, copy: int) -> tuple[i
 
 
 def _sent(plan: Plan, model: ModelSize) -> int:
-    """With ring collectives, in which a rank sends (n - 1) / n of a tensor to gather or scatter it."""
-    label, (team, copy), passes = label_of(plan), group_sizes(plan), plan.grad_accum_steps
-    share, across = (copy - 1) / copy, (team // copy - 1) / (team // copy)
-    gather, scatter = model.width * model.elements * share, model.trainable * share
-    inside = {
-        "fsdp": passes * (2 * gather + FP32 * scatter),
-        "zero1": 2 * model.width * scatter,
-        "zero2": (passes + 1) * model.width * scatter,
-        "zero3": passes * (2 * gather + model.width * scatter),
-    }.get(label, 0)
-    between = 2 * FP32 * model.trainable / copy * across
-    owners = 0.0 if model.method.needs == "elements" else 2 * FP32 * scatter / team + between / 2
-    return int(inside + between + owners + demo_payload(plan, model) * (plan.replicas - 1) / team)
+    """With ring collectives: a rank sends (n - 1) / n of a tensor to gather or scatter it, and twice that
+    to all-reduce it."""
+    team, copy = group_sizes(plan)
+    replicas = team // copy
+    along_shards, along_replicas = (copy - 1) / copy, (replicas - 1) / replicas
+    held = model.trainable / copy
+    sent = along_shards * _gathered_and_scattered(plan, model) + 2 * along_replicas * _sum_width(plan) * held
+    if model.method.needs != "elements":  # to the owners and back, and then to the other replicas
+        sent += FP32 * (2 * along_shards * held / replicas + along_replicas * held * (1 + 1 / replicas))
+    return int(sent + demo_payload(plan, model) * (plan.replicas - 1) / team)
+
+
+def _gathered_and_scattered(plan: Plan, model: ModelSize) -> int:
+    """Bytes in a step, among the ranks that hold one copy of the model."""
+    passes, backend = plan.grad_accum_steps, plan.recipe.backend
+    gradients = _sum_width(plan) * model.trainable
+    if backend.name == "fsdp":
+        gathers = passes * (2 * model.elements - model.stays_gathered)
+        return passes * gradients + model.width * (
+            gathers if backend.reshard_after_forward else model.elements
+        )
+    if plan.stage == 3:  # small tensors stay whole, and are gathered once after the update
+        limit = backend.deepspeed.get("zero_optimization", {}).get("stage3_param_persistence_threshold", 1e5)
+        small = sum(length for length in map(prod, model.shapes.values()) if length <= limit)
+        return passes * gradients + model.width * (2 * passes * (model.elements - small) + small)
+    # Stages 1 and 2 all-reduce whole gradients.
+    return 2 * (passes if plan.stage == 2 else 1) * gradients + model.width * model.trainable
+
+
+def _sum_width(plan: Plan) -> int:
+    backend = plan.recipe.backend
+    return 2 if backend.name == "fsdp" and backend.reduce_dtype == "bf16" else FP32
 
 
 def demo_payload(plan: Plan, model: ModelSize) -> int:

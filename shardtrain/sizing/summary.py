@@ -131,7 +131,10 @@ def size_job(plan: Plan, gpu_memory: int | None) -> JobSize:
         precision = "bf16"
     backend = recipe.backend.model_copy(update={"precision": precision, "compile": False})
     objective = Objective(blueprint.module, choose_task(recipe.model), backend, host)
-    model = ModelSize(shapes, options, objective.gathered_elements(), method, objective.dtype.itemsize)
+    ends = objective.untied_ends() if backend.blocks is None else []
+    resharded = {parameter for embedding in ends[:1] for parameter in embedding.parameters()}
+    stays = sum(p.numel() for p in objective.outside_blocks().values() if p not in resharded)
+    model = ModelSize(shapes, options, objective.gathered_elements(), stays, method, objective.dtype.itemsize)
     samples = feed.order.samples_seen(steps) if feed.order and steps else None
     activations = _try_activations(objective, data, plan.micro_batch_size)
     return JobSize(plan, model, steps, feed.steps_per_epoch, samples, activations, gpu_memory)
