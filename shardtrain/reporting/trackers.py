@@ -5,11 +5,13 @@ import logging
 import math
 import os
 import textwrap
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from shardtrain.config.document import leaves
@@ -19,18 +21,22 @@ from shardtrain.extras import require
 from shardtrain.terminal import log
 
 EXTRAS = {"tensorboard": "plots", "wandb": "wandb", "mlflow": "mlflow"}
+MAX_BACKLOG = 10_000  # lines that wait for one tracker
+CLOSE_TIMEOUT_S = 30.0
 _ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 
 
 class Trackers:
-    """For the first rank only. A tracker that fails is dropped with a warning: metrics.jsonl has it all."""
+    """For the first rank only. Each tracker has a thread, so one that is slow or hangs costs no step.
+
+    A tracker that fails, or falls too far behind, loses lines with a warning: metrics.jsonl has them all.
+    """
 
     def __init__(self, config: LoggingConfig, output_dir: Path, recipe: dict[str, Any]) -> None:
-        self._waiting = list(dict.fromkeys(config.trackers))
-        self._open: dict[str, Any] = {}
+        self._names = list(dict.fromkeys(config.trackers))
+        self._senders: list[_Sender] = []
         self._run = _Run(config.project, output_dir.absolute(), recipe)
-        self._ids_file = output_dir / "trackers.json"
-        for name in self._waiting:
+        for name in self._names:
             for variable, value in _ENVIRONMENT.items():
                 os.environ.setdefault(variable, value)
             require(name, EXTRAS[name])
@@ -39,45 +45,96 @@ class Trackers:
             tracking.logger = logging.getLogger(tracking.__name__)  # type: ignore[attr-defined]
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
-        if self._waiting:
-            self._start(resumed=step > 1)
+        if not self._names:
+            return
+        if not self._senders:  # the first step tells a resumed run from one that starts over in its folder
+            ids = _RunIds(self._run.folder / "trackers.json", resumed=step > 1)
+            self._senders = [_Sender(name, self._run, ids) for name in self._names]
         numbers = {
             key: float(value)
             for key, value in metrics.items()
             if key != "step" and isinstance(value, int | float) and math.isfinite(value)
         }
-        for name, tracker in list(self._open.items()):
-            with self._guard(name):
-                if name == "wandb":  # its own counter refuses the steps that a resumed run repeats
+        for sender in self._senders:
+            sender.send(step, numbers)
+
+    def close(self) -> None:
+        for sender in self._senders:
+            sender.finish()
+        deadline = time.monotonic() + CLOSE_TIMEOUT_S
+        for sender in self._senders:
+            sender.join(deadline - time.monotonic())
+            if sender.is_alive():
+                log.warning(
+                    f"logging.trackers: {sender.name} has not finished after {CLOSE_TIMEOUT_S:g} s, and may "
+                    "lack the last steps. metrics.jsonl has them."
+                )
+
+
+def any_tracker_hangs() -> bool:
+    """Whether `Trackers.close` gave up on one."""
+    return any(isinstance(thread, _Sender) for thread in threading.enumerate())
+
+
+class _Sender(threading.Thread):
+    """Makes all of one tracker's calls, in order. MLflow's active run belongs to a thread, too."""
+
+    def __init__(self, name: str, run: "_Run", ids: "_RunIds") -> None:
+        super().__init__(name=name, daemon=True)
+        self._run, self._ids = run, ids
+        self._lines: SimpleQueue[tuple[int, dict[str, float]] | None] = SimpleQueue()
+        self._overflowed = False
+        self.start()
+
+    def send(self, step: int, numbers: dict[str, float]) -> None:
+        if not self.is_alive():
+            return
+        if self._lines.qsize() >= MAX_BACKLOG:
+            with suppress(Empty):
+                self._lines.get_nowait()
+            if not self._overflowed:
+                self._overflowed = True
+                log.warning(
+                    f"logging.trackers: {self.name} is {MAX_BACKLOG:,} lines behind, so it will miss the "
+                    "oldest. metrics.jsonl has them."
+                )
+        self._lines.put((step, numbers))
+
+    def finish(self) -> None:
+        self._lines.put(None)
+
+    def run(self) -> None:
+        try:
+            tracker, run_id = _STARTERS[self.name](self._run, self._ids.get(self.name))
+            self._ids.set(self.name, run_id)
+            for step, numbers in iter(self._lines.get, None):
+                if self.name == "wandb":  # its own counter refuses the steps that a resumed run repeats
                     tracker.log({"step": step} | numbers)
                 else:
                     tracker.log(numbers, step=step)
-
-    def close(self) -> None:
-        for name, tracker in list(self._open.items()):
-            with self._guard(name):
-                tracker.finish()
-        self._open.clear()
-
-    def _start(self, resumed: bool) -> None:
-        """Waits for the first step, which tells a resumed run from one that starts over in its folder."""
-        ids = json.loads(self._ids_file.read_text()) if resumed and self._ids_file.exists() else {}
-        self._run.folder.mkdir(parents=True, exist_ok=True)
-        for name in self._waiting:
-            with self._guard(name):
-                self._open[name], ids[name] = _STARTERS[name](self._run, ids.get(name))
-        self._waiting = []
-        partial = self._ids_file.with_suffix(".partial")
-        partial.write_text(json.dumps(ids))
-        partial.replace(self._ids_file)
-
-    @contextmanager
-    def _guard(self, name: str) -> Iterator[None]:
-        try:
-            yield
+            tracker.finish()
         except Exception as error:  # each tracker has its own errors, and none is worth a run
-            self._open.pop(name, None)
-            log.warning(f"logging.trackers: going on without {name}: {type(error).__name__}: {error}")
+            log.warning(f"logging.trackers: going on without {self.name}: {type(error).__name__}: {error}")
+
+
+class _RunIds:
+    """Each tracker's name for the run, kept so that a resumed run continues it."""
+
+    def __init__(self, path: Path, resumed: bool) -> None:
+        self._path, self._lock = path, threading.Lock()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not resumed:
+            path.unlink(missing_ok=True)
+        self._ids: dict[str, str] = json.loads(path.read_text()) if path.exists() else {}
+
+    def get(self, tracker: str) -> str | None:
+        return self._ids.get(tracker)
+
+    def set(self, tracker: str, run_id: str) -> None:
+        with self._lock:
+            self._ids[tracker] = run_id
+            (partial := self._path.with_suffix(".partial")).write_text(json.dumps(self._ids))
+            partial.replace(self._path)
 
 
 @dataclass(frozen=True)
