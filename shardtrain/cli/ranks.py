@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 
 from shardtrain.config.plan import Plan, plan_recipe
-from shardtrain.config.ranks import Ranks, visible_gpus
+from shardtrain.config.ranks import Cluster, Ranks, is_launched, local_rank, visible_gpus
+from shardtrain.config.slurm import SlurmTask, slurm_task
 from shardtrain.errors import UserError
 
 NprocOption = Annotated[
@@ -17,17 +18,27 @@ NprocOption = Annotated[
 ]
 
 
-def ranks_to_start(nproc: int | None, wanted: bool = False) -> int | None:
-    """None if this process is to be a rank itself. `wanted`: other flags need a launcher even for one."""
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        if (nproc is not None or wanted) and "SHARDTRAIN_LAUNCHER" not in os.environ:
+def cluster_to_start(
+    nproc: int | None,
+    nnodes: int | None = None,
+    node_rank: int = 0,
+    rendezvous: str | None = None,
+    restarts: bool = False,
+) -> Cluster | None:
+    """None if this process is to be a rank itself. A launcher's variables win, then the flags, then Slurm."""
+    if is_launched():
+        if (nproc or (nnodes or 1) > 1 or restarts) and "SHARDTRAIN_LAUNCHER" not in os.environ:
             raise UserError(
                 "A launcher has started this rank already (RANK is set), so --nproc, --nnodes and "
                 "--max-restarts cannot apply. Give those numbers to the launcher."
             )
         return None
-    count = nproc or visible_gpus() or 1
-    return count if count > 1 or wanted else None
+    if not (nnodes or node_rank or rendezvous) and (task := slurm_task()):
+        return _cluster_under_srun(task, nproc, restarts)
+    count, nodes = nproc or visible_gpus() or 1, nnodes or 1
+    if count == nodes == 1 and not restarts:
+        return None
+    return Cluster(count, nodes, node_rank, *_parse_rendezvous(rendezvous, nodes, node_rank))
 
 
 def plan_quietly(recipe: Path, overrides: Sequence[str], ranks: Ranks) -> Plan:
@@ -35,7 +46,37 @@ def plan_quietly(recipe: Path, overrides: Sequence[str], ranks: Ranks) -> Plan:
     try:
         return plan_recipe(recipe, overrides, ranks)
     except UserError:
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        if local_rank() == 0:
             raise
         time.sleep(2)  # a launcher kills the others as soon as one rank exits
         raise UserError from None
+
+
+def _cluster_under_srun(task: SlurmTask, nproc: int | None, restarts: bool) -> Cluster | None:
+    """A node's only task starts a rank for each GPU. One of several is a rank."""
+    if max(task.tasks_per_node) > 1:
+        if nproc or restarts:
+            raise UserError(
+                "srun has started several tasks on a node, and each is a rank, so --nproc and --max-restarts "
+                "cannot apply. Give srun --ntasks-per-node=1, or pass --nnodes 1 for a run in each task."
+                if task.rank == 0
+                else ""
+            )
+    elif nproc or restarts or visible_gpus() > 1:
+        return Cluster(nproc or visible_gpus() or 1, len(task.tasks_per_node), task.node, *task.rendezvous())
+    task.export()
+    return None
+
+
+def _parse_rendezvous(text: str | None, nodes: int, node_rank: int) -> tuple[str, int]:
+    if node_rank >= nodes:
+        raise UserError(f"--node-rank must be under --nnodes ({nodes}), not {node_rank}.")
+    if text is None and nodes == 1:
+        return "127.0.0.1", 0
+    host, _, port = (text or "").rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise UserError(
+            "--rendezvous must be node 0's HOST:PORT, such as node0:29500, on every node. "
+            "Under srun, leave it out, with --nnodes and --node-rank."
+        )
+    return host.strip("[]"), int(port)

@@ -1,18 +1,21 @@
 """`shardtrain run`."""
 
+import atexit
 import gc
 import os
 import signal
 import sys
 from pathlib import Path
+from types import FrameType
 from typing import Annotated
 
 import typer
 
 from shardtrain.cli.arguments import Overrides
-from shardtrain.cli.ranks import NprocOption, plan_quietly, ranks_to_start
-from shardtrain.config.ranks import Ranks, detect_ranks
-from shardtrain.errors import Stopped, UserError
+from shardtrain.cli.ranks import NprocOption, cluster_to_start, plan_quietly
+from shardtrain.config.ranks import detect_ranks, local_rank
+from shardtrain.distributed import stopped_in_set_up
+from shardtrain.errors import RunError, ShardtrainError, Stopped
 
 
 def run(
@@ -34,42 +37,59 @@ def run(
     profile: Annotated[
         bool, typer.Option("--profile", help="Write a profiler trace of a few steps.")
     ] = False,
-    nnodes: Annotated[int, typer.Option(min=1, help="Nodes, each running this command.")] = 1,
+    nnodes: Annotated[
+        int | None,
+        typer.Option(min=1, help="Nodes, each running this command. Default: those of srun, else 1."),
+    ] = None,
     node_rank: Annotated[int, typer.Option(min=0, help="This node's number, from 0.")] = 0,
     rendezvous: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where node 0 listens.")] = None,
 ) -> None:
     """Train from a recipe, or resume its run."""
     gc.set_threshold(20_000)  # at Python's 700, collecting takes a good part of the time of the imports
     overrides = overrides or []
-    local_ranks = ranks_to_start(nproc, wanted=nnodes > 1 or max_restarts > 0)
-    if local_ranks is not None:
-        host, port = _parse_rendezvous(rendezvous, nnodes, node_rank)
-        plan_quietly(recipe, overrides, Ranks(local_ranks * nnodes, "--nproc", local_ranks))
-        from shardtrain.distributed.launch import Cluster, launch
+    if "SHARDTRAIN_LAUNCHER" not in os.environ:  # which speaks for its ranks
+        _fail_on_time_warning()
+    if cluster := cluster_to_start(nproc, nnodes, node_rank, rendezvous, restarts=max_restarts > 0):
+        plan_quietly(recipe, overrides, cluster.ranks)
+        from shardtrain.distributed.launch import launch
 
-        cluster = Cluster(local_ranks, nnodes, node_rank, host, port)
         raise typer.Exit(launch(sys.argv[1:], cluster, max_restarts))
 
     plan = plan_quietly(recipe, overrides, detect_ranks(None if "RANK" in os.environ else nproc, "--nproc"))
     from shardtrain.distributed.rendezvous import restart_count
     from shardtrain.distributed.session import rank_session
+    from shardtrain.reporting.trackers import any_tracker_hangs
     from shardtrain.training.run import RunOptions, run_recipe
 
     gc.freeze()  # or every full collection, also at the exit, would walk through all that was imported
     options = RunOptions(resume, allow_changes, stop_after, profile, restarted=restart_count() > 0)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to save, Ctrl-C ends it at once
-    with rank_session(plan.recipe.backend.timeout_s) as world:
-        undisturbed = run_recipe(plan, world, options)
+    status = RunError.exit_status
+    try:
+        with rank_session(plan.recipe.backend.timeout_s) as world:
+            undisturbed = run_recipe(plan, world, options)
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # all is saved
+        status = 0 if undisturbed else Stopped.exit_status
+    except ShardtrainError as error:
+        status = error.exit_status
+        raise
+    finally:
+        if (
+            any_tracker_hangs()
+        ):  # its library would wait for it again, in an exit handler that runs after these
+            atexit.register(os._exit, status)
+            atexit.register(sys.stdout.flush)
     if not undisturbed:
         raise Stopped
 
 
-def _parse_rendezvous(text: str | None, nodes: int, node_rank: int) -> tuple[str, int]:
-    if node_rank >= nodes:
-        raise UserError(f"--node-rank must be under --nnodes ({nodes}), not {node_rank}.")
-    if text is None and nodes == 1:
-        return "127.0.0.1", 0
-    host, _, port = (text or "").rpartition(":")
-    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
-        raise UserError("--rendezvous must be node 0's HOST:PORT, such as node0:29500, on every node.")
-    return host.strip("[]"), int(port)
+def _fail_on_time_warning() -> None:
+    """Until training starts and takes the signal over. By default it would kill without a word."""
+    pid = os.getpid()
+
+    def fail(number: int, _frame: FrameType | None) -> None:
+        if local_rank() == 0 and os.getpid() == pid:  # a forked worker inherits the handler
+            print(stopped_in_set_up(number), file=sys.stderr, flush=True)
+        os._exit(RunError.exit_status)
+
+    signal.signal(signal.SIGUSR1, fail)

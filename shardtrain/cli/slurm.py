@@ -68,7 +68,7 @@ def slurm(
     plan = plan_recipe(recipe, overrides or (), ranks)
 
     launcher = [sys.executable, "-m", "shardtrain", "run", str(recipe.absolute()), *(overrides or ())]
-    launcher += ["--nproc", str(local_ranks), "--nnodes", str(nodes)]
+    launcher += ["--nproc", str(local_ranks)]
     launcher += ["--max-restarts", str(max_restarts)] if max_restarts else []
     cpus = f"--cpus-per-task={cpus_per_node}" if cpus_per_node else "--cpu-bind=none"
     script = (
@@ -80,8 +80,7 @@ def slurm(
                 _directive(name, value) for name, value in directives.items() if value is not None
             ),
             folder=shlex.quote(str(Path.cwd())),
-            # Two jobs on one node get different ports, below the range that the kernel hands out.
-            port=port or "$((20000 + SLURM_JOB_ID % 10000))",
+            port=f"export MASTER_PORT={port}\n" if port else "",
             launcher=shlex.join(launcher),
             srun_options=f"--ntasks={nodes} --ntasks-per-node=1 {cpus} --kill-on-bad-exit=0",
             stopped=Stopped.exit_status,

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from shardtrain.cli.arguments import Overrides
-from shardtrain.cli.ranks import NprocOption, plan_quietly, ranks_to_start
-from shardtrain.config.ranks import Ranks, detect_ranks
+from shardtrain.cli.ranks import NprocOption, cluster_to_start, plan_quietly
+from shardtrain.config.ranks import detect_ranks
 
 
 class BackendLabel(StrEnum):
@@ -33,11 +33,11 @@ def verify(
 ) -> None:
     """Train a few steps on each backend and compare with a plain one-process loop."""
     overrides = overrides or []
-    if (local_ranks := ranks_to_start(nproc)) is not None:
-        plan_quietly(recipe, overrides, Ranks(local_ranks, "--nproc"))
-        from shardtrain.distributed.launch import Cluster, launch
+    if cluster := cluster_to_start(nproc):
+        plan_quietly(recipe, overrides, cluster.ranks)
+        from shardtrain.distributed.launch import launch
 
-        raise typer.Exit(launch(sys.argv[1:], Cluster(local_ranks)))
+        raise typer.Exit(launch(sys.argv[1:], cluster))
 
     plan = plan_quietly(recipe, overrides, detect_ranks(None if "RANK" in os.environ else nproc, "--nproc"))
     from shardtrain.distributed.session import rank_session

@@ -6,29 +6,24 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from types import FrameType
 
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
-from shardtrain.distributed import STOP_SIGNALS
+from shardtrain.config.ranks import Cluster
+from shardtrain.distributed import STOP_SIGNALS, stopped_in_set_up
+from shardtrain.distributed.device import cuda_is_usable, raise_open_files_limit
 from shardtrain.errors import RunError, Stopped, UserError
 from shardtrain.terminal import log
-
-
-@dataclass(frozen=True)
-class Cluster:
-    ranks_per_node: int
-    nodes: int = 1
-    node_rank: int = 0
-    host: str = "127.0.0.1"
-    port: int = 0  # 0: any free one, which only a single node can use
 
 
 def launch(arguments: Sequence[str], cluster: Cluster, max_restarts: int = 0) -> int:
     """Run `shardtrain ARGUMENTS` on each of this node's ranks, and return the job's exit status."""
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # the ranks say what failed
+    if cluster.nodes == 1:  # with more, it is for the ranks to find out, who can tell the other nodes
+        cuda_is_usable()
+    raise_open_files_limit()
     store = _host_store(cluster) if cluster.node_rank == 0 else None
     port = cluster.port if store is None else store.port
     for attempt in range(max_restarts + 1):
@@ -88,8 +83,10 @@ def _run_ranks(arguments: Sequence[str], cluster: Cluster, port: int, attempt: i
     if not statuses:
         return 0, stop_requested
     rank, status = next(iter(statuses.items()))  # the first to fail
-    if stop_requested and -status in STOP_SIGNALS:  # during set-up, when there is nothing to save
-        return Stopped.exit_status, True
+    if stop_requested and status == -signal.SIGINT:
+        return 128 + signal.SIGINT, True
+    if stop_requested and -status in STOP_SIGNALS:  # a rank that trains would have caught it
+        raise RunError(stopped_in_set_up(-status))
     if status < 0:
         log.error(f"Rank {rank} was killed by {signal.Signals(-status).name}.")
     return max(status, 1), stop_requested

@@ -5,48 +5,38 @@ import socket
 import sys
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import timedelta
 from itertools import groupby
 
 import torch
 import torch.distributed as dist
 
+from shardtrain.config.ranks import is_launched, local_rank
+from shardtrain.distributed.device import choose_device, raise_open_files_limit, use_expandable_segments
+from shardtrain.distributed.flight_recorder import forget_dump_signal
 from shardtrain.distributed.world import World
 from shardtrain.errors import RunError, UserError
+from shardtrain.terminal import printable
 
 REMINDER_INTERVAL_S = 10.0
-
-
-def is_launched() -> bool:
-    """Whether this process is a rank that a launcher started."""
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
-
-
-def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0))
 
 
 def restart_count() -> int:
     return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 
 
-def choose_device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    if local_rank() >= (gpus := torch.cuda.device_count()):
-        raise UserError(f"Local rank {local_rank()} has no GPU: this node shows {gpus}. Start fewer ranks.")
-    return torch.device("cuda", local_rank())
-
-
 def join_world(timeout_s: float) -> World:
     """Wait for every rank and start the default process group."""
     rank, size = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if is_launched() else (0, 1)
-    device = choose_device()
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    raise_open_files_limit()
     store = _connect(rank, size, timeout_s) if size > 1 else dist.HashStore()
-    _wait_for_ranks(store, rank, size, timeout_s)
-    # The watchdog ends a stalled job, and can say why; this only has to outlast the slowest set-up.
+    device = _arrive(store, rank, size, timeout_s) if size > 1 else choose_device()
+    if device.type == "cuda":
+        use_expandable_segments()
+        torch.cuda.set_device(device)
+        os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes it for the device's number
+    # This has to outlast the slowest set-up or save. The watchdog shortens it while steps are expected.
     timeout = timedelta(seconds=max(2 * timeout_s, 24 * 3600))
     # Host tensors (flags, offloaded shards) go through gloo, and so never wait for the GPU.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
@@ -73,6 +63,7 @@ def _connect(rank: int, size: int, timeout_s: float) -> dist.Store:
     store = dist.TCPStore(
         host, port, is_master=hosts_store, timeout=timedelta(seconds=timeout_s), wait_for_workers=False
     )
+    forget_dump_signal(store)
     # A launcher's store outlives a restart, and with it the addresses of the ranks that died.
     return dist.PrefixStore(f"attempt-{restart_count()}", store)
 
@@ -87,10 +78,26 @@ def _wait_for_host(host: str, port: int, timeout_s: float) -> None:
             patience.wait(f"the first node at {host}:{port} ({error})")
 
 
-def _wait_for_ranks(store: dist.Store, rank: int, size: int, timeout_s: float) -> None:
-    store.append("arrived", f"{rank} ")  # type: ignore[attr-defined]  # torch's stubs lack it
+def _arrive(store: dist.Store, rank: int, size: int, timeout_s: float) -> torch.device:
+    """Returns this rank's device. If any rank has none, all end, and one on each node says why."""
+    try:
+        device = choose_device()
+    except UserError as error:
+        store.compare_set("refusal", "", f"On {socket.gethostname()}: {error}")
+    _wait_for_ranks(store, "arrived", rank, size, timeout_s)
+    if not store.check(["refusal"]):
+        return device
+    if local_rank() == 0:
+        print(printable(store.get("refusal").decode()), file=sys.stderr, flush=True)
+    with suppress(dist.DistError):  # the store's host is free to go once all have come
+        _wait_for_ranks(store, "refused", rank, size, timeout_s)  # the first to exit gets the others killed
+    raise UserError
+
+
+def _wait_for_ranks(store: dist.Store, key: str, rank: int, size: int, timeout_s: float) -> None:
+    store.append(key, f"{rank} ")  # type: ignore[attr-defined]  # torch's stubs lack it
     patience = _Patience(timeout_s, speaks=local_rank() == 0)
-    while missing := set(range(size)) - set(map(int, store.get("arrived").split())):
+    while missing := set(range(size)) - set(map(int, store.get(key).split())):
         patience.wait(f"{name_ranks(missing)} of {size}")
 
 

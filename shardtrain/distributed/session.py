@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 import torch.distributed as dist
 
-from shardtrain.distributed.rendezvous import is_launched, join_world
+from shardtrain.config.ranks import is_launched
+from shardtrain.distributed.rendezvous import join_world
 from shardtrain.distributed.watchdog import Watchdog
 from shardtrain.distributed.world import World
 from shardtrain.terminal import log

@@ -7,18 +7,22 @@ rendezvous store, from a thread on each rank.
 import json
 import os
 import signal
-import socket
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from dataclasses import asdict
+from datetime import timedelta
+from typing import NoReturn
 
 import psutil
 import torch.distributed as dist
 
-from shardtrain.distributed.rendezvous import local_rank, name_ranks
+from shardtrain.config.ranks import local_rank
+from shardtrain.distributed import flight_recorder
+from shardtrain.distributed.rendezvous import name_ranks
+from shardtrain.distributed.stall import Position, name_the_stalled
 from shardtrain.distributed.world import World
 from shardtrain.errors import ShardtrainError
 from shardtrain.terminal import printable
@@ -26,20 +30,17 @@ from shardtrain.terminal import printable
 POLL_INTERVAL_S = 0.5
 ANSWER_TIMEOUT_S = 3.0
 
-# A main thread whose innermost frame is in one of these is waiting for other ranks.
-_WAITING_IN = tuple(f"{os.sep}torch{os.sep}{name}{os.sep}" for name in ("distributed", "autograd", "cuda"))
-
 
 class Watchdog:
     def __init__(self, world: World, timeout_s: float) -> None:
         self._world, self._timeout_s = world, timeout_s
         self._neighbours_beats, self._beat_at = 0, time.monotonic()
+        self._ticks, self._ticked_at = -1, time.monotonic()
+        self._stall_timeout_s: float | None = None
         # A connection of its own, since the main thread may be blocked on the other one.
         self._store = dist.PrefixStore("watchdog", world.store.clone())  # type: ignore[attr-defined]
-        self._parent = psutil.Process(os.getppid())
-        # `deepspeed` starts a second launcher, which outlives it and passes no signal on.
-        under_deepspeed = "deepspeed.launcher.launch" in self._parent.cmdline()
-        self._grandparent = self._parent.parent() if under_deepspeed else None
+        self._parent_pid = os.getppid()
+        self._grandparent = _deepspeed_runner()
         self._exiting = threading.Lock()
         self._dismissed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -68,7 +69,6 @@ class Watchdog:
             self._exit(status, message)
 
     def _watch(self) -> None:
-        ticks, ticked_at = -1, time.monotonic()
         try:
             while not self._dismissed.wait(POLL_INTERVAL_S):
                 self._follow_launcher()
@@ -77,15 +77,32 @@ class Watchdog:
                 if self._store.check(["roll-call"]):
                     self._answer()
                 self._check_pulse()
-                timeout_s = self._world.stall_timeout_s
-                if ticks != self._world.ticks or timeout_s is None or self._world.size == 1:
-                    ticks, ticked_at = self._world.ticks, time.monotonic()
-                elif time.monotonic() - ticked_at > timeout_s:
-                    answers = self._call_roll()
-                    culprit = self._name_the_silent(answers) or self._name_the_stalled(answers)
-                    self._end_job(1, f"No progress for {timeout_s:g} s (backend.timeout_s). {culprit}")
+                self._check_progress()
         except dist.DistError:
             self._exit(1, "Lost contact with rank 0 or its launcher." if local_rank() == 0 else "")
+
+    def _check_progress(self) -> None:
+        timeout_s = self._world.stall_timeout_s
+        if timeout_s != self._stall_timeout_s:
+            self._stall_timeout_s, self._ticked_at = timeout_s, time.monotonic()
+            flight_recorder.set_nccl_timeout(
+                self._world.collective_timeout if timeout_s is None else timedelta(seconds=timeout_s)
+            )
+        if self._ticks != self._world.ticks or timeout_s is None or self._world.size == 1:
+            self._ticks, self._ticked_at = self._world.ticks, time.monotonic()
+        elif time.monotonic() - self._ticked_at > timeout_s:
+            self._end_stalled_job(timeout_s)
+
+    def _end_stalled_job(self, timeout_s: float) -> NoReturn:
+        positions = self._call_roll()
+        culprit = self._name_the_silent(positions) or name_the_stalled(positions)
+        message, linger_s = f"No progress for {timeout_s:g} s (backend.timeout_s). {culprit}", 0.0
+        if flight_recorder.nccl_backends():
+            # NCCL's clock starts with the collective, and so later than that of the rank which never came.
+            idle_s = min(position.idle_s for position in positions.values())
+            linger_s = max(0.0, timeout_s - idle_s) + flight_recorder.DUMP_TIME_S
+            message += f"\nWaiting {linger_s:.0f} s for NCCL to time out and dump its flight recorder."
+        self._end_job(1, message, linger_s)
 
     def _check_pulse(self) -> None:
         """Each rank listens to the next one, which finds a death also while no step is expected."""
@@ -94,55 +111,51 @@ class Watchdog:
         if (beats := self._store.add(f"beats/{neighbour}", 0)) != self._neighbours_beats:
             self._neighbours_beats, self._beat_at = beats, time.monotonic()
         elif time.monotonic() - self._beat_at > self._timeout_s:
+            if self._stall_timeout_s is not None:
+                self._end_stalled_job(self._timeout_s)
             self._end_job(
                 1,
                 f"No sign of rank {neighbour} for {self._timeout_s:g} s (backend.timeout_s): dead or frozen.",
             )
 
     def _follow_launcher(self) -> None:
-        if os.getppid() != self._parent.pid:
+        if os.getppid() != self._parent_pid:
             self._exit(1, "The launcher is gone." if local_rank() == 0 else "")
         if self._grandparent is not None and not _is_alive(self._grandparent):
             self._grandparent = None
             os.kill(os.getpid(), signal.SIGTERM)
 
     def _answer(self) -> None:
-        frame = sys._current_frames()[threading.main_thread().ident or 0]
-        code = frame.f_code
-        answer = {
-            "ticks": self._world.ticks,
-            "waiting": any(folder in code.co_filename for folder in _WAITING_IN),
-            "where": f"on {socket.gethostname()}, in {code.co_name} ({code.co_filename}:{frame.f_lineno})",
-        }
-        self._store.set(f"answer/{self._world.rank}", json.dumps(answer))
+        position = Position.here(self._world.ticks, time.monotonic() - self._ticked_at)
+        self._store.set(f"answer/{self._world.rank}", json.dumps(asdict(position)))
 
-    def _call_roll(self) -> dict[int, dict[str, Any]]:
+    def _call_roll(self) -> dict[int, Position]:
         self._store.set("roll-call", "")
         self._answer()
         keys = {rank: f"answer/{rank}" for rank in range(self._world.size)}
         _wait_until(lambda: self._store.check(list(keys.values())) or self._store.check(["verdict"]))
         return {
-            rank: json.loads(self._store.get(key)) for rank, key in keys.items() if self._store.check([key])
+            rank: Position(**json.loads(self._store.get(key)))
+            for rank, key in keys.items()
+            if self._store.check([key])
         }
 
-    def _name_the_silent(self, answers: dict[int, dict[str, Any]]) -> str | None:
+    def _name_the_silent(self, answers: dict[int, Position]) -> str | None:
         silent = set(range(self._world.size)) - set(answers)
         return f"No answer from {name_ranks(silent)}: dead or frozen." if silent else None
 
-    @staticmethod
-    def _name_the_stalled(answers: dict[int, dict[str, Any]]) -> str:
-        rank = min(answers, key=lambda rank: (answers[rank]["waiting"], answers[rank]["ticks"]))
-        return f"Rank {rank} is stalled {answers[rank]['where']}."
-
-    def _end_job(self, status: int, message: str) -> NoReturn:
-        self._store.compare_set("verdict", "", json.dumps([status, message]))  # the first one stands
+    def _end_job(self, status: int, message: str, linger_s: float = 0.0) -> NoReturn:
+        self._store.compare_set(
+            "verdict", "", json.dumps([status, message, linger_s])
+        )  # the first one stands
         self._obey_verdict()
 
     def _obey_verdict(self) -> NoReturn:
         self._exiting.acquire()  # never released: this rank's other thread must not speak too
-        status, message = json.loads(self._store.get("verdict"))
+        status, message, linger_s = json.loads(self._store.get("verdict"))
         if self._store.add(f"told/{self._world.rank - local_rank()}", 1) == 1:  # once on each node
             print(printable(message), file=sys.stderr, flush=True)
+        time.sleep(linger_s)
         try:
             self._store.add("heard", 1)
             _wait_until(lambda: self._store.add("heard", 0) >= self._world.size)
@@ -157,6 +170,14 @@ class Watchdog:
             sys.stdout.flush()
         finally:
             os._exit(status)  # a normal exit would wait for collectives that will never finish
+
+
+def _deepspeed_runner() -> psutil.Process | None:
+    """`deepspeed` starts a second launcher, which outlives it and passes no signal on."""
+    if "CROSS_SIZE" not in os.environ:  # another parent, such as Slurm's, may not let us look at it
+        return None
+    parent = psutil.Process(os.getppid())
+    return parent.parent() if "deepspeed.launcher.launch" in parent.cmdline() else None
 
 
 def _is_alive(process: psutil.Process) -> bool:

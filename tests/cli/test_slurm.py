@@ -3,7 +3,6 @@ import json
 import os
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -11,7 +10,16 @@ from pathlib import Path
 
 import pytest
 
+from shardtrain.cli.ranks import cluster_to_start
 from shardtrain.cli.slurm import time_limit_seconds
+from shardtrain.config import ranks
+from shardtrain.config.ranks import Cluster, Ranks, detect_ranks
+from shardtrain.config.slurm import first_host
+from shardtrain.errors import UserError
+from tests.cli.slurm_stand_in import task_variables
+from tests.support.forked import Forked, command_line, finish_all, free_port
+from tests.support.oracle import assert_matches, plain_loop
+from tests.support.ranks import BACKENDS, Run, recipe, write_recipe
 
 AWKWARD = """it's "$(touch oops)" `touch oops` \\ {x} é;"""
 
@@ -96,8 +104,7 @@ def test_users_text_arrives_intact_and_only_a_stop_requeues(cli, cluster, monkey
     assert directives(script)["--job-name"] == AWKWARD
     launched = ["-m", "shardtrain", "run", str(folder / "small.yaml"), f"output_dir={AWKWARD}"]
     for node in (0, 1):
-        layout = f"--nproc 8 --nnodes 2 --rendezvous 127.0.0.1:20007 --node-rank {node}".split()
-        assert Path(f"node{node}").read_text().splitlines() == launched + layout
+        assert Path(f"node{node}").read_text().splitlines() == [*launched, "--nproc", "8"]
     assert not list(cluster.parent.rglob("oops"))
     assert (cluster / "scontrol.log").exists() == requeued
 
@@ -105,8 +112,7 @@ def test_users_text_arrives_intact_and_only_a_stop_requeues(cli, cluster, monkey
 @pytest.mark.slow
 def test_two_nodes_save_at_the_signal_requeue_and_finish(cli, cluster):
     cli("init", "custom")
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        layout = f"--nodes 2 --gpus-per-node 0 --port {unused.getsockname()[1]}".split()
+    layout = f"--nodes 2 --gpus-per-node 0 --port {free_port()}".split()
     metrics = Path("runs/custom/metrics.jsonl")
 
     def script(steps):
@@ -126,7 +132,88 @@ def test_two_nodes_save_at_the_signal_requeue_and_finish(cli, cluster):
     stopped_at, first_turn = steps_logged()[-1], metrics.read_text()
     assert Path(f"runs/custom/checkpoints/step-{stopped_at:08}").is_dir()
 
-    with submitted(script(stopped_at + 3), cluster) as batch:
-        assert batch.wait(timeout=180) == 0
+    # The next turn has a task for each rank, which spares the test two launchers.
+    arguments = ["run", "recipe.yaml", f"train.steps={stopped_at + 3}", "schedule.name=constant"]
+    statuses, output = srun([1, 1], *arguments)
+    assert statuses == [0, 0], output
     assert metrics.read_text().startswith(first_turn)
     assert steps_logged() == list(range(1, stopped_at + 4))
+
+
+def srun(tasks_per_node, *arguments):
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    return finish_all(
+        [Forked(command_line, *arguments, env=task | address) for task in task_variables(tasks_per_node)]
+    )
+
+
+@pytest.mark.slow
+def test_sruns_tasks_train_the_same_model(tmp_path):
+    content = recipe(batch={"micro_batch_size": 2}, backend=BACKENDS["fsdp"])
+    statuses, output = srun([2, 1], "run", write_recipe(tmp_path, content))
+    assert statuses == [0, 0, 0], output
+    assert output.count("3 ranks on 2 nodes, from srun") == 1
+    assert_matches(Run(tmp_path / "run"), plain_loop(content))
+
+
+@pytest.fixture
+def task(cluster, monkeypatch):
+    """Gives this process a task's variables, on a node with four GPUs."""
+
+    def become(variables):
+        executable(cluster / "scontrol", 'test "$3" = node08 && echo "   NodeAddr=127.0.0.1 Port=6818"')
+        monkeypatch.setenv("PATH", str(cluster))
+        monkeypatch.setattr(os, "environ", variables | {"PATH": str(cluster)})
+        monkeypatch.setattr(ranks, "_installed_gpus", lambda: 4)
+
+    return become
+
+
+def test_a_nodes_only_task_starts_a_rank_for_each_gpu(task):
+    task(task_variables([1, 1, 1])[2])
+    assert cluster_to_start(None) == Cluster(4, nodes=3, node_rank=2, host="127.0.0.1", port=20007)
+
+
+def test_one_of_several_tasks_is_a_rank_next_to_those_of_its_node(task):
+    task(task_variables([4, 4])[1])  # the first of the second node
+    assert cluster_to_start(None) is None
+    assert (os.environ["RANK"], os.environ["LOCAL_RANK"]) == ("4", "0")
+    assert detect_ranks() == Ranks(8, "srun", 4)
+
+
+def test_several_tasks_on_a_node_start_no_ranks_unless_each_is_a_run(task):
+    task(task_variables([4])[0])
+    with pytest.raises(UserError, match="--ntasks-per-node=1"):
+        cluster_to_start(4)
+    assert cluster_to_start(4, nnodes=1) == Cluster(4)
+
+
+ALLOCATION = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        ALLOCATION,
+        ALLOCATION | {"SLURM_STEP_ID": "4294967290", "SLURM_STEP_NUM_TASKS": "1"},
+        task_variables([8])[0] | {"SLURM_PTY_PORT": "37673", "SLURM_TASK_PID": "1"},
+    ],
+    ids=["a batch script", "salloc", "srun --pty bash"],
+)
+def test_a_shell_in_an_allocation_is_no_rank(task, variables):
+    task(variables)
+    assert cluster_to_start(None) == Cluster(4) and "RANK" not in os.environ
+
+
+def test_a_launchers_variables_win(task):
+    task(task_variables([1, 1])[1] | {"RANK": "5", "WORLD_SIZE": "8", "TORCHELASTIC_RUN_ID": "x"})
+    assert cluster_to_start(None) is None
+    assert (os.environ["RANK"], detect_ranks()) == ("5", Ranks(8, "torchrun"))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [("a", "a"), ("a1,b[2-3]", "a1"), ("gpu-[08,11-12],big", "gpu-08"), ("r[1-2]n[03-04].ib", "r1n03.ib")],
+)
+def test_the_first_host_of_a_node_list(nodes, first):
+    assert first_host(nodes) == first

@@ -2,12 +2,17 @@ import json
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
 
 from shardtrain.config.schema.recipe import LoggingConfig
 from shardtrain.errors import UserError
+from shardtrain.reporting import trackers as trackers_module
 from shardtrain.reporting.trackers import Trackers
+from tests.support import mishaps
+from tests.support.forked import Forked
+from tests.support.ranks import recipe, write_recipe
 
 # Two turns of one run, as the first of two ranks. A PartialState would start a process group here.
 TWO_TURNS = """
@@ -67,8 +72,50 @@ def test_a_resumed_run_continues_in_every_tracker(tmp_path):
 
 def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(UserError, match=r"shardtrain\[wandb\]"):
+    with pytest.raises(UserError, match=r"pip install 'accelerate>=[\d.]+' 'wandb>=[\d.]+'$"):
         Trackers(LoggingConfig(trackers=["wandb"]), tmp_path, {})
+
+
+class Gated:
+    """A tracker whose server answers only once the gate is open."""
+
+    def __init__(self):
+        self.gate, self.calls = threading.Event(), []
+
+    def start(self, run, run_id):
+        assert self.gate.wait(60)
+        return self, "id"
+
+    def log(self, numbers, step):
+        self.calls.append(step)
+
+    def finish(self):
+        self.calls.append("finish")
+
+
+def test_a_slow_tracker_holds_up_nobody_and_gets_the_newest_lines_in_order(tmp_path, monkeypatch):
+    slow, quick, warnings = Gated(), Gated(), []
+    quick.gate.set()
+    monkeypatch.setattr(trackers_module, "require", lambda *_: Gated)
+    monkeypatch.setattr(trackers_module, "_STARTERS", {"mlflow": slow.start, "tensorboard": quick.start})
+    monkeypatch.setattr(trackers_module, "MAX_BACKLOG", 3)
+    monkeypatch.setattr(trackers_module.log, "warning", warnings.append)
+    trackers = Trackers(LoggingConfig(trackers=["mlflow", "tensorboard"]), tmp_path, {})
+    for step in range(1, 9):
+        trackers.log(step, {"loss": 1.0})
+        while step not in quick.calls:
+            assert not slow.gate.wait(0.001)
+    slow.gate.set()
+    trackers.close()
+    assert (slow.calls, quick.calls) == ([6, 7, 8, "finish"], [*range(1, 9), "finish"])
+    assert len(warnings) == 1 and "mlflow is 3 lines behind" in warnings[0]
+
+
+@pytest.mark.slow
+def test_a_hung_tracker_stops_neither_training_nor_the_exit(tmp_path):
+    path = write_recipe(tmp_path, recipe(logging={"trackers": ["tensorboard"]}))
+    status, output = Forked(mishaps.run_with_a_hung_tracker, "run", path).finish()
+    assert status == 0 and "tensorboard has not finished" in output and "Done" in output, output
 
 
 def test_no_trackers_leave_no_files(tmp_path):

@@ -1,29 +1,26 @@
 """Every launcher, as a user types it, and every way in which a job can end early."""
 
+import os
 import signal
-import socket
 import sys
 import time
 from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
-from shardtrain.distributed.rendezvous import choose_device, name_ranks
+from shardtrain.distributed.rendezvous import name_ranks
+from shardtrain.distributed.stall import Position, name_the_stalled
+from tests.support import mishaps
+from tests.support.forked import Forked, command_line, finish_all, free_port, on_ranks, rank_variables
 from tests.support.oracle import assert_matches, plain_loop
-from tests.support.ranks import BACKENDS, ROOT, TASKS, Run, finish, recipe, shardtrain, start, write_recipe
+from tests.support.ranks import BACKENDS, ROOT, TASKS, Run, finish, recipe, start, write_recipe
 
 slow = pytest.mark.slow
 BIN = Path(sys.executable).parent
 PLAIN = recipe(batch={"micro_batch_size": 3})
 ENDLESS = recipe(PLAIN, model={"loss": f"{TASKS}:slow_loss"}, train={"steps": 100_000})
 SABOTAGED = recipe(PLAIN, model={"loss": f"{TASKS}:sabotaged_loss"}, train={"checkpoint_every": 1})
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def launcher(name, port):
@@ -94,12 +91,9 @@ def node_launcher(name, node, port, folder):
     }[name]
 
 
-def on_two_nodes(name, folder, arguments=((), ()), cwds=(None, None)):
+def on_two_nodes(name, folder, arguments=((), ())):
     port, path = free_port(), folder / "run.yaml"
-    nodes = [
-        start(*node_launcher(name, node, port, folder), path, *arguments[node], cwd=cwds[node])
-        for node in (0, 1)
-    ]
+    nodes = [start(*node_launcher(name, node, port, folder), path, *arguments[node]) for node in (0, 1)]
     return [finish(node) for node in nodes]
 
 
@@ -124,10 +118,9 @@ def assert_all_gone(processes):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("name", "label"), [("nproc", "fsdp"), ("torchrun", "ddp"), ("deepspeed", "zero2"), ("accelerate", "ddp")]
-)
+@pytest.mark.parametrize(("name", "label"), [("deepspeed", "zero2"), ("accelerate", "ddp")])
 def test_each_launcher_trains_the_same_model(tmp_path, name, label):
+    """--nproc and torchrun do so in the test of restarts."""
     status, output = finish(
         start(*launcher(name, free_port()), write_recipe(tmp_path, recipe(PLAIN, backend=BACKENDS[label])))
     )
@@ -158,7 +151,9 @@ def test_nodes_with_different_recipes_are_told_so(tmp_path):
 def test_nodes_that_share_no_file_system_are_told_so(tmp_path):
     write_recipe(tmp_path, PLAIN | {"output_dir": "relative"})
     (elsewhere := tmp_path / "elsewhere").mkdir()
-    for status, output in on_two_nodes("nproc", tmp_path, cwds=(tmp_path, elsewhere)):
+    nodes = zip(rank_variables(2, per_node=1), (tmp_path, elsewhere), strict=True)
+    for node in [Forked(command_line, "run", tmp_path / "run.yaml", env=env, cwd=cwd) for env, cwd in nodes]:
+        status, output = node.finish()
         assert status == 2
         assert "is not seen by rank 1" in output
 
@@ -166,7 +161,7 @@ def test_nodes_that_share_no_file_system_are_told_so(tmp_path):
 @slow
 def test_a_rendezvous_says_for_whom_it_waits(tmp_path):
     path = write_recipe(tmp_path, recipe(PLAIN, backend={"timeout_s": 1}))
-    status, output = finish(start(*node_launcher("nproc", 0, free_port(), tmp_path), path))
+    status, output = Forked(command_line, "run", path, env=rank_variables(2)[0]).finish()
     assert status == 1
     assert "waiting for rank 1 of 2" in output
 
@@ -182,33 +177,53 @@ def test_a_rendezvous_says_for_whom_it_waits(tmp_path):
     ],
 )
 def test_bad_input_ends_every_rank_with_one_message(tmp_path, sections, message):
-    status, output = shardtrain("run", write_recipe(tmp_path, recipe(PLAIN, **sections)), "--nproc=2")
-    assert status == 2
+    statuses, output = on_ranks(2, command_line, "run", write_recipe(tmp_path, recipe(PLAIN, **sections)))
+    assert statuses == [2, 2]
     assert sum(message in line for line in output.splitlines()) == 1, output
     assert "Traceback" not in output
 
 
 @slow
 @pytest.mark.parametrize(
-    ("sabotage", "message"),
-    [("stall", "Rank 1 is stalled"), ("SIGKILL", "Rank 1 was killed by SIGKILL"), ("raise", "Rank 1 failed")],
+    ("sabotage", "message"), [("stall", "Rank 1 is stalled"), ("raise", "Rank 1 failed")]
 )
 def test_a_failing_rank_is_named_and_ends_the_job(tmp_path, sabotage, message):
-    path = write_recipe(tmp_path, recipe(SABOTAGED, backend={"timeout_s": 8}))
-    status, output = shardtrain("run", path, "--nproc=2", env={"SABOTAGE": sabotage})
-    assert status == 1
+    path = write_recipe(tmp_path, recipe(SABOTAGED, backend={"timeout_s": 6}))
+    statuses, output = on_ranks(2, command_line, "run", path, env={"SABOTAGE": sabotage})
+    assert statuses == [1, 1]
     assert output.count(message) == 1, output
 
 
 @slow
-@pytest.mark.parametrize("name", ["nproc", "torchrun"])
-def test_a_restart_goes_on_from_the_last_checkpoint(tmp_path, name):
+def test_the_launcher_names_a_killed_rank(tmp_path):
+    path = write_recipe(tmp_path, SABOTAGED)
+    status, output = Forked(command_line, "run", path, "--nproc=2", env={"SABOTAGE": "SIGKILL"}).finish()
+    assert status == 1
+    assert output.count("Rank 1 was killed by SIGKILL") == 1, output
+
+
+@slow
+def test_the_stuck_rank_is_named_when_the_others_wait_outside_a_collective():
+    statuses, output = on_ranks(3, mishaps.stall_as_on_a_gpu)
+    assert statuses == [1, 1, 1]
+    assert output.count("Rank 1 is stalled") == 1 and "in stuck_here" in output, output
+    assert "As far behind" not in output and "dump its flight recorder" in output
+
+
+def test_no_rank_is_blamed_when_all_wait_for_a_gpu():
+    waiting = Position({"0/cuda": 7}, ticks=4, idle_s=600, in_torch=False, host="a", line="step (loop.py:3)")
+    assert name_the_stalled({0: waiting, 1: waiting}).startswith("No rank is behind the others")
+
+
+@slow
+@pytest.mark.parametrize(("name", "label"), [("nproc", "fsdp"), ("torchrun", "ddp")])
+def test_a_restart_goes_on_from_the_last_checkpoint(tmp_path, name, label):
     command = launcher(name, free_port())
     command.insert(len(command) if name == "nproc" else 1, "--max-restarts=1")
-    status, output = finish(
-        start(*command, write_recipe(tmp_path, SABOTAGED), "--resume=never", env={"SABOTAGE": "raise"})
-    )
+    path = write_recipe(tmp_path, recipe(SABOTAGED, backend=BACKENDS[label]))
+    status, output = finish(start(*command, path, "--resume=never", env={"SABOTAGE": "raise"}))
     assert status == 0, output
+    assert "2 ranks, from" in output and name in output
     assert "Resuming after step 1" in output
     assert_matches(Run(tmp_path / "run"), plain_loop(PLAIN))
 
@@ -216,10 +231,10 @@ def test_a_restart_goes_on_from_the_last_checkpoint(tmp_path, name):
 @slow
 def test_a_signal_on_one_rank_makes_all_save_and_the_same_command_resumes(tmp_path):
     path = write_recipe(tmp_path, recipe(SABOTAGED, train={"checkpoint_every": None}))
-    status, output = shardtrain("run", path, "--nproc=2", env={"SABOTAGE": "SIGUSR1"})
-    assert status == 75
+    statuses, output = on_ranks(2, command_line, "run", path, env={"SABOTAGE": "SIGUSR1"})
+    assert statuses == [75, 75]
     assert "Stopped after step 2" in output
-    assert shardtrain("run", path, env={"SABOTAGE": "SIGUSR1"})[0] == 0
+    assert Forked(command_line, "run", path, env={"SABOTAGE": "SIGUSR1"}).finish()[0] == 0
     assert_matches(Run(tmp_path / "run"), plain_loop(PLAIN))
 
 
@@ -233,10 +248,24 @@ def test_a_signal_to_the_launcher_saves_the_last_step(tmp_path, name, number):
     process.send_signal(number)
     status, output = finish(process)
     assert_all_gone(below)
-    assert status != 0
+    assert status == 75 if name == "nproc" else status != 0
     assert (tmp_path / f"run/checkpoints/step-{Run(tmp_path / 'run').column('step')[-1]:08d}").is_dir(), (
         output
     )
+
+
+@slow
+@pytest.mark.parametrize("flags", [[], ["--max-restarts=1"]], ids=["a rank", "a launcher"])
+def test_a_signal_during_set_up_is_a_failure_and_no_stop_to_requeue(tmp_path, flags):
+    path = write_recipe(tmp_path, recipe(PLAIN, model={"factory": "tests.support.mishaps:endless_set_up"}))
+    (marks := tmp_path / "marks").mkdir()
+    job = Forked(command_line, "run", path, *flags, env={"SETTING_UP": marks})
+    while job.process.is_alive() and not any(marks.iterdir()):
+        time.sleep(0.05)
+    os.kill(job.process.pid, signal.SIGUSR1)
+    statuses, output = finish_all([job])
+    assert statuses == [1] and output.count("SIGUSR1 came during set-up") == 1, output
+    assert "Restarting" not in output
 
 
 @slow
@@ -270,14 +299,6 @@ def test_the_time_limit_saves_and_stops(train_here):
     assert run.column("step") == [1]
     assert (run.folder / "checkpoints" / "step-00000001").is_dir()
     assert not (run.folder / "final").exists()
-
-
-def test_the_device_follows_the_local_rank(monkeypatch):
-    for name, value in {"RANK": "4", "LOCAL_RANK": "0", "WORLD_SIZE": "8"}.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    assert choose_device() == torch.device("cuda", 0)
 
 
 def test_ranks_are_named_in_runs():
