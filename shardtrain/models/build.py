@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,14 +16,15 @@ from shardtrain.models.convnet import ConvNet
 from shardtrain.models.data_shape import DataShape
 from shardtrain.models.gpt import GPT
 from shardtrain.models.hf import hf_blueprint
-from shardtrain.models.seeded import initial_weight
+from shardtrain.models.recording import writes_of
+from shardtrain.models.seeded import draw_range
 from shardtrain.seeds import seed_host
 
 
 def build_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: bool = False) -> Blueprint:
     seed_host(seed)
     if config.hf or config.architecture:
-        blueprint = hf_blueprint(config, data, seed)
+        blueprint = hf_blueprint(config, data, seed, shapes_only)
     elif config.name == "gpt":
         blueprint = _gpt(GptArgs(**config.args), data, seed)
     elif config.name == "convnet":
@@ -48,11 +50,19 @@ def _gpt(args: GptArgs, data: DataShape, seed: int) -> Blueprint:
     with torch.device("meta"):
         model = GPT(**args.model_dump() | sizes)
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-    return Blueprint(
-        model,
-        sliced(lambda name: initial_weight(name, shapes[name], args.layers, seed)),
-        attention_width=args.layers * args.dim,
-    )
+
+    def read_range(name: str, start: int, stop: int) -> torch.Tensor:
+        writes = writes_of(partial(_initialise_gpt_weight, name, args.layers), shapes[name])
+        return draw_range(writes, seed, name, start, stop)
+
+    return Blueprint(model, read_range, attention_width=args.layers * args.dim)
+
+
+def _initialise_gpt_weight(name: str, layers: int, weight: torch.Tensor) -> None:
+    if weight.dim() == 1:
+        weight.fill_(1 if name.endswith("weight") else 0)
+    else:  # layers that write to the residual stream start smaller, so that it does not grow with depth
+        weight.normal_(0, 0.02 / (2 * layers) ** 0.5 if name.endswith("_out.weight") else 0.02)
 
 
 def _convnet(args: ConvnetArgs, data: DataShape) -> nn.Module:

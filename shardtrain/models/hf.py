@@ -1,6 +1,5 @@
-"""Causal language models from Hugging Face, built without weights."""
+"""Causal language models from transformers, built without weights."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +8,65 @@ import torch
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
 from shardtrain.extras import require
-from shardtrain.models.blueprint import Blueprint, sliced
+from shardtrain.hub import hub_turn
+from shardtrain.models.blueprint import Blueprint, WeightSource
 from shardtrain.models.byte_tokenizer import save_byte_tokenizer
 from shardtrain.models.data_shape import DataShape
-from shardtrain.models.hf_config import new_config, stored_config, unusable
-from shardtrain.models.hf_weights import PretrainedWeights, SeededWeights
+from shardtrain.models.hf_config import new_config, resize_vocabulary, stored_config, unusable
+from shardtrain.models.hf_files import fetch
+from shardtrain.models.hf_init import SeededWeights
+from shardtrain.models.hf_weights import PretrainedWeights, token_rows
 from shardtrain.models.lora import add_lora
 
+_GENERATION_CONFIG = "generation_config.json"
+_MASKED_LM = "For masked-language modelling, give model.factory and model.loss."
 
-def hf_blueprint(config: ModelConfig, data: DataShape, seed: int) -> Blueprint:
-    transformers, accelerate = require("transformers", "hf"), require("accelerate", "hf")
+
+def hf_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: bool = False) -> Blueprint:
     architecture = stored_config(config) if config.hf else new_config(config, data)
-    if config.architecture and type(architecture) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UserError(f"model.architecture: {config.architecture} is not a causal language model.")
-    pretrained = config.hf is not None and config.pretrained
+    grows = config.hf is not None and resize_vocabulary(architecture, config, data)
+    model = _weightless_model(architecture, config)
+    if config.loss is None and _sees_later_tokens(model):
+        switch = "Set model.args.is_decoder: true to train it left to right. "
+        raise UserError(
+            f"{_named(config)} is an encoder: each token sees those after it, so predicting the next one "
+            f"would teach it nothing. {switch if hasattr(architecture, 'is_decoder') else ''}{_MASKED_LM}"
+        )
+
+    weights: WeightSource
+    generation_config = None
+    if config.hf and config.pretrained:
+        weights = pretrained = PretrainedWeights(model, config.hf, seed)
+        if not shapes_only or Path(config.hf).is_dir():  # an estimate is not worth a download
+            pretrained.untie_what_differs(model)
+        with hub_turn(config.hf, _GENERATION_CONFIG) as local_files_only:
+            path = fetch(config.hf, _GENERATION_CONFIG, local_files_only)
+        generation_config = path.read_bytes() if path else None
+    else:
+        weights = SeededWeights(model, seed)
+
+    def save_config(folder: Path) -> None:
+        architecture.save_pretrained(folder)
+        if data.tokenizer == "bytes":
+            save_byte_tokenizer(folder, data.chat_template)
+        if generation_config:
+            (folder / _GENERATION_CONFIG).write_bytes(generation_config)
+
+    text = architecture.get_text_config()
+    width = getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0)
+    blueprint = Blueprint(model, weights, attention_width=width, save_config=save_config)
+    if config.lora is None:
+        return blueprint
+    return add_lora(blueprint, config, seed, also_trained=list(token_rows(model).values()) if grows else [])
+
+
+def _weightless_model(architecture: Any, config: ModelConfig) -> Any:
+    transformers, accelerate = require("transformers", "hf"), require("accelerate", "hf")
+    if not config.trust_remote_code and type(architecture) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if type(architecture) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+            raise UserError(f"{_named(config)} is an encoder, not a causal language model. {_MASKED_LM}")
+        if config.architecture:
+            raise UserError(f"{_named(config)} is not a causal language model.")
     with accelerate.init_empty_weights():  # buffers stay real: no file holds the rotary frequencies
         try:
             model = transformers.AutoModelForCausalLM.from_config(
@@ -32,26 +76,21 @@ def hf_blueprint(config: ModelConfig, data: DataShape, seed: int) -> Blueprint:
             raise unusable(config, error) from error
     model.tie_weights()
     architecture.architectures = [type(model).__name__]
-
-    def save_config(folder: Path) -> None:
-        architecture.save_pretrained(folder)
-        if data.tokenizer == "bytes":
-            save_byte_tokenizer(folder, data.chat_template)
-        if pretrained:
-            _copy_generation_config(transformers, config, folder)
-
-    text = architecture.get_text_config()
-    blueprint = Blueprint(
-        model,
-        sliced(PretrainedWeights(model, config) if pretrained else SeededWeights(copy.deepcopy(model), seed)),
-        attention_width=getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0),
-        save_config=save_config,
-    )
-    return blueprint if config.lora is None else add_lora(blueprint, config, seed)
+    return model
 
 
-def _copy_generation_config(transformers: Any, config: ModelConfig, folder: Path) -> None:
-    name = "generation_config.json"
-    source = transformers.utils.cached_file(config.hf, name, _raise_exceptions_for_missing_entries=False)
-    if source is not None:
-        (folder / name).write_bytes(Path(source).read_bytes())
+def _sees_later_tokens(model: Any) -> bool:
+    """By what its attention layers declare. Older encoders declare nothing, and have a masked-LM head."""
+    text = model.config.get_text_config()
+    if getattr(text, "is_causal", True) is False:
+        return True
+    if getattr(text, "is_decoder", False) or getattr(text, "causal", False):
+        return False
+    layers = [layer for layer in model.modules() if getattr(layer, "config", text) is text]
+    if declared := [layer.is_causal for layer in layers if hasattr(layer, "is_causal")]:
+        return not any(declared)
+    return type(model.config) in require("transformers", "hf").MODEL_FOR_MASKED_LM_MAPPING
+
+
+def _named(config: ModelConfig) -> str:
+    return f"model.hf: {config.hf}" if config.hf else f"model.architecture: {config.architecture}"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,9 @@ from shardtrain.config.problems import did_you_mean
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
 from shardtrain.extras import require
+from shardtrain.hub import hub_turn
 from shardtrain.models.data_shape import DataShape
+from shardtrain.terminal import log
 
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # Every config takes these, and keeps them under other names.
@@ -42,12 +45,17 @@ def new_config(config: ModelConfig, data: DataShape) -> Any:
 
 def stored_config(config: ModelConfig) -> Any:
     """The config of `model.hf`, with `model.args` in place of its own values."""
+    transformers = require("transformers", "hf")
+    assert config.hf is not None
     try:
-        architecture, unknown = require("transformers", "hf").AutoConfig.from_pretrained(
-            config.hf, trust_remote_code=config.trust_remote_code, return_unused_kwargs=True, **config.args
-        )
-    except UserError:
-        raise
+        with hub_turn(config.hf, "config") as local_files_only:
+            architecture, unknown = transformers.AutoConfig.from_pretrained(
+                config.hf,
+                trust_remote_code=config.trust_remote_code,
+                local_files_only=local_files_only,
+                return_unused_kwargs=True,
+                **config.args,
+            )
     except Exception as error:  # the hub client and the config's validators each have their own types
         raise unusable(config, error) from error
     for key in config.args.keys() & unknown.keys():
@@ -56,6 +64,27 @@ def stored_config(config: ModelConfig) -> Any:
     if getattr(architecture, "quantization_config", None):
         raise UserError(f"model.hf: {config.hf} is quantized. Name the unquantized model.")
     return architecture
+
+
+def resize_vocabulary(architecture: Any, config: ModelConfig, data: DataShape) -> bool:
+    """Makes room for a tokenizer's added tokens. Returns whether the model now has more rows than its files.
+
+    Only the data can call for it: many tokenizers have a few tokens beyond the rows that no text produces.
+    """
+    text = architecture.get_text_config()
+    if "vocab_size" in config.args.get("text_config", config.args):
+        as_stored = stored_config(config.model_copy(update={"args": {}}))
+        return text.vocab_size > as_stored.get_text_config().vocab_size
+    if data.largest_token is None or data.largest_token < getattr(text, "vocab_size", math.inf):
+        return False
+    if data.largest_token >= (size := _tokenizer_size(config, data)):  # no tokenizer gave these ids
+        return False
+    log.warning(
+        f"The tokenizer has {size:,} tokens and {config.hf} has {text.vocab_size:,}, so its "
+        "embeddings grow. That is right only if the tokenizer is the model's own, with tokens added."
+    )
+    text.vocab_size = size
+    return True
 
 
 def unusable(config: ModelConfig, error: Exception) -> UserError:
@@ -73,16 +102,33 @@ def unusable(config: ModelConfig, error: Exception) -> UserError:
 def _token_settings(config: ModelConfig, data: DataShape) -> dict[str, Any]:
     """A model type's default ids belong to its makers' tokenizer, and mean nothing in another."""
     if data.tokenizer not in (None, "bytes"):
-        tokenizer = require("transformers", "hf").AutoTokenizer.from_pretrained(
-            data.tokenizer, trust_remote_code=config.trust_remote_code
-        )
+        tokenizer = _load_tokenizer(config, data)
         ids = {key: getattr(tokenizer, key) for key in _SPECIAL_TOKENS}
         if ids["pad_token_id"] in (ids["bos_token_id"], ids["eos_token_id"]):
             ids["pad_token_id"] = None  # the padding row is never trained, and this token is in the data
-        return ids | {"vocab_size": max(max(tokenizer.get_vocab().values()) + 1, data.vocab_size or 0)}
+        return ids | {"vocab_size": max(_size(tokenizer), data.vocab_size or 0)}
     if vocab_size := 256 if data.tokenizer else data.vocab_size:
         return dict.fromkeys(_SPECIAL_TOKENS) | {"vocab_size": max(vocab_size, data.vocab_size or 0)}
     return {}
+
+
+def _load_tokenizer(config: ModelConfig, data: DataShape) -> Any:
+    assert data.tokenizer is not None
+    with hub_turn(data.tokenizer, "tokenizer") as local_files_only:
+        return require("transformers", "hf").AutoTokenizer.from_pretrained(
+            data.tokenizer, trust_remote_code=config.trust_remote_code, local_files_only=local_files_only
+        )
+
+
+def _tokenizer_size(config: ModelConfig, data: DataShape) -> int:
+    try:
+        return 256 if data.tokenizer == "bytes" else _size(_load_tokenizer(config, data))
+    except (OSError, ValueError):  # a model that is fed ids may have no tokenizer
+        return 0
+
+
+def _size(tokenizer: Any) -> int:
+    return max(tokenizer.get_vocab().values()) + 1
 
 
 def _require_known_keys(kind: Any, args: Mapping[str, Any], where: str) -> None:

@@ -36,6 +36,14 @@ LLAMA = {
     "num_attention_heads": 3,
     "num_key_value_heads": 1,
 }
+DISTANCE_FROM_THE_BASE = """
+import torch
+
+def loss(model, batch):
+    with torch.no_grad(), model.disable_adapter():
+        base = model(batch["input_ids"]).logits
+    return (model(batch["input_ids"]).logits - base - 1).square().mean()
+"""
 ARCHITECTURES = {
     "gpt2": {
         "n_embd": 12,
@@ -48,6 +56,8 @@ ARCHITECTURES = {
     },
     "llama": LLAMA,
     "mixtral": LLAMA | {"num_local_experts": 2},  # its files are laid out otherwise than its modules
+    "qwen3_moe": LLAMA
+    | {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8, "head_dim": 4},
     "bloom": {"hidden_size": 12, "n_layer": 1, "n_head": 3},  # it takes no position_ids
 }
 
@@ -67,6 +77,10 @@ def files(tmp_path_factory):
         model.save_pretrained(folder / name, max_shard_size="4KB" if name == "llama" else "1GB")
         tokenizer.save_pretrained(folder / name)
     tokenizer.save_pretrained(folder / "tokenizer")
+    tokenizer.add_tokens(["<new>", "<newer>"])
+    tokenizer.save_pretrained(folder / "longer-tokenizer")
+    (folder / "new-words.txt").write_text("w1 <new> w2 " * 20)
+    (folder / "task.py").write_text(DISTANCE_FROM_THE_BASE)
 
     def phrase(length):
         return " ".join(WORDS[number] for number in torch.randint(len(WORDS), (length,)))
@@ -118,9 +132,27 @@ def on_chats(files, name, pack, **sections):
     return on_text(files, name, data=chats, batch={"train_batch_size": 8, "micro_batch_size": 2}, **sections)
 
 
+def on_new_words(files, name, **sections):
+    text = str(files / "new-words.txt")
+    data = {"train": text, "eval": text, "tokenizer": str(files / "longer-tokenizer")}
+    return on_text(files, name, data=data, **sections)
+
+
+def text_windows(files, text="text.txt", tokenizer="tokenizer"):
+    ids = transformers.AutoTokenizer.from_pretrained(files / tokenizer)((files / text).read_text()).input_ids
+    return torch.tensor(ids).unfold(0, SEQ_LEN + 1, SEQ_LEN)
+
+
+def two_steps(model, loss):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+
 def text_loss(files, model):
-    ids = transformers.AutoTokenizer.from_pretrained(files / "tokenizer")((files / "text.txt").read_text())
-    windows = torch.tensor(ids.input_ids).unfold(0, SEQ_LEN + 1, SEQ_LEN)
+    windows = text_windows(files)
     return model(windows, labels=windows).loss
 
 
@@ -144,6 +176,10 @@ def runs(files, tmp_path_factory):
         cases[f"packed-{label}"] = on_chats(files, "llama", pack=True, backend=backend)
     for label in ("fsdp", "zero3"):
         low = BACKENDS[label] | {"precision": "bf16", "activation_checkpointing": True}
+        against_base = LORA | {"loss": f"{files}/task.py:loss"}
+        recomputed = BACKENDS[label] | {"activation_checkpointing": True}
+        cases[f"disabled-{label}"] = on_text(files, "qwen3_moe", backend=recomputed, model=against_base)
+        cases[f"grown-{label}"] = on_new_words(files, "llama", backend=BACKENDS[label])
         cases[f"bf16-lora-{label}"] = on_chats(files, "llama", pack=True, backend=low, model=LORA)
     return train_all(tmp_path_factory.mktemp("runs"), 2, cases)
 
@@ -153,11 +189,7 @@ def runs(files, tmp_path_factory):
 )
 def test_final_loads_and_equals_plain_transformers(files, runs, case):
     model = load(files / case.partition("-")[0])
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for _ in range(2):
-        optimizer.zero_grad()
-        text_loss(files, model).backward()
-        optimizer.step()
+    two_steps(model, lambda: text_loss(files, model))
     final = load(runs[case].folder / "final")
     assert largest_gap(final.state_dict(), model.state_dict()) < 1e-5
     assert len(list(final.parameters())) == len(list(model.parameters()))  # ties hold
@@ -191,6 +223,41 @@ def test_a_lora_adapter_loads_in_peft_and_merges(files, runs, label, tmp_path):
     with pytest.raises(SystemExit, match="0"):
         main(["export", str(run.folder), str(tmp_path / "merged"), "--merge"])
     assert largest_gap(load(tmp_path / "merged").state_dict(), adapted.merge_and_unload().state_dict()) < 1e-6
+
+
+@pytest.mark.parametrize("label", ["fsdp", "zero3"])
+def test_a_loss_disables_the_adapters_of_a_mixture_of_experts_as_in_peft(files, runs, train_here, label):
+    start = train_here(on_text(files, "qwen3_moe", model=LORA, optimizer={"name": "sgd", "lr": 0.0}))
+    model = peft.PeftModel.from_pretrained(
+        load(files / "qwen3_moe"), start.folder / "final", is_trainable=True
+    )
+    exec(DISTANCE_FROM_THE_BASE, task := {})
+    two_steps(model, lambda: task["loss"](model, {"input_ids": text_windows(files)[:, :-1]}))
+    trained = load_file(runs[f"disabled-{label}"].folder / "final/adapter_model.safetensors")
+    assert largest_gap(trained, peft.get_peft_model_state_dict(model)) < 1e-5
+    assert largest_gap(trained, load_file(start.folder / "final/adapter_model.safetensors")) > 1e-3
+
+
+@pytest.mark.parametrize("label", ["fsdp", "zero3"])
+def test_the_embeddings_grow_to_a_longer_tokenizer(files, runs, label):
+    model = load(files / "llama")
+    model.resize_token_embeddings(34)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight.data[32:] = layer.weight[:32].mean(0)
+    windows = text_windows(files, "new-words.txt", "longer-tokenizer")
+    two_steps(model, lambda: model(windows, labels=windows).loss)
+    assert largest_gap(load(runs[f"grown-{label}"].folder / "final").state_dict(), model.state_dict()) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_lora_trains_grown_embeddings(files, train_here, tmp_path, name):
+    run = train_here(on_new_words(files, name, model=LORA))
+    with pytest.raises(SystemExit, match="0"):
+        main(["export", str(run.folder), str(tmp_path / "merged"), "--merge"])
+    merged, windows = load(tmp_path / "merged"), text_windows(files, "new-words.txt", "longer-tokenizer")
+    assert merged(windows, labels=windows).loss.item() == pytest.approx(run.column("eval_loss")[0], abs=1e-5)
+    for layer in (merged.get_input_embeddings(), merged.get_output_embeddings()):
+        assert not torch.equal(layer.weight[32], layer.weight[33])  # they start alike; the text has only one
 
 
 def test_lora_trains_sharded_in_bf16_with_recomputation(runs):

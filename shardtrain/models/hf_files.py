@@ -1,0 +1,60 @@
+"""The weight files of a Hugging Face model, mapped so that only what is used is read."""
+
+import json
+import pickle
+import zipfile
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from shardtrain.errors import UserError
+from shardtrain.extras import require
+from shardtrain.hub import hub_turn
+from shardtrain.terminal import log
+
+
+def fetch(source: str, name: str, local_files_only: bool) -> Path | None:
+    """A file of a folder or a hub id, or None if it has none."""
+    path = require("transformers.utils", "hf").cached_file(
+        source,
+        name,
+        local_files_only=local_files_only,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=not local_files_only,
+    )
+    return None if path is None else Path(path)
+
+
+def map_weights(source: str) -> dict[str, Tensor]:
+    """Every stored tensor by its key; nothing if there are no weight files. Each file is opened once."""
+    try:
+        with hub_turn(source, "weights") as local_files_only:
+            paths = _weight_files(source, local_files_only)
+        return {key: tensor for path in paths for key, tensor in _map_file(path).items()}
+    except (OSError, ValueError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"model.hf: cannot load the weights of {source}: {reason}") from error
+
+
+def _weight_files(source: str, local_files_only: bool) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if single := fetch(source, name, local_files_only):
+            return [single]
+        if index := fetch(source, f"{name}.index.json", local_files_only):
+            parts = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            paths = {part: fetch(source, part, local_files_only) for part in parts}
+            if absent := [part for part, path in paths.items() if path is None]:
+                raise FileNotFoundError(f"{index.name} lists {absent[0]}, which is not there.")
+            return [path for path in paths.values() if path]
+    return []
+
+
+def _map_file(path: Path) -> dict[str, Tensor]:
+    if path.suffix == ".safetensors":
+        with safe_open(path, "pt") as file:
+            return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    if not (mappable := zipfile.is_zipfile(path)):
+        log.warning(f"{path} is in the format of torch 1.5, which each rank has to read whole.")
+    return torch.load(path, map_location="cpu", mmap=mappable, weights_only=True)

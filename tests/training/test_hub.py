@@ -1,0 +1,85 @@
+"""The ranks of a node ask the hub for a model once between them."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+transformers = pytest.importorskip("transformers")
+
+# Forked, so that the libraries are imported once.
+NODES = """
+import multiprocessing, sys, time, urllib.request
+import accelerate, transformers.models.llama.modeling_llama
+from shardtrain.config.schema.model import ModelConfig
+from shardtrain.models.build import DataShape, build_blueprint
+
+def rank(together):
+    together.wait()
+    blueprint = build_blueprint(ModelConfig(hf="org/tiny"), DataShape(8), seed=0)
+    assert all(blueprint.read_weight(name).eq(0.5).all() for name in blueprint.shapes)
+
+context = multiprocessing.get_context("fork")
+for count in (3, 1, 3):
+    together = context.Barrier(count)
+    ranks = [context.Process(target=rank, args=(together,)) for _ in range(count)]
+    [process.start() for process in ranks], [process.join() for process in ranks]
+    assert not any(process.exitcode for process in ranks)
+    urllib.request.urlopen(sys.argv[1] + "/next-job")
+    time.sleep(1.1)  # a process's start is known to the second
+"""
+
+
+@pytest.mark.slow
+def test_three_ranks_ask_no_more_than_one(tmp_path):
+    config = transformers.LlamaConfig(
+        vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1
+    )
+    model = transformers.LlamaForCausalLM(config)
+    for parameter in model.parameters():
+        parameter.data.fill_(0.5)
+    model.save_pretrained(repository := tmp_path / "tiny", max_shard_size="1KB")
+    jobs = [Counter()]
+
+    class Hub(BaseHTTPRequestHandler):
+        def answer(self):
+            jobs[-1][self.command, self.path] += 1
+            file = repository / self.path.rpartition("/")[2]
+            status, body = (200, file.read_bytes()) if file.is_file() else (404, b"")
+            if self.path.startswith("/api/models/org/tiny"):
+                status, body = 200, b'{"id": "org/tiny", "sha": "%b"}' % (b"a" * 40)
+            elif self.path == "/next-job":
+                status = 200
+                jobs.append(Counter())
+            self.send_response(status)
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
+            self.send_header("Content-Length", str(len(body)))
+            if status == 404:
+                self.send_header("X-Error-Code", "EntryNotFound")
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_GET = do_HEAD = answer
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        environment |= {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "home"), "no_proxy": "127.0.0.1"}
+        environment["HF_HUB_DISABLE_TELEMETRY"] = "1"
+        command = [sys.executable, "-c", NODES, address]
+        result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=180)
+        server.shutdown()
+    assert result.returncode == 0, result.stderr
+    _, one_rank, three_ranks, _ = jobs
+    assert three_ranks == one_rank
+    assert one_rank.total() > 1  # a later job asks again, and so sees a new revision
