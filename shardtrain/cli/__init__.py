@@ -13,7 +13,18 @@ from shardtrain import __version__
 from shardtrain.errors import ShardtrainError
 from shardtrain.terminal import log, printable
 
-COMMANDS = ("init", "check-config", "run", "verify", "slurm", "report", "export", "import-config", "schema")
+COMMANDS = (
+    "init",
+    "check-config",
+    "show-data",
+    "run",
+    "verify",
+    "slurm",
+    "report",
+    "export",
+    "import-config",
+    "schema",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

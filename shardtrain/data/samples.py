@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any, Protocol
 
@@ -30,6 +30,9 @@ class Corpus:
     """Depends on the content alone, not on where the files lie."""
     vocab_size: int | None = None
     largest_token: int | None = None
+    counts: dict[str, int] = field(default_factory=dict)
+    """For people: how many tokens it holds, how many samples were cut, and so on."""
+    stop_tokens: tuple[int, ...] = ()
 
 
 def content_hash(value: Any) -> int:

@@ -6,11 +6,13 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, default_collate
 
-from shardtrain.config.schema.data import DataConfig
+from shardtrain.config.schema.data import DataConfig, Files
 from shardtrain.data.formats import FORMATS, Format
 from shardtrain.data.loading import user
 from shardtrain.data.order.holdout import hold_out_spread
 from shardtrain.data.order.mixture import Mixture
+from shardtrain.data.preparing.files import Selection
+from shardtrain.data.preparing.selections import announce, keep_apart, warn_of_mixed_splits
 from shardtrain.data.preparing.tokenizer import Tokenizer, open_tokenizer
 from shardtrain.data.samples import Collate, Corpus, Samples, content_hash
 from shardtrain.errors import UserError
@@ -37,6 +39,10 @@ class Data:
     tokenizer: Tokenizer | None = None
     tokens_per_sample: int | None = None
     """The most tokens that a sample holds, in a built-in format of tokens."""
+    stop_tokens: tuple[int, ...] = ()
+    """The ids that the model learns to end a reply with, at which generation should stop."""
+    counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For people: what each key's files hold."""
 
     def save_tokenizer(self, folder: Path) -> None:
         """Write the tokenizer's files, with the recipe's chat template. Bytes need none."""
@@ -99,12 +105,12 @@ def _open_files(config: DataConfig, tokenizer: Tokenizer) -> Data:
         }
     else:
         training = {"data.train": config.train or []}
-    wanted = training | ({"data.eval": config.eval} if config.eval else {})
 
     assert config.format is not None
     files_format = FORMATS[config.format](config, tokenizer)
-    files_format.survey(training)
-    corpora = {key: files_format.open(files, key) for key, files in wanted.items()}
+    selections = _select(files_format, training, config.eval)
+    files_format.survey([selections[key] for key in training])
+    corpora = {key: files_format.open(selection) for key, selection in selections.items()}
 
     splits = [_split(files_format, corpora[key], config.eval_fraction) for key in training]
     trained, held_out = zip(*splits, strict=True)
@@ -123,9 +129,23 @@ def _open_files(config: DataConfig, tokenizer: Tokenizer) -> Data:
         vocab_size=_largest([corpus.vocab_size for corpus in corpora.values()]),
         largest_token=_largest([corpus.largest_token for corpus in corpora.values()]),
         classes=files_format.classes,
+        stop_tokens=tuple(dict.fromkeys(token for key in training for token in corpora[key].stop_tokens)),
+        counts={key: corpus.counts for key, corpus in corpora.items()},
         tokenizer=tokenizer if files_format.holds_tokens else None,
         tokens_per_sample=config.seq_len if files_format.holds_tokens else None,
     )
+
+
+def _select(files_format: Format, training: dict[str, Files], held_out: Files | None) -> dict[str, Selection]:
+    selections = {key: files_format.select(files, key) for key, files in training.items()}
+    if held_out:
+        selections["data.eval"] = files_format.select(held_out, "data.eval")
+        keep_apart([selections[key] for key in training], selections["data.eval"])
+    for key, selection in selections.items():
+        announce(selection)
+        if key in training:
+            warn_of_mixed_splits(selection)
+    return selections
 
 
 def _split(files_format: Format, corpus: Corpus, fraction: float | None) -> tuple[Samples, Samples | None]:

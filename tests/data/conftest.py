@@ -1,6 +1,7 @@
 import pytest
 
 from shardtrain.terminal import log
+from tests.data.support import write_jsonl
 
 CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -46,3 +47,9 @@ def warnings(monkeypatch):
     said = []
     monkeypatch.setattr(log, "warning", said.append)
     return said
+
+
+@pytest.fixture
+def chats(tmp_path):
+    """The recipe keys for a file of the given rows."""
+    return lambda *rows: {"format": "chat", "train": write_jsonl(tmp_path / "chats.jsonl", rows)}

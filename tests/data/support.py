@@ -1,3 +1,4 @@
+import itertools
 import json
 from pathlib import Path
 
@@ -48,3 +49,16 @@ def tokens_of(windows):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def learnt(samples):
+    """Each chat of bytes as text, with what gets a loss between « and »."""
+
+    def shown(chat):
+        runs = itertools.groupby(
+            zip(chat.tokens.tolist(), chat.in_reply, strict=True), key=lambda pair: pair[1]
+        )
+        texts = [(bytes(token for token, _ in run).decode(), trained) for trained, run in runs]
+        return "".join(f"«{text}»" if trained else text for text, trained in texts)
+
+    return [shown(samples[index]) for index in range(len(samples))]

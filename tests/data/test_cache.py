@@ -14,7 +14,7 @@ import pytest
 from shardtrain.data.preparing import files, progress
 from shardtrain.data.preparing.cache import cached
 from shardtrain.errors import UserError
-from tests.data.support import REPOSITORY, config_of, data_of, tokens_of
+from tests.data.support import REPOSITORY, config_of, data_of, learnt, tokens_of
 
 RELEASED = Path(__file__).parent / "cache-format-1"
 FINGERPRINTS = json.loads((RELEASED / "fingerprints.json").read_text())
@@ -142,3 +142,10 @@ def test_a_released_entry_is_used_as_it_is(released, name):
 def test_the_same_samples_keep_their_released_fingerprint(released, name):
     shutil.rmtree("cache")
     assert released(name).fingerprint == FINGERPRINTS[name]
+
+
+def test_a_released_entry_that_holds_the_wrong_thing_is_not_used(released):
+    assert learnt(released("reasoning").train) == ["user: Hi\nassistant: «A greeting. Hello\nuser:»"]
+    assert bytes(tokens_of(released("jsonlines").train)) == b"A third."
+    with pytest.raises(UserError, match="not UTF-8"):
+        released("utf-16")

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from shardtrain.data.formats.chat import packing
 from shardtrain.errors import UserError
-from tests.data.support import SHARED, data_of, feed_of, write_jsonl
+from tests.data.support import SHARED, data_of, feed_of
 
 BARE = "{% for m in messages %}{{ m.content }}{% endfor %}"
 
@@ -16,12 +16,6 @@ def chat(*contents):
 
 
 TWO_TURNS = chat("Hello é", "Hello there", "Hello there", "Bye 😀")
-
-
-@pytest.fixture
-def chats(tmp_path):
-    """The recipe keys for a file of the given rows."""
-    return lambda *rows: {"format": "chat", "train": write_jsonl(tmp_path / "chats.jsonl", rows)}
 
 
 def whole_batch(data):
@@ -60,7 +54,7 @@ def test_bytes_have_a_template_of_their_own(chats):
         ),
         pytest.param(
             "{% for m in messages %}<|start|>{{ m.content }}\n{% endfor %}<|end|>",
-            "Hello there\nBye 😀\n<|end|>",
+            "Hello there\n<|start|>Bye 😀\n<|end|>",
             id="an ending after the last turn only",
         ),
         pytest.param(
@@ -89,9 +83,9 @@ def test_the_tokens_are_those_of_transformers_and_only_replies_are_learned(
 def test_a_replys_first_token_is_learned_when_it_takes_in_the_space_before_it(
     chats, tokenizer, tokenizer_folder
 ):
-    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
     data = data_of(tokenizer=tokenizer_folder, chat_template=template, **chats(chat("Hello", "quick fox")))
-    assert scored(whole_batch(data)) == tokenizer.encode(" quick fox")
+    assert scored(whole_batch(data)) == tokenizer.encode(" quick fox<|end|>")
 
 
 def test_the_saved_tokenizer_has_the_recipes_template(chats, tokenizer_folder, tmp_path):
@@ -139,7 +133,7 @@ def test_long_chats_are_counted_also_from_a_warm_cache(chats, warnings, overlong
     for _ in range(2):
         data = data_of(seq_len=4, overlong=overlong, chat_template=BARE, **keys)
         assert [bytes(sample.tokens) for sample in data.train] == kept
-    assert [f"of 3 chats, {said}" in warning for warning in warnings] == [True, True]
+    assert sum(f"of 3 chats, {said}" in warning for warning in warnings) == 2
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -65,3 +67,27 @@ def test_a_damaged_image_is_named_before_training(pets):
 def test_a_folder_without_classes_is_refused(pets):
     with pytest.raises(UserError, match="a folder of images for each class"):
         data_of(format="images", train=pets / "dog")
+
+
+@pytest.mark.parametrize("classes", [["cat", "dog"], [""]])
+def test_splits_are_not_taken_for_classes(tmp_path, classes):
+    for split, name in itertools.product(["train", "val"], classes):
+        save(tmp_path / "pets" / split / name / "a.png")
+    with pytest.raises(
+        UserError, match=r"are splits \(train, val\), not classes.*pets/train, as data\.train"
+    ):
+        data_of(format="images", train=tmp_path / "pets")
+
+
+def test_a_train_can_be_a_class(pets):
+    save(pets / "train/a.png")
+    assert data_of(format="images", train=pets).classes == ["cat", "dog", "train"]
+
+
+def test_a_class_is_read_or_named(pets, warnings):
+    save(pets / "fox/a.jfif")
+    (pets / "owl").mkdir()
+    (pets / "owl/a.heic").touch()
+    assert data_of(format="images", train=pets).classes == ["cat", "dog", "fox"]
+    assert "no class is made of owl" in warnings[0]
+    assert "skips 1 file" in warnings[1]

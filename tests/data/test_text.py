@@ -171,3 +171,29 @@ def test_a_file_that_does_not_hold_ids_is_refused(tmp_path, name, content, messa
     path.write_bytes(content) if isinstance(content, bytes) else np.save(path, content)
     with pytest.raises(UserError, match=message):
         data_of(format="tokens", train=path, seq_len=1)
+
+
+def test_bos_is_added_on_request_and_its_absence_is_named(tmp_path, tokenizer_folder, warnings):
+    from tokenizers.processors import TemplateProcessing
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder, bos_token="<|start|>")
+    (hello,), bos, eos = tokenizer.encode("Hello"), tokenizer.bos_token_id, tokenizer.eos_token_id
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        "<|start|> $A", special_tokens=[("<|start|>", bos)]
+    )
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    rows = write_jsonl(tmp_path / "a.jsonl", [{"text": "Hello"}] * 2)
+
+    assert read(rows, tokenizer=tmp_path / "tokenizer", add_bos=True) == [bos, hello, eos, bos, hello]
+    assert read(rows, tokenizer=tmp_path / "tokenizer", add_bos=False) == [hello, eos, hello]
+    assert read(rows, tokenizer=tokenizer_folder) == [hello, eos, hello]
+    assert warnings == []
+    assert read(rows, tokenizer=tmp_path / "tokenizer") == [hello, eos, hello]
+    assert "Set data.add_bos: true" in warnings[0]
+    with pytest.raises(UserError, match="has no BOS token"):
+        read(rows, add_bos=True)
+
+    completion = write_jsonl(tmp_path / "b.jsonl", [{"prompt": "Hello", "completion": "."}])
+    data = data_of(format="chat", train=completion, tokenizer=tmp_path / "tokenizer")
+    assert (data.train[0].tokens.tolist(), data.stop_tokens) == ([*tokenizer.encode("Hello."), eos], (eos,))

@@ -9,6 +9,19 @@ from shardtrain.config.schema.base import AnyCase, Auto, Count, Natural, Number,
 # A path or glob; `hf:ID`, `hf:ID:SPLIT` or `hf:ID:SUBSET:SPLIT` for `datasets`; `builtin:python-stdlib`.
 Files = str | Annotated[list[str], Field(min_length=1)]
 
+# The keys that have an effect in only some formats.
+FORMAT_KEYS = {
+    "text": ("text_field", "add_bos"),
+    "chat": ("chat_template", "split_chats", "pack", "overlong"),
+    "tokens": ("token_dtype",),
+    "images": ("image_size",),
+}
+
+
+def is_jinja(chat_template: str) -> bool:
+    """Whether `data.chat_template` is a template itself, rather than a path."""
+    return "{{" in chat_template or "{%" in chat_template
+
 
 class MixtureSource(Section):
     """One source of `data.mixture`."""
@@ -38,10 +51,14 @@ class DataConfig(Section):
     """`bytes`, a hub id or a folder. Default: the `hf` model's own, else `bytes`."""
     text_field: str = "text"
     """`text` only. The column that holds the text in .jsonl, .csv and .parquet files."""
+    add_bos: bool | None = None
+    """`text` only. Start each document with BOS. Unset: no, with a warning if the tokenizer would."""
     token_dtype: Annotated[Literal["uint16", "uint32"], AnyCase] = "uint16"
     """`tokens` only. The type of an id in a .bin file."""
     chat_template: str | None = None
-    """`chat` only. A Jinja template. Default: the tokenizer's own."""
+    """`chat` only. A Jinja template, or the path of a file that holds one. Default: the tokenizer's own."""
+    split_chats: bool = True
+    """`chat` only. If the template drops earlier replies' reasoning, learn those in further samples."""
     pack: bool = False
     """`chat` only. Fill each sample of `seq_len` tokens with several chats that do not see each other."""
     overlong: Annotated[Literal["cut", "drop"], AnyCase] = "cut"

@@ -1,6 +1,6 @@
 """The `images` format: a folder for each class, decoded and resized once."""
 
-from collections.abc import Mapping
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -13,13 +13,39 @@ import torch
 from shardtrain.config.schema.data import DataConfig, Files
 from shardtrain.data.formats.base import Format
 from shardtrain.data.preparing.cache import ArrayFile, Writer, cached
-from shardtrain.data.preparing.files import entries, files_under, matches, signature, total_bytes
+from shardtrain.data.preparing.files import (
+    OTHER_KIND,
+    Selection,
+    entries,
+    files_under,
+    is_clutter,
+    matches,
+    signature,
+    total_bytes,
+)
 from shardtrain.data.preparing.progress import progress
+from shardtrain.data.preparing.selections import HELD_OUT_NAMES, TRAINING_NAMES
+from shardtrain.data.preparing.tokenizer import Tokenizer
 from shardtrain.data.samples import Collate, Corpus, content_hash
 from shardtrain.errors import UserError
 from shardtrain.extras import require
+from shardtrain.terminal import log
 
-_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
+_SUFFIXES = (
+    *_JPEG_SUFFIXES,
+    ".png",
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".pbm",
+    ".pgm",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+)
+_ADVICE = "Give a folder that has a folder of images for each class."
 _IMAGES_AT_ONCE = 256
 
 
@@ -38,73 +64,102 @@ class Images:
 
 
 class ImageFormat(Format):
+    suffixes = _SUFFIXES
     holds_tokens = False
     classes: list[str]
 
-    def survey(self, training: Mapping[str, Files]) -> None:
-        self._found = {key: find_images(files, key) for key, files in training.items()}
-        self.classes = class_names(list(self._found.values()))
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
+        super().__init__(config, tokenizer)
+        self._class_of: dict[str, dict[Path, str]] = {}
 
-    def open(self, files: Files, key: str) -> Corpus:
-        images = self._found.get(key) or find_images(files, key)
-        return open_image_corpus(images, self.classes, key, self.config)
+    def select(self, files: Files, key: str) -> Selection:
+        selection = Selection(key)
+        class_of = self._class_of[key] = {}
+        for entry in entries(files):
+            if entry.startswith(("hf:", "builtin:")):
+                raise UserError(f"{key}: the `images` format reads folders, not {entry}.")
+            for match in matches(entry, key):
+                class_of |= _images_in(match, selection)
+        if not class_of:
+            raise UserError(f"{key}: holds no image. {_ADVICE}")
+        selection.sources = list(class_of)
+        selection.skipped = {path: why for path, why in selection.skipped.items() if path not in class_of}
+        return selection
+
+    def survey(self, training: list[Selection]) -> None:
+        self.classes = sorted({name for selection in training for name in self._names(selection)})
+        if len(self.classes) == 1:
+            raise UserError(f"data.train: all images are of one class, '{self.classes[0]}'. {_ADVICE}")
+
+    def open(self, selection: Selection) -> Corpus:
+        key, paths, names, side = (
+            selection.key,
+            selection.paths,
+            self._names(selection),
+            self.config.image_size,
+        )
+        label_of = {name: label for label, name in enumerate(self.classes)}
+        if unknown := sorted(set(names) - set(self.classes)):
+            raise UserError(
+                f"{key}: the class '{unknown[0]}' has no folder in the training data. Add or remove it."
+            )
+        labels = np.array([label_of[name] for name in names])
+
+        def build(writer: Writer) -> dict[str, Any]:
+            with progress(f"Resizing {key}", total_bytes(paths)) as advance, ThreadPoolExecutor() as threads:
+                for first in range(0, len(paths), _IMAGES_AT_ONCE):
+                    some = paths[first : first + _IMAGES_AT_ONCE]
+                    for pixels in threads.map(partial(_decode, side=side), some):
+                        writer.append("pixels", pixels)
+                    advance(total_bytes(some))
+            return {}
+
+        entry = cached(self.config, "images", [signature(paths), side], build)
+        return Corpus(
+            Images(entry.arrays["pixels"], labels, side),
+            f"{entry.digest}-{content_hash(labels)}",
+            counts={f"images of {name}": count for name, count in sorted(Counter(names).items())},
+        )
 
     @property
     def collate(self) -> Collate:
         return collate_images
 
-
-def find_images(files: Files, key: str) -> dict[Path, str]:
-    """Each image, and the name of its class."""
-    found: dict[Path, str] = {}
-    for entry in entries(files):
-        if entry.startswith(("hf:", "builtin:")):
-            raise UserError(f"{key}: the `images` format reads folders, not {entry}.")
-        for match in matches(entry, key):
-            images = files_under(match, _SUFFIXES) if match.is_dir() else [match]
-            in_classes = {
-                path: path.relative_to(match).parts[0] for path in images if match not in (path, path.parent)
-            }
-            # A glob such as `pets/*` matches the classes' own folders.
-            found |= in_classes or {
-                path: path.parent.name for path in images if path.suffix.lower() in _SUFFIXES
-            }
-    if not found:
-        raise UserError(f"{key}: holds no image. Give a folder that has a folder of images for each class.")
-    return found
+    def _names(self, selection: Selection) -> list[str]:
+        return [self._class_of[selection.key][path] for path in selection.paths]
 
 
-def class_names(sources: list[dict[Path, str]]) -> list[str]:
-    classes = sorted({name for images in sources for name in images.values()})
-    if len(classes) == 1:
-        raise UserError(
-            f"data.train: all images are of one class, '{classes[0]}'. "
-            "Give a folder that has a folder of images for each class."
+def _images_in(match: Path, selection: Selection) -> dict[Path, str]:
+    """Each image, and the name of its class. What is left out is noted in `selection`."""
+    files = files_under(match) if match.is_dir() else [match]
+    images = [path for path in files if path.suffix.lower() in _SUFFIXES]
+    selection.skipped |= {path: OTHER_KIND for path in files if path.suffix.lower() not in _SUFFIXES}
+    class_of = {path: path.relative_to(match).parts[0] for path in images if match not in (path, path.parent)}
+    if not class_of:  # a glob such as `pets/*` matches the classes' own folders
+        return {path: path.parent.name for path in images}
+
+    _refuse_splits(match, class_of, selection.key)
+    selection.skipped |= {path: "outside any class's folder" for path in images if path not in class_of}
+    folders = {path.name for path in match.iterdir() if path.is_dir() and not is_clutter(path.name)}
+    if empty := sorted(folders - set(class_of.values())):
+        log.warning(
+            f"{selection.key}: no class is made of {', '.join(empty)} in {match}: "
+            f"no file there ends in {', '.join(_SUFFIXES)}."
         )
-    return classes
+    return class_of
 
 
-def open_image_corpus(images: dict[Path, str], classes: list[str], key: str, config: DataConfig) -> Corpus:
-    label_of = {name: label for label, name in enumerate(classes)}
-    if unknown := sorted(set(images.values()) - set(classes)):
+def _refuse_splits(folder: Path, class_of: dict[Path, str], key: str) -> None:
+    names = set(class_of.values())
+    splits = sorted(name for name in names if name.lower() in TRAINING_NAMES | HELD_OUT_NAMES)
+    # A train can also be a class, but then its images lie directly in its folder.
+    nested = {name for path, name in class_of.items() if name in splits and path.parent.parent != folder}
+    if len(splits) == len(names) or len(nested) > 1:
+        training = next((name for name in splits if name.lower() in TRAINING_NAMES), splits[0])
         raise UserError(
-            f"{key}: the class '{unknown[0]}' has no folder in the training data. Add or remove it."
+            f"{key}: the folders in {folder} are splits ({', '.join(splits)}), not classes. "
+            f"Give one, such as {folder / training}, as data.train, and another as data.eval."
         )
-    labels, paths = np.array([label_of[name] for name in images.values()]), list(images)
-
-    def build(writer: Writer) -> dict[str, Any]:
-        with progress(f"Resizing {key}", total_bytes(paths)) as advance, ThreadPoolExecutor() as threads:
-            for first in range(0, len(paths), _IMAGES_AT_ONCE):
-                some = paths[first : first + _IMAGES_AT_ONCE]
-                for pixels in threads.map(partial(_decode, side=config.image_size), some):
-                    writer.append("pixels", pixels)
-                advance(total_bytes(some))
-        return {}
-
-    entry = cached(config, "images", [signature(paths), config.image_size], build)
-    return Corpus(
-        Images(entry.arrays["pixels"], labels, config.image_size), f"{entry.digest}-{content_hash(labels)}"
-    )
 
 
 def collate_images(samples: list[tuple[np.ndarray, int]]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from shardtrain.config.schema.data import Files
 from shardtrain.data.formats.windows import WindowFormat, Windows
 from shardtrain.data.preparing.cache import ArrayFile, Writer, cached
-from shardtrain.data.preparing.files import Source, find_sources, signature, total_bytes, unreadable
+from shardtrain.data.preparing.files import Selection, Source, signature, total_bytes, unreadable
 from shardtrain.data.preparing.progress import progress
 from shardtrain.data.samples import Corpus
 from shardtrain.errors import UserError
@@ -19,9 +18,10 @@ _TOKENS_AT_ONCE = 1 << 20
 
 
 class TokenFormat(WindowFormat):
-    def open(self, files: Files, key: str) -> Corpus:
-        config = self.config
-        sources = find_sources(files, key, _SUFFIXES)
+    suffixes = _SUFFIXES
+
+    def open(self, selection: Selection) -> Corpus:
+        config, key, sources = self.config, selection.key, selection.sources
         arrays = [array for source in sources if len(array := _array_file(source, key, config.token_dtype))]
         windows = Windows(arrays, config.seq_len, key)
 
@@ -41,7 +41,7 @@ class TokenFormat(WindowFormat):
             return {"largest_token": largest, "digest": digest.hexdigest()}
 
         facts = cached(config, "tokens", [signature(sources), config.token_dtype], scan).facts
-        return Corpus(windows, vocab_size=facts["largest_token"] + 1, **facts)
+        return Corpus(windows, vocab_size=facts["largest_token"] + 1, counts=windows.counts, **facts)
 
 
 def _array_file(source: Source, key: str, dtype: str) -> ArrayFile:

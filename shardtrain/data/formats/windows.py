@@ -26,6 +26,7 @@ class Windows:
                 "Use more data or a smaller data.seq_len."
             )
         self._count = (tokens - 1) // seq_len
+        self.counts = {"tokens": tokens, "tokens after the last whole sample": (tokens - 1) % seq_len}
 
     def __len__(self) -> int:
         return self._count

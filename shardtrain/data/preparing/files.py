@@ -3,9 +3,10 @@
 import glob
 import os
 import re
+import sys
 import sysconfig
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,18 @@ from shardtrain.config.paths import any_case_extension
 from shardtrain.config.schema.data import Files
 from shardtrain.errors import UserError
 
+OTHER_KIND = "of a kind that this format does not read"
+# The module whose `open` reads each.
+COMPRESSIONS = {
+    ".gz": "gzip",
+    ".bz2": "bz2",
+    ".xz": "lzma",
+    ".zst": "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd",
+}
+
 _STANDARD_LIBRARY = "builtin:python-stdlib"
 _BARE_DATASET_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-_CLUTTER = {"__MACOSX", "__pycache__"}
+_CLUTTER = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"}
 
 
 @dataclass(frozen=True)
@@ -29,25 +39,60 @@ class HubDataset:
 Source = Path | HubDataset
 
 
+@dataclass
+class Selection:
+    """What one key of the recipe names."""
+
+    key: str
+    sources: list[Source] = field(default_factory=list)
+    """In a fixed order."""
+    skipped: dict[Path, str] = field(default_factory=dict)
+    """The files in its folders and globs that are not read, each with the reason."""
+    named: set[Path] = field(default_factory=set)
+    """The files that the recipe spells out."""
+
+    @property
+    def paths(self) -> list[Path]:
+        return [source for source in self.sources if isinstance(source, Path)]
+
+    def skip(self, paths: Iterable[Path], reason: str) -> None:
+        self.skipped |= dict.fromkeys(paths, reason)
+        self.sources = [source for source in self.sources if source not in self.skipped]
+
+
 def entries(files: Files) -> list[str]:
     return [files] if isinstance(files, str) else files
 
 
-def find_sources(files: Files, key: str, suffixes: Collection[str]) -> list[Source]:
-    """What the recipe's `key` names, in a fixed order. Of a folder, that is the files with `suffixes`."""
-    sources: list[Source] = []
+def kind_of(path: Path) -> str:
+    """The extension, in lower case and under that of any compression."""
+    return _uncompressed(path).suffix.lower()
+
+
+def select(files: Files, key: str, suffixes: Collection[str]) -> Selection:
+    """Of a folder, the files whose kind is one of `suffixes`."""
+    selection, others = Selection(key), []
     for entry in entries(files):
         if entry == _STANDARD_LIBRARY:
-            sources += sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+            selection.sources += sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
         elif entry.startswith("builtin:"):
             raise UserError(f"{key}: there is no {entry}. The built-in corpus is {_STANDARD_LIBRARY}.")
         elif entry.startswith("hf:") or (_BARE_DATASET_ID.fullmatch(entry) and not Path(entry).exists()):
-            sources.append(HubDataset(entry.removeprefix("hf:"), held_out=key == "data.eval"))
+            selection.sources.append(HubDataset(entry.removeprefix("hf:"), held_out=key == "data.eval"))
+        elif Path(entry).is_file():
+            selection.sources.append(Path(entry))
+            selection.named.add(Path(entry))
         else:
-            sources += _find_files(entry, key, suffixes)
-    if not sources:
+            wanted, rest = _find_files(entry, key, suffixes)
+            selection.sources += wanted
+            others += rest
+    if not selection.sources:
         raise UserError(f"{key}: names no file.")
-    return sources
+    found = set(selection.paths)
+    selection.skip((path for path in others if path not in found), OTHER_KIND)
+    twins = (path for path in found - selection.named if path != _uncompressed(path) in found)
+    selection.skip(sorted(twins), "with an uncompressed copy")
+    return selection
 
 
 def matches(entry: str, key: str) -> list[Path]:
@@ -63,13 +108,17 @@ def matches(entry: str, key: str) -> list[Path]:
     return [path for path in found if _CLUTTER.isdisjoint(path.parts)]
 
 
-def files_under(folder: Path, suffixes: Collection[str] | None = None) -> list[Path]:
+def files_under(folder: Path) -> list[Path]:
     """At any depth, without the hidden files and other clutter that tools leave behind."""
     found = []
     for parent, folders, names in os.walk(folder, followlinks=True, onerror=_refuse_unreadable):
-        folders[:] = [name for name in folders if not name.startswith(".") and name not in _CLUTTER]
-        found += [Path(parent, name) for name in names if not name.startswith((".", "~$"))]
-    return sorted(path for path in found if suffixes is None or path.suffix.lower() in suffixes)
+        folders[:] = [name for name in folders if not is_clutter(name)]
+        found += [Path(parent, name) for name in names if not is_clutter(name)]
+    return sorted(found)
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name in _CLUTTER
 
 
 def signature(sources: Iterable[Source]) -> list[Any]:
@@ -90,22 +139,31 @@ def total_bytes(sources: Iterable[Source]) -> int:
     return sum(_status(source).st_size for source in sources if isinstance(source, Path))
 
 
+def bytes_to_read(sources: Collection[Source]) -> int:
+    """0 where that cannot be known beforehand."""
+    compressed = any(isinstance(source, Path) and source != _uncompressed(source) for source in sources)
+    return 0 if compressed else total_bytes(sources)
+
+
 def unreadable(error: OSError, path: Path) -> UserError:
     return UserError(f"{path}: cannot be read: {error.strerror or error}.")
 
 
-def _find_files(entry: str, key: str, suffixes: Collection[str]) -> list[Path]:
-    # `notes.md` and `*.md` say what they want. `corpus/*`, like a folder, takes the kinds that we know.
-    names_its_kind = not _is_glob(Path(entry).suffix or Path(entry).name) or Path(entry).is_file()
-    found: list[Path] = []
-    for path in matches(entry, key):
-        if path.is_dir():
-            found += files_under(path, suffixes)
-        elif names_its_kind or path.suffix.lower() in suffixes:
-            found.append(path)
-    if not found:
+def _find_files(entry: str, key: str, suffixes: Collection[str]) -> tuple[list[Path], list[Path]]:
+    """The files of a folder or glob to read, and its others."""
+    # `*.md` says what it wants. `corpus/*`, like a folder, takes the kinds that we know.
+    names_its_kind = not _is_glob(Path(entry).suffix or Path(entry).name)
+    wanted: dict[Path, bool] = {}  # `corpus/**` matches a folder and also what is in it
+    for match in matches(entry, key):
+        for path in files_under(match) if match.is_dir() else [match]:
+            wanted[path] = wanted.get(path) or kind_of(path) in suffixes or (names_its_kind and path == match)
+    if not any(wanted.values()):
         raise UserError(f"{key}: {entry} holds no file that ends in {', '.join(suffixes)}.")
-    return list(dict.fromkeys(found))  # `corpus/**` matches a folder and also what is in it
+    return [path for path in wanted if wanted[path]], [path for path in wanted if not wanted[path]]
+
+
+def _uncompressed(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
 
 
 def _is_glob(text: str) -> bool:

@@ -4,17 +4,18 @@ import csv
 import json
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from shardtrain.data.preparing.files import HubDataset, Source, unreadable
+from shardtrain.data.preparing.files import HubDataset, Source, kind_of
 from shardtrain.data.preparing.progress import Advance
+from shardtrain.data.preparing.text_files import open_text
 from shardtrain.errors import ShardtrainError, UserError
 from shardtrain.extras import require
 
-ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
+ROW_SUFFIXES = (*JSON_LINES_SUFFIXES, ".json", ".csv", ".tsv", ".parquet")
 
 _BETWEEN_JSON_ROWS = re.compile(r"[\s,]*")
 _PARQUET_ROWS_AT_ONCE = 256
@@ -23,6 +24,8 @@ _PARQUET_ROWS_AT_ONCE = 256
 class Row(NamedTuple):
     where: str
     fields: dict[str, Any]
+    unread: tuple[str, ...] = ()
+    """The columns of its table that were left out."""
 
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.where}: {problem}")
@@ -43,8 +46,8 @@ def read_rows(source: Source, columns: Collection[str], advance: Advance) -> Ite
     """The rows of `source`. A table has at least one of `columns`; its others may be left out."""
     if isinstance(source, HubDataset):
         return _hub_rows(source, columns, advance)
-    match source.suffix.lower():
-        case ".jsonl" | ".ndjson":
+    match kind_of(source):
+        case kind if kind in JSON_LINES_SUFFIXES:
             return _json_lines(source, advance)
         case ".json":
             return _json_rows(source, advance)
@@ -55,29 +58,15 @@ def read_rows(source: Source, columns: Collection[str], advance: Advance) -> Ite
     raise UserError(f"{source}: rows are read from files that end in {', '.join(ROW_SUFFIXES)}.")
 
 
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Without a byte order mark, and with every kind of line ending read as a newline."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            yield file
-    except UnicodeDecodeError:
-        raise UserError(
-            f"{path}:{_undecodable_line(path)}: this is not UTF-8 text. Save it as UTF-8."
-        ) from None
-    except OSError as error:
-        raise unreadable(error, path) from error
-
-
-def _undecodable_line(path: Path) -> int:
-    with path.open(encoding="utf-8", errors="surrogateescape") as file:
-        return next(number for number, line in enumerate(file, 1) if re.search("[\udc80-\udcff]", line))
-
-
 def _json_row(where: str, value: Any) -> Row:
     if not isinstance(value, dict):
         raise UserError(f"{where}: a row must be a JSON object, {{...}}, not {json.dumps(value):.60}.")
     return Row(where, value)
+
+
+def _beyond_limits(where: str, error: Exception) -> UserError:
+    problem = "is nested too deeply" if isinstance(error, RecursionError) else "holds too long a number"
+    return UserError(f"{where}: the row {problem} to be read. Correct or remove it.")
 
 
 def _json_lines(path: Path, advance: Advance) -> Iterator[Row]:
@@ -94,6 +83,8 @@ def _json_lines(path: Path, advance: Advance) -> Iterator[Row]:
                     f"{path}:{number}: not valid JSON ({error.msg}, column {error.colno}). "
                     "Each line must hold one whole object."
                 ) from None
+            except (RecursionError, ValueError) as error:
+                raise _beyond_limits(f"{path}:{number}", error) from None
 
 
 def _json_rows(path: Path, advance: Advance) -> Iterator[Row]:
@@ -114,6 +105,8 @@ def _json_rows(path: Path, advance: Advance) -> Iterator[Row]:
             raise UserError(
                 f"{path}:{error.lineno}: not valid JSON ({error.msg}, column {error.colno})."
             ) from None
+        except (RecursionError, ValueError) as error:
+            raise _beyond_limits(f"{path}:{line}", error) from None
         advance(position - gap.start())
         yield _json_row(f"{path}:{line}", value)
 
@@ -144,7 +137,7 @@ def _csv_rows(path: Path, columns: Collection[str], advance: Advance) -> Iterato
 def _csv_header(path: Path, file: TextIO, columns: Collection[str]) -> tuple[int, list[str], str]:
     """The header's line, names and delimiter: whichever makes one of `columns` appear."""
     spelling = {column.casefold(): column for column in columns}
-    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    delimiters = "\t,;|" if kind_of(path) == ".tsv" else ",;\t|"
     for number, line in enumerate(file, 1):
         if not line.strip(f' \n"{delimiters}') or re.fullmatch(r"sep=.\s*", line):
             continue
@@ -165,12 +158,12 @@ def _parquet_rows(path: Path, columns: Collection[str], advance: Advance) -> Ite
     arrow, parquet = require("pyarrow", "hf"), require("pyarrow.parquet", "hf")
     try:
         with parquet.ParquetFile(path, pre_buffer=False) as file:
-            wanted = _columns_of(str(path), file.schema_arrow.names, columns)
+            wanted, unread = _columns_of(str(path), file.schema_arrow.names, columns)
             bytes_per_row = path.stat().st_size // max(1, file.metadata.num_rows)
             batches = file.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=wanted)
             for number, fields in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
                 advance(bytes_per_row)
-                yield Row(f"{path}, row {number}", fields)
+                yield _table_row(f"{path}, row {number}", fields, unread)
     except (arrow.ArrowException, OSError) as error:
         raise UserError(f"{path}: cannot be read as Parquet: {error}") from error
 
@@ -187,20 +180,40 @@ def _hub_rows(source: HubDataset, columns: Collection[str], advance: Advance) ->
             raise UserError(
                 f"{where}: has no split '{wanted[0]}'. Write hf:ID:SPLIT with one of: {', '.join(splits)}."
             )
+        unread: tuple[str, ...] = ()
         if dataset.column_names:  # leaves out images and audio, which would be decoded
-            dataset = dataset.select_columns(_columns_of(where, dataset.column_names, columns))
+            wanted, unread = _columns_of(where, dataset.column_names, columns)
+            dataset = dataset.select_columns(wanted)
         for number, fields in enumerate(dataset, 1):
             advance(len(str(fields)))
-            yield Row(f"{where}, row {number}", fields)
+            yield _table_row(f"{where}, row {number}", fields, unread)
     except ShardtrainError:
         raise
     except Exception as error:  # `datasets` passes on those of every library that it reads through
         raise UserError(f"{where}: `datasets` cannot load it: {type(error).__name__}: {error}") from error
 
 
-def _columns_of(where: str, present: list[str], columns: Collection[str]) -> list[str]:
-    if found := [name for name in present if name in columns]:
-        return found
+def _table_row(where: str, fields: dict[str, Any], unread: tuple[str, ...]) -> Row:
+    return Row(where, {name: _as_written(value) for name, value in fields.items()}, unread)
+
+
+def _as_written(value: Any) -> Any:
+    """Arrow gives an object the keys of all rows' objects, null where it had none, and a map as pairs."""
+    if isinstance(value, list):
+        if not (value and isinstance(value[0], tuple)):
+            return [_as_written(item) for item in value]
+        value = dict(value)
+    if isinstance(value, dict):
+        return {key: _as_written(item) for key, item in value.items() if item is not None}
+    return value
+
+
+def _columns_of(
+    where: str, present: list[str], columns: Collection[str]
+) -> tuple[list[str], tuple[str, ...]]:
+    """The table's columns to read, and its others."""
+    if found := [name for name in present if name in columns or name.strip().lower() in columns]:
+        return found, tuple(name for name in present if name not in found)
     raise _no_column(where, columns, f"it has {', '.join(present)}")
 
 

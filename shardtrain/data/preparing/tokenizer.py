@@ -1,16 +1,29 @@
 """Tokenizers: raw bytes, or one of Hugging Face's, which is loaded only if there is work for it."""
 
+import json
+import re
 import textwrap
-from functools import cached_property
+from datetime import datetime
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
+from shardtrain.config.schema.data import is_jinja
 from shardtrain.data.preparing.files import signature
+from shardtrain.data.preparing.text_files import open_text
 from shardtrain.errors import UserError
 from shardtrain.extras import require
 
+GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(?:end)?generation\s*([-+]?)%\}")
+
+_BYTES_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {% if message.role == 'assistant' %}"
+    "{% generation %}{{ message.content }}\n\n{% endgeneration %}"
+    "{% else %}{{ message.content }}\n\n{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth"}
 
 
@@ -23,7 +36,28 @@ class Tokenizer(Protocol):
         """What goes between two documents."""
 
     @property
-    def chat_template(self) -> str: ...
+    def bos_token(self) -> str:
+        """Empty if it has none."""
+
+    @property
+    def eos_token(self) -> str: ...
+
+    @property
+    def adds_bos(self) -> bool:
+        """Whether it starts a text with its BOS token when left to itself, as in its model's training."""
+
+    @property
+    def added_tokens(self) -> list[str]: ...
+
+    @property
+    def recipe_template(self) -> str | None:
+        """The text of `data.chat_template`."""
+
+    def chat_template(self, with_tools: bool = False) -> str: ...
+
+    def token_id(self, token: str) -> int | None: ...
+
+    def decode(self, ids: list[int]) -> str: ...
 
     def identity(self) -> Any:
         """JSON that changes when the tokenizer does, and is quick to get."""
@@ -34,13 +68,16 @@ class Tokenizer(Protocol):
     def encode_with_ends(self, texts: list[str]) -> list[tuple[np.ndarray, np.ndarray]]:
         """The ids of each text and, for each token, the index in the text at which it ends."""
 
-    def render(self, template: str, messages: list[dict[str, Any]], tools: Any) -> str:
-        """A chat as text. The template runs in Jinja's sandbox."""
+    def render(self, template: str, messages: list[dict[str, Any]], prompt: bool, **variables: Any) -> str:
+        """A chat as text, with the generation prompt if `prompt`. The template runs in Jinja's sandbox."""
 
     def save(self, folder: Path) -> None: ...
 
 
 def open_tokenizer(name: str | None, chat_template: str | None, trust_remote_code: bool) -> Tokenizer:
+    if chat_template and not is_jinja(chat_template):
+        with open_text(Path(chat_template)) as file:
+            chat_template = file.read()
     if name is None or name == "bytes":
         return ByteTokenizer(chat_template)
     return PretrainedTokenizer(name, chat_template, trust_remote_code)
@@ -49,13 +86,21 @@ def open_tokenizer(name: str | None, chat_template: str | None, trust_remote_cod
 class ByteTokenizer:
     vocab_size = 256
     separator = np.frombuffer(b"\n", np.uint8)
+    bos_token, eos_token, adds_bos = "", "\n", False
 
     def __init__(self, chat_template: str | None = None) -> None:
-        self.chat_template = chat_template or (
-            "{% for message in messages %}{{ message.role }}: {{ message.content }}\n\n{% endfor %}"
-            "{% if add_generation_prompt %}assistant: {% endif %}"
-        )
+        self.recipe_template = chat_template
+        self.added_tokens: list[str] = []
         self._compiled: dict[str, Any] = {}
+
+    def chat_template(self, with_tools: bool = False) -> str:
+        return self.recipe_template or _BYTES_TEMPLATE
+
+    def token_id(self, token: str) -> int | None:
+        return None
+
+    def decode(self, ids: list[int]) -> str:
+        return bytes(ids).decode(errors="replace")
 
     def identity(self) -> Any:
         return "bytes"
@@ -67,14 +112,12 @@ class ByteTokenizer:
         # In UTF-8, every byte but 10xxxxxx starts a character.
         return [(ids, np.cumsum(ids & 0xC0 != 0x80)) for ids in self.encode(texts)]
 
-    def render(self, template: str, messages: list[dict[str, Any]], tools: Any) -> str:
+    def render(self, template: str, messages: list[dict[str, Any]], prompt: bool, **variables: Any) -> str:
         if template not in self._compiled:
-            sandbox = require("jinja2.sandbox", "hf").ImmutableSandboxedEnvironment(
-                trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-            )  # as transformers sets it up
-            self._compiled[template] = sandbox.from_string(template, {"raise_exception": _raise})
+            self._compiled[template] = _compile(template)
+        defaults = {"tools": None, "bos_token": self.bos_token, "eos_token": self.eos_token}
         return self._compiled[template].render(
-            messages=messages, tools=tools, add_generation_prompt=False, bos_token="", eos_token="\n"
+            defaults | variables, messages=messages, add_generation_prompt=prompt
         )
 
     def save(self, folder: Path) -> None:
@@ -83,7 +126,7 @@ class ByteTokenizer:
 
 class PretrainedTokenizer:
     def __init__(self, name: str, chat_template: str | None, trust_remote_code: bool) -> None:
-        self._name, self._recipe_template, self._trust_remote_code = name, chat_template, trust_remote_code
+        self._name, self.recipe_template, self._trust_remote_code = name, chat_template, trust_remote_code
 
     @cached_property
     def vocab_size(self) -> int:
@@ -94,11 +137,34 @@ class PretrainedTokenizer:
         eos = self._loaded.eos_token_id
         return self.encode(["\n"])[0] if eos is None else self._array([eos])
 
+    @property
+    def bos_token(self) -> str:
+        return self._loaded.bos_token or ""
+
+    @property
+    def eos_token(self) -> str:
+        return self._loaded.eos_token or ""
+
     @cached_property
-    def chat_template(self) -> str:
+    def adds_bos(self) -> bool:
+        return (
+            self._loaded.encode("a")[:1] == [self._loaded.bos_token_id] != self.encode(["a"])[0][:1].tolist()
+        )
+
+    @cached_property
+    def added_tokens(self) -> list[str]:
+        return list(self._loaded.get_added_vocab())
+
+    def chat_template(self, with_tools: bool = False) -> str:
         if not self._loaded.chat_template:
             raise UserError(f"data.chat_template: the tokenizer of {self._name} has none. Give one here.")
-        return self._loaded.get_chat_template()
+        return self._loaded.get_chat_template(tools=[] if with_tools else None)
+
+    def token_id(self, token: str) -> int | None:
+        return self._loaded.get_vocab().get(token)
+
+    def decode(self, ids: list[int]) -> str:
+        return self._loaded.decode(ids, clean_up_tokenization_spaces=False)
 
     def identity(self) -> Any:
         if (folder := Path(self._name)).is_dir():
@@ -123,8 +189,10 @@ class PretrainedTokenizer:
             for ids, offsets in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
         ]
 
-    def render(self, template: str, messages: list[dict[str, Any]], tools: Any) -> str:
-        return self._loaded.apply_chat_template(messages, tools, chat_template=template, tokenize=False)
+    def render(self, template: str, messages: list[dict[str, Any]], prompt: bool, **variables: Any) -> str:
+        return self._loaded.apply_chat_template(
+            messages, chat_template=template, add_generation_prompt=prompt, tokenize=False, **variables
+        )
 
     def save(self, folder: Path) -> None:
         self._loaded.save_pretrained(folder)
@@ -145,8 +213,8 @@ class PretrainedTokenizer:
         # From a folder with only a model in it, transformers makes a tokenizer that knows no word.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UserError(f"data.tokenizer: {self._name} has no tokenizer files. {advice}")
-        if self._recipe_template:
-            tokenizer.chat_template = self._recipe_template
+        if self.recipe_template:
+            tokenizer.chat_template = self.recipe_template
         return tokenizer
 
     def _downloaded_commit(self) -> str | None:
@@ -167,6 +235,16 @@ class PretrainedTokenizer:
 
     def _array(self, ids: list[int]) -> np.ndarray:
         return np.array(ids, np.uint16 if self.vocab_size <= 2**16 else np.uint32)
+
+
+def _compile(template: str) -> Any:
+    """With what transformers offers a template, so that it renders alike without transformers."""
+    sandbox = require("jinja2.sandbox", "hf").ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)  # Jinja's escapes HTML and sorts keys
+    functions = {"raise_exception": _raise, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
+    return sandbox.from_string(GENERATION_TAG.sub(r"{%\1 if true %}{% endif \2%}", template), functions)
 
 
 def _raise(message: str) -> None:

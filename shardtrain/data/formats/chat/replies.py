@@ -1,47 +1,96 @@
-"""Rendering a chat, and finding the assistant's replies in the result."""
+"""Where each reply lies in a rendered chat.
+
+A reply runs from the end of the generation prompt through what ends its turn. Many templates render a turn
+differently once another follows it, so a shorter chat's length says little. Instead, a message is swapped for
+a mark: what follows the mark also follows the message, and gives its place from the end of the text.
+"""
 
 import re
-from os.path import commonprefix
+from dataclasses import dataclass
 from typing import Any
 
-from shardtrain.data.formats.chat.conversations import Message
-from shardtrain.data.preparing.tokenizer import Tokenizer
-
-Span = tuple[int, int]
-
-_MARK = "\ufdd0"  # Unicode sets it aside for a program's own use
-_GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(?:end)?generation\s*([-+]?)%\}")
+from shardtrain.data.formats.chat.messages import Span
+from shardtrain.data.formats.chat.template import MARK, Template, Turn, after_mark, marked
 
 
-def render_chat(tokenizer: Tokenizer, messages: list[Message], tools: Any) -> tuple[str, list[Span]]:
-    """The chat as text, and the spans of it to learn: each reply with whatever ends its turn."""
-    template, tags = _GENERATION_TAG.subn(
-        rf"{{%\1 if true %}}{_MARK}{{% endif \2%}}", tokenizer.chat_template
-    )
-    text = tokenizer.render(template, messages, tools)
-    if tags:
-        return _between_marks(text)
-
-    # Most templates do not say where a reply is, and some render a turn differently once another follows it.
-    # So each reply is swapped for a mark, and what surrounds the mark surrounds the reply.
-    spans = []
-    for index, message in enumerate(messages):
-        if message["role"] != "assistant":
-            continue
-        so_far, later = [*messages[:index], message | {"content": _MARK}], messages[index + 1 :]
-        before, found, after = tokenizer.render(template, so_far + later, tools).partition(_MARK)
-        if not found:
-            raise ValueError("it leaves a reply's content out; mark what to learn with {% generation %}")
-        end_of_turn = tokenizer.render(template, so_far, tools).partition(_MARK)[2] if later else after
-        later_turns = len(after) - _shared_length(after, end_of_turn)
-        spans.append((_shared_length(text, before), len(text) - later_turns))
-    return text, spans
+class UnfitTemplate(Exception):
+    """The template cannot render this chat so that it can be learnt."""
 
 
-def _between_marks(marked: str) -> tuple[str, list[Span]]:
-    edges = [mark.start() - earlier for earlier, mark in enumerate(re.finditer(_MARK, marked))]
-    return marked.replace(_MARK, ""), list(zip(edges[::2], edges[1::2], strict=True))
+@dataclass(frozen=True)
+class RenderedChat:
+    template: Template
+    turns: list[Turn]
+    variables: dict[str, Any]
+    text: str
 
+    def reply(self, index: int) -> Span:
+        return self._start(index), self._stop(index)
 
-def _shared_length(text: str, prefix: str) -> int:
-    return len(prefix if text.startswith(prefix) else commonprefix([text, prefix]))  # noqa: RUF071 (not paths)
+    def content(self, index: int) -> Span:
+        """Where the content of any message lies, to the character."""
+        content = self.turns[index]["content"]
+        stop = self._position(self._after(index, self.turns[index] | {"content": MARK}), index)
+        if self.text.endswith(content, 0, stop):
+            return stop - len(content), stop
+        if self.text.endswith(content.strip(), 0, stop):  # as if the template had not trimmed it
+            return stop - len(content.rstrip()), stop
+        raise UnfitTemplate(f"it rewrites message {index + 1}, so the parts to learn cannot be found in it")
+
+    def _start(self, index: int) -> int:
+        template, earlier = self.template, self.turns[:index]
+        if template.has_prompt and earlier:
+            prompt = template.attempt(earlier, self.variables, prompt=True)
+            if prompt and self.text.startswith(prompt):
+                return len(prompt)
+
+        # Otherwise it starts where the text parts from the markup that leads up to any reply.
+        rest = self._after(index - 1, marked(earlier[-1])) if earlier else None
+        lead = None
+        if rest is None:
+            rest = self.text
+        else:
+            earlier = [*earlier[:-1], marked(earlier[-1])]
+            if template.has_prompt:
+                lead = after_mark(template.attempt(earlier, self.variables, prompt=True))
+        if lead is None:
+            up_to_reply = [*earlier, {"role": "assistant", "content": MARK}]
+            text = template.attempt(up_to_reply + self.turns[index + 1 :], self.variables)
+            before_reply = (text or template.render(up_to_reply, self.variables)).rpartition(MARK)[0]
+            lead = before_reply.rpartition(MARK)[2]
+        return self._position(rest[template.shared_length(rest, lead) :], index)
+
+    def _stop(self, index: int) -> int:
+        if index == len(self.turns) - 1:
+            return len(self.text)
+        rest = self._after(index, marked(self.turns[index]))
+        return self._position(rest and rest[self._length_of_ending(index, rest) :], index)
+
+    def _length_of_ending(self, index: int, rest: str) -> int:
+        """How much of `rest`, which follows the reply's mark, is still the reply."""
+        template, turn = self.template, self.turns[index]
+        ending = None
+        if len(turn) > 2 or self.variables:  # more than a role and a content can change what follows
+            ending = after_mark(template.attempt([*self.turns[:index], marked(turn)], self.variables))
+        ending = template.ending if ending is None else ending
+        length = template.shared_length(rest, ending)
+
+        closing = template.closing_tag("tool_calls" in turn)
+        if closing and rest.startswith(closing, length):
+            return length + len(closing)
+        # Once a turn follows, another tag may take the place of the one that ends a chat.
+        replaced = template.stop_tag in ending and template.stop_tag not in rest[:length]
+        if (closing or replaced) and (tag := re.match(rf"\s*(?:{template.tag.pattern})", rest[length:])):
+            return length + tag.end()
+        return length
+
+    def _after(self, index: int, stand_in: Turn) -> str | None:
+        turns = [*self.turns[:index], stand_in, *self.turns[index + 1 :]]
+        return after_mark(self.template.attempt(turns, self.variables))
+
+    def _position(self, rest: str | None, index: int) -> int:
+        if rest is None or not self.text.endswith(rest):
+            raise UnfitTemplate(
+                f"message {index + 1} cannot be found in it. Mark replies with {{% generation %}}"
+            )
+        return len(self.text) - len(rest)

@@ -21,6 +21,8 @@ class Chats:
     tokens: ArrayFile
     in_reply: ArrayFile
     edges: ArrayFile
+    continuations: ArrayFile | None = None
+    """The samples that are of the same chat as the one before, if any are."""
 
     def __len__(self) -> int:
         return len(self.edges) - 1

@@ -1,0 +1,104 @@
+"""Samples as the model reads them, in words."""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import IterableDataset
+
+from shardtrain.config.schema.data import DataConfig
+from shardtrain.data.formats.chat.samples import NO_LOSS
+from shardtrain.data.loading.loader import EVALUATION, Loader, Request
+from shardtrain.data.loading.stream_reader import StreamReader
+from shardtrain.data.loading.workers import Workers
+from shardtrain.data.preparing.tokenizer import ByteTokenizer, Tokenizer
+from shardtrain.data.sources import Data
+
+_VALUES_SHOWN = 8
+
+
+class Run(NamedTuple):
+    text: str
+    trained: bool
+
+
+class Preview(NamedTuple):
+    title: str
+    runs: list[Run]
+
+
+def previews(data: Data, config: DataConfig, seed: int, *, held_out: bool, count: int) -> Iterator[Preview]:
+    """Samples spread evenly over a split, or the first of a stream, each collated as a batch of one."""
+    dataset = data.eval if held_out else data.train
+    collate = (data.eval_collate if held_out else None) or data.collate
+    loader, epoch = Loader(dataset, collate, config, seed, pin=False), EVALUATION if held_out else 1
+    if isinstance(dataset, IterableDataset):
+        samples = StreamReader(loader, Workers(0), epoch, ahead=count).take(count)
+        indices = list(range(len(samples)))
+        batches = (loader.collated([sample], epoch, index) for index, sample in enumerate(samples))
+    else:
+        count = min(count, len(dataset))
+        indices = [place * len(dataset) // count for place in range(count)]
+        batches = loader.load((Request(epoch, [index]) for index in indices), Workers(0), ahead=1)
+
+    # Without a tokenizer of its own, a file of ids or a user's dataset is not known to hold bytes.
+    is_text = (
+        config.tokenizer or config.format in ("text", "chat") or not isinstance(data.tokenizer, ByteTokenizer)
+    )
+    for index, batch in zip(indices, batches, strict=True):
+        title = f"sample {index + 1:,}"
+        if tokens := _tokens(batch):
+            ids, trained = tokens
+            title += f": {len(ids):,} tokens, {sum(trained):,} with a loss"
+            yield Preview(title, list(_runs(ids, trained, data.tokenizer if is_text else None)))
+        else:
+            if data.classes and not config.collate:
+                title += f": {data.classes[int(batch[1])]}"
+            yield Preview(title, [Run("\n".join(_described(batch, "batch")), trained=False)])
+
+
+def _tokens(batch: Any) -> tuple[list[int], list[bool]] | None:
+    """The ids, and for each whether predicting it has a loss. None unless that is what the batch holds."""
+    if not isinstance(batch, Mapping):
+        return None
+    inputs, targets = batch.get("input_ids"), batch.get("targets", batch.get("labels"))
+    if not (isinstance(inputs, torch.Tensor) and isinstance(targets, torch.Tensor)):
+        return None
+    if inputs.ndim != 2 or inputs.shape != targets.shape:
+        return None
+    ids, wanted = inputs[0].tolist(), targets[0].tolist()
+    if "targets" not in batch:  # transformers' labels, which the model shifts
+        return ids, [False, *(label != NO_LOSS for label in wanted[1:])]
+    trained = [False, *(target != NO_LOSS for target in wanted)]
+    return ([*ids, wanted[-1]], trained) if trained[-1] else (ids, trained[:-1])
+
+
+def _runs(ids: list[int], trained: list[bool], tokenizer: Tokenizer | None) -> Iterator[Run]:
+    if tokenizer is not None and not 0 <= min(ids) <= max(ids) < tokenizer.vocab_size:
+        tokenizer = None
+    stop, shown = 0, 0
+    for has_loss, group in groupby(trained):
+        stop += len(list(group))
+        # From the start each time, since a tokenizer may drop the space that begins a piece.
+        text = tokenizer.decode(ids[:stop]) if tokenizer else " ".join(map(str, ids[:stop]))
+        if stop < len(ids):
+            text = text.rstrip("\ufffd")  # a character whose other bytes are in the next run
+        yield Run(text[shown:], has_loss)
+        shown = len(text)
+
+
+def _described(value: Any, name: str) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _described(item, f"{name}[{key!r}]")
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(islice(value, _VALUES_SHOWN)):
+            yield from _described(item, f"{name}[{index}]")
+    elif isinstance(value, torch.Tensor):
+        first = value.to_dense().flatten()[:_VALUES_SHOWN].tolist()
+        values = ", ".join(f"{number:.4g}" if isinstance(number, float) else str(number) for number in first)
+        more = ", ..." if value.numel() > _VALUES_SHOWN else ""
+        yield f"{name}: {str(value.dtype).removeprefix('torch.')} {list(value.shape)}: {values}{more}"
+    else:
+        yield f"{name}: {value!r:.200}"
