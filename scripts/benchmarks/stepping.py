@@ -15,7 +15,7 @@ from shardtrain.distributed.world import World
 from shardtrain.training.loop import train_steps
 from shardtrain.training.reporter import Reporter
 from shardtrain.training.run import RunOptions, prepare
-from shardtrain.training.saving import Checkpoints
+from shardtrain.training.saving import open_checkpoints
 from shardtrain.training.stopping import StopRequest
 
 
@@ -31,7 +31,7 @@ class OurLoop:
             output_dir.with_name(f"{output_dir.name}.yaml"), [], Ranks(world.size, "benchmark")
         )
         self.job, identity, self.progress = prepare(plan, world, RunOptions(), output_dir)
-        self.checkpoints = Checkpoints(self.job, identity, output_dir)
+        self.checkpoints = open_checkpoints(self.job, identity, output_dir)
         self._reporter, self._stop = Reporter(self.job, output_dir, 0), StopRequest(None)
 
     def __call__(self, steps: int) -> None:

@@ -1,141 +1,138 @@
-"""Whole weights out of a checkpoint's ranges, in one process and one tensor at a time."""
+"""Whole weights out of a checkpoint's ranges, a little at a time."""
 
 import json
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from math import prod
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors.torch import save
 from torch import Tensor
 
 from shardtrain.checkpoint.folder import publish
-from shardtrain.checkpoint.manifest import ASSETS
+from shardtrain.checkpoint.format import ASSETS, BUFFER
 from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.checkpoint.tensor_file import Entry, TensorFile
 from shardtrain.errors import RunError, UserError
 
-
-@dataclass(frozen=True)
-class _Entry:
-    shape: list[int]
-    dtype: torch.dtype
-    read: Callable[[], Tensor]
-
-    @property
-    def size(self) -> int:
-        return prod(self.shape) * self.dtype.itemsize
+# peft keeps a module that it trains whole beside the frozen original, under these names.
+_TRAINED_COPY, _ORIGINAL = ".modules_to_save.default.", ".original_module."
 
 
-def export_weights(
-    checkpoint: Checkpoint,
-    target: Path,
-    dtype: torch.dtype = torch.float32,
-    merge: bool = False,
-    file_bytes: int | None = None,
-) -> None:
-    """Create the folder `target`. It holds a LoRA run's adapter, unless `merge` folds that into the model."""
-    has_adapters = bool(checkpoint.manifest.model.adapters)
-    if merge and not has_adapters:
-        raise UserError(f"--merge: {checkpoint.path} has no LoRA adapters.")
-    adapter_only = has_adapters and not merge
-    draft = target.with_name(f".writing-{target.name}")
-    shutil.rmtree(draft, ignore_errors=True)
-    try:
-        draft.mkdir(parents=True)
-        if adapter_only:
-            _write_file(draft / "adapter_model.safetensors", _adapter_entries(checkpoint, dtype))
+class Export:
+    """What a folder of weights is to hold: a LoRA run's adapter, unless `merge` folds that into the model."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        dtype: torch.dtype = torch.float32,
+        merge: bool = False,
+        file_bytes: int | None = None,
+    ) -> None:
+        self.checkpoint, self._model, self._dtype = checkpoint, checkpoint.manifest.model, dtype
+        if merge and not self._model.adapters:
+            raise UserError(f"--merge: {checkpoint.path} has no LoRA adapters.")
+        self._adapter_only = bool(self._model.adapters) and not merge
+        if self._adapter_only:
+            self._entries = {"adapter_model.safetensors": self._adapter_entries()}
         else:
-            _write_model(draft, _model_entries(checkpoint, dtype), file_bytes)
-        _copy_assets(checkpoint, draft, dtype, adapter_only)
+            self._entries = _split(self._model_entries(), file_bytes)
+        self.files = {name: TensorFile(entries) for name, entries in self._entries.items()}
+
+    def write(self, target: Path) -> None:
+        """Create the folder `target`, in this process alone."""
+        shutil.rmtree(draft := draft_of(target), ignore_errors=True)
+        with removed_on_failure(target):
+            draft.mkdir(parents=True)
+            for name, file in self.files.items():
+                with (draft / name).open("wb") as output:
+                    output.writelines(file.chunks())
+            self.finish(target)
+
+    def finish(self, target: Path) -> None:
+        """Once the draft has the weights: add the small files, and give it its name."""
+        draft = draft_of(target)
+        if len(self.files) > 1:
+            size = sum(entry.size for entries in self._entries.values() for entry in entries.values())
+            weight_map = {key: name for name, entries in self._entries.items() for key in entries}
+            index = json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=1)
+            (draft / "model.safetensors.index.json").write_text(index, encoding="utf-8")
+        self._copy_assets(draft)
         publish(draft, target)
+
+    def _model_entries(self) -> dict[str, Entry]:
+        model = self._model
+        entries = {
+            name: Entry(model.shapes[stored], self._dtype, partial(self._read_merged, stored))
+            for name, stored in ({name: name for name in model.shapes} | model.aliases).items()
+        }
+        for name, buffer in self.checkpoint.read_tensors(BUFFER).items():
+            entries[name] = Entry.of(buffer, self._dtype if buffer.is_floating_point() else None)
+        if not model.adapters:
+            return entries
+        return {
+            name.replace(".base_layer.", ".").replace(_TRAINED_COPY, "."): entry
+            for name, entry in entries.items()
+            if ".lora_" not in name and _ORIGINAL not in name
+        }
+
+    def _adapter_entries(self) -> dict[str, Entry]:
+        """The adapters, and whatever else was trained, such as a head."""
+        trained = set(self.checkpoint.manifest.trained)
+        return {
+            f"base_model.model.{name.replace(_TRAINED_COPY, '.').replace('.default.', '.')}": Entry(
+                shape, self._dtype, partial(self.checkpoint.read_range, name)
+            )
+            for name, shape in self._model.shapes.items()
+            if ".lora_" in name or name in trained
+        }
+
+    def _read_merged(self, name: str, start: int, stop: int) -> Tensor:
+        weight, layer = self.checkpoint.read_range(name, start, stop), name.removesuffix(".base_layer.weight")
+        if adapter := self._model.adapters.get(layer):
+            up, down = (self.checkpoint.read_weight(f"{layer}.lora_{half}.default.weight") for half in "BA")
+            left, right = (down.T, up.T) if adapter.transposed else (up, down)
+            first_row, skipped = divmod(start, width := right.shape[1])
+            rows = left[first_row : -(-stop // width)] @ right
+            weight.add_(rows.view(-1)[skipped : skipped + len(weight)], alpha=adapter.scale)
+        return weight
+
+    def _copy_assets(self, folder: Path) -> None:
+        left_out = (
+            ("config.json", "generation_config.json") if self._adapter_only else ("adapter_config.json",)
+        )
+        if (assets := self.checkpoint.path / ASSETS).is_dir():
+            shutil.copytree(assets, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*left_out))
+        if (path := folder / "config.json").exists():
+            config = json.loads(path.read_bytes()) | {"dtype": str(self._dtype).removeprefix("torch.")}
+            path.write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+def draft_of(target: Path) -> Path:
+    return target.with_name(f".writing-{target.name}")
+
+
+@contextmanager
+def removed_on_failure(target: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(draft_of(target), ignore_errors=True)
         raise RunError(f"Cannot write {target}: {error}") from error
 
 
-def _model_entries(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, _Entry]:
-    model = checkpoint.manifest.model
-
-    def read(name: str) -> Tensor:
-        weight, layer = checkpoint.read_weight(name), name.removesuffix(".base_layer.weight")
-        if adapter := model.adapters.get(layer):
-            up, down = (checkpoint.read_weight(f"{layer}.lora_{half}.default.weight") for half in "BA")
-            (weight.T if adapter.transposed else weight).add_(up @ down, alpha=adapter.scale)
-        return weight
-
-    entries = {
-        name: _Entry(model.shapes[stored], dtype, partial(read, stored))
-        for name, stored in ({name: name for name in model.shapes} | model.aliases).items()
-    }
-    for name, buffer in checkpoint.read_buffers().items():
-        entries[name] = _Entry(
-            list(buffer.shape), dtype if buffer.is_floating_point() else buffer.dtype, buffer.clone
-        )
-    if model.adapters:
-        return {name.replace(".base_layer.", "."): e for name, e in entries.items() if ".lora_" not in name}
-    return entries
-
-
-def _adapter_entries(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, _Entry]:
-    return {
-        f"base_model.model.{name.replace('.default.', '.')}": _Entry(
-            shape, dtype, partial(checkpoint.read_weight, name)
-        )
-        for name, shape in checkpoint.manifest.model.shapes.items()
-        if ".lora_" in name
-    }
-
-
-def _write_model(folder: Path, entries: dict[str, _Entry], file_bytes: int | None) -> None:
-    files: list[dict[str, _Entry]] = [{}]
+def _split(entries: dict[str, Entry], file_bytes: int | None) -> dict[str, dict[str, Entry]]:
+    files: list[dict[str, Entry]] = [{}]
+    size = 0
     for name, entry in entries.items():
-        if file_bytes and files[-1] and sum(e.size for e in files[-1].values()) + entry.size > file_bytes:
+        if file_bytes and files[-1] and size + entry.size > file_bytes:
             files.append({})
+            size = 0
         files[-1][name] = entry
+        size += entry.size
     if len(files) == 1:
-        _write_file(folder / "model.safetensors", entries)
-        return
-    weight_map: dict[str, str] = {}
-    for number, members in enumerate(files, 1):
-        _write_file(path := folder / f"model-{number:05d}-of-{len(files):05d}.safetensors", members)
-        weight_map |= dict.fromkeys(members, path.name)
-    index = {"metadata": {"total_size": sum(e.size for e in entries.values())}, "weight_map": weight_map}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1), encoding="utf-8")
-
-
-def _write_file(path: Path, entries: dict[str, _Entry]) -> None:
-    """The library wants all of a file's tensors in memory at once, and `final/` is one file of any size."""
-    ordered = sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize)  # keeps every tensor aligned
-    codes = {dtype: _dtype_code(dtype) for dtype in {entry.dtype for entry in entries.values()}}
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for name, entry in ordered:
-        header[name] = {
-            "dtype": codes[entry.dtype],
-            "shape": entry.shape,
-            "data_offsets": [offset, offset + entry.size],
-        }
-        offset += entry.size
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for _, entry in ordered:
-            file.write(entry.read().to(entry.dtype).reshape(-1).view(torch.uint8).numpy().data)
-
-
-def _dtype_code(dtype: torch.dtype) -> str:
-    return json.loads(save({"probe": torch.empty(0, dtype=dtype)})[8:])["probe"]["dtype"]
-
-
-def _copy_assets(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype, adapter_only: bool) -> None:
-    left_out = ("config.json", "generation_config.json") if adapter_only else ("adapter_config.json",)
-    if (assets := checkpoint.path / ASSETS).is_dir():
-        shutil.copytree(assets, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*left_out))
-    if (path := folder / "config.json").exists():
-        config = json.loads(path.read_bytes()) | {"dtype": str(dtype).removeprefix("torch.")}
-        path.write_text(json.dumps(config, indent=2), encoding="utf-8")
+        return {"model.safetensors": entries}
+    return {
+        f"model-{number:05d}-of-{len(files):05d}.safetensors": file for number, file in enumerate(files, 1)
+    }

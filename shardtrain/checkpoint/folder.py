@@ -5,7 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
-from shardtrain.checkpoint.manifest import MANIFEST
+from shardtrain.checkpoint.format import MANIFEST
 from shardtrain.errors import UserError
 
 _PUBLISHED = re.compile(r"step-(\d{8,})")

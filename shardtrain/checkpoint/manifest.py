@@ -1,72 +1,55 @@
-"""The JSON half of checkpoint format 1. Every later release must go on reading it."""
+"""What a checkpoint says about its run, and about its other files."""
 
 import hashlib
 import json
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
-
+from shardtrain.checkpoint.checksums import Damaged
+from shardtrain.checkpoint.format import MANIFEST, VERSION, StoredFile, StoredManifest
+from shardtrain.checkpoint.upgrades import upgrade_manifest
 from shardtrain.errors import UserError
 
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
-ASSETS = "assets"  # a Hugging Face config and tokenizer, so that an export needs no hub
 
-
-class Damaged(UserError):
-    @classmethod
-    def at(cls, path: Path, problem: str) -> "Damaged":
-        return cls(f"A checkpoint is damaged: {path} {problem}.")
-
-
-class FileRecord(BaseModel):
-    size: int
-    sha256: str
-
-    @classmethod
-    def of(cls, path: Path) -> "FileRecord":
-        with path.open("rb") as file:
-            return cls(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
-
-    def verify(self, path: Path) -> None:
-        if not path.is_file():
-            raise Damaged.at(path, "is missing")
-        if (size := path.stat().st_size) != self.size:
-            raise Damaged.at(path, f"has {size} bytes instead of {self.size}")
-        if FileRecord.of(path) != self:
-            raise Damaged.at(path, "does not match its checksum")
-
-
-class AdapterRecord(BaseModel):
+@dataclass(frozen=True)
+class AdapterRecord:
     scale: float
     transposed: bool
 
 
-class ModelRecord(BaseModel):
+@dataclass(frozen=True)
+class ModelRecord:
     shapes: dict[str, list[int]]  # of the parameters
     aliases: dict[str, str]  # other names of tied parameters
     adapters: dict[str, AdapterRecord]
 
 
-class Progress(BaseModel):
+@dataclass
+class Progress:
     step: int = 0
-    data_position: dict[str, Any] = {}
-    loss_scale: dict[str, Any] = {}
+    data_position: dict[str, Any] = field(default_factory=dict)
 
 
-class Manifest(BaseModel):
-    progress: Progress
+@dataclass(frozen=True)
+class Manifest:
     identity: dict[str, Any]  # what must stay the same for a resumed run to be the same run
     model: ModelRecord
+    trained: list[str]  # the parameters that are not frozen
     world_size: int
-    teams: int  # DeMo's replicas, each with its own optimizer state; otherwise 1
+    progress: Progress = field(default_factory=Progress)
+    values: dict[str, Any] = field(default_factory=dict)  # components' state that is the same on every rank
     unsaved: str | None = None  # why there is no optimizer state, if there is none
-    files: dict[str, FileRecord] = {}
+    files: dict[str, StoredFile] = field(default_factory=dict)
+    version: int = VERSION  # of the format that it was found in
+
+    @property
+    def digest(self) -> str:
+        """Stands for the whole checkpoint, since it covers the other files' checksums."""
+        return _digest(self._stored())
 
     def write(self, folder: Path) -> None:
-        content = self.model_dump(mode="json")
-        document = {"format": FORMAT_VERSION, "sha256": _digest(content), "content": content}
+        document = {"format": VERSION, "sha256": self.digest, "content": self._stored()}
         (folder / MANIFEST).write_text(json.dumps(document, indent=1), encoding="utf-8")
 
     @classmethod
@@ -74,20 +57,53 @@ class Manifest(BaseModel):
         path = folder / MANIFEST
         try:
             document = json.loads(path.read_bytes())
-            if (version := document["format"]) > FORMAT_VERSION:
-                raise UserError(
-                    f"{path} says format {version}; this shardtrain reads {FORMAT_VERSION}. Upgrade it."
-                )
-            if version != FORMAT_VERSION or document["sha256"] != _digest(document["content"]):
+            if (version := document["format"]) > VERSION:
+                raise UserError(f"{path} says format {version}; this shardtrain reads {VERSION}. Upgrade it.")
+            if document["sha256"] != _digest(document["content"]):
                 raise Damaged.at(path, "does not match its checksum")
-            manifest = cls.model_validate(document["content"])
+            return cls._from_stored(upgrade_manifest(document["content"], version), version)
         except FileNotFoundError:
             raise Damaged.at(path, "is missing") from None
-        except (ValueError, KeyError, TypeError, ValidationError, RecursionError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise Damaged.at(path, "cannot be read") from None
-        if not all((folder / name).resolve().is_relative_to(folder.resolve()) for name in manifest.files):
-            raise Damaged.at(path, "lists a file outside the checkpoint")
-        return manifest
+
+    def _stored(self) -> StoredManifest:
+        return {
+            "progress": {"step": self.progress.step, "data_position": self.progress.data_position},
+            "values": self.values,
+            "identity": self.identity,
+            "model": {
+                "shapes": self.model.shapes,
+                "aliases": self.model.aliases,
+                "adapters": {
+                    layer: {"scale": adapter.scale, "transposed": adapter.transposed}
+                    for layer, adapter in self.model.adapters.items()
+                },
+            },
+            "trained": self.trained,
+            "world_size": self.world_size,
+            "unsaved": self.unsaved,
+            "files": self.files,
+        }
+
+    @classmethod
+    def _from_stored(cls, stored: StoredManifest, version: int) -> "Manifest":
+        model, progress = stored["model"], stored["progress"]
+        adapters = {
+            layer: AdapterRecord(adapter["scale"], adapter["transposed"])
+            for layer, adapter in model["adapters"].items()
+        }
+        return cls(
+            identity=stored["identity"],
+            model=ModelRecord(model["shapes"], model["aliases"], adapters),
+            trained=stored["trained"],
+            world_size=stored["world_size"],
+            progress=Progress(progress["step"], progress["data_position"]),
+            values=stored["values"],
+            unsaved=stored["unsaved"],
+            files=stored["files"],
+            version=version,
+        )
 
 
 def _digest(content: Any) -> str:

@@ -1,110 +1,146 @@
-"""Reading any range of any parameter from a checkpoint, whichever ranks wrote it."""
+"""Reading any range of any parameter from a checkpoint, whichever ranks wrote it, and no other bytes."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterable
+import os
+import resource
+import weakref
 from functools import cached_property
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from shardtrain.checkpoint.manifest import Damaged, Manifest
-from shardtrain.checkpoint.snapshot import rank_file
-from shardtrain.checkpoint.trees import decode
-from shardtrain.update.local_optimizer import Part, PartState
-
-Record = dict[str, Any]
+from shardtrain.checkpoint.checksums import Damaged, share_of_blocks, verify_blocks
+from shardtrain.checkpoint.format import INDEX, MANIFEST, WEIGHT, rank_file
+from shardtrain.checkpoint.index import SectionIndex, StoredRange
+from shardtrain.checkpoint.manifest import Manifest
+from shardtrain.checkpoint.tensor_file import DTYPES, bytes_of
+from shardtrain.checkpoint.trees import decode, tensor_keys
+from shardtrain.checkpoint.upgrades import index_of_format_1
 
 
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = Manifest.read(path)
+        self._files = _RankFiles(path)
 
-    def verify(self, names: Iterable[str] | None = None) -> None:
-        for name in self.manifest.files if names is None else names:
-            self.manifest.files[name].verify(self.path / name)
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        """Checks this rank's share of the bytes. Reading checks nothing, so all ranks do this first."""
+        files = self.manifest.files
+        for name, blocks in share_of_blocks(files, rank, ranks).items():
+            if not (self.path / name).resolve().is_relative_to(self.path.resolve()):
+                raise Damaged.at(self.path / MANIFEST, "lists a file outside the checkpoint")
+            verify_blocks(self.path / name, files[name], blocks)
+
+    def close(self) -> None:
+        """Lets go of its files, which a network file system would not remove. A read opens them again."""
+        self._files.close()
+
+    def replicas(self, section: str) -> int:
+        """How many differing copies of a section there are: 0 if it was not saved."""
+        return self._index[section].replicas if section in self._index else 0
 
     def read_weight(self, name: str) -> Tensor:
-        weight = torch.empty(self.manifest.model.shapes[name])
-        records = self._index["weights"][name]
-        if sum(record["length"] for record in records) != weight.numel():
-            raise Damaged.at(self.path / rank_file(0), f"and the other ranks' files do not add up to {name}")
-        for record in records:
-            with safe_open(record["file"], "pt") as file:  # closed at once, so that it is not left mapped
-                weight.view(-1).narrow(0, record["start"], record["length"]).copy_(
-                    file.get_tensor(record["key"])
-                )
-        return weight
+        shape = self.manifest.model.shapes[name]
+        return self.read_range(name, 0, prod(shape)).view(shape)
 
-    def read_buffers(self, rank: int | None = None) -> dict[str, Tensor]:
-        """The buffers that all ranks agreed on, and over them those in which `rank` had its own values."""
-        buffers = self._read_prefixed(0, "buffer/")
-        return buffers if rank is None else buffers | self._read_prefixed(rank, "own-buffer/")
+    def read_range(
+        self, name: str, start: int, stop: int, section: str = WEIGHT, replica: int | None = None
+    ) -> Any:
+        """A tensor, or whatever tree the section has for a range. With no `replica`, the replicas' mean."""
+        if start >= stop:
+            return torch.empty(0)
+        replicas = range(self.replicas(section)) if replica is None else [replica]
+        trees = (self._read_joined(section, name, start, stop, source) for source in replicas)
+        total = next(trees)
+        for count, tree in enumerate(trees, 2):  # a running mean: the replicas together may not fit
+            total = tree_map(lambda mean, leaf, count=count: _mean(mean, leaf, count), total, tree)
+        return total
 
-    def read_state(self, part: Part, team: int, teams: int) -> PartState:
-        """With another number of DeMo replicas, each starts from the mean of the old ones' residuals."""
-        sources = [team] if teams == self.manifest.teams else range(self.manifest.teams)
-        states = [self._read_team_state(part, source) for source in sources]
-        state = states[0] if len(states) == 1 else tree_map(_mean, *states)
+    def stored_ranges(self, name: str, start: int, stop: int, section: str) -> list[range]:
+        """The ranges that were saved and overlap this one."""
+        return [range(r.start, r.stop) for r in self._index[section].overlapping(name, start, stop, 0)]
 
-        def place(leaf: Any) -> Any:
-            return leaf.to(part.weight.device) if isinstance(leaf, Tensor) else leaf
+    def read_tensors(self, section: str, rank: int = 0) -> dict[str, Tensor]:
+        """The whole tensors that a rank added."""
+        found = self._index[section].written_by(rank) if section in self._index else {}
+        return {name: self._decode(stored) for name, stored in found.items()}
 
-        return PartState(**tree_map(place, state))
+    def _read_joined(self, section: str, name: str, start: int, stop: int, replica: int) -> Any:
+        """Cuts and joins the tensors that have a value for each element. The rest is the first range's."""
+        found = self._index[section].overlapping(name, start, stop, replica)
+        if sum(min(stop, stored.stop) - max(start, stored.start) for stored in found) != stop - start:
+            raise Damaged.at(self.path, f"does not hold each element of the {section} of {name} once")
+        if (found[0].start, found[0].stop) == (start, stop):
+            return self._decode(found[0])
+        keys = zip(*(tensor_keys(stored.tree) for stored in found), strict=True)
 
-    def _read_team_state(self, part: Part, team: int) -> dict[str, Any]:
-        start, stop = part.start, part.start + part.weight.numel()
-        records = [
-            record
-            for record in self._index["state"][part.name]
-            if record["team"] == team
-            and record["start"] < stop
-            and start < record["start"] + record["length"]
-        ]
-        if not records:  # the parameter was frozen then
-            return vars(PartState())
-        if (records[0]["start"], records[0]["length"]) == (start, stop - start):
-            return self._decode(records[0])
+        def join(first_key: str) -> Tensor:
+            sources = list(zip(found, next(keys), strict=True))
+            if any(stored.tensors[key]["shape"] != [stored.stop - stored.start] for stored, key in sources):
+                return self._read_tensor(found[0], first_key)
+            joined = torch.empty(stop - start, dtype=DTYPES[found[0].tensors[first_key]["dtype"]])
+            memory, width = bytes_of(joined), joined.itemsize
+            for stored, key in sources:
+                first, last = max(start, stored.start), min(stop, stored.stop)
+                target = memory[(first - start) * width : (last - start) * width]
+                self._read_into(target, stored, key, skip=(first - stored.start) * width)
+            return joined
 
-        # An elementwise optimizer under another layout: cut and join whatever has a value for each element.
-        def join(*leaves: Any) -> Any:
-            pairs = list(zip(leaves, records, strict=True))
-            if not all(isinstance(leaf, Tensor) and leaf.shape == (old["length"],) for leaf, old in pairs):
-                return leaves[0]
-            return torch.cat(
-                [leaf[max(0, start - old["start"]) : stop - old["start"]] for leaf, old in pairs]
-            )
+        return decode(found[0].tree, join)
 
-        return tree_map(join, *map(self._decode, records))
+    def _decode(self, stored: StoredRange) -> Any:
+        return decode(stored.tree, lambda key: self._read_tensor(stored, key))
 
-    def _decode(self, record: Record) -> dict[str, Any]:
-        with safe_open(record["file"], "pt") as file:
-            return decode(record["tree"], lambda key: file.get_tensor(key).clone())
+    def _read_tensor(self, stored: StoredRange, key: str) -> Tensor:
+        tensor = torch.empty(stored.tensors[key]["shape"], dtype=DTYPES[stored.tensors[key]["dtype"]])
+        self._read_into(bytes_of(tensor), stored, key)
+        return tensor
 
-    def _read_prefixed(self, rank: int, prefix: str) -> dict[str, Tensor]:
-        with safe_open(self.path / rank_file(rank), "pt") as file:
-            keys = [key for key in list(file.keys()) if key.startswith(prefix)]
-            return {key.removeprefix(prefix): file.get_tensor(key).clone() for key in keys}
+    def _read_into(self, target: memoryview, stored: StoredRange, key: str, skip: int = 0) -> None:
+        offset = stored.holder["offset"] + stored.tensors[key]["offset"] + skip
+        self._files.read_into(target, stored.holder["rank"], offset)
 
     @cached_property
-    def _index(self) -> dict[str, dict[str, list[Record]]]:
-        """Records by kind and parameter name, in the order of their ranges."""
-        index: dict[str, dict[str, list[Record]]] = {"weights": defaultdict(list), "state": defaultdict(list)}
-        for rank in range(self.manifest.world_size):
-            with safe_open(path := self.path / rank_file(rank), "pt") as file:
-                for kind, records in json.loads(file.metadata()["index"]).items():
-                    for record in records:
-                        index[kind][record["name"]].append(record | {"file": path})
-        for records in index["state"].values():
-            records.sort(key=lambda record: record["start"])
-        return index
+    def _index(self) -> dict[str, SectionIndex]:
+        if self.manifest.version == 1:
+            stored = index_of_format_1(self.path, self.manifest.world_size)
+        else:
+            stored = json.loads((self.path / INDEX).read_bytes())
+        return {name: SectionIndex(section) for name, section in stored.items()}
 
 
-def _mean(*leaves: Any) -> Any:
-    is_float = isinstance(leaves[0], Tensor) and leaves[0].is_floating_point()
-    return torch.stack(leaves).mean(0) if is_float else leaves[0]
+class _RankFiles:
+    """Opens each file once, as far as the limit on open files allows."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._descriptors: dict[int, int] = {}
+        self._most = max(1, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4)
+        weakref.finalize(self, _close_all, self._descriptors)
+
+    def read_into(self, target: memoryview, rank: int, offset: int) -> None:
+        if rank not in self._descriptors:
+            if len(self._descriptors) >= self._most:
+                os.close(self._descriptors.popitem()[1])  # reads go round the files, so the newest can wait
+            self._descriptors[rank] = os.open(self._folder / rank_file(rank), os.O_RDONLY)
+        while target:
+            if not (count := os.preadv(self._descriptors[rank], [target], offset)):
+                raise Damaged.at(self._folder / rank_file(rank), "ends too soon")
+            target, offset = target[count:], offset + count
+
+    def close(self) -> None:
+        _close_all(self._descriptors)
+
+
+def _close_all(descriptors: dict[int, int]) -> None:
+    while descriptors:
+        os.close(descriptors.popitem()[1])
+
+
+def _mean(mean: Any, leaf: Any, count: int) -> Any:
+    return mean.lerp_(leaf, 1 / count) if isinstance(mean, Tensor) and mean.is_floating_point() else mean

@@ -1,66 +1,76 @@
 """What one rank contributes to a checkpoint."""
 
-import json
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
-from shardtrain.checkpoint.trees import Unsaveable, encode
+from shardtrain.checkpoint.checksums import block_size_for, checksums
+from shardtrain.checkpoint.format import Holder, Record, StoredFile, StoredTensor, Table
+from shardtrain.checkpoint.tensor_file import CODES, Entry, TensorFile
+from shardtrain.checkpoint.trees import encode, tensor_keys
 from shardtrain.distributed.shard import Shard
-from shardtrain.distributed.world import Layout
-from shardtrain.update.local_optimizer import LocalOptimizer
 
 
-def rank_file(rank: int) -> str:
-    return f"rank-{rank:05d}.safetensors"
+@dataclass(frozen=True)
+class Placement:
+    """How this rank's values relate to those of the other ranks. The saver assumes nothing beyond it."""
+
+    shard: int = 0  # its place along dp_shard
+    replica: int = 0  # its place among the `replicas` whose values differ, and which so are all stored
+    replicas: int = 1
+    writer: int = 0  # its place among the `writers` whose values are equal, and which so share the writing
+    writers: int = 1
 
 
-def host_tensor_like(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+class RangeValue(NamedTuple):
+    """A tree of tensors and plain values that belongs to a range of a flattened parameter."""
+
+    name: str
+    start: int
+    length: int
+    value: Any
 
 
-@dataclass
 class Snapshot:
-    """Tensors, and an index that says which range of which parameter each belongs to."""
+    def __init__(self, rank: int, world_size: int) -> None:
+        self._rank, self._world_size = rank, world_size
+        self._sections: dict[str, tuple[Placement, list[Record]]] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self.values: dict[str, Any] = {}  # JSON that is the same on every rank
+        self.unsaved: str | None = None  # why the optimizer's state is left out
 
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    index: dict[str, list[dict[str, Any]]] = field(default_factory=lambda: {"weights": [], "state": []})
-    unsaved: str | None = None
+    def add_shards(self, section: str, shards: Sequence[Shard], placement: Placement) -> None:
+        """Tensors with a value for each weight: the weights themselves, an average of them, a momentum."""
+        ranges = [RangeValue(shard.name, shard.start, len(shard.weight), shard.weight) for shard in shards]
+        self.add_ranges(section, ranges, placement)
 
-    def add_weights(self, shards: list[Shard], layout: Layout) -> None:
-        copy_index, copies = layout.world.rank // layout.copy.size, layout.world.size // layout.copy.size
-        for shard in shards[copy_index::copies]:  # the copies are equal, so they share the writing
-            if len(shard.weight):
-                self.tensors[key := f"weight/{shard.name}"] = shard.weight
-                self.index["weights"].append(_range(shard.name, shard.start, shard.weight) | {"key": key})
+    def add_ranges(self, section: str, ranges: Sequence[RangeValue], placement: Placement) -> None:
+        """Raises `Unsaveable`, and then adds nothing."""
+        keys: dict[Tensor, str] = {}  # what several ranges share is stored once
+        records = []
+        for name, start, length, value in ranges[placement.writer :: placement.writers]:
 
-    def add_buffers(self, prefix: str, buffers: dict[str, Tensor]) -> None:
-        self.tensors |= {f"{prefix}/{name}": buffer for name, buffer in buffers.items()}
+            def store(tensor: Tensor, name: str = name, value: Any = value) -> str:
+                return keys.setdefault(tensor, f"{section}/{name if tensor is value else len(keys)}")
 
-    def add_state(self, optimizers: list[LocalOptimizer], layout: Layout, mirrored: bool) -> None:
-        """`mirrored`: every mirror holds this same state, as with AdamW under DDP."""
-        pairs = [pair for local in optimizers for pair in zip(local.parts, local.export_state(), strict=True)]
-        if mirrored:
-            pairs = pairs[layout.mirrors.index :: layout.mirrors.size]
+            if length:
+                given = None if start == placement.shard * length else start
+                records.append(Record(name=name, start=given, length=length, tree=encode(value, store)))
+        self.tensors |= {key: tensor.detach() for tensor, key in keys.items()}
+        self._sections[section] = placement, records
 
-        keys: dict[Tensor, str] = {}  # what all parts share is stored once
-
-        def store(tensor: Tensor) -> str:
-            self.tensors[key := keys.setdefault(tensor, f"state/{len(self.tensors)}")] = tensor.detach()
-            return key
-
-        try:
-            self.index["state"] = [
-                _range(part.name, part.start, part.weight)
-                | {"team": layout.peers.index, "tree": encode(vars(state), store)}
-                for part, state in pairs
-            ]
-        except Unsaveable as reason:
-            self.unsaved = str(reason)
+    def add_tensors(self, section: str, tensors: Mapping[str, Tensor]) -> None:
+        """Whole tensors that are this rank's own."""
+        self.tensors |= {f"{section}/{name}": tensor.detach() for name, tensor in tensors.items()}
+        records = [
+            Record(name=name, start=0, length=tensor.numel(), tree={"tensor": f"{section}/{name}"})
+            for name, tensor in tensors.items()
+        ]
+        self._sections[section] = Placement(), records
 
     def copy_to_host(self, reuse: dict[str, Tensor]) -> None:
         """Detach from the live tensors. `reuse` is the last snapshot's memory, which is mapped and pinned."""
@@ -74,14 +84,36 @@ class Snapshot:
         if on_gpu:
             torch.cuda.synchronize()
 
-    def write(self, path: Path) -> None:
-        # safetensors refuses tensors that overlap, as an optimizer's may; views that are apart are fine.
-        tensors, starts = {}, set()
-        for key, tensor in self.tensors.items():
-            tensors[key] = tensor.clone() if tensor.data_ptr() in starts else tensor.contiguous()
-            starts.add(tensor.data_ptr())
-        save_file(tensors, path, metadata={"index": json.dumps(self.index)})
+    def file(self) -> TensorFile:
+        return TensorFile({key: Entry.of(tensor) for key, tensor in self.tensors.items()})
+
+    def write(self, path: Path) -> StoredFile:
+        file = self.file()
+
+        def written() -> Iterator[memoryview]:
+            with path.open("wb") as output:
+                for chunk in file.chunks():
+                    output.write(chunk)
+                    yield chunk
+
+        return checksums(written(), block_size_for(file.size, self._world_size))
+
+    def tables(self) -> dict[str, tuple[Holder, Table]]:
+        """Its part of each section of the index. The tables get their numbers when all ranks' are merged."""
+        offsets, found = self.file().offsets, {}
+        for section, (placement, records) in self._sections.items():
+            tensors = {key: self.tensors[key] for record in records for key in tensor_keys(record["tree"])}
+            first = min((offsets[key] for key in tensors), default=0)
+            stored = {
+                key: StoredTensor(dtype=CODES[t.dtype], shape=list(t.shape), offset=offsets[key] - first)
+                for key, t in tensors.items()
+            }
+            holder = Holder(
+                rank=self._rank, shard=placement.shard, replica=placement.replica, table=0, offset=first
+            )
+            found[section] = holder, Table(records=records, tensors=stored)
+        return found
 
 
-def _range(name: str, start: int, tensor: Tensor) -> dict[str, Any]:
-    return {"name": name, "start": start, "length": tensor.numel()}
+def host_tensor_like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)

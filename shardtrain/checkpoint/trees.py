@@ -54,3 +54,15 @@ def decode(tree: Any, fetch: Callable[[str], Tensor]) -> Any:
         case {"dtype": name} if isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
     return tree
+
+
+def tensor_keys(tree: Any) -> list[str]:
+    """In the order in which `decode` fetches them."""
+    match tree:
+        case list():
+            return [key for item in tree for key in tensor_keys(item)]
+        case {"tensor": key} | {"array": key}:
+            return [key]
+        case {"tuple": items} | {"deque": items} | {"dict": items}:
+            return tensor_keys(items)
+    return []

@@ -1,39 +1,89 @@
 """Writing checkpoints behind the training loop's back.
 
 Each rank writes its own file from a thread and leaves a receipt in the rendezvous store: a collective from
-that thread could cross the loop's. The first rank waits for the receipts, adds the manifest and publishes.
+that thread could cross the loop's. The first rank waits for the receipts, adds the index and the manifest,
+and publishes.
 """
 
+import hashlib
+import json
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from uuid import uuid4
 
 import torch.distributed as dist
-from pydantic import BaseModel
-from safetensors import SafetensorError
 from torch import Tensor
 
+from shardtrain.checkpoint.checksums import checksums_of_file
 from shardtrain.checkpoint.folder import CheckpointFolder, flush_to_disk
-from shardtrain.checkpoint.manifest import ASSETS, FileRecord, Manifest
-from shardtrain.checkpoint.snapshot import Snapshot, host_tensor_like, rank_file
+from shardtrain.checkpoint.format import ASSETS, INDEX, Holder, StoredFile, StoredIndex, Table, rank_file
+from shardtrain.checkpoint.manifest import Manifest
+from shardtrain.checkpoint.snapshot import Snapshot, host_tensor_like
 from shardtrain.distributed.world import World
 from shardtrain.errors import RunError
 
+_STORE_VALUE_BYTES = 2**22  # a TCPStore refuses values of over 8 MiB
 
-class _Receipt(BaseModel):
-    file: FileRecord | None = None
-    unsaved: str | None = None
+
+@dataclass
+class Receipt:
+    """What the first rank has to know of a rank's file."""
+
+    file: StoredFile | None = None
     error: str | None = None
+    unsaved: str | None = None
+    holders: dict[str, tuple[str, Holder]] = field(default_factory=dict)  # by section, with its table's hash
+    tables: dict[str, Table] = field(default_factory=dict)  # by hash, unless another rank sends the same
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, file: StoredFile, is_first_with: Callable[[str], bool]) -> "Receipt":
+        receipt = cls(file, unsaved=snapshot.unsaved)
+        for section, (holder, table) in snapshot.tables().items():
+            digest = hashlib.sha256(json.dumps(table).encode()).hexdigest()
+            receipt.holders[section] = digest, holder
+            if is_first_with(digest):
+                receipt.tables[digest] = table
+        return receipt
+
+
+def complete(folder: Path, manifest: Manifest, receipts: Sequence[Receipt]) -> None:
+    """Add the index and the manifest to a folder that has the ranks' files and the assets."""
+    files = {}
+    for rank, receipt in enumerate(receipts):
+        if receipt.file is None:
+            raise OSError(f"rank {rank}: {receipt.error}")
+        files[rank_file(rank)] = receipt.file
+    (folder / INDEX).write_text(json.dumps(_merged(receipts), separators=(",", ":")), encoding="utf-8")
+    for path in (folder / INDEX, *sorted((folder / ASSETS).rglob("*"))):
+        if path.is_file():
+            files[path.relative_to(folder).as_posix()] = checksums_of_file(path)
+    unsaved = next(filter(None, (receipt.unsaved for receipt in receipts)), None)
+    replace(manifest, files=files, unsaved=unsaved).write(folder)
+
+
+def _merged(receipts: Sequence[Receipt]) -> StoredIndex:
+    tables = {digest: table for receipt in receipts for digest, table in receipt.tables.items()}
+    index: StoredIndex = {}
+    numbers: dict[tuple[str, str], int] = {}
+    for receipt in receipts:
+        for name, (digest, holder) in receipt.holders.items():
+            section = index.setdefault(name, {"tables": [], "holders": []})
+            if (name, digest) not in numbers:
+                numbers[name, digest] = len(section["tables"])
+                section["tables"].append(tables[digest])
+            section["holders"].append(holder | {"table": numbers[name, digest]})
+    return index
 
 
 class CheckpointWriter:
     def __init__(
         self, folder: CheckpointFolder, world: World, keep: int | None, save_assets: Callable[[Path], None]
     ) -> None:
-        self._folder, self._world, self._keep, self._save_assets = folder, world, keep, save_assets
+        self.folder, self._world, self._keep, self._save_assets = folder, world, keep, save_assets
         self._store = dist.PrefixStore(f"receipts-{world.everyone.gather(uuid4().hex)[0]}", world.store)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
@@ -73,45 +123,51 @@ class CheckpointWriter:
 
     def _write(self, snapshot: Snapshot, manifest: Manifest) -> None:
         step = manifest.progress.step
-        draft = self._folder.draft(step)
+        draft = self.folder.draft(step)
         try:
             draft.mkdir(parents=True, exist_ok=True)
-            snapshot.write(path := draft / rank_file(self._world.rank))
+            file = snapshot.write(path := draft / rank_file(self._world.rank))
             flush_to_disk(path)
-            receipt = _Receipt(file=FileRecord.of(path), unsaved=snapshot.unsaved)
-        except (OSError, SafetensorError) as error:
-            receipt = _Receipt(error=str(error))
-        self._store.set(f"{step}/{self._world.rank}", receipt.model_dump_json())
+            receipt = Receipt.of(snapshot, file, lambda digest: self._store.add(f"{step}/{digest}", 1) == 1)
+        except OSError as error:
+            receipt = Receipt(error=str(error))
+        self._send(f"{step}/{self._world.rank}", receipt)
         if not self._world.is_first:
             return
         try:
-            self._publish(manifest, [self._receipt(step, rank) for rank in range(self._world.size)])
+            self._publish(manifest, [self._receive(f"{step}/{rank}") for rank in range(self._world.size)])
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
             raise RunError(
-                f"Cannot write the checkpoint of step {step} in {self._folder.path}: {error}\n"
+                f"Cannot write the checkpoint of step {step} in {self.folder.path}: {error}\n"
                 "Earlier checkpoints are whole. Free some space, and run the same command to resume."
             ) from error
 
-    def _receipt(self, step: int, rank: int) -> _Receipt:
-        while not self._store.check([key := f"{step}/{rank}"]):  # a blocking `get` would lock the store
-            time.sleep(0.005)
-        receipt = _Receipt.model_validate_json(self._store.get(key))
-        self._store.delete_key(key)
-        return receipt
+    def _send(self, key: str, receipt: Receipt) -> None:
+        text = json.dumps(vars(receipt))
+        starts = range(0, len(text), _STORE_VALUE_BYTES)
+        for number, start in enumerate(starts):
+            self._store.set(f"{key}/{number}", text[start : start + _STORE_VALUE_BYTES])
+        self._store.set(key, str(len(starts)))
 
-    def _publish(self, manifest: Manifest, receipts: list[_Receipt]) -> None:
-        draft = self._folder.draft(step := manifest.progress.step)
-        for rank, receipt in enumerate(receipts):
-            if receipt.file is None:
-                raise OSError(f"rank {rank}: {receipt.error}")
-            manifest.files[rank_file(rank)] = receipt.file
-            manifest.unsaved = manifest.unsaved or receipt.unsaved
+    def _receive(self, key: str) -> Receipt:
+        while not self._store.check([key]):  # a blocking `get` would lock the store
+            time.sleep(0.005)
+        values = (self._take(f"{key}/{number}") for number in range(int(self._take(key))))
+        return Receipt(**json.loads(b"".join(values)))
+
+    def _take(self, key: str) -> bytes:
+        value = self._store.get(key)
+        self._store.delete_key(key)
+        return value
+
+    def _publish(self, manifest: Manifest, receipts: list[Receipt]) -> None:
+        draft = self.folder.draft(step := manifest.progress.step)
+        for receipt in receipts:
+            for digest in receipt.tables:
+                self._store.delete_key(f"{step}/{digest}")
         self._save_assets(draft / ASSETS)
-        for path in sorted((draft / ASSETS).rglob("*")):
-            if path.is_file():
-                manifest.files[path.relative_to(draft).as_posix()] = FileRecord.of(path)
-        manifest.write(draft)
-        self._folder.publish(step)
+        complete(draft, manifest, receipts)
+        self.folder.publish(step)
         if self._keep is not None:
-            self._folder.prune(self._keep)
+            self.folder.prune(self._keep)

@@ -32,11 +32,11 @@ def export(
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{output} exists already. Name a new or empty folder.")
     from shardtrain.backends.objective import DTYPES
-    from shardtrain.checkpoint.export import export_weights
+    from shardtrain.checkpoint.export import Export
     from shardtrain.checkpoint.folder import locate_checkpoint
     from shardtrain.checkpoint.reader import Checkpoint
 
     source = Checkpoint(locate_checkpoint(checkpoint))
     source.verify()
-    export_weights(source, output.absolute(), DTYPES[dtype], merge, file_bytes)
+    Export(source, DTYPES[dtype], merge, file_bytes).write(output.absolute())
     log.info(f"Wrote the weights of step {source.manifest.progress.step} to {output}.")

@@ -2,11 +2,36 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from shardtrain.checkpoint.format import BUFFER, OWN_BUFFER
+from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.distributed.world import World
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """Their mean serves an export and another rank count. With the same ranks, each gets its own back."""
+
+    model: nn.Module
+    world: World
+
+    def save(self, snapshot: Snapshot) -> None:
+        agreed, mine = average_buffers(self.model, self.world), saved_buffers(self.model)
+        if self.world.is_first:
+            snapshot.add_tensors(BUFFER, agreed)
+        differing = {name: value for name, value in mine.items() if not torch.equal(value, agreed[name])}
+        snapshot.add_tensors(OWN_BUFFER, differing)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        values = checkpoint.read_tensors(BUFFER)
+        if checkpoint.manifest.world_size == self.world.size:
+            values |= checkpoint.read_tensors(OWN_BUFFER, self.world.rank)
+        load_buffers(self.model, values, self.world.device)
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:

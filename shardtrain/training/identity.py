@@ -2,27 +2,33 @@
 
 from importlib.metadata import version
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from pydantic import BaseModel
 from torch.utils._pytree import tree_map
 
 import shardtrain
-from shardtrain.config.plan import Plan
+from shardtrain.config.schema.recipe import Recipe
 from shardtrain.distributed.rendezvous import name_ranks
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 
 Identity = dict[str, Any]
+Section = TypeVar("Section", bound=BaseModel)
 
 # The fingerprint stands for what these point to, and the rest do not touch the samples.
 _NOT_THE_DATA = {"train", "eval", "tokenizer", "cache_dir", "workers"}
 _FINGERPRINT = "data (its fingerprint)"
+BATCH_SIZE = "batch.train_batch_size"
 
 
-def run_identity(plan: Plan, data_fingerprint: str) -> Identity:
+def run_identity(recipe: Recipe, train_batch_size: int, data_fingerprint: str) -> Identity:
     """Dotted keys whose values decide the trained weights. Files may move without changing any."""
-    recipe = plan.recipe
+    return _deciding_keys(recipe) | {_FINGERPRINT: data_fingerprint, BATCH_SIZE: train_batch_size}
+
+
+def _deciding_keys(recipe: Recipe) -> Identity:
     sections = {
         "model": recipe.model.model_dump(mode="json"),
         "data": recipe.data.model_dump(mode="json", exclude=_NOT_THE_DATA),
@@ -36,16 +42,32 @@ def run_identity(plan: Plan, data_fingerprint: str) -> Identity:
         for section, keys in sections.items()
         for key, value in keys.items()
     }
-    return identity | {
-        "seed": recipe.seed,
-        _FINGERPRINT: data_fingerprint,
-        "batch.train_batch_size": plan.train_batch_size,
-        "train.max_grad_norm": recipe.train.max_grad_norm or None,
+    return identity | {"seed": recipe.seed, "train.max_grad_norm": recipe.train.max_grad_norm or None}
+
+
+def with_defaults(saved: Identity, recipe: Recipe) -> Identity:
+    """A release that did not know a key ran as its default says. `recipe` gives today's keys."""
+    sections = {name: _defaults(value) for name, value in recipe if isinstance(value, BaseModel)}
+    defaults = _deciding_keys(_defaults(recipe).model_copy(update=sections))
+    if saved["optimizer.name"] != defaults["optimizer.name"]:  # its options were not the old one's
+        defaults = {key: value for key, value in defaults.items() if not key.startswith("optimizer.")}
+    inner = {
+        key: _defaults(value).model_dump(mode="json") | saved[key]
+        for section in sections
+        for name, value in getattr(recipe, section)
+        if isinstance(value, BaseModel) and isinstance(saved.get(key := f"{section}.{name}"), dict)
     }
+    return defaults | saved | inner
+
+
+def _defaults(section: Section) -> Section:
+    """Keys that have no default keep their values."""
+    required = {name for name, field in type(section).model_fields.items() if field.is_required()}
+    return section.model_construct(**{name: getattr(section, name) for name in required})
 
 
 def changes(before: Identity, after: Identity) -> dict[str, str]:
-    """A key that an older release did not know is no change; a user's optimizer has only the keys given."""
+    """In the keys that both have. A user's optimizer has only the keys given, so there all of them count."""
     keys = [key for key in before if key in after]
     if before.get("optimizer.factory") and after.get("optimizer.factory"):
         keys += sorted(key for key in before.keys() ^ after.keys() if key.startswith("optimizer."))
@@ -54,10 +76,9 @@ def changes(before: Identity, after: Identity) -> dict[str, str]:
     }
 
 
-def require_agreement(plan: Plan, identity: Identity, world: World) -> None:
-    recipe = plan.recipe
+def require_agreement(recipe: Recipe, micro_batch_size: int, identity: Identity, world: World) -> None:
     mine = identity | {
-        "batch.micro_batch_size": plan.micro_batch_size,
+        "batch.micro_batch_size": micro_batch_size,
         **{f"backend.{key}": value for key, value in recipe.backend},
         **{f"train.{key}": value for key, value in recipe.train},
         "the version of shardtrain": shardtrain.__version__,

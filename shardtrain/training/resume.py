@@ -3,19 +3,20 @@
 import os
 import shutil
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 
+from shardtrain.checkpoint.checksums import Damaged
 from shardtrain.checkpoint.folder import CheckpointFolder, locate_checkpoint
-from shardtrain.checkpoint.manifest import Damaged, ModelRecord, Progress
+from shardtrain.checkpoint.manifest import ModelRecord
 from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.config.schema.recipe import Recipe
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
-from shardtrain.training.buffers import load_buffers
-from shardtrain.training.identity import Identity, changes
-from shardtrain.training.job import Job
+from shardtrain.training.identity import BATCH_SIZE, Identity, changes, with_defaults
 from shardtrain.training.output_dir import set_aside
-from shardtrain.update.loss_scale import LossScale
+from shardtrain.training.state import Component
 
 RESULTS = ("checkpoints", "final", "metrics.jsonl", "recipe.yaml")
 STARTED = ".started"
@@ -30,7 +31,10 @@ _KEEPS_STATE = {
 def find_checkpoint(resume: str, restarted: bool, output_dir: Path, world: World) -> Checkpoint | None:
     """`resume` is auto, never or a path. All ranks share the checking and get the same answer."""
     marker = output_dir / STARTED
-    started = restarted and marker.exists() and marker.read_text() == _launch_id()
+    launcher, slurm_job = _launch_ids()
+    starters = marker.read_text().splitlines() if marker.exists() else []
+    requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    started = (restarted and launcher in starters) or (requeued and slurm_job in starters)
     # Once an attempt has made the folder its own, `--resume` must not send the next one back to the start.
     if resume == "auto" or world.everyone.gather(started)[0]:
         for path in reversed(world.everyone.gather(CheckpointFolder(output_dir).published())[0].values()):
@@ -41,10 +45,12 @@ def find_checkpoint(resume: str, restarted: bool, output_dir: Path, world: World
     return None if resume in ("auto", "never") else _open_whole(locate_checkpoint(Path(resume)), world)
 
 
-def review_changes(checkpoint: Checkpoint, identity: Identity, model: ModelRecord, allowed: bool) -> bool:
+def review_changes(
+    checkpoint: Checkpoint, recipe: Recipe, identity: Identity, model: ModelRecord, allowed: bool
+) -> bool:
     """Refuse what would make this another run. Returns whether the optimizer's state still applies."""
     manifest = checkpoint.manifest
-    found = changes(manifest.identity, identity)
+    found = changes(with_defaults(manifest.identity, recipe), identity)
     details = "".join(f"\n  {key}: {change}" for key, change in found.items())
     start_again = "start again with --resume never or another output_dir"
     saved, shapes = manifest.model.shapes, model.shapes
@@ -54,7 +60,7 @@ def review_changes(checkpoint: Checkpoint, identity: Identity, model: ModelRecor
             f"  {name}: {saved.get(name, 'absent')} -> {shapes.get(name, 'absent')}\n"
             f"Undo the change, or {start_again}."
         )
-    if "batch.train_batch_size" in found:
+    if BATCH_SIZE in found:
         details += "\n  the place in the data is step × batch size, so samples will be skipped or repeated"
     if manifest.unsaved:
         details += f"\n  the optimizer was not saved: {manifest.unsaved}"
@@ -70,30 +76,17 @@ def review_changes(checkpoint: Checkpoint, identity: Identity, model: ModelRecor
     return keeps_state
 
 
-def restore(job: Job, checkpoint: Checkpoint, keeps_state: bool) -> Progress:
-    """The weights are in place already: the backend was built from them."""
-    manifest, world, peers = checkpoint.manifest, job.world, job.backend.layout.peers
-    if job.steps is not None and manifest.progress.step > job.steps:
+def restore(components: Sequence[Component], checkpoint: Checkpoint, steps: int | None) -> None:
+    step = checkpoint.manifest.progress.step
+    if steps is not None and step > steps:
         raise UserError(
-            f"train: the run is to end at step {job.steps}, but {checkpoint.path} is past that. "
+            f"train: the run is to end at step {steps}, but {checkpoint.path} is past that. "
             "Ask for more, or start again with --resume never."
         )
-    same_ranks = manifest.world_size == world.size
-    buffers = checkpoint.read_buffers(world.rank if same_ranks else None)
-    load_buffers(job.backend.objective.model, buffers, world.device)
-    if keeps_state:
-        if peers.size != manifest.teams:
-            log.warning(
-                f"DeMo had {manifest.teams} replicas and now has {peers.size}. Each starts from the mean of "
-                "the old residuals, and the run will differ from an unbroken one."
-            )
-        for optimizer in job.updater.optimizers:
-            optimizer.import_state(lambda part: checkpoint.read_state(part, peers.index, peers.size))
-    saved_scale = LossScale(**manifest.progress.loss_scale)
-    if saved_scale.dynamic == job.updater.loss_scale.dynamic:
-        job.updater.loss_scale = saved_scale
-    log.info(f"Resuming after step {manifest.progress.step}, from {checkpoint.path}.")
-    return manifest.progress
+    for component in components:
+        component.load(checkpoint)
+    checkpoint.close()
+    log.info(f"Resuming after step {step}, from {checkpoint.path}.")
 
 
 def make_room(output_dir: Path, checkpoint: Checkpoint | None, steps: int | None) -> None:
@@ -109,14 +102,14 @@ def make_room(output_dir: Path, checkpoint: Checkpoint | None, steps: int | None
             shutil.copy(output_dir / "metrics.jsonl", aside)
     elif published or (output_dir / "final").exists() or _has_content(output_dir / "metrics.jsonl"):
         aside = set_aside(output_dir, [output_dir / name for name in RESULTS])
-    (output_dir / STARTED).write_text(_launch_id())
+    (output_dir / STARTED).write_text("\n".join(_launch_ids()))
     if aside is not None:
         log.info(f"Moved earlier results that this run does not continue to {aside}.")
 
 
-def _launch_id() -> str:
-    """The same for every attempt that one launcher makes."""
-    return f"{socket.gethostname()} {os.getppid()}"
+def _launch_ids() -> tuple[str, str]:
+    """One that is the same for every attempt that a launcher makes, and one for every turn of a Slurm job."""
+    return f"{socket.gethostname()} {os.getppid()}", f"slurm {os.environ.get('SLURM_JOB_ID')}"
 
 
 def _has_content(path: Path) -> bool:
@@ -127,7 +120,7 @@ def _open_whole(path: Path, world: World) -> Checkpoint:
     damage = None
     try:
         checkpoint = Checkpoint(path)
-        checkpoint.verify(list(checkpoint.manifest.files)[world.rank :: world.size])
+        checkpoint.verify(world.rank, world.size)
     except Damaged as error:
         damage = str(error)
     for message in filter(None, world.everyone.gather(damage)):

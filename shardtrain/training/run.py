@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from shardtrain.checkpoint.export import Export
 from shardtrain.checkpoint.manifest import Progress
+from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.checkpoint.shared_export import SharedExport
 from shardtrain.config.loading import dump_recipe
 from shardtrain.config.plan import Plan, resolve
 from shardtrain.distributed.world import World
-from shardtrain.models.blueprint import sliced
 from shardtrain.terminal import log
 from shardtrain.training import resume
-from shardtrain.training.identity import Identity, require_agreement, run_identity
+from shardtrain.training.identity import BATCH_SIZE, Identity, require_agreement, run_identity
 from shardtrain.training.job import Job, build_job, describe_model, open_task
 from shardtrain.training.loop import train_steps
 from shardtrain.training.memory_advice import advise_on_memory
@@ -20,7 +22,8 @@ from shardtrain.training.output_dir import claim
 from shardtrain.training.passes import evaluate, require_packing_support
 from shardtrain.training.profiling import profile_steps
 from shardtrain.training.reporter import Reporter
-from shardtrain.training.saving import Checkpoints
+from shardtrain.training.saving import open_checkpoints
+from shardtrain.training.state import components
 from shardtrain.training.stopping import StopRequest
 
 
@@ -51,24 +54,24 @@ def prepare(
     checkpoint = resume.find_checkpoint(options.resume, options.restarted, output_dir, world)
     if checkpoint is not None:
         said = {problem.message for problem in plan.warnings}
-        plan = resolve(plan.recipe, plan.ranks, checkpoint.manifest.identity["batch.train_batch_size"])
+        plan = resolve(plan.recipe, plan.ranks, checkpoint.manifest.identity[BATCH_SIZE])
         for problem in plan.warnings:
             if problem.message not in said:
                 log.warning(problem)
     log.info("\n".join(plan.describe()))
 
     data, blueprint = open_task(plan.recipe)
-    identity = run_identity(plan, data.fingerprint)
-    require_agreement(plan, identity, world)
+    identity = run_identity(plan.recipe, plan.train_batch_size, data.fingerprint)
+    require_agreement(plan.recipe, plan.micro_batch_size, identity, world)
     if checkpoint is None:
         job, progress = build_job(plan, world, data, blueprint), Progress()
     else:
         keeps_state = resume.review_changes(
-            checkpoint, identity, describe_model(blueprint), options.allow_changes
+            checkpoint, plan.recipe, identity, describe_model(blueprint), options.allow_changes
         )
-        blueprint.read_range = sliced(checkpoint.read_weight)
-        job = build_job(plan, world, data, blueprint)
-        progress = resume.restore(job, checkpoint, keeps_state)
+        blueprint.read_range = checkpoint.read_range
+        job, progress = build_job(plan, world, data, blueprint), replace(checkpoint.manifest.progress)
+        resume.restore(components(job, with_optimizer=keeps_state), checkpoint, job.steps)
     if plan.recipe.data.pack:
         require_packing_support(job)
 
@@ -86,7 +89,7 @@ def _train(
     job: Job, identity: Identity, progress: Progress, options: RunOptions, output_dir: Path, stop: StopRequest
 ) -> bool:
     world, train = job.world, job.plan.recipe.train
-    checkpoints = Checkpoints(job, identity, output_dir)
+    checkpoints = open_checkpoints(job, identity, output_dir)
     last_step = min(filter(None, (job.steps, options.stop_after)), default=None)
     with ExitStack() as stack:
         reporter = stack.enter_context(closing(Reporter(job, output_dir, progress.step)))
@@ -100,19 +103,28 @@ def _train(
         checkpoint = checkpoints.save_now(progress)  # before an evaluation that may fail
         paused = options.stop_after is not None and options.stop_after <= progress.step != job.steps
         if paused or not undisturbed:
-            flags = options.resume != "auto" or paused
-            again = (
-                "Run it again without --resume or --stop-after to go on."
-                if flags
-                else "The same command resumes."
+            log.info(
+                f"Stopped after step {progress.step} and saved {checkpoint}. {_how_to_go_on(options, paused)}"
             )
-            log.info(f"Stopped after step {progress.step} and saved {checkpoint}. {again}")
             return undisturbed
+
+        final = output_dir / "final"
+        export = SharedExport(Export(Checkpoint(checkpoint)), final, world.everyone)
         just_evaluated = (
             train.eval_every and progress.step % train.eval_every == 0 and progress.step > first_step
         )
-        if job.data.eval is not None and not just_evaluated:
+        # A run that is back only to finish `final/` must not spend its time on the same evaluation.
+        if job.data.eval is not None and not just_evaluated and not export.is_begun:
             with world.expect_progress(timeout_s):
                 reporter.evaluation(progress.step, evaluate(job))
-    log.info(f"Done. The weights are in {checkpoints.write_final(checkpoint)}.")
-    return True
+    if finished := export.write(lambda: bool(stop)):
+        log.info(f"Done. The weights are in {final}.")
+    else:
+        log.info(f"Stopped while writing {final}; {checkpoint} is whole. {_how_to_go_on(options, paused)}")
+    return finished
+
+
+def _how_to_go_on(options: RunOptions, paused: bool) -> str:
+    if options.resume != "auto" or paused:
+        return "Run it again without --resume or --stop-after to go on."
+    return "The same command resumes."

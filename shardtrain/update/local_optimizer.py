@@ -3,12 +3,13 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shardtrain.optim.base import BaseOptimizer
 from shardtrain.update.groups import Options
 from shardtrain.update.methods import Method
 
@@ -37,7 +38,7 @@ class PartState:
 class LocalOptimizer:
     def __init__(self, method: Method, parts: Sequence[Part], options: dict[str, Options]) -> None:
         self.parts = parts
-        self._method = method
+        self._method, self._options = method, options
         self._parameters = [nn.Parameter(part.weight) for part in parts]  # views of the same memory
         groups: dict[str, Options] = {}
         for part, parameter in zip(parts, self._parameters, strict=True):
@@ -100,6 +101,24 @@ class LocalOptimizer:
             vars(self.optimizer).update(
                 {k: v for k, v in saved.attributes.items() if k not in _NOT_ATTRIBUTES}
             )
+
+    def recut_state(self, part: Part, start: int, states: Sequence[PartState]) -> PartState:
+        """A part's state, out of those of consecutive runs of rows that cover it from the element `start` on.
+
+        Optimizers that let a tensor be cut keep each state tensor's first dimension in the order of its rows.
+        """
+        optimizer, (_, *row) = self.optimizer, part.weight.shape
+        assert isinstance(optimizer, BaseOptimizer)
+        if not states[0].own:  # it has had no gradient yet
+            return states[0]
+        options = optimizer.defaults | self._options[part.name]
+        rows_before = (part.start - start) // part.weight[0].numel()
+        before = optimizer.state_shapes((rows_before, *row), options) if rows_before else {}
+        own = {key: value for key, value in states[0].own.items() if key == "step"}
+        for key, shape in optimizer.state_shapes(part.weight.shape, options).items():
+            joined = torch.cat([state.own[key] for state in states if key in state.own])
+            own[key] = joined.narrow(0, before[key][0] if key in before else 0, shape[0]).clone()
+        return replace(states[0], own=own)
 
     def pooled_statistics(self) -> dict[str, float]:
         """Numbers that it has worked out and keeps under no one parameter."""

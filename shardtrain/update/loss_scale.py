@@ -1,6 +1,7 @@
 """One loss scale for all ranks, and the limit on steps that are skipped."""
 
 from dataclasses import dataclass
+from typing import Any
 
 GROWTH_INTERVAL = 1000
 
@@ -25,3 +26,16 @@ class LossScale:
             self.value, self.good_steps = max(1.0, self.value / 2), 0
         else:
             self.hopeless_steps += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "value": self.value,
+            "dynamic": self.dynamic,
+            "good_steps": self.good_steps,
+            "hopeless_steps": self.hopeless_steps,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["dynamic"] == self.dynamic:  # a run that enters or leaves fp16 starts afresh
+            self.value = state["value"]
+            self.good_steps, self.hopeless_steps = state["good_steps"], state["hopeless_steps"]

@@ -10,8 +10,7 @@ from math import prod
 from shardtrain.update.groups import Options
 from shardtrain.update.methods import Method, Shape
 
-# Checkpoints hold state piece by piece, so these two belong to their format: they may depend on the
-# model but never on the ranks.
+# The cuts never depend on the ranks, so that neither does the result. A resume recuts state if they move.
 SMALLEST_PIECE = 2**14
 MOST_CUTS = 4096
 

@@ -10,10 +10,17 @@ import yaml
 from filelock import FileLock
 from safetensors.torch import load_file
 
+from shardtrain.checkpoint import shared_export
+from shardtrain.checkpoint.folder import locate_checkpoint
+from shardtrain.checkpoint.format import STATE, VERSION
+from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.cli import main
+from shardtrain.config.schema.recipe import Recipe
 from shardtrain.errors import RunError, UserError
 from shardtrain.training import output_dir
+from shardtrain.training.identity import changes, run_identity, with_defaults
+from shardtrain.update import owners
 from tests.support.oracle import largest_gap
 from tests.support.ranks import TASKS, recipe
 
@@ -35,7 +42,7 @@ def checkpoints(run):
     return sorted(path.name for path in (run.folder / "checkpoints").iterdir())
 
 
-@pytest.mark.parametrize("name", [RANK_FILE, "manifest.json"])
+@pytest.mark.parametrize("name", [RANK_FILE, "manifest.json", "index.json"])
 @pytest.mark.parametrize("damage", [flip_a_byte, truncate, Path.unlink])
 def test_damage_is_refused_when_named_and_skipped_when_not(train_here, damage, name):
     unbroken = train_here(EVERY_TWO, "unbroken")
@@ -52,8 +59,8 @@ def test_damage_is_refused_when_named_and_skipped_when_not(train_here, damage, n
 
 def test_a_newer_format_is_refused_and_not_skipped(train_here):
     manifest = train_here(EVERY_TWO, stop_after=2).folder / "checkpoints" / "step-00000002" / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
-    with pytest.raises(UserError, match="says format 2"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": VERSION + 1}))
+    with pytest.raises(UserError, match=f"says format {VERSION + 1}"):
         train_here(EVERY_TWO)
 
 
@@ -164,3 +171,90 @@ def test_export_splits_files_and_casts(train_here, tmp_path):
         assert torch.equal(
             load_file(out / files[name])[name], weight.bfloat16() if weight.is_floating_point() else weight
         )
+
+
+def test_a_key_that_an_older_release_did_not_know_is_compared_with_its_default():
+    def identity(**sections):
+        parsed = Recipe.model_validate(recipe(EVERY_TWO, output_dir="run", **sections))
+        return parsed, run_identity(parsed, 12, "")
+
+    _, old = identity(model={"lora": {"r": 2}})
+    del old["schedule.warmup_steps"], old["optimizer.amsgrad"], old["seed"], old["model.lora"]["dropout"]
+    same, new = identity(model={"lora": {"r": 2}})
+    assert not changes(with_defaults(old, same), new)
+    other, new = identity(
+        model={"lora": {"r": 2, "dropout": 0.5}},
+        schedule={"warmup_steps": 3},
+        optimizer=EVERY_TWO["optimizer"] | {"amsgrad": True},
+        seed=1,
+    )
+    found = changes(with_defaults(old, other), new)
+    assert found.keys() == {"model.lora", "schedule.warmup_steps", "optimizer.amsgrad", "seed"}
+    assert found["schedule.warmup_steps"] == "0 -> 3"
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        {"name": "muon"},
+        {"name": "shampoo", "max_preconditioner_dim": 2, "start_preconditioning_step": 1, "eps": 1e-4},
+        {"name": "soap", "max_preconditioner_dim": 2, "precondition_frequency": 2, "eps": 1e-3},
+    ],
+    ids=lambda optimizer: optimizer["name"],
+)
+def test_state_follows_a_tensor_whose_cuts_have_moved(train_here, monkeypatch, optimizer):
+    """They move when a layer of a large model is frozen."""
+    content = recipe(EVERY_TWO, optimizer=optimizer)
+    unbroken, cuts = train_here(content, "unbroken"), []
+    for smallest_piece, step in ((14, 2), (28, 3), (21, 4), (10**4, None)):
+        monkeypatch.setattr(owners, "SMALLEST_PIECE", smallest_piece)
+        resumed = train_here(content, stop_after=step)
+        saved = Checkpoint(locate_checkpoint(resumed.folder))
+        cuts.append(len(saved.stored_ranges("tokens.weight", 0, 77, STATE)))
+    assert cuts[0] > cuts[1] > cuts[-1] == 1
+    assert largest_gap(resumed.weights, unbroken.weights) < 1e-5
+
+
+@pytest.fixture
+def small_stripes(monkeypatch):
+    monkeypatch.setattr(shared_export, "STRIPE_BYTES", 1024)
+
+
+def test_every_turn_that_the_time_limit_ends_gets_further_also_in_final(train_here, small_stripes):
+    unbroken = train_here(content := recipe(EVERY_TWO, train={"steps": 2}), "unbroken")
+    rounds = -(-(unbroken.folder / "final/model.safetensors").stat().st_size // 1024)
+    turns = [train_here(recipe(content, train={"time_limit_s": 0.001})) for _ in range(1 + rounds)]
+    assert "Stopped after step 1" in turns[0].log
+    assert all("Stopped while writing" in turn.log for turn in turns[1:-1])
+    assert sum("held-out" in turn.log for turn in turns) == 1
+    assert largest_gap(turns[-1].weights, unbroken.weights) == 0
+    assert [path.name for path in (turns[-1].folder / "final").iterdir()] == ["model.safetensors"]
+
+
+def test_half_of_an_older_final_is_not_continued(train_here, small_stripes):
+    stopped = train_here(recipe(EVERY_TWO, train={"steps": 1, "time_limit_s": 0.001}))
+    assert "Stopped while writing" in stopped.log
+    assert not (stopped.folder / "final").exists()
+    assert largest_gap(train_here(EVERY_TWO).weights, train_here(EVERY_TWO, "unbroken").weights) == 0
+
+
+def test_where_a_file_system_loses_a_ranks_writes_one_rank_writes_final(train_here, monkeypatch):
+    unbroken, write_rounds = train_here(EVERY_TWO, "unbroken"), shared_export.SharedExport._write_rounds
+
+    def write_and_lose(export, wants_stop):
+        sample = write_rounds(export, wants_stop)
+        export._create_draft()
+        return sample
+
+    monkeypatch.setattr(shared_export.SharedExport, "_write_rounds", write_and_lose)
+    run = train_here(EVERY_TWO)
+    assert "one rank writes it" in run.log
+    assert largest_gap(run.weights, unbroken.weights) == 0
+
+
+def test_a_requeued_job_goes_on_although_its_command_says_resume_never(train_here, monkeypatch):
+    content = recipe(EVERY_TWO, train={"time_limit_s": 0.001})
+    for job, turn, steps in (("7", "0", [1]), ("7", "1", [1, 2]), ("8", "1", [1])):
+        monkeypatch.setenv("SLURM_JOB_ID", job)
+        monkeypatch.setenv("SLURM_RESTART_COUNT", turn)
+        assert train_here(content, resume="never").column("step") == steps

@@ -1,12 +1,14 @@
 """A stopped run goes on as if it had never stopped, on the same layout or any other."""
 
+from itertools import permutations
+
 import pytest
 import torch
 from safetensors import safe_open
 
+from shardtrain.checkpoint.format import STATE
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.update.local_optimizer import Part
-from tests.support.oracle import largest_gap
+from tests.support.oracle import largest_gap, plain_loop
 from tests.support.ranks import BACKENDS, TASKS, recipe, train_all
 
 pytestmark = pytest.mark.slow
@@ -73,11 +75,24 @@ def test_on_the_same_layout_a_resumed_run_is_bit_identical(same_layout, name):
 
 
 LABELS = list(BACKENDS)
-MOVES = [("adamw", source, target) for source in LABELS for target in LABELS if source != target] + [
+# The four ways to cut a parameter: not at all, in fragments of a flat buffer, by rows and evenly.
+CUTS = [("ddp", "zero0"), ("zero1", "zero2"), ("fsdp",), ("zero3",)]
+MOVES = [
+    ("adamw", source[index % len(source)], target[index // 2 % len(target)])
+    for index, (source, target) in enumerate(permutations(CUTS, 2))
+] + [
     (name, LABELS[index % 6], LABELS[(index + 3) % 6])
     for index, name in enumerate(OPTIMIZERS)
     if name not in ("adamw", "demo")
 ]
+# Three ranks need two rounds to write its 52 MB.
+WIDE = recipe(
+    model={"factory": f"{TASKS}:square", "args": {"size": 3600}, "loss": f"{TASKS}:squared_error"},
+    data={"factory": f"{TASKS}:gaussian", "args": {"size": 3600}},
+    batch={"micro_batch_size": None},
+    optimizer={"name": "sgd", "lr": 0.1},
+    train={"steps": 1},
+)
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +115,8 @@ def moved(tmp_path_factory):
     resumes = {"-".join(move): resuming(on(move[0], move[2]), f"{move[0]}-{move[1]}") for move in MOVES}
     resumes["derived-resumed"] = resuming(recipe(on("adamw", "fsdp"), batch=derived), "derived")
     resumes["demo-resumed"] = resuming(on("demo", "ddp"), "demo")
+    saves["wide-stopped"] = stopping(recipe(WIDE, train={"time_limit_s": 0.001}), folder / "wide")
+    resumes["wide"] = WIDE
     on_one = {"one": resuming(on("adamw", "ddp"), "adamw-zero2")}
     return train_all(folder, 3, saves) | train_all(folder, 2, resumes) | train_all(folder, 1, on_one)
 
@@ -115,6 +132,11 @@ def test_zero2_shards_resume_on_one_rank(moved):
     assert largest_gap(moved["one"].weights, moved["adamw-zero2"].weights) < 1e-5
 
 
+def test_final_is_begun_by_three_ranks_and_finished_by_two(moved):
+    assert "Stopped while writing" in moved["wide-stopped"].log
+    assert largest_gap(moved["wide"].weights, plain_loop(WIDE).weights) < 1e-6
+
+
 def test_a_derived_batch_size_is_kept_from_the_checkpoint(moved):
     assert "keeping the checkpoint's 12" in moved["derived-resumed"].log
     assert largest_gap(moved["derived-resumed"].weights, moved["derived"].weights) < 1e-5
@@ -123,10 +145,12 @@ def test_a_derived_batch_size_is_kept_from_the_checkpoint(moved):
 def test_with_another_replica_count_demo_starts_from_the_mean_residual(moved):
     assert "DeMo had 3 replicas and now has 2" in moved["demo-resumed"].log
     checkpoint = Checkpoint(moved["demo"].folder / "checkpoints" / "step-00000004")
-    part = Part("conv.weight", 0, torch.empty(7, 7, 3))
-    old = [checkpoint.read_state(part, team, 3).own["residual"] for team in range(3)]
+    *old, mean = (
+        checkpoint.read_range("conv.weight", 0, 7 * 7 * 3, STATE, replica)["own"]["residual"]
+        for replica in (0, 1, 2, None)
+    )
     assert not torch.equal(old[0], old[1])
-    torch.testing.assert_close(checkpoint.read_state(part, 1, 2).own["residual"], sum(old) / 3)
+    torch.testing.assert_close(mean, sum(old) / 3)
 
 
 def test_every_weight_is_stored_once_and_ranks_share_the_writing(moved):

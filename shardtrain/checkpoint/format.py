@@ -1,0 +1,112 @@
+"""Every name and key that a checkpoint stores. docs/checkpoints.md describes them for users.
+
+To change one: write fixtures with the last release, raise `VERSION`, and add a step to `upgrades.py`.
+"""
+
+from typing import Any, TypedDict
+
+VERSION = 2
+
+MANIFEST = "manifest.json"
+INDEX = "index.json"
+ASSETS = "assets"  # a Hugging Face config and tokenizer, so that an export needs no hub
+
+# Sections of the index. A component may add one, as it may add a key to `values`, with no new version.
+WEIGHT = "weight"
+STATE = "state"  # the optimizer's
+BUFFER = "buffer"  # what the ranks agreed on
+OWN_BUFFER = "own-buffer"  # where a rank differed from that
+
+# Keys of `values`.
+LOSS_SCALE = "loss_scale"
+
+
+def rank_file(rank: int) -> str:
+    return f"rank-{rank:05d}.safetensors"
+
+
+class StoredFile(TypedDict):
+    size: int
+    block_size: int
+    sha256: list[str]  # of each block
+
+
+class StoredProgress(TypedDict):
+    step: int
+    data_position: dict[str, Any]  # a stream's own
+
+
+class StoredAdapter(TypedDict):
+    scale: float
+    transposed: bool
+
+
+class StoredModel(TypedDict):
+    shapes: dict[str, list[int]]
+    aliases: dict[str, str]
+    adapters: dict[str, StoredAdapter]
+
+
+class StoredManifest(TypedDict):
+    progress: StoredProgress
+    values: dict[str, Any]
+    identity: dict[str, Any]  # by the recipe's dotted keys, which are public too
+    model: StoredModel
+    trained: list[str]
+    world_size: int
+    unsaved: str | None
+    files: dict[str, StoredFile]
+
+
+class StoredLossScale(TypedDict):
+    value: float
+    dynamic: bool
+    good_steps: int
+    hopeless_steps: int
+
+
+class StoredState(TypedDict):
+    """The tree of a record in the section `STATE`."""
+
+    own: dict[str, Any]
+    group: dict[str, Any]
+    shared: dict[str, Any]
+    attributes: dict[str, Any]
+
+
+class StoredTensor(TypedDict):
+    dtype: str  # as safetensors names it
+    shape: list[int]
+    offset: int  # in bytes, from the holder's offset
+
+
+class Record(TypedDict):
+    """What is stored for a range of a flattened parameter."""
+
+    name: str
+    start: int | None  # None: the holder's shard × length
+    length: int
+    tree: Any  # see trees.py
+
+
+class Table(TypedDict):
+    """What a file holds of a section. Ranks that hold like ranges share one, which keeps the index small."""
+
+    records: list[Record]
+    tensors: dict[str, StoredTensor]
+
+
+class Holder(TypedDict):
+    rank: int
+    shard: int  # its place along dp_shard
+    replica: int  # 0 unless the replicas' values differ
+    table: int
+    offset: int  # of the table's tensors in the rank's file
+
+
+class Section(TypedDict):
+    tables: list[Table]
+    holders: list[Holder]
+
+
+StoredIndex = dict[str, Section]

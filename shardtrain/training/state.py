@@ -1,0 +1,133 @@
+"""The parts of a run that carry over a resume. Each saves and loads its own state."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from shardtrain.checkpoint.format import LOSS_SCALE, STATE, WEIGHT, StoredState
+from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.checkpoint.snapshot import Placement, RangeValue, Snapshot
+from shardtrain.checkpoint.trees import Unsaveable
+from shardtrain.distributed.shard import Shard
+from shardtrain.distributed.world import Layout
+from shardtrain.terminal import log
+from shardtrain.training.buffers import Buffers
+from shardtrain.training.job import Job
+from shardtrain.update.local_optimizer import LocalOptimizer, Part, PartState
+
+
+class Component(Protocol):
+    """All ranks call these together."""
+
+    def save(self, snapshot: Snapshot) -> None: ...
+
+    def load(self, checkpoint: Checkpoint) -> None: ...
+
+
+def components(job: Job, with_optimizer: bool = True) -> list[Component]:
+    updater, layout = job.updater, job.backend.layout
+    elementwise = updater.method.needs == "elements"
+    # Replicas have equal weights after every step, even under DeMo, where their optimizers differ.
+    weights = _placement(layout, replicas_differ=False, has_owners=False)
+    state = _placement(layout, replicas_differ=True, has_owners=not elementwise)
+    return [
+        Weights(job.backend.shards, weights),
+        *([Optimizers(updater.optimizers, elementwise, state)] if with_optimizer else []),
+        Buffers(job.backend.objective.model, job.world),
+        Values(LOSS_SCALE, updater.loss_scale),
+    ]
+
+
+def _placement(layout: Layout, replicas_differ: bool, has_owners: bool) -> Placement:
+    """`replicas_differ`: between groups of ranks that do not average their gradients with each other."""
+    shard, dp_shard = layout.copy.index, layout.copy.size
+    equal = layout.team if replicas_differ else layout.world.everyone
+    replica, replicas = (layout.peers.index, layout.peers.size) if replicas_differ else (0, 1)
+    writer, writers = (0, 1) if has_owners else (equal.index // dp_shard, equal.size // dp_shard)
+    return Placement(shard, replica, replicas, writer, writers)
+
+
+@dataclass(frozen=True)
+class Weights:
+    shards: Sequence[Shard]
+    placement: Placement
+
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.add_shards(WEIGHT, self.shards, self.placement)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """They are in place already: the backend was built from them."""
+
+
+@dataclass(frozen=True)
+class Optimizers:
+    optimizers: Sequence[LocalOptimizer]
+    elementwise: bool
+    placement: Placement
+
+    def save(self, snapshot: Snapshot) -> None:
+        ranges = [
+            RangeValue(part.name, part.start, part.weight.numel(), _stored(state))
+            for optimizer in self.optimizers
+            for part, state in zip(optimizer.parts, optimizer.export_state(), strict=True)
+        ]
+        try:
+            snapshot.add_ranges(STATE, ranges, self.placement)
+        except Unsaveable as reason:
+            snapshot.unsaved = str(reason)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        replica: int | None = self.placement.replica
+        if (before := checkpoint.replicas(STATE)) != self.placement.replicas:
+            replica = None
+            log.warning(
+                f"DeMo had {before} replicas and now has {self.placement.replicas}. Each starts from "
+                "the mean of the old residuals, and the run will differ from an unbroken one."
+            )
+        for optimizer in self.optimizers:
+            optimizer.import_state(partial(self._read, checkpoint, replica, optimizer))
+
+    def _read(
+        self, checkpoint: Checkpoint, replica: int | None, optimizer: LocalOptimizer, part: Part
+    ) -> PartState:
+        def read(elements: range) -> PartState:
+            stored = checkpoint.read_range(part.name, elements.start, elements.stop, STATE, replica)
+            stored = tree_map_only(Tensor, lambda tensor: tensor.to(part.weight.device), stored)
+            return PartState(stored["own"], stored["group"], stored["shared"], stored["attributes"])
+
+        wanted = range(part.start, part.start + part.weight.numel())
+        saved = checkpoint.stored_ranges(part.name, wanted.start, wanted.stop, STATE)
+        if not saved:  # the parameter was frozen then
+            return PartState()
+        if self.elementwise or saved == [wanted]:
+            return read(wanted)
+        return optimizer.recut_state(part, saved[0].start, list(map(read, saved)))
+
+
+def _stored(state: PartState) -> StoredState:
+    return {"own": state.own, "group": state.group, "shared": state.shared, "attributes": state.attributes}
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Values:
+    """State that is plain JSON, and the same on every rank."""
+
+    key: str
+    source: Stateful
+
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.values[self.key] = self.source.state_dict()
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        if self.key in checkpoint.manifest.values:
+            self.source.load_state_dict(checkpoint.manifest.values[self.key])
