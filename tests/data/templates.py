@@ -44,7 +44,8 @@ CHANNELS = template(
 )
 # As Mistral: no generation prompt, and the tools move to the last question.
 INSTRUCTIONS = template(
-    "{% if m.role == 'user' %}{{ '[TOOLS]' if tools and loop.index == last.user }}[INST]{{ m.content }}[/INST]"
+    "{% if m.role == 'user' %}{{ '[TOOLS]' if tools and loop.index == last.user }}"
+    "[INST]{{ m.content }}[/INST]"
     "{% elif m.role == 'tool' %}[RESULT]{{ m.content }}[/RESULT]"
     "{% else %}" + _CALLS + "{{ m.content }}</s>{% endif %}",
     before=_LAST_QUESTION,

@@ -6,7 +6,7 @@ a mark: what follows the mark also follows the message, and gives its place from
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardtrain.data.formats.chat.messages import Span
@@ -23,6 +23,7 @@ class RenderedChat:
     turns: list[Turn]
     variables: dict[str, Any]
     text: str
+    _probes: dict[int, str] = field(default_factory=dict)
 
     def reply(self, index: int) -> Span:
         return self._start(index), self._stop(index)
@@ -30,7 +31,7 @@ class RenderedChat:
     def content(self, index: int) -> Span:
         """Where the content of any message lies, to the character."""
         content = self.turns[index]["content"]
-        stop = self._position(self._after(index, self.turns[index] | {"content": MARK}), index)
+        stop = self._position(after_mark(self._with(index, self.turns[index] | {"content": MARK})), index)
         if self.text.endswith(content, 0, stop):
             return stop - len(content), stop
         if self.text.endswith(content.strip(), 0, stop):  # as if the template had not trimmed it
@@ -43,9 +44,11 @@ class RenderedChat:
             prompt = template.attempt(earlier, self.variables, prompt=True)
             if prompt and self.text.startswith(prompt):
                 return len(prompt)
+        elif len(self.turns[index]) == 2 and MARK in self._probe(index):  # a role and a content only
+            return template.shared_length(self.text, self._probe(index).rpartition(MARK)[0])
 
         # Otherwise it starts where the text parts from the markup that leads up to any reply.
-        rest = self._after(index - 1, marked(earlier[-1])) if earlier else None
+        rest = after_mark(self._probe(index - 1)) if earlier else None
         lead = None
         if rest is None:
             rest = self.text
@@ -63,7 +66,7 @@ class RenderedChat:
     def _stop(self, index: int) -> int:
         if index == len(self.turns) - 1:
             return len(self.text)
-        rest = self._after(index, marked(self.turns[index]))
+        rest = after_mark(self._probe(index))
         return self._position(rest and rest[self._length_of_ending(index, rest) :], index)
 
     def _length_of_ending(self, index: int, rest: str) -> int:
@@ -84,9 +87,15 @@ class RenderedChat:
             return length + tag.end()
         return length
 
-    def _after(self, index: int, stand_in: Turn) -> str | None:
-        turns = [*self.turns[:index], stand_in, *self.turns[index + 1 :]]
-        return after_mark(self.template.attempt(turns, self.variables))
+    def _probe(self, index: int) -> str:
+        if index not in self._probes:
+            self._probes[index] = self._with(index, marked(self.turns[index]))
+        return self._probes[index]
+
+    def _with(self, index: int, stand_in: Turn) -> str:
+        return self.template.attempt(
+            [*self.turns[:index], stand_in, *self.turns[index + 1 :]], self.variables
+        )
 
     def _position(self, rest: str | None, index: int) -> int:
         if rest is None or not self.text.endswith(rest):

@@ -102,6 +102,8 @@ class Template:
 
     def shared_length(self, text: str, markup: str) -> int:
         """How far `text` starts like `markup`, short of a tag that they only begin alike."""
+        if text.startswith(markup):
+            return len(markup)
         length = len(commonprefix([text[: len(markup)], markup]))  # noqa: RUF071 (not paths)
         return next(
             (tag.start() for tag in self.tag.finditer(markup) if tag.start() < length < tag.end()), length
