@@ -13,6 +13,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+PANEL = 256  # Rows of a symmetric product that one call computes.
 FINEST = 1e-12  # Iterations in float64 cannot tell smaller differences from their own rounding.
 SQUARINGS = 10  # They find the largest eigenvalue to rounding, or to 0.2% if many lie that close to it.
 HEADROOM = 1.05  # An iteration's bounds are wider than the eigenvalues by this factor.
@@ -38,7 +39,7 @@ def root_by_products(factors: Tensor, degree: int, eps: float, resolution: float
     excess = torch.lerp(excess, excess.mT, 0.5)  # Rounding may have left it a little asymmetric.
     _diagonals(excess).add_((eps / scales - floors).squeeze(2))
     gap, depth = (units * tolerance for units in (BLUR, DEEPEST_NOISE))
-    floored = _positive_projector(excess, gap, depth, tolerance) @ excess
+    floored = _multiply(_positive_projector(excess, gap, depth, tolerance), excess)
     _diagonals(floored).add_(floors.squeeze(2))
     roots = _inverse_root(floored, degree, resolution / 2, tolerance)
     return roots.mul_(scales.pow(-1 / degree)).to(factors.dtype)
@@ -49,7 +50,7 @@ def _largest_eigenvalues(factors: Tensor) -> Tensor:
     tiny = torch.finfo(factors.dtype).tiny
     powers = factors / factors.abs().amax(dim=(1, 2), keepdim=True).clamp(min=tiny)
     for _ in range(SQUARINGS):
-        powers = powers @ powers.mT
+        powers = _multiply(powers, powers.mT)
         powers /= _diagonals(powers).sum(dim=1).clamp(min=tiny).view(-1, 1, 1)
     return (powers * factors).sum(dim=(1, 2), keepdim=True)
 
@@ -69,7 +70,7 @@ def _positive_projector(matrices: Tensor, gap: float, depth: float, tolerance: f
         else:
             middle = (above + 1) / 2
             a, b, c = -1 / middle**2, 2 / middle, 0
-        result = torch.baddbmm(result, result, result, beta=b, alpha=a)
+        result = _multiply(result, result, alpha=a, beta=b)
         if c:
             _diagonals(result).add_(c)
         below, above = (a * bound**2 + b * bound + c for bound in (below, above))
@@ -77,16 +78,15 @@ def _positive_projector(matrices: Tensor, gap: float, depth: float, tolerance: f
 
 
 def _inverse_root(matrices: Tensor, degree: int, smallest: float, tolerance: float) -> Tensor:
-    """The coupled Newton iteration, for eigenvalues in [smallest, 1]. `rest` is `roots^degree @ matrices`."""
-    roots, rest = None, matrices
-    for offset, slope in _newton_steps(degree, smallest, tolerance):
-        step = rest * -slope
-        _diagonals(step).add_(offset)
-        roots = step if roots is None else roots @ step
-        rest = torch.linalg.matrix_power(step, degree) @ rest
-    assert roots is not None
-    _diagonals(rest).sub_(1)
-    converged = rest.abs_().amax(dim=(1, 2), keepdim=True) < 1e-3
+    """The coupled Newton iteration, for eigenvalues in [smallest, 1]. `rest` is what is left to invert."""
+    first, *others = _newton_steps(degree, smallest, tolerance)
+    rest = matrices
+    roots = step = _line(rest, *first)
+    for offset, slope in others:
+        rest = _multiply(_power(step, degree), rest)
+        step = _line(rest, offset, slope)
+        roots = roots @ step  # These two commute too loosely for `_multiply`.
+    converged = _line(rest, 1, 1).abs_().amax(dim=(1, 2), keepdim=True) < 1e-2  # one step before the end
     return roots.masked_fill_(~converged, torch.nan)
 
 
@@ -100,6 +100,33 @@ def _newton_steps(degree: int, smallest: float, tolerance: float) -> Iterator[tu
         slope = peak ** (-1 / degree) / (zero - peak)
         yield slope * zero, slope
         smallest *= (slope * (zero - smallest)) ** degree
+
+
+def _line(matrices: Tensor, offset: float, slope: float) -> Tensor:
+    result = matrices * -slope
+    _diagonals(result).add_(offset)
+    return result
+
+
+def _power(matrices: Tensor, exponent: int) -> Tensor:
+    if exponent == 1:
+        return matrices
+    even = _power(_multiply(matrices, matrices), exponent // 2)
+    return _multiply(even, matrices) if exponent % 2 else even
+
+
+def _multiply(left: Tensor, right: Tensor, alpha: float = 1, beta: float = 0) -> Tensor:
+    """`alpha left @ right + beta left`, for functions of one symmetric matrix.
+
+    The result is symmetric too, so the panels below the diagonal are copied: 5/8 of the work at 1024 rows.
+    """
+    result = left.new_empty(left.shape)
+    for start in range(0, left.shape[1], PANEL):
+        rows, panel = left[:, start : start + PANEL], result[:, start : start + PANEL, start:]
+        torch.baddbmm(rows[:, :, start:], rows, right[:, :, start:], alpha=alpha, beta=beta, out=panel)
+        if panel.shape[2] > PANEL:
+            result[:, start + PANEL :, start : start + PANEL] = panel[:, :, PANEL:].mT
+    return result
 
 
 def _diagonals(matrices: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shardtrain.optim import SOAP, Shampoo, refresh
+from shardtrain.optim import SOAP, Shampoo, refresh, roots
 from shardtrain.optim.roots import root_by_products
 from tests.optim.support import ODD_SHAPES, assert_identical, random_grads, random_tensors, train
 
@@ -31,7 +31,8 @@ def factor_with(values):
 
 @pytest.mark.parametrize("degree", [2, 4, 6])
 @pytest.mark.parametrize("name", SPECTRA)
-def test_a_root_by_products_has_the_floored_eigenvalues(name, degree):
+def test_a_root_by_products_has_the_floored_eigenvalues(name, degree, monkeypatch):
+    monkeypatch.setattr(roots, "PANEL", 7)
     spectrum, tolerance = SPECTRA[name]
     factor = factor_with(spectrum)
     values, vectors = torch.linalg.eigh(factor.double())
@@ -61,6 +62,7 @@ def test_a_run_may_change_method_at_any_step(cls, monkeypatch):
     optimizer = cls([torch.zeros(shape) for shape in shapes])
     train(optimizer, grads[:15])
     monkeypatch.setattr(refresh, "prefers_products", lambda factors: True)
+    monkeypatch.setattr(roots, "PANEL", 7)
     monkeypatch.delattr(torch.linalg, "eigh")
     monkeypatch.delattr(torch.linalg, "qr")
     for moved, other in zip(expected, train(optimizer, grads[15:]), strict=True):
