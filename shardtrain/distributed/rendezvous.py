@@ -89,8 +89,10 @@ def _arrive(store: dist.Store, rank: int, size: int, timeout_s: float) -> torch.
         return device
     if local_rank() == 0:
         print(printable(store.get("refusal").decode()), file=sys.stderr, flush=True)
-    with suppress(dist.DistError):  # the store's host is free to go once all have come
-        _wait_for_ranks(store, "refused", rank, size, timeout_s)  # the first to exit gets the others killed
+    # The first rank to exit gets the others killed, and may take the store with it.
+    with suppress(dist.DistError):
+        _wait_for_ranks(store, "refused", rank, size, timeout_s)
+    time.sleep(1)  # for the others' last look at the store, whose loss torch reports with a stack trace
     raise UserError
 
 
