@@ -33,6 +33,7 @@ def previews(data: Data, config: DataConfig, seed: int, *, held_out: bool, count
     dataset = data.eval if held_out else data.train
     collate = (data.eval_collate if held_out else None) or data.collate
     loader, epoch = Loader(dataset, collate, config, seed, pin=False), EVALUATION if held_out else 1
+    batches: Iterator[Any]
     if isinstance(dataset, IterableDataset):
         samples = StreamReader(loader, Workers(0), epoch, ahead=count).take(count)
         indices = list(range(len(samples)))
@@ -43,9 +44,7 @@ def previews(data: Data, config: DataConfig, seed: int, *, held_out: bool, count
         batches = loader.load((Request(epoch, [index]) for index in indices), Workers(0), ahead=1)
 
     # Without a tokenizer of its own, a file of ids or a user's dataset is not known to hold bytes.
-    is_text = (
-        config.tokenizer or config.format in ("text", "chat") or not isinstance(data.tokenizer, ByteTokenizer)
-    )
+    is_text = config.tokenizer or data.tokenized or not isinstance(data.tokenizer, ByteTokenizer)
     for index, batch in zip(indices, batches, strict=True):
         title = f"sample {index + 1:,}"
         if tokens := _tokens(batch):

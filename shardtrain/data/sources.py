@@ -39,6 +39,10 @@ class Data:
     tokenizer: Tokenizer | None = None
     tokens_per_sample: int | None = None
     """The most tokens that a sample holds, in a built-in format of tokens."""
+    ragged: bool = False
+    """Whether a sample may hold fewer than that."""
+    tokenized: bool = False
+    """Whether `tokenizer` made the samples' ids, so that `vocab_size` is its own."""
     stop_tokens: tuple[int, ...] = ()
     """The ids that the model learns to end a reply with, at which generation should stop."""
     counts: dict[str, dict[str, int]] = field(default_factory=dict)
@@ -129,6 +133,8 @@ def _open_files(config: DataConfig, tokenizer: Tokenizer) -> Data:
         vocab_size=_largest([corpus.vocab_size for corpus in corpora.values()]),
         largest_token=_largest([corpus.largest_token for corpus in corpora.values()]),
         classes=files_format.classes,
+        ragged=files_format.ragged,
+        tokenized=files_format.tokenizes,
         stop_tokens=tuple(dict.fromkeys(token for key in training for token in corpora[key].stop_tokens)),
         counts={key: corpus.counts for key, corpus in corpora.items()},
         tokenizer=tokenizer if files_format.holds_tokens else None,

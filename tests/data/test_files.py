@@ -105,3 +105,8 @@ def test_a_test_split_in_the_training_folder_is_named(tmp_path, warnings):
     assert warnings == [
         f"data.train: also trains on {tmp_path / 'test.jsonl'}. To hold that out, give it as data.eval."
     ]
+
+
+def test_a_stray_nul_in_real_text_is_kept(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"some\0text")
+    assert text_of(opened(tmp_path).train) == "some\0text"

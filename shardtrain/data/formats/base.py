@@ -14,6 +14,10 @@ class Format(ABC):
     suffixes: tuple[str, ...]
     """The kinds of file that it takes from a folder."""
     holds_tokens = True
+    tokenizes = False
+    """Whether the ids come from the recipe's tokenizer."""
+    ragged = False
+    """Whether a sample may hold fewer than `seq_len` tokens."""
     classes: list[str] | None = None
 
     def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:

@@ -31,6 +31,7 @@ class _Piece(NamedTuple):
 
 class TextFormat(WindowFormat):
     suffixes = (".txt", *ROW_SUFFIXES)
+    tokenizes = True
 
     def open(self, selection: Selection) -> Corpus:
         config, sources = self.config, selection.sources

@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Collection, Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -18,6 +18,7 @@ JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
 ROW_SUFFIXES = (*JSON_LINES_SUFFIXES, ".json", ".csv", ".tsv", ".parquet")
 
 _BETWEEN_JSON_ROWS = re.compile(r"[\s,]*")
+_COLUMNS_NAMED = 4
 _PARQUET_ROWS_AT_ONCE = 256
 
 
@@ -43,7 +44,7 @@ class Row(NamedTuple):
 
 
 def read_rows(source: Source, columns: Collection[str], advance: Advance) -> Iterator[Row]:
-    """The rows of `source`. A table has at least one of `columns`; its others may be left out."""
+    """The rows of `source`. A table has at least one of `columns`, the usual ones first."""
     if isinstance(source, HubDataset):
         return _hub_rows(source, columns, advance)
     match kind_of(source):
@@ -81,7 +82,7 @@ def _json_lines(path: Path, advance: Advance) -> Iterator[Row]:
             except json.JSONDecodeError as error:
                 raise UserError(
                     f"{path}:{number}: not valid JSON ({error.msg}, column {error.colno}). "
-                    "Each line must hold one whole object."
+                    "Each line must hold one whole object; an array belongs in a .json file."
                 ) from None
             except (RecursionError, ValueError) as error:
                 raise _beyond_limits(f"{path}:{number}", error) from None
@@ -219,4 +220,5 @@ def _columns_of(
 
 def _no_column(where: str, columns: Collection[str], found: str) -> UserError:
     advice = " Name the right one in data.text_field." if len(columns) == 1 else ""
-    return UserError(f"{where}: no column is named {' or '.join(map(repr, columns))}; {found}.{advice}")
+    names = " or ".join(map(repr, islice(columns, _COLUMNS_NAMED)))
+    return UserError(f"{where}: no column is named {names}; {found}.{advice}")

@@ -16,8 +16,9 @@ def open_text(path: Path) -> Iterator[TextIO]:
     """Decompressed, without a byte order mark, and with every kind of line ending read as a newline."""
     try:
         with _open(path, encoding="utf-8-sig") as file:
-            # UTF-16 without a byte order mark, and many binary files, are valid UTF-8.
-            if b"\0" in file.buffer.peek(1024)[:1024]:
+            # UTF-16 without a byte order mark is often valid UTF-8. A stray NUL in real text is let through.
+            head = file.buffer.peek(1024)[:1024]
+            if head.count(0) > 1 + len(head) // 32:
                 raise UserError(f"{path}:1: this is not UTF-8 text: it holds NUL bytes. Save it as UTF-8.")
             yield file
     except UnicodeDecodeError:

@@ -53,7 +53,12 @@ class Tokenizer(Protocol):
     def recipe_template(self) -> str | None:
         """The text of `data.chat_template`."""
 
-    def chat_template(self, with_tools: bool = False) -> str: ...
+    @property
+    def chat_template(self) -> str: ...
+
+    @property
+    def tool_template(self) -> str:
+        """The template for a chat with tools. A few tokenizers have a second one for that."""
 
     def token_id(self, token: str) -> int | None: ...
 
@@ -90,11 +95,9 @@ class ByteTokenizer:
 
     def __init__(self, chat_template: str | None = None) -> None:
         self.recipe_template = chat_template
+        self.chat_template = self.tool_template = chat_template or _BYTES_TEMPLATE
         self.added_tokens: list[str] = []
         self._compiled: dict[str, Any] = {}
-
-    def chat_template(self, with_tools: bool = False) -> str:
-        return self.recipe_template or _BYTES_TEMPLATE
 
     def token_id(self, token: str) -> int | None:
         return None
@@ -155,10 +158,13 @@ class PretrainedTokenizer:
     def added_tokens(self) -> list[str]:
         return list(self._loaded.get_added_vocab())
 
-    def chat_template(self, with_tools: bool = False) -> str:
-        if not self._loaded.chat_template:
-            raise UserError(f"data.chat_template: the tokenizer of {self._name} has none. Give one here.")
-        return self._loaded.get_chat_template(tools=[] if with_tools else None)
+    @property
+    def chat_template(self) -> str:
+        return self._template(tools=None)
+
+    @property
+    def tool_template(self) -> str:
+        return self._template(tools=[])
 
     def token_id(self, token: str) -> int | None:
         return self._loaded.get_vocab().get(token)
@@ -216,6 +222,11 @@ class PretrainedTokenizer:
         if self.recipe_template:
             tokenizer.chat_template = self.recipe_template
         return tokenizer
+
+    def _template(self, tools: list[Any] | None) -> str:
+        if not self._loaded.chat_template:
+            raise UserError(f"data.chat_template: the tokenizer of {self._name} has none. Give one here.")
+        return self._loaded.get_chat_template(tools=tools)
 
     def _downloaded_commit(self) -> str | None:
         hub = require("huggingface_hub", "hf")

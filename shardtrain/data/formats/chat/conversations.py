@@ -9,9 +9,11 @@ from shardtrain.data.formats.chat.messages import Message, decoded, read_message
 from shardtrain.data.preparing.rows import Row
 
 _TURNS = ("messages", "conversations", "conversation")
-_ALPACA = ("instruction", "input", "context", "output", "response", "history")
-_SETTINGS = ("system", "tools", "functions", "documents", "chat_template_kwargs")
-COLUMNS = (*_TURNS, *_ALPACA, *_SETTINGS, "prompt", "completion", "label", "kto_tag", "segments")
+COLUMNS = (
+    *("messages", "conversations", "instruction", "prompt", "conversation", "segments"),
+    *("input", "context", "output", "response", "history", "completion", "label", "kto_tag"),
+    *("system", "tools", "functions", "documents", "chat_template_kwargs"),
+)
 
 _ROW_ID = re.compile(r"(.*_)?(id|idx|uuid|index)|", re.IGNORECASE)
 
@@ -31,7 +33,8 @@ class Conversation:
 
 def read_conversation(row: Row) -> Conversation:
     fields = _Fields(row)
-    if fields.take("kto_tag") is False or ("completion" in fields and fields.take("label") is False):
+    verdict = fields.peek("label" if "completion" in fields else "kto_tag")
+    if str(verdict).lower() == "false":
         raise row.error("the row is labelled as a bad reply, which `chat` would teach. Remove such rows.")
 
     if turns := next((name for name in _TURNS if name in fields), None):

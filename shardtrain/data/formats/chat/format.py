@@ -42,6 +42,7 @@ class _Findings:
 
 class ChatFormat(Format):
     suffixes = ROW_SUFFIXES
+    tokenizes = ragged = True
 
     def open(self, selection: Selection) -> Corpus:
         config, tokenizer = self.config, self.tokenizer

@@ -78,7 +78,8 @@ class Renderer:
 
     def _template(self, with_tools: bool) -> Template:
         if with_tools not in self._templates:
-            self._templates[with_tools] = Template(self._tokenizer, self._tokenizer.chat_template(with_tools))
+            source = self._tokenizer.tool_template if with_tools else self._tokenizer.chat_template
+            self._templates[with_tools] = Template(self._tokenizer, source)
         return self._templates[with_tools]
 
     def _is_shown_when_last(self, chat: RenderedChat, omission: Omission) -> bool:
