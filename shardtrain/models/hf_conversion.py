@@ -4,9 +4,9 @@ This is the one file that uses transformers' loading internals.
 """
 
 import copy
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,31 +14,12 @@ import torch
 from torch import Tensor
 
 from shardtrain.extras import require
+from shardtrain.models.stored import Stored, computed, joined
 
-Sources = dict[str, list[Tensor]]  # a converter's inputs, by the pattern that their keys matched
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A parameter's values: `parts`, flattened and laid end to end."""
-
-    shape: torch.Size
-    parts: Callable[[], list[Tensor]]
-
-    @classmethod
-    def of(cls, shape: torch.Size, parts: list[Tensor]) -> "Stored":
-        return cls(shape, lambda: parts)
-
-    def read(self, start: int, stop: int) -> Tensor:
-        values, first = torch.empty(stop - start), 0
-        for part in self.parts() if stop > start else ():
-            if (low := max(start, first)) < (high := min(stop, first + part.numel())):
-                values[low - start : high - start] = part.reshape(-1)[low - first : high - first]
-            first += part.numel()
-        return values
+Sources = dict[str, list[Stored]]  # a converter's inputs, by the pattern that their keys matched
 
 
-def locate(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Stored]:
+def locate(model: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
     """What the files hold of the model's `state_dict`. No value is read."""
     loading = require("transformers.core_model_loading", "hf")
     mapping = require("transformers.conversion_mapping", "hf").get_model_conversion_mapping(model)
@@ -54,7 +35,7 @@ def locate(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Stored]:
         if name not in wanted and key in wanted:
             name, pattern = key, None
         if name in wanted and pattern is None:
-            found[name] = Stored.of(tensors[key].shape, [tensors[key]])
+            found[name] = tensors[key]
         elif name in wanted:
             to_convert[name][pattern].append(tensors[key])
     for name, sources in to_convert.items():
@@ -66,26 +47,26 @@ def _converted(model: Any, name: str, converter: Any, sources: Sources) -> dict[
     """Stacking, joining and splitting by rows move no element past another, so they need not be done."""
     steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
     lists = [sources[pattern] for pattern in converter.source_patterns if pattern in sources]
-    first = lists[0][0]
+    row = lists[0][0].shape[1:]
     if steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
-        shape = torch.Size([len(lists[0]), sum(len(parts[0]) for parts in lists), *first.shape[1:]])
-        return {name: Stored.of(shape, [part for expert in zip(*lists, strict=True) for part in expert])}
+        shape = [len(lists[0]), sum(parts[0].shape[0] for parts in lists), *row]
+        return {name: joined(shape, [part for expert in zip(*lists, strict=True) for part in expert])}
     if steps == [("Concatenate", 0)]:
         parts = [part for parts in lists for part in parts]
-        return {name: Stored.of(torch.Size([sum(map(len, parts)), *first.shape[1:]]), parts)}
+        return {name: joined([sum(part.shape[0] for part in parts), *row], parts)}
 
-    def convert(prepare: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+    def convert(load: Callable[[Stored], Tensor]) -> dict[str, Tensor]:
         own = copy.deepcopy(converter)
         for pattern, parts in sources.items():
-            own.collected_tensors[pattern] = [prepare(part) for part in parts]
+            own.collected_tensors[pattern] = [load(part) for part in parts]
         results = own.convert(name, model=model, config=model.config)
         return {target: value[0] if isinstance(value, list) else value for target, value in results.items()}
 
+    def convert_to(target: str) -> Tensor:
+        return convert(lambda part: part.whole().float())[target]
+
+    targets = convert(lambda part: torch.empty(part.shape, device="meta"))
     if steps in ([("Chunk", 0)], [("Split", 0)]):
-        return {target: Stored.of(view.shape, [view]) for target, view in convert(Tensor.detach).items()}
-
-    def convert_one(target: str) -> list[Tensor]:
-        return [convert(lambda part: part.float() if part.is_floating_point() else part)[target]]
-
-    shapes = convert(lambda part: part.to("meta"))
-    return {target: Stored(value.shape, partial(convert_one, target)) for target, value in shapes.items()}
+        firsts = itertools.accumulate((value.numel() for value in targets.values()), initial=0)
+        return {target: lists[0][0].part(next(firsts), value.shape) for target, value in targets.items()}
+    return {target: computed(value.shape, partial(convert_to, target)) for target, value in targets.items()}

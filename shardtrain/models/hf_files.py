@@ -1,18 +1,15 @@
-"""The weight files of a Hugging Face model, mapped so that only what is used is read."""
+"""The weight files of a Hugging Face model, from a folder or the hub."""
 
 import json
 import pickle
-import zipfile
 from pathlib import Path
 
-import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from safetensors import SafetensorError
 
 from shardtrain.errors import UserError
 from shardtrain.extras import require
 from shardtrain.hub import hub_turn
-from shardtrain.terminal import log
+from shardtrain.models.stored import Stored, open_tensors
 
 
 def fetch(source: str, name: str, local_files_only: bool) -> Path | None:
@@ -27,12 +24,12 @@ def fetch(source: str, name: str, local_files_only: bool) -> Path | None:
     return None if path is None else Path(path)
 
 
-def map_weights(source: str) -> dict[str, Tensor]:
-    """Every stored tensor by its key; nothing if there are no weight files. Each file is opened once."""
+def open_weights(source: str) -> dict[str, Stored]:
+    """Every stored tensor by its key; nothing if there are no weight files."""
     try:
         with hub_turn(source, "weights") as local_files_only:
             paths = _weight_files(source, local_files_only)
-        return {key: tensor for path in paths for key, tensor in _map_file(path).items()}
+        return {key: tensor for path in paths for key, tensor in open_tensors(path).items()}
     except (OSError, ValueError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"model.hf: cannot load the weights of {source}: {reason}") from error
@@ -49,12 +46,3 @@ def _weight_files(source: str, local_files_only: bool) -> list[Path]:
                 raise FileNotFoundError(f"{index.name} lists {absent[0]}, which is not there.")
             return [path for path in paths.values() if path]
     return []
-
-
-def _map_file(path: Path) -> dict[str, Tensor]:
-    if path.suffix == ".safetensors":
-        with safe_open(path, "pt") as file:
-            return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    if not (mappable := zipfile.is_zipfile(path)):
-        log.warning(f"{path} is in the format of torch 1.5, which each rank has to read whole.")
-    return torch.load(path, map_location="cpu", mmap=mappable, weights_only=True)

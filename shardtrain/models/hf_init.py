@@ -52,10 +52,11 @@ class SeededWeights:
                 for parameter in drawn_whole:
                     if isinstance(parameter, StandIn):
                         parameter.recording.elementwise = False
+        kept = dict(twin.named_parameters())  # an initialisation may put another in a parameter's place
         return {
             name: tensor.recording.writes
-            for name, tensor in twin.named_parameters()
-            if tensor is stand_ins.get(name)
+            for name, tensor in stand_ins.items()
+            if tensor is kept.get(name)
             and tensor.recording.elementwise
             and covers(tensor.recording.writes, tensor.numel())
         }
@@ -89,7 +90,7 @@ class SeededWeights:
     def _with_small_parameters(self) -> Any:
         """The model built anew, for the few values that only a layer's constructor knows."""
 
-        def drop_if_large(module: nn.Module, name: str, value: nn.Parameter) -> nn.Parameter | None:
+        def drop_if_large(module: nn.Module, name: str, value: nn.Parameter) -> Any:
             return nn.Parameter(value.to("meta")) if value.numel() > CHUNK else None
 
         with torch.random.fork_rng(devices=[]), register_module_parameter_registration_hook(drop_if_large):

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from shardtrain.config.problems import counted
 from shardtrain.errors import UserError
-from shardtrain.models.hf_conversion import Stored, locate
-from shardtrain.models.hf_files import map_weights
+from shardtrain.models.hf_conversion import locate
+from shardtrain.models.hf_files import open_weights
 from shardtrain.models.hf_init import SeededWeights
+from shardtrain.models.stored import Stored
 from shardtrain.terminal import log
 
 _ELEMENTS_AT_ONCE = 2**22
@@ -33,10 +34,10 @@ class PretrainedWeights:
         if stored is None:
             return self._new_weights(name, start, stop)
         if stop <= (held := stored.shape.numel()):
-            return stored.read(start, stop)
+            return stored.read(start, stop).float()
         mean = _mean_row(stored)  # a new token starts as the average one, so no prediction changes much
         added = mean[torch.arange(max(start, held), stop) % len(mean)]
-        return torch.cat([stored.read(min(start, held), held), added])
+        return torch.cat([stored.read(min(start, held), held).float(), added])
 
     def untie_what_differs(self, model: Any) -> None:
         """Where the config says tied and the files hold two tensors, transformers goes by the files."""
@@ -54,7 +55,7 @@ class PretrainedWeights:
 
     @cached_property
     def _stored(self) -> dict[str, Stored]:
-        tensors = map_weights(self._source)
+        tensors = open_weights(self._source)
         try:
             return locate(self._twin, tensors)
         except (ValueError, RuntimeError) as error:
@@ -83,7 +84,7 @@ class PretrainedWeights:
         for name in self._buffers.keys() & self._stored.keys():
             buffer, stored = self._buffers[name], self._stored[name]
             self._require_shape(name, stored.shape, buffer.shape)
-            buffer.copy_(torch.cat([part.reshape(-1) for part in stored.parts()]).view(buffer.shape))
+            buffer.copy_(stored.whole())
         return found
 
     @cached_property

@@ -60,7 +60,7 @@ def add_lora(base: Blueprint, config: ModelConfig, seed: int, also_trained: list
             return torch.zeros(stop - start)
         return base.read_range(name.replace(".base_layer.", "."), start, stop)
 
-    save_base_config = base.save_config  # not `base`, which would keep its files mapped
+    save_base_config = base.save_config  # not `base`, which would keep its files open
 
     def save_config(folder: Path) -> None:
         assert save_base_config is not None

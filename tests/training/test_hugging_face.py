@@ -258,6 +258,9 @@ def test_lora_trains_grown_embeddings(files, train_here, tmp_path, name):
     assert merged(windows, labels=windows).loss.item() == pytest.approx(run.column("eval_loss")[0], abs=1e-5)
     for layer in (merged.get_input_embeddings(), merged.get_output_embeddings()):
         assert not torch.equal(layer.weight[32], layer.weight[33])  # they start alike; the text has only one
+    (base := load(files / name)).resize_token_embeddings(34)
+    adapted = peft.PeftModel.from_pretrained(base, run.folder / "final")
+    assert largest_gap(adapted.merge_and_unload().state_dict(), merged.state_dict()) < 1e-6
 
 
 def test_lora_trains_sharded_in_bf16_with_recomputation(runs):

@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -165,21 +166,27 @@ def test_a_range_of_stacked_experts_is_all_that_is_read(tmp_path, stored_as):
         (tmp_path / "model.safetensors").unlink()
     assert_as_in_transformers(tmp_path)
     blueprint, name = build(hf=str(tmp_path)), "model.layers.1.mlp.experts.gate_up_proj"
-    with Written("copy_", "_to_copy", "clone", "cat", "stack") as copied:
-        before = blueprint.read_range(name, 1000, 5000)
-    assert copied.elements == 4000 and before.any()
+    blueprint.read_range(name, 0, 0)
+    read_before = psutil.Process().io_counters().read_chars
+    with Written("cat", "stack") as joined:
+        assert blueprint.read_range(name, 1000, 5000).any()
+    assert joined.elements == 4000
+    assert psutil.Process().io_counters().read_chars - read_before < 2 * 4000 * 4
     with (tmp_path / stored_as).open("r+b") as file:  # what was not read yet is still in the file alone
         file.write(bytes((tmp_path / stored_as).stat().st_size))
-    assert not blueprint.read_range(name, 5000, 9000).any()
+    assert not blueprint.read_range(name, 20000, 24000).any()
 
 
-def test_a_conversion_that_moves_elements_is_transformers_own(tmp_path, monkeypatch):
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_stored_tensor_is_split_as_the_conversion_mapping_says(tmp_path, monkeypatch, dim):
     loading = transformers.core_model_loading
     plain("llama").save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
     gate, up = (tensors.pop(f"model.layers.0.mlp.{name}_proj.weight") for name in ("gate", "up"))
-    save_file(tensors | {"model.layers.0.mlp.both": torch.cat([gate, up], 1)}, tmp_path / "model.safetensors")
-    split = loading.WeightConverter("both", ["gate_proj.weight", "up_proj.weight"], [loading.Chunk(dim=1)])
+    save_file(
+        tensors | {"model.layers.0.mlp.both": torch.cat([gate, up], dim)}, tmp_path / "model.safetensors"
+    )
+    split = loading.WeightConverter("both", ["gate_proj.weight", "up_proj.weight"], [loading.Chunk(dim)])
     monkeypatch.setattr(transformers.conversion_mapping, "get_model_conversion_mapping", lambda _: [split])
     weights = weights_of(build(hf=str(tmp_path)))
     assert torch.equal(weights["model.layers.0.mlp.gate_proj.weight"], gate)
