@@ -13,3 +13,4 @@ class DataShape:
     classes: int | None = None
     tokenizer: str | None = None  # `bytes`, a hub id or a folder
     chat_template: str | None = None  # of the `bytes` tokenizer; any other saves its own
+    stop_tokens: tuple[int, ...] = ()  # those that the model learns to end a reply with

@@ -1,5 +1,6 @@
 """Causal language models from transformers, built without weights."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from shardtrain.hub import hub_turn
 from shardtrain.models.blueprint import Blueprint, WeightSource
 from shardtrain.models.byte_tokenizer import save_byte_tokenizer
 from shardtrain.models.data_shape import DataShape
-from shardtrain.models.hf_config import new_config, resize_vocabulary, stored_config, unusable
+from shardtrain.models.hf_config import SPECIAL_TOKENS, new_config, resize_vocabulary, stored_config, unusable
 from shardtrain.models.hf_files import fetch
 from shardtrain.models.hf_init import SeededWeights
 from shardtrain.models.hf_weights import PretrainedWeights, token_rows
@@ -34,23 +35,25 @@ def hf_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: b
         )
 
     weights: WeightSource
-    generation_config = None
+    generation: dict[str, Any] = {}
     if config.hf and config.pretrained:
         weights = pretrained = PretrainedWeights(model, config.hf, seed)
         if not shapes_only or Path(config.hf).is_dir():  # an estimate is not worth a download
             pretrained.untie_what_differs(model)
         with hub_turn(config.hf, _GENERATION_CONFIG) as local_files_only:
             path = fetch(config.hf, _GENERATION_CONFIG, local_files_only)
-        generation_config = path.read_bytes() if path else None
+        generation = json.loads(path.read_bytes()) if path else {}
     else:
         weights = SeededWeights(model, seed)
+    if data.stop_tokens:
+        generation = _stopping_at(data.stop_tokens, generation, architecture)
 
     def save_config(folder: Path) -> None:
         architecture.save_pretrained(folder)
         if data.tokenizer == "bytes":
             save_byte_tokenizer(folder, data.chat_template)
-        if generation_config:
-            (folder / _GENERATION_CONFIG).write_bytes(generation_config)
+        if generation:
+            (folder / _GENERATION_CONFIG).write_text(json.dumps(generation, indent=2), encoding="utf-8")
 
     text = architecture.get_text_config()
     width = getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0)
@@ -90,6 +93,15 @@ def _sees_later_tokens(model: Any) -> bool:
     if declared := [layer.is_causal for layer in layers if hasattr(layer, "is_causal")]:
         return not any(declared)
     return type(model.config) in require("transformers", "hf").MODEL_FOR_MASKED_LM_MAPPING
+
+
+def _stopping_at(tokens: tuple[int, ...], generation: dict[str, Any], architecture: Any) -> dict[str, Any]:
+    """Generation settings that stop at these tokens too."""
+    text = architecture.get_text_config()
+    generation = generation or {key: getattr(text, key, None) for key in SPECIAL_TOKENS}
+    ends = generation.get("eos_token_id")
+    known = [ends] if isinstance(ends, int) else ends or []
+    return generation | {"eos_token_id": list(dict.fromkeys([*known, *tokens]))}
 
 
 def _named(config: ModelConfig) -> str:

@@ -16,7 +16,7 @@ from shardtrain.hub import hub_turn
 from shardtrain.models.data_shape import DataShape
 from shardtrain.terminal import log
 
-_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
+SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # Every config takes these, and keeps them under other names.
 _RENAMED = ("attn_implementation", "experts_implementation", "num_labels")
 _ROTARY = ("rope_theta", "rope_scaling", "partial_rotary_factor")
@@ -103,12 +103,12 @@ def _token_settings(config: ModelConfig, data: DataShape) -> dict[str, Any]:
     """A model type's default ids belong to its makers' tokenizer, and mean nothing in another."""
     if data.tokenizer not in (None, "bytes"):
         tokenizer = _load_tokenizer(config, data)
-        ids = {key: getattr(tokenizer, key) for key in _SPECIAL_TOKENS}
+        ids = {key: getattr(tokenizer, key) for key in SPECIAL_TOKENS}
         if ids["pad_token_id"] in (ids["bos_token_id"], ids["eos_token_id"]):
             ids["pad_token_id"] = None  # the padding row is never trained, and this token is in the data
         return ids | {"vocab_size": max(_size(tokenizer), data.vocab_size or 0)}
     if vocab_size := 256 if data.tokenizer else data.vocab_size:
-        return dict.fromkeys(_SPECIAL_TOKENS) | {"vocab_size": max(vocab_size, data.vocab_size or 0)}
+        return dict.fromkeys(SPECIAL_TOKENS) | {"vocab_size": max(vocab_size, data.vocab_size or 0)}
     return {}
 
 

@@ -72,6 +72,21 @@ def test_the_vocabulary_and_special_tokens_are_the_tokenizers(tmp_path, pad_toke
     assert build("gemma2", data, **SIZES, vocab_size=8).module.lm_head.weight.shape == torch.Size([8, 16])
 
 
+@pytest.mark.parametrize("pretrained", [True, False])
+def test_the_export_stops_at_the_tokens_that_end_a_reply(tmp_path, pretrained):
+    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, vocab_size=8, eos_token_id=2))
+    base.generation_config.repetition_penalty = 1.5
+    base.save_pretrained(tmp_path / "base")
+    model, data = (
+        ModelConfig(hf=str(tmp_path / "base"), pretrained=pretrained),
+        DataShape(8, stop_tokens=(7, 2)),
+    )
+    build_blueprint(model, data, seed=0).save_config(tmp_path)
+    generation = transformers.GenerationConfig.from_pretrained(tmp_path)
+    assert generation.eos_token_id == [2, 7]
+    assert (generation.repetition_penalty == 1.5) == pretrained
+
+
 @pytest.mark.parametrize(
     ("architecture", "args", "message"),
     [
