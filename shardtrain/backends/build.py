@@ -27,7 +27,7 @@ def build_backend(plan: Plan, blueprint: Blueprint, task: Task, world: World) ->
     config = plan.recipe.backend
     layout = Layout.create(world, *group_sizes(plan))
     blueprint.move_buffers(world.device)
-    objective = Objective(blueprint.module, task, config, world.device)
+    objective = Objective(task, config, world.device)
     gathers_blocks = config.name == "fsdp" or plan.stage == 3
     if (
         gathers_blocks

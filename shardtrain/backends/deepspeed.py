@@ -48,6 +48,9 @@ class DeepSpeedBackend(Engine):
             mpu=groups,
         )
         self._engine = self._deepspeed
+        if self._stage == 3 and plan.recipe.backend.compile:
+            for block in objective.blocks or [objective.model]:
+                zero_internals.gather_as_one(block)
         self._same_parameters: SameParameters | None = None
         if self._stage >= 2 or config["zero_optimization"].get("overlap_comm", False):
             self._require_one_path()

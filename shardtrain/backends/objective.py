@@ -19,9 +19,10 @@ from shardtrain.tasks.base import Compiler, Loss, Task
 class Objective(nn.Module):
     """The loss runs inside this module's forward, where an engine has gathered all but the blocks."""
 
-    def __init__(self, model: nn.Module, task: Task, config: BackendConfig, device: torch.device):
+    def __init__(self, task: Task, config: BackendConfig, device: torch.device):
         super().__init__()
-        self.model, self.task = model, task
+        model = self.model = task.model
+        self.task = task
         self.blocks = find_blocks(model, config.blocks)
         self.dtype = compute_dtype(config.precision, device)
         self.guard: Callable[[], Any] = nullcontext  # around the loss, while the weights are gathered
@@ -33,7 +34,7 @@ class Objective(nn.Module):
             if isinstance(module, nn.RNNBase):  # on a GPU it would move its weights away from the shards
                 module.flatten_parameters = lambda: None  # type: ignore[method-assign]
         compiler = _compiler(config.compile)
-        self.assumed = task.tune(model, device, compiler)
+        self.assumed = task.tune(device, compiler)
         # Replacing `forward` keeps the parameters' names, and keeps the engines' hooks outside.
         for block in self.blocks or [model]:
             if config.activation_checkpointing:
@@ -44,7 +45,7 @@ class Objective(nn.Module):
     def forward(self, batch: Any, samples: int, weight: float) -> tuple[Tensor, Loss]:
         """What to differentiate, and the loss as it is to be reported."""
         with self.guard(), self._autocast():
-            loss = self.task.loss(self.model, batch, samples)
+            loss = self.task.loss(batch, samples)
         return loss.total * weight, Loss(loss.total.detach(), loss.units, loss.metrics)
 
     def outside_blocks(self) -> dict[str, nn.Parameter]:

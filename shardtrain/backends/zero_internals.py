@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardtrain.distributed.shard import even_range
 from shardtrain.errors import RunError
@@ -63,6 +63,18 @@ def set_partition(parameter: Any, values: Tensor) -> None:
     """Stage 3: this rank's range of the weights that the passes gather."""
     with _private_names():
         parameter.ds_tensor.data.zero_()[: len(values)] = values
+
+
+def gather_as_one(block: nn.Module) -> None:
+    """Stage 3 gathers each layer's weights in hooks on that layer, and every hook breaks a compiled graph."""
+    deepspeed = require("deepspeed", "deepspeed")
+    for layer in list(block.modules())[1:]:
+        for parameter in layer.parameters(recurse=False):
+            deepspeed.zero.register_external_parameter(block, parameter)
+        layer._parameters = dict(layer._parameters)
+        for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
+            for key in [key for key, hook in hooks.items() if hook.__module__.startswith("deepspeed.")]:
+                del hooks[key]
 
 
 def partition_grad(optimizer: Any, parameter: Any, length: int) -> Tensor:

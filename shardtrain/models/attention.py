@@ -81,16 +81,8 @@ class MasklessAttention:
     def of(cls, model: nn.Module) -> "MasklessAttention | None":
         if (config := getattr(model, "config", None)) is None:
             return cls(None)  # the built-in gpt needs no switching
-        # What can run on flash attention says all about its mask in the arguments of the call.
-        is_able = all(
-            getattr(model, f"_supports_{what}", False) for what in ("flash_attn", "attention_backend")
-        )
         config = config.get_text_config()
-        if not is_able or config._attn_implementation != "sdpa" or not getattr(config, "is_causal", True):
-            return None
-        if getattr(config, "use_bidirectional_attention", None) or getattr(
-            config, "attention_chunk_size", None
-        ):
+        if not _says_all_about_its_mask(model, config):
             return None
         transformers = require("transformers", "hf")
         transformers.AttentionInterface.register(IMPLEMENTATION, _for_transformers)
@@ -100,6 +92,22 @@ class MasklessAttention:
         """It stays so after the forward pass, for the blocks that are recomputed."""
         if self._config is not None:
             self._config._attn_implementation = IMPLEMENTATION if wanted else "sdpa"
+
+
+def _says_all_about_its_mask(model: Any, config: Any) -> bool:
+    """Whether its layers' arguments describe their mask, as they must for flash attention."""
+    if not (model._supports_flash_attn and model._supports_attention_backend):
+        return False
+    others = ("use_bidirectional_attention", "attention_chunk_size")
+    if any(getattr(config, key, None) for key in others) or not getattr(config, "is_causal", True):
+        return False
+    if getattr(config, "sliding_window", None):  # some leave their window to the mask all the same
+        layers = {type(layer) for layer in model.modules() if getattr(layer, "is_causal", False)}
+        if not all(
+            "sliding_window" in repr(inspect.unwrap(cls.forward).__code__.co_consts) for cls in layers
+        ):
+            return False
+    return config._attn_implementation == "sdpa"
 
 
 def _for_transformers(

@@ -1,5 +1,7 @@
 """What is learnt. A task turns a batch into a total, a count and named metrics; it knows no engine."""
 
+from torch import nn
+
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.factories import load_factory
 from shardtrain.tasks.base import Task
@@ -7,11 +9,13 @@ from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.classification import Classification
 from shardtrain.tasks.custom import UsersLoss
 from shardtrain.tasks.inferred import Inferred
+from shardtrain.tasks.models_own import ModelsOwnLoss
 
-BUILT_IN: tuple[type[Task], ...] = (CausalLM, Classification)
+# Without `model.loss`, the first of these that accepts a batch gets it.
+BUILT_IN: tuple[type[Task], ...] = (Classification, ModelsOwnLoss, CausalLM)
 
 
-def choose_task(model: ModelConfig) -> Task:
-    if model.loss is not None:
-        return UsersLoss(load_factory(model.loss, "model.loss"))
-    return Inferred([task() for task in BUILT_IN])
+def choose_task(config: ModelConfig, model: nn.Module) -> Task:
+    if config.loss is not None:
+        return UsersLoss(model, load_factory(config.loss, "model.loss"))
+    return Inferred(model, [task(model) for task in BUILT_IN])

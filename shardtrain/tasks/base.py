@@ -29,14 +29,17 @@ class Forward(NamedTuple):
 
 
 class Task(ABC):
+    def __init__(self, model: nn.Module) -> None:
+        self.model: Any = model
+
     @abstractmethod
-    def loss(self, model: nn.Module, batch: Any, samples: int) -> Loss:
+    def loss(self, batch: Any, samples: int) -> Loss:
         """Every rank must return the same names of metrics."""
 
     def accepts(self, batch: Any) -> bool:
         return True
 
-    def tune(self, model: nn.Module, device: torch.device, compiler: Compiler) -> Forward:
+    def tune(self, device: torch.device, compiler: Compiler) -> Forward:
         """Switch to quicker ways to the same loss, before an engine takes the model. `verify` does not."""
         return Forward()
 

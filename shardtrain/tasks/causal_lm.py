@@ -13,6 +13,7 @@ from shardtrain.models.gpt import GPT
 from shardtrain.tasks.base import Compiler, Forward, Loss, Task, logits_of
 from shardtrain.tasks.cross_entropy import IGNORED, cross_entropy_sum
 from shardtrain.tasks.deferred_head import DeferredHead, DeferredLogits
+from shardtrain.tasks.extra_terms import extra_terms_alone, find_samples, has_extra_terms
 
 
 class CausalLM(Task):
@@ -21,16 +22,17 @@ class CausalLM(Task):
     `scored`, if it is there, lists the flat positions that have a target.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self._has_extra_terms = _is_from_transformers(model) and has_extra_terms(model)
         self._head: DeferredHead | None = None
         self._attention: MasklessAttention | None = None
 
     def accepts(self, batch: Any) -> bool:
-        if not isinstance(batch, Mapping) or "input_ids" not in batch:
-            return False
-        return "targets" in batch or "labels" not in batch or batch["labels"].ndim > 1
+        return isinstance(batch, Mapping) and "input_ids" in batch
 
-    def tune(self, model: Any, device: torch.device, compiler: Compiler) -> Forward:
+    def tune(self, device: torch.device, compiler: Compiler) -> Forward:
+        model = self.model
         if not isinstance(model, GPT) and not _is_from_transformers(model):
             return Forward()
         if device.type == "cuda":
@@ -50,33 +52,46 @@ class CausalLM(Task):
         if self._attention and "position_ids" in batch and "attention_mask" not in batch:
             starts = sample_starts(batch["position_ids"], batch["input_ids"].shape)
             batch = batch if starts is None else {**batch, "sample_starts": starts.pin_memory()}
-        return super().to_device(batch, device)
+        moved = super().to_device(batch, device)
+        return {**moved, "samples": find_samples(batch, _targets(batch))} if self._has_extra_terms else moved
 
-    def loss(self, model: nn.Module, batch: Mapping[str, Tensor], samples: int) -> Loss:
-        targets, scored = _targets(batch).flatten(), batch.get("scored")
+    def loss(self, batch: Mapping[str, Tensor], samples: int) -> Loss:
+        model, targets, scored = self.model, _targets(batch).flatten(), batch.get("scored")
+        arguments, count = self._arguments(batch), (targets != IGNORED).sum()
         with self._head.standing_in() if self._head else _head_on_scored_positions(model, scored):
-            logits = logits_of(model(batch["input_ids"], **self._arguments(model, batch)))
-        count = (targets != IGNORED).sum()
-        if isinstance(logits, DeferredLogits) and logits.is_pending:
-            hidden = logits.hidden.flatten(0, -2)
-            if scored is not None:
-                hidden, targets = hidden[scored], targets[scored]
-            return Loss(logits.head(hidden, targets, logits.squash), count)
-        logits = logits.real if isinstance(logits, DeferredLogits) else logits
-        if logits.shape[:-1].numel() != len(targets):
-            targets = targets[scored]
-        return Loss(cross_entropy_sum(logits, targets), count)
+            if not self._has_extra_terms:
+                output = model(batch["input_ids"], **arguments)
+            else:
+                with extra_terms_alone(model, batch):
+                    output = model(batch["input_ids"], labels=batch["input_ids"], **arguments)
+        total = _cross_entropy(logits_of(output), targets, scored)
+        if not self._has_extra_terms:
+            return Loss(total, count)
+        extra = output.loss * count
+        return Loss(total + extra, count, {"aux_loss": (extra.detach(), count)})
 
-    def _arguments(self, model: Any, batch: Mapping[str, Tensor]) -> dict[str, Any]:
+    def _arguments(self, batch: Mapping[str, Tensor]) -> dict[str, Any]:
         arguments: dict[str, Any] = {
             key: batch[key] for key in ("position_ids", "attention_mask", "sample_starts") if key in batch
         }
         if self._attention:
             self._attention.use("sample_starts" in arguments or not arguments)
-        config = getattr(model, "config", None)
+        config = getattr(self.model, "config", None)
         if hasattr(config.get_text_config() if hasattr(config, "get_text_config") else config, "use_cache"):
             arguments["use_cache"] = False
         return arguments
+
+
+def _cross_entropy(logits: Tensor | DeferredLogits, targets: Tensor, scored: Tensor | None) -> Tensor:
+    if isinstance(logits, DeferredLogits) and logits.is_pending:
+        hidden = logits.hidden.flatten(0, -2)
+        if scored is not None:
+            hidden, targets = hidden[scored], targets[scored]
+        return logits.head(hidden, targets, logits.squash)
+    logits = logits.real if isinstance(logits, DeferredLogits) else logits
+    return cross_entropy_sum(
+        logits, targets if logits.shape[:-1].numel() == len(targets) else targets[scored]
+    )
 
 
 def _targets(batch: Mapping[str, Tensor]) -> Tensor:

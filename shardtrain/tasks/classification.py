@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardtrain.errors import UserError
 from shardtrain.tasks.base import Loss, Task, logits_of
@@ -15,18 +15,22 @@ class Classification(Task):
 
     def accepts(self, batch: Any) -> bool:
         if isinstance(batch, Mapping):
-            return _holds_class_ids(batch.get("labels")) and batch["labels"].ndim == 1
+            is_regression = getattr(getattr(self.model, "config", None), "num_labels", None) == 1
+            return _holds_class_ids(batch.get("labels")) and batch["labels"].ndim == 1 and not is_regression
         return isinstance(batch, Sequence) and len(batch) == 2 and _holds_class_ids(batch[1])
 
-    def loss(self, model: nn.Module, batch: Any, samples: int) -> Loss:
+    def loss(self, batch: Any, samples: int) -> Loss:
         if isinstance(batch, Mapping):
-            output, labels = model(**{key: batch[key] for key in batch if key != "labels"}), batch["labels"]
+            output, labels = (
+                self.model(**{key: batch[key] for key in batch if key != "labels"}),
+                batch["labels"],
+            )
         else:
-            output, labels = model(batch[0]), batch[1]
+            output, labels = self.model(batch[0]), batch[1]
         logits = _classes_last(logits_of(output), labels)
         count = (labels != IGNORED).sum()
         total = cross_entropy_sum(logits, labels.long())
-        if model.training:
+        if self.model.training:
             return Loss(total, count)
         return Loss(total, count, {"accuracy": ((logits.argmax(-1).view_as(labels) == labels).sum(), count)})
 

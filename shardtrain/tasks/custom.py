@@ -10,11 +10,12 @@ from shardtrain.tasks.base import Loss, Task
 
 
 class UsersLoss(Task):
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, model: nn.Module, function: Callable[..., Any]) -> None:
+        super().__init__(model)
         self._function = function
 
-    def loss(self, model: nn.Module, batch: Any, samples: int) -> Loss:
-        match self._function(model, batch):
+    def loss(self, batch: Any, samples: int) -> Loss:
+        match self._function(self.model, batch):
             case Tensor() as mean if mean.numel() == 1:
                 return Loss(mean.reshape(()).float() * samples, samples)
             case (Tensor() as total, count) if total.numel() == 1:

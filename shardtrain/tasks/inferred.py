@@ -10,14 +10,15 @@ from shardtrain.tasks.base import Compiler, Forward, Loss, Task
 
 
 class Inferred(Task):
-    def __init__(self, candidates: list[Task]) -> None:
+    def __init__(self, model: nn.Module, candidates: list[Task]) -> None:
+        super().__init__(model)
         self._candidates = candidates
 
-    def loss(self, model: nn.Module, batch: Any, samples: int) -> Loss:
-        return self._task_for(batch).loss(model, batch, samples)
+    def loss(self, batch: Any, samples: int) -> Loss:
+        return self._task_for(batch).loss(batch, samples)
 
-    def tune(self, model: nn.Module, device: torch.device, compiler: Compiler) -> Forward:
-        tuned = [task.tune(model, device, compiler) for task in self._candidates]
+    def tune(self, device: torch.device, compiler: Compiler) -> Forward:
+        tuned = [task.tune(device, compiler) for task in self._candidates]
         return next((forward for forward in tuned if forward != Forward()), Forward())
 
     def to_device(self, batch: Any, device: torch.device) -> Any:

@@ -89,7 +89,7 @@ def build_job(plan: Plan, world: World, data: Data, blueprint: Blueprint) -> Job
     options = group_options(blueprint.module, recipe.optimizer)
     token_flops = flops_per_token(blueprint, recipe.data.seq_len)
 
-    backend = build_backend(plan, blueprint, choose_task(recipe.model), world)
+    backend = build_backend(plan, blueprint, choose_task(recipe.model, blueprint.module), world)
     blueprint.forget_weights()
     units = data.tokens_per_sample or 1
     updater = Updater(plan, backend.shards, options, backend.layout, backend.objective.dtype, units)

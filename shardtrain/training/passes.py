@@ -1,10 +1,11 @@
 """Forward and backward passes: a step's accumulation, and an evaluation."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shardtrain.config.plan import Plan
 from shardtrain.config.schema.optimizer import FactoryConfig
@@ -13,6 +14,7 @@ from shardtrain.errors import UserError
 from shardtrain.reporting.metrics import Metrics
 from shardtrain.seeds import derive_seed, seed_host
 from shardtrain.tasks.base import tokens_in
+from shardtrain.tasks.packing_probe import leaks_between_samples
 from shardtrain.terminal import log
 from shardtrain.training.buffers import agreed_buffers, buffers_restored
 from shardtrain.training.job import Job
@@ -64,39 +66,24 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def require_packing_support(job: Job) -> None:
-    """Not every model reads restarting positions as a boundary. In one that does, a packed sample's loss
-    has a gradient of exactly zero with respect to its neighbour's embeddings."""
-    backend, device = job.backend, job.world.device
-    model, leaks = backend.objective.model, list[Tensor]()
-    batch = {
-        "input_ids": torch.tensor([[1, 0, 1, 1, 0]]),
-        "position_ids": torch.tensor([[0, 1, 2, 0, 1]]),
-        "targets": torch.tensor([[-100] * 3 + [0, 1]]),
-        "scored": torch.tensor([3, 4]),
-    }
+    backend, objective = job.backend, job.backend.objective
 
-    def watch(_module: nn.Module, _inputs: object, embedded: Tensor) -> Tensor:
-        if embedded.shape[:2] != (1, 5):
-            return embedded
-        nothing = torch.zeros_like(embedded, requires_grad=True)  # the embedding itself may be frozen
-        nothing.register_hook(lambda grad: leaks.append(grad[0, :3].nan_to_num().any()))
-        return embedded + nothing
+    def run_pass(batch: Any) -> None:
+        backend.train_pass(objective.task.to_device(batch, job.world.device), 1, 1.0, last=True)
+        backend.gradients()
+        backend.commit()  # as after a step that is skipped
 
-    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    with ExitStack() as stack, evaluating(model), buffers_restored(model):
-        for embedding in embeddings:
-            stack.enter_context(embedding.register_forward_hook(watch))
-        if job.plan.recipe.backend.compile:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        backend.train_pass(backend.objective.task.to_device(batch, device), 1, 1.0, last=True)
-    backend.gradients()
-    backend.commit()  # as after a step that is skipped
-    if not leaks:
+    uncompiled = (
+        torch.compiler.set_stance("force_eager") if job.plan.recipe.backend.compile else nullcontext()
+    )
+    with uncompiled, evaluating(objective.model), buffers_restored(objective.model):
+        leaks = leaks_between_samples(objective.model, run_pass)
+    if leaks:
+        raise UserError("data.pack: this model lets packed chats attend to each other. Set data.pack: false.")
+    if leaks is None:
         log.warning(
             "data.pack: the model has no nn.Embedding, so whether it keeps chats apart is not checked."
         )
-    elif any(leaks):
-        raise UserError("data.pack: this model lets packed chats attend to each other. Set data.pack: false.")
 
 
 def seed_pass(device: torch.device, seed: int, step: int, offset: int) -> None:

@@ -80,12 +80,12 @@ def _mean_gradient(
     dtype: torch.dtype,
 ) -> Tensor:
     """Leaves the gradient of total / count in the model, and returns those two."""
-    task = choose_task(plan.recipe.model)
+    task = choose_task(plan.recipe.model, model)
     total = count = 0.0
     for micro in micro_batches:
         seed_pass(device, plan.recipe.seed, step, micro.offset)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            loss = task.loss(model, task.to_device(micro.data, device), micro.samples)
+            loss = task.loss(task.to_device(micro.data, device), micro.samples)
         loss.total.backward()
         total, count = total + loss.total.item(), count + float(loss.units)
     for parameter in model.parameters():

@@ -168,7 +168,7 @@ def _fsdp(config: Translation) -> None:
         config.put("backend.activation_checkpointing", True)
     if config.take(key("version"), int) == 2:
         if config.take(key("reshard_after_forward"), bool) is False:
-            config.leave_out(key("reshard_after_forward"), "shardtrain decides when weights are resharded")
+            config.put("backend.reshard_after_forward", False)
         return
     for chooser in (key("sharding_strategy"), key("reshard_after_forward")):
         strategy = _word(config, chooser, (*_STRATEGIES, *"12345", "true", "no"))
@@ -179,7 +179,7 @@ def _fsdp(config: Translation) -> None:
         if strategy in ("HYBRID_SHARD", "HYBRID_SHARD_ZERO2"):
             config.put("backend.replicas", config.machines, chooser)
         if strategy in ("SHARD_GRAD_OP", "HYBRID_SHARD_ZERO2"):
-            config.leave_out(chooser, "shardtrain decides when weights are resharded")
+            config.put("backend.reshard_after_forward", False)
         if strategy:
             break
 

@@ -1,0 +1,32 @@
+"""A transformers model that is no causal language model, with the loss that it computes itself."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardtrain.tasks.base import Loss, Task
+from shardtrain.tasks.cross_entropy import IGNORED
+
+
+class ModelsOwnLoss(Task):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self._applies = any(map(_is_no_causal_lm, (model, getattr(model, "get_base_model", nn.Module)())))
+
+    def accepts(self, batch: Any) -> bool:
+        return self._applies and isinstance(batch, Mapping) and isinstance(batch.get("labels"), torch.Tensor)
+
+    def loss(self, batch: Any, samples: int) -> Loss:
+        mean, labels = self.model(**batch).loss.float(), batch["labels"]
+        if labels.is_floating_point():
+            return Loss(mean * samples, samples)
+        count = (labels != IGNORED).sum()
+        return Loss(torch.where(count > 0, mean, 0) * count, count)  # the mean of nothing is NaN
+
+
+def _is_no_causal_lm(model: Any) -> bool:
+    if not any(cls.__module__.startswith("transformers.models.") for cls in type(model).__mro__):
+        return False
+    return not model.can_generate() or getattr(model.config, "is_encoder_decoder", False)
