@@ -19,6 +19,7 @@ PARTS = (
     "overhead",
     "trainer",
     "optimizer_steps",
+    "optimizer_work",
     "checkpoint_pause",
     "tensor_growth",
     "owner_balance",

@@ -1,5 +1,6 @@
 """DeMo's replicas simulated in one process, as the paper states it: dense, and a tensor at a time."""
 
+import itertools
 import math
 from collections import defaultdict
 from typing import Any
@@ -13,7 +14,7 @@ class SimulatedDeMo(torch.optim.Optimizer):
     def __init__(self, groups: list[dict[str, Any]], **options: Any) -> None:
         super().__init__(groups, options)
         self._grads: dict[int, dict[Tensor, Tensor | None]] = {}
-        self._residuals: dict[tuple[int, Tensor], Any] = defaultdict(float)
+        self._residuals: dict[tuple[int, Tensor, tuple[int, ...]], Any] = defaultdict(float)
 
     def take_gradients(self, replica: int) -> None:
         self._grads[replica] = {p: p.grad for group in self.param_groups for p in group["params"]}
@@ -23,24 +24,29 @@ class SimulatedDeMo(torch.optim.Optimizer):
         for group in self.param_groups:
             for parameter in group["params"]:
                 if any(grads[parameter] is not None for grads in self._grads.values()):
-                    self._step_one(parameter, group)
+                    leading = parameter.shape[:-2] if group.get("stacked") else ()
+                    for index in itertools.product(*map(range, leading)):  # each matrix of a stack
+                        self._step_one(parameter, index, group)
 
-    def _step_one(self, parameter: Tensor, group: dict[str, Any]) -> None:
+    def _step_one(self, whole: Tensor, index: tuple[int, ...], group: dict[str, Any]) -> None:
+        parameter = whole[index]
         rows = parameter.shape[0] if parameter.ndim else 1
         columns = parameter.numel() // rows
         height, width = (_tile_side(length, group["compression_chunk"]) for length in (rows, columns))
         down, across = _dct(height).to(parameter), _dct(width).to(parameter)
         sent = []
         for replica, grads in self._grads.items():
-            grad = torch.zeros_like(parameter) if (own := grads[parameter]) is None else own
+            grad = torch.zeros_like(parameter) if (own := grads[whole]) is None else own[index]
             padded = F.pad(grad.reshape(rows, columns), (0, -columns % width, 0, -rows % height))
             tiles = padded.unfold(0, height, height).unfold(1, width, width)
-            residual = group["compression_decay"] * self._residuals[replica, parameter] + group["lr"] * tiles
+            residual = (
+                group["compression_decay"] * self._residuals[replica, whole, index] + group["lr"] * tiles
+            )
             spectrum = (down @ residual @ across.T).flatten(2)
             largest = spectrum.abs().topk(min(group["compression_topk"], height * width)).indices
             kept = torch.zeros_like(spectrum).scatter(2, largest, 1.0).view_as(residual)
             values = spectrum.view_as(residual) * kept
-            self._residuals[replica, parameter] = residual - down.T @ values @ across
+            self._residuals[replica, whole, index] = residual - down.T @ values @ across
             sent.append(torch.stack([values, values != 0]))
         values, senders = torch.stack(sent).sum(0)
         tiles = down.T @ (values / senders.clamp(min=1)) @ across
