@@ -109,9 +109,6 @@ def test_bytes_and_a_warm_cache_import_no_extra(corpus, tokenizer_folder):
     script = f"""
 import sys
 from tests.data.support import data_of
-
-RELEASED = Path(__file__).parent / "cache-format-1"
-FINGERPRINTS = json.loads((RELEASED / "fingerprints.json").read_text())
 for tokenizer in ("bytes", {str(tokenizer_folder)!r}):
     data_of(format="text", train={str(corpus)!r}, seq_len=1, tokenizer=tokenizer)
 print(sorted({{"transformers", "datasets", "pyarrow", "PIL"}} & set(sys.modules)))

@@ -134,7 +134,7 @@ def test_a_call_that_the_template_leaves_out_is_refused(chats, template, calls):
     [
         (t.PLAIN, {"messages": THOUGHTS}, "the replies' reasoning"),
         (t.PLAIN, {"messages": [user("q"), reply("a")], "tools": [{"name": "f"}]}, "'tools'"),
-        (t.PLAIN, {"messages": [user("q", name="Ann"), reply("a")]}, "'name'"),
+        (t.FULL, {"messages": [user("q", name="Ann"), reply("a")]}, "'name'"),
         (t.CHANNELS, {"messages": [user("q"), call({}, "Let me see.")]}, "the content beside tool calls"),
         (
             t.template("{{ m.content + '<end>' if m.role != 'system' }}"),

@@ -8,7 +8,7 @@ from shardtrain.data.formats.chat.template import MARK, Template, Turn, changed_
 
 CONTENT, CALLS, REASONING = "content", "tool calls", "reasoning"
 
-_KNOWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "id", *REASONING_FIELDS}
+_KNOWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", "id", "name", *REASONING_FIELDS}
 _NUMBERED_MARK = re.compile(rf"{MARK}(\d{{6}})")
 
 
@@ -65,11 +65,14 @@ def omissions(template: Template, turns: list[Turn], variables: dict[str, Any], 
 
 
 def unknown_names(template: Template, turns: list[Turn], variables: dict[str, Any]) -> set[str]:
-    """The variables and the messages' other fields that the template never refers to."""
-    names = {
-        name
-        for turn in turns
-        for name in turn.keys() - _KNOWN_FIELDS
-        if (turn["role"], name) != ("tool", "name")
-    }
-    return {name for name in names | variables.keys() if not template.mentions(name)}
+    """The variables and the messages' other fields that the template does not read."""
+    fields = {name for turn in turns for name in turn.keys() - _KNOWN_FIELDS}
+    unknown = {name for name in fields | variables.keys() if not template.mentions(name)}
+    # Any template that knows tools mentions `name`, so a speaker's is looked for. A tool's repeats its call.
+    if any("name" in turn and turn["role"] != "tool" for turn in turns):
+        probe = [
+            turn | {"name": MARK} if "name" in turn and turn["role"] != "tool" else turn for turn in turns
+        ]
+        if MARK not in template.attempt(probe, variables):
+            unknown.add("name")
+    return unknown
