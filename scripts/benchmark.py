@@ -22,6 +22,7 @@ PARTS = (
     "optimizer_work",
     "checkpoint_pause",
     "tensor_growth",
+    "scale",
     "owner_balance",
     "corpus_growth",
     "peak_memory",
