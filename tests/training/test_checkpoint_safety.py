@@ -18,7 +18,7 @@ from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.cli import main
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.errors import RunError, UserError
-from shardtrain.training import output_dir
+from shardtrain.training import job, output_dir
 from shardtrain.training.identity import changes, run_identity, with_defaults
 from shardtrain.update import owners
 from tests.support.oracle import largest_gap
@@ -173,6 +173,26 @@ def test_export_splits_files_and_casts(train_here, tmp_path):
         )
 
 
+@pytest.mark.slow
+def test_what_is_trained_beside_an_adapter_is_exported_with_it(train_here, monkeypatch):
+    peft, transformers = map(pytest.importorskip, ("peft", "transformers"))
+    fixtures, build = Path(__file__).parents[1] / "fixtures" / "format-1", job.build_blueprint
+
+    def with_a_trained_head(*arguments):
+        blueprint = build(*arguments)
+        blueprint.module.lm_head.requires_grad_(True)
+        return blueprint
+
+    monkeypatch.setattr(job, "build_blueprint", with_a_trained_head)
+    folder = train_here({"extends": str(fixtures / "lora.yaml")}).folder
+    model = transformers.AutoModelForCausalLM.from_pretrained(fixtures / "llama")
+    trained = Checkpoint(locate_checkpoint(folder)).read_weight(
+        "model.embed_tokens.weight"
+    )  # tied to the head
+    assert not torch.equal(model.lm_head.weight, trained)
+    assert torch.equal(peft.PeftModel.from_pretrained(model, folder / "final").lm_head.weight, trained)
+
+
 def test_a_key_that_an_older_release_did_not_know_is_compared_with_its_default():
     def identity(**sections):
         parsed = Recipe.model_validate(recipe(EVERY_TWO, output_dir="run", **sections))
@@ -254,7 +274,7 @@ def test_where_a_file_system_loses_a_ranks_writes_one_rank_writes_final(train_he
 
 def test_a_requeued_job_goes_on_although_its_command_says_resume_never(train_here, monkeypatch):
     content = recipe(EVERY_TWO, train={"time_limit_s": 0.001})
-    for job, turn, steps in (("7", "0", [1]), ("7", "1", [1, 2]), ("8", "1", [1])):
-        monkeypatch.setenv("SLURM_JOB_ID", job)
+    for number, turn, steps in (("7", "0", [1]), ("7", "1", [1, 2]), ("8", "1", [1])):
+        monkeypatch.setenv("SLURM_JOB_ID", number)
         monkeypatch.setenv("SLURM_RESTART_COUNT", turn)
         assert train_here(content, resume="never").column("step") == steps

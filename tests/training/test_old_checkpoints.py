@@ -11,17 +11,19 @@ from safetensors.torch import load_file
 
 from tests.support.oracle import largest_gap
 
-FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+RECIPES = FIXTURES / "format-1"
 
 
 @pytest.fixture
 def resume_old(train_here, tmp_path):
-    def resume(name):
-        shutil.copytree(FORMAT_1 / name, tmp_path / "run")
-        run = train_here({"extends": str(FORMAT_1 / f"{name}.yaml")})
+    def resume(name, version=1):
+        folder = FIXTURES / f"format-{version}"
+        shutil.copytree(folder / name, tmp_path / "run")
+        run = train_here({"extends": str(RECIPES / f"{name}.yaml")})
         assert "Resuming after step 3" in run.log
         (final,) = (run.folder / "final").glob("*.safetensors")
-        return run, largest_gap(load_file(final), load_file(FORMAT_1 / f"{name}-final.safetensors"))
+        return run, largest_gap(load_file(final), load_file(folder / f"{name}-final.safetensors"))
 
     return resume
 
@@ -29,6 +31,11 @@ def resume_old(train_here, tmp_path):
 @pytest.mark.parametrize("name", ["adamw", "shampoo", "soap", "muon", "demo", "stream"])
 def test_a_format_1_checkpoint_still_resumes(resume_old, name):
     assert resume_old(name)[1] < 1e-5
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon", "stream"])
+def test_a_format_2_checkpoint_still_resumes(resume_old, name):
+    assert resume_old(name, version=2)[1] < 1e-5
 
 
 @pytest.mark.slow
