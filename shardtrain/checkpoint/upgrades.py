@@ -83,9 +83,8 @@ def index_of_format_1(folder: Path, world_size: int) -> StoredIndex:
 
 def _with_attributes(tree: Any) -> Any:
     """The earliest checkpoints lack this key."""
-    return {
-        "dict": [[key, value] for key, value in ({"attributes": {"dict": []}} | dict(tree["dict"])).items()]
-    }
+    pairs = tree["dict"]
+    return tree if "attributes" in dict(pairs) else {"dict": [*pairs, ["attributes", {"dict": []}]]}
 
 
 def _record(old: Any, tree: Any) -> Record:
