@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from shardtrain.backends.lockstep import Lockstep
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.write_guard import WriteGuard
+from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
-from shardtrain.distributed.world import Layout
 from shardtrain.errors import UserError
 from shardtrain.tasks.base import Loss, Sum
 
@@ -25,7 +25,7 @@ _REENTRANT_HINT = "If the model calls torch's `checkpoint` itself, ddp needs use
 
 class Backend(Protocol):
     objective: Objective
-    layout: Layout
+    mesh: Mesh
     shards: list[Shard]  # one for each parameter, in the same order on every rank
 
     def train_pass(self, batch: Any, samples: int, weight: float, last: bool) -> tuple[Loss, set[str]]:
@@ -52,9 +52,9 @@ class Engine(ABC):
     shards: list[Shard]
     _engine: Callable[..., tuple[Tensor, Loss]]
 
-    def __init__(self, objective: Objective, layout: Layout, sharded: bool) -> None:
+    def __init__(self, objective: Objective, mesh: Mesh, sharded: bool) -> None:
         self.objective = objective
-        self.layout = layout
+        self.mesh = mesh
         self._sharded = sharded
         self._lockstep: Lockstep | None = None
         self._writes = WriteGuard(objective.outside_blocks)
@@ -68,7 +68,7 @@ class Engine(ABC):
         try:
             with self._pass_context(last):
                 weighted, loss = self._engine(batch, samples, weight)
-                self.layout.world.tick()
+                self.mesh.world.tick()
                 unused = self._unused(weighted)
                 self._backward(weighted, unused, last)
         except RuntimeError as error:
@@ -88,7 +88,7 @@ class Engine(ABC):
 
     def refuse(self) -> NoReturn:
         difference = self._lockstep.difference() if self._lockstep else None
-        findings = self.layout.world.everyone.gather(difference or self._writes.finding())
+        findings = self.mesh.world.everyone.gather(difference or self._writes.finding())
         raise UserError(next(filter(None, findings)))
 
     def commit(self) -> None:

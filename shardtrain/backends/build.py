@@ -9,23 +9,17 @@ from shardtrain.backends.base import Backend
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.offload import HostShards
 from shardtrain.config.plan import Plan
-from shardtrain.distributed.world import Layout, World
+from shardtrain.distributed.mesh import Mesh
+from shardtrain.distributed.world import World
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.tasks.base import Task
 
 LARGE_MODEL = 200_000_000  # parameters; below this, the page faults cost more than the memory is worth
 
 
-def group_sizes(plan: Plan) -> tuple[int, int]:
-    """How many ranks average their gradients, and how many of them hold one copy of the model."""
-    replica = plan.world_size // plan.replicas
-    is_sharded = plan.recipe.backend.name == "fsdp" or bool(plan.stage)
-    return replica if plan.local_gradients else plan.world_size, replica if is_sharded else 1
-
-
 def build_backend(plan: Plan, blueprint: Blueprint, task: Task, world: World) -> Backend:
     config = plan.recipe.backend
-    layout = Layout.create(world, *group_sizes(plan))
+    mesh = Mesh.of(world, plan.dims)
     blueprint.move_buffers(world.device)
     objective = Objective(task, config, world.device)
     gathers_blocks = config.name == "fsdp" or plan.stage == 3
@@ -40,15 +34,15 @@ def build_backend(plan: Plan, blueprint: Blueprint, task: Task, world: World) ->
     if config.name == "ddp":
         from shardtrain.backends.ddp import DDPBackend
 
-        backend = DDPBackend(objective, blueprint, layout)
+        backend = DDPBackend(objective, blueprint, mesh)
     elif config.name == "fsdp":
         from shardtrain.backends.fsdp import FSDPBackend
 
-        backend = FSDPBackend(objective, blueprint, layout, config)
+        backend = FSDPBackend(objective, blueprint, mesh, config)
     else:
         from shardtrain.backends.deepspeed import DeepSpeedBackend
 
-        backend = DeepSpeedBackend(objective, blueprint, layout, plan)
+        backend = DeepSpeedBackend(objective, blueprint, mesh, plan)
     zero_offloads_itself = bool(plan.stage)
     return HostShards(backend) if config.offload == "optimizer" and not zero_offloads_itself else backend
 

@@ -10,35 +10,35 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardtrain.backends.base import Engine, keep_aliased, whole_shard
 from shardtrain.backends.objective import Objective
+from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
-from shardtrain.distributed.world import Layout
 from shardtrain.models.blueprint import Blueprint
 
 
 class DDPBackend(Engine):
-    def __init__(self, objective: Objective, blueprint: Blueprint, layout: Layout) -> None:
-        super().__init__(objective, layout, sharded=False)
-        device = layout.world.device
-        blueprint.fill(objective.parameters(), device, readers=layout.world.everyone)
+    def __init__(self, objective: Objective, blueprint: Blueprint, mesh: Mesh) -> None:
+        super().__init__(objective, mesh, sharded=False)
+        device = mesh.world.device
+        blueprint.fill(objective.parameters(), device, readers=mesh.world.everyone)
         self.shards = [whole_shard(name, p) for name, p in objective.model.named_parameters()]
         self._trainable = [shard for shard in self.shards if shard.trainable]
         self._engine = objective
         self._no_sync: Any = nullcontext
-        if layout.team.size > 1:
+        if mesh.dp_replicate.size > 1:
             # With `find_unused_parameters`, DDP also keeps its first buckets. Otherwise it rebuilds them
             # after a step, which reorders the sums and makes a resumed run differ from an unbroken one.
             # The spare parameter saves users a warning that the flag is needless.
             objective.spare = self._spare = nn.Parameter(torch.zeros((), device=device))
             self._engine = engine = DistributedDataParallel(
                 objective,
-                process_group=layout.team.handle,
+                process_group=mesh.dp_replicate.handle,
                 find_unused_parameters=True,
                 gradient_as_bucket_view=True,
                 init_sync=False,
             )
             engine.broadcast_buffers = False  # set here because torch 2.13 renames the argument
             # Left alone, DDP averages by a product in its first step and a quotient in later ones.
-            engine.register_comm_hook(layout.team.handle, allreduce_hook)
+            engine.register_comm_hook(mesh.dp_replicate.handle, allreduce_hook)
             self._no_sync = engine.no_sync
 
     def gradients(self) -> list[Shard]:
@@ -58,7 +58,7 @@ class DDPBackend(Engine):
         weighted.backward()
 
     def _publish(self) -> None:
-        if self.layout.team.size == 1:
+        if self.mesh.dp_replicate.size == 1:
             for parameter in self._leaves.values():
                 parameter.grad = None
         # Gradients are views of DDP's buckets. Dropping them would have the next step hold a second set.

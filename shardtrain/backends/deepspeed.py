@@ -11,24 +11,26 @@ from shardtrain.backends.lockstep import Lockstep, SameParameters
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.precision import keep_norms_in_fp32
 from shardtrain.backends.zero_config import engine_config
+from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.plan import Plan
+from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard, even_range
-from shardtrain.distributed.world import Group, Layout
+from shardtrain.distributed.world import Group
 from shardtrain.models.blueprint import Blueprint
 
 
 class DeepSpeedBackend(Engine):
-    def __init__(self, objective: Objective, blueprint: Blueprint, layout: Layout, plan: Plan) -> None:
-        super().__init__(objective, layout, sharded=bool(plan.stage))
+    def __init__(self, objective: Objective, blueprint: Blueprint, mesh: Mesh, plan: Plan) -> None:
+        super().__init__(objective, mesh, sharded=bool(plan.stage))
         assert plan.stage is not None
         self._stage = plan.stage
-        device = layout.world.device
+        device = mesh.world.device
         deepspeed = zero_internals.import_deepspeed(device)
         deepspeed.init_distributed(verbose=False)
-        # The engine reduces inside a replica only. Between replicas that is DeMo's job, or `gradients`'.
-        self._replica = layout.world.group(layout.world.size // plan.replicas)
-        self._other_replicas = layout.world.group(layout.team.size, self._replica.size)
-        groups = _ReplicaAsWorld(self._replica, layout.world.group(1))
+        # The engine reduces along one dimension. Where it shards, `gradients` averages the replicas.
+        self._reducers = mesh.dp_shard if self._stage else mesh.dp_replicate
+        alone = Mesh.of(mesh.world, ParallelDims(dp_replicate=mesh.world.size)).dp_shard
+        groups = _GroupAsWorld(self._reducers, alone)
         # Stage 0 shards nothing, so like DDP it keeps one fp32 copy and leaves the casts to autocast.
         dtype = objective.dtype if self._stage else torch.float32
         config = engine_config(plan, objective, dtype, device)
@@ -40,7 +42,7 @@ class DeepSpeedBackend(Engine):
         if self._stage == 3:
             self._partition(deepspeed, blueprint, config, dtype, groups)
         else:
-            blueprint.fill(objective.parameters(), device, dtype, layout.world.everyone)
+            blueprint.fill(objective.parameters(), device, dtype, mesh.world.everyone)
         self._deepspeed, *_ = deepspeed.initialize(
             model=objective,
             optimizer=_Idle(list(self._leaves.values()), {"lr": 0.0}),
@@ -62,11 +64,11 @@ class DeepSpeedBackend(Engine):
         del self._read_range
 
     def gradients(self) -> list[Shard]:
-        if self.layout.world.device.type == "cuda":
+        if self.mesh.world.device.type == "cuda":
             torch.cuda.synchronize()  # the engine reduces and offloads on streams of its own
         grads = [self._gradient(shard).float() for shard in self._trainable]
-        if self._other_replicas.size > 1:
-            average = self._other_replicas.sum_(torch.cat(grads)).div_(self._other_replicas.size)
+        if self._stage and (replicas := self.mesh.dp_replicate).size > 1:
+            average = replicas.sum_(torch.cat(grads)).div_(replicas.size)
             grads = list(average.split([len(grad) for grad in grads]))
         for shard, grad in zip(self._trainable, grads, strict=True):
             shard.grad = grad
@@ -77,8 +79,8 @@ class DeepSpeedBackend(Engine):
             self._same_parameters.require(unused)
         elif last:
             while self._earlier_passes:
-                name, total = self._earlier_passes.popitem()
-                self._leaves[name].grad = total.to(self._leaves[name].dtype)
+                name, earlier = self._earlier_passes.popitem()
+                self._leaves[name].grad = earlier.to(self._leaves[name].dtype)
             self._give_zero_gradients(unused)
         self._deepspeed.set_gradient_accumulation_boundary(last)
         self._deepspeed.backward(weighted, scale_wrt_gas=False)
@@ -97,14 +99,16 @@ class DeepSpeedBackend(Engine):
     def _partition(
         self, deepspeed: Any, blueprint: Blueprint, config: dict[str, Any], dtype: torch.dtype, groups: Any
     ) -> None:
-        objective, copy = self.objective, self.layout.copy
+        objective, dp_shard = self.objective, self.mesh.dp_shard
         for unit in (*objective.blocks, objective):  # one at a time, so that no rank has room for the model
-            blueprint.allocate(unit.parameters(), self.layout.world.device, dtype)
+            blueprint.allocate(unit.parameters(), self.mesh.world.device, dtype)
             deepspeed.zero.Init(
-                unit, self._replica.handle, config_dict_or_path=config, dtype=dtype, mpu=groups
+                unit, self._reducers.handle, config_dict_or_path=config, dtype=dtype, mpu=groups
             )
         for name, parameter in self._parameters.items():
-            share = self._read_range(name, *even_range(blueprint.shapes[name].numel(), copy.index, copy.size))
+            share = self._read_range(
+                name, *even_range(blueprint.shapes[name].numel(), dp_shard.index, dp_shard.size)
+            )
             zero_internals.set_partition(parameter, share)
             if dtype != torch.float32 or not parameter.requires_grad:
                 self._shares[name] = share
@@ -116,8 +120,8 @@ class DeepSpeedBackend(Engine):
     def _require_one_path(self) -> None:
         """For an engine that reduces each gradient as it arrives."""
         advice = f"ZeRO-{self._stage} cannot reduce that. Use ddp, or stage 1 without overlap_comm."
-        self._same_parameters = SameParameters(list(self._leaves), self._replica, advice)
-        self._lockstep = Lockstep(self._replica, advice)
+        self._same_parameters = SameParameters(list(self._leaves), self._reducers, advice)
+        self._lockstep = Lockstep(self._reducers, advice)
         note = self._lockstep.events.append
         for name, leaf in self._leaves.items():
             leaf.register_post_accumulate_grad_hook(lambda _, event=f"reaches {name}": note(event))
@@ -126,15 +130,15 @@ class DeepSpeedBackend(Engine):
         return self._shares.pop(name) if self._stage == 3 else self._read_range(name, start, stop)
 
     def _shard(self, name: str, shape: torch.Size, dtype: torch.dtype) -> Shard:
-        parameter, copy = self._parameters[name], self.layout.copy
+        parameter, dp_shard = self._parameters[name], self.mesh.dp_shard
         if self._stage == 0:
             return whole_shard(name, parameter)
         if not parameter.requires_grad:  # the engine keeps no fp32 copy of these, and checkpoints need one
-            start, stop = even_range(shape.numel(), copy.index, copy.size)
+            start, stop = even_range(shape.numel(), dp_shard.index, dp_shard.size)
             return Shard(name, shape, start, self._exact_weights(name, start, stop).clone(), trainable=False)
         if self._stage == 3:
             start, held = zero_internals.partition(
-                self._deepspeed.optimizer, parameter, copy.index, copy.size
+                self._deepspeed.optimizer, parameter, dp_shard.index, dp_shard.size
             )
         else:
             start, fragment = zero_internals.flat_fragment(parameter)
@@ -145,9 +149,7 @@ class DeepSpeedBackend(Engine):
         return shard
 
     def _no_elements(self) -> Tensor:
-        return torch.empty(
-            0, device="cpu" if self._deepspeed.zero_cpu_offload() else self.layout.world.device
-        )
+        return torch.empty(0, device="cpu" if self._deepspeed.zero_cpu_offload() else self.mesh.world.device)
 
     def _gradient(self, shard: Shard) -> Tensor:
         parameter, length = self._parameters[shard.name], len(shard.weight)
@@ -167,13 +169,13 @@ class _Idle(torch.optim.Optimizer):
         pass
 
 
-class _ReplicaAsWorld:
-    """The `mpu` through which the engine takes one replica for all the data-parallel ranks."""
+class _GroupAsWorld:
+    """The `mpu` through which the engine takes one group for all the data-parallel ranks."""
 
-    def __init__(self, replica: Group, alone: Group) -> None:
-        self.get_data_parallel_group = lambda: replica.handle
-        self.get_data_parallel_rank = lambda: replica.index
-        self.get_data_parallel_world_size = lambda: replica.size
+    def __init__(self, group: Group, alone: Group) -> None:
+        self.get_data_parallel_group = lambda: group.handle
+        self.get_data_parallel_rank = lambda: group.index
+        self.get_data_parallel_world_size = lambda: group.size
         self.get_model_parallel_group = lambda: alone.handle
         self.get_model_parallel_rank = lambda: 0
         self.get_model_parallel_world_size = lambda: 1

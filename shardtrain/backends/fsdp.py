@@ -1,4 +1,4 @@
-"""FSDP2: each rank of a copy holds some rows of every parameter."""
+"""FSDP2: each rank along `dp_shard` holds some rows of every parameter."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -6,7 +6,6 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
@@ -16,24 +15,22 @@ from shardtrain.backends.lockstep import Lockstep
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.precision import DTYPES, keep_norms_in_fp32
 from shardtrain.config.schema.recipe import BackendConfig
+from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard, even_range
-from shardtrain.distributed.world import Layout
 from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
 
 
 class FSDPBackend(Engine):
-    def __init__(
-        self, objective: Objective, blueprint: Blueprint, layout: Layout, config: BackendConfig
-    ) -> None:
-        super().__init__(objective, layout, sharded=True)
-        device, offload = layout.world.device, config.offload == "all"
+    def __init__(self, objective: Objective, blueprint: Blueprint, mesh: Mesh, config: BackendConfig) -> None:
+        super().__init__(objective, mesh, sharded=True)
+        device, offload = mesh.world.device, config.offload == "all"
         self._reshards = config.reshard_after_forward
         self._shard_device = torch.device("cpu") if offload else device
-        # FSDP cannot shard a scalar. Every rank keeps these, and the first of each copy updates them.
+        # FSDP cannot shard a scalar. Every rank keeps these, and the first of each replica updates them.
         self._scalars = {name: p for name, p in objective.model.named_parameters() if p.ndim == 0}
         options: dict[str, Any] = {
-            "mesh": _mesh(layout),
+            "mesh": mesh.devices["dp_shard" if mesh.dp_replicate.size == 1 else ("dp_replicate", "dp_shard")],
             "mp_policy": MixedPrecisionPolicy(
                 objective.dtype, DTYPES[config.reduce_dtype], cast_forward_inputs=False
             ),
@@ -68,7 +65,7 @@ class FSDPBackend(Engine):
         for unit in self._units:
             self._find_gathered_parameters(unit, names)
         advice = "FSDP would mix their weights up. Leave these modules out of backend.blocks, or use ddp."
-        self._lockstep = Lockstep(layout.copy, advice)
+        self._lockstep = Lockstep(mesh.dp_shard, advice)
         note, blocks = self._lockstep.events.append, set(objective.blocks)
         for name, module in objective.model.named_modules():
             if module in blocks:
@@ -83,7 +80,7 @@ class FSDPBackend(Engine):
             grad = self._parameters[shard.name].grad
             if shard.name in self._scalars:
                 assert grad is not None
-                average = self.layout.team.sum_(grad) / self.layout.team.size
+                average = self.mesh.sum_over_dp_(grad) / self.mesh.dims.dp
                 shard.grad = average.view(-1)[shard.start : shard.stop].to(self._shard_device)
             else:
                 shard.grad = None if grad is None else _local(grad).view(-1)
@@ -96,7 +93,7 @@ class FSDPBackend(Engine):
         return loss
 
     def _pass_context(self, last: bool) -> AbstractContextManager[Any]:
-        self._root.set_requires_all_reduce(last)  # between copies, once a step is enough
+        self._root.set_requires_all_reduce(last)  # between replicas, once a step is enough
         if not self._reshards:
             self._root.set_reshard_after_backward(last)
         return nullcontext()
@@ -111,15 +108,15 @@ class FSDPBackend(Engine):
             if shard.name in self._scalars:
                 value = self._scalars[shard.name].data.view(-1)
                 value[shard.start : shard.stop] = shard.weight
-                self.layout.copy.broadcast_(value)
+                self.mesh.dp_shard.broadcast_(value)
 
     def _shard(self, name: str, parameter: nn.Parameter) -> Shard:
-        copy, shape = self.layout.copy, parameter.shape
+        dp_shard, shape = self.mesh.dp_shard, parameter.shape
         if name in self._scalars:
-            start, stop = even_range(1, copy.index, copy.size)
+            start, stop = even_range(1, dp_shard.index, dp_shard.size)
             weight = parameter.data.view(-1)[start:stop].to(self._shard_device)
             return Shard(name, shape, start, weight, parameter.requires_grad)
-        first_row, _ = even_range(shape[0], copy.index, copy.size)
+        first_row, _ = even_range(shape[0], dp_shard.index, dp_shard.size)
         weight = _local(parameter).detach().view(-1)
         return Shard(name, shape, first_row * shape[1:].numel(), weight, parameter.requires_grad)
 
@@ -164,15 +161,3 @@ def _copy_outputs(_block: nn.Module, _inputs: Any, outputs: Any) -> Any:
 
 def _local(tensor: Tensor) -> Tensor:
     return cast(DTensor, tensor)._local_tensor  # `to_local` costs an autograd node for each tensor
-
-
-def _mesh(layout: Layout) -> DeviceMesh:
-    device_type = layout.world.device.type
-    if layout.mirrors.size == 1:
-        return DeviceMesh.from_group(layout.copy.handle, device_type)
-    return DeviceMesh.from_group(
-        [layout.mirrors.handle, layout.copy.handle],
-        device_type,
-        mesh=torch.tensor(layout.team.ranks).view(layout.mirrors.size, layout.copy.size),
-        mesh_dim_names=("replicate", "shard"),
-    )

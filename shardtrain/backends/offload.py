@@ -15,9 +15,9 @@ class HostShards:
     """Exposes copies of another backend's shards in host memory, so that the optimizer lives there."""
 
     def __init__(self, inner: Backend) -> None:
-        self.objective, self.layout = inner.objective, inner.layout
+        self.objective, self.mesh = inner.objective, inner.mesh
         self._inner = inner
-        self._on_gpu = inner.layout.world.device.type == "cuda"
+        self._on_gpu = inner.mesh.world.device.type == "cuda"
         self.shards = [
             replace(shard, weight=self._on_host(shard.weight)) if shard.trainable else shard
             for shard in inner.shards

@@ -17,7 +17,7 @@ def on_backend(plan: Plan, label: str) -> Plan:
     changes: dict[str, object] = {
         "name": name,
         "stage": stage,
-        "replicas": plan.replicas if plan.local_gradients else None,
+        "replicas": plan.dims.dp_outer if plan.local_gradients else None,
         "offload": "optimizer" if backend.offload == "all" else backend.offload,
         "deepspeed": {},
     }

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from shardtrain.config.batch import BatchSizes, resolve_batch
 from shardtrain.config.loading import draft_recipe
+from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.problems import InvalidConfig, Problem, counted, raise_if_fatal, warning
 from shardtrain.config.ranks import Ranks
 from shardtrain.config.replicas import demo_warnings, resolve_replicas
@@ -49,6 +50,13 @@ class Plan:
     def local_gradients(self) -> bool:
         """Whether each replica keeps its own gradient, for the optimizer to exchange."""
         return isinstance(self.recipe.optimizer, DeMoConfig)
+
+    @property
+    def dims(self) -> ParallelDims:
+        is_sharded = self.recipe.backend.name == "fsdp" or bool(self.stage)
+        dp_outer = self.replicas if self.local_gradients else 1
+        dp_shard = self.world_size // self.replicas if is_sharded else 1
+        return ParallelDims(dp_outer, self.world_size // dp_outer // dp_shard, dp_shard)
 
     def resolved_recipe(self) -> Recipe:
         """The recipe with its batch pinned. Accumulation stays auto, to absorb a change in the ranks."""

@@ -14,7 +14,7 @@ class Shard:
     start: int
     weight: torch.Tensor  # flat, fp32, and a view: writing to it trains the model
     trainable: bool = True
-    grad: torch.Tensor | None = None  # flat, fp32, averaged over the team; set between the passes and commit
+    grad: torch.Tensor | None = None  # flat, fp32, averaged over the ranks; set between the passes and commit
 
     @property
     def stop(self) -> int:

@@ -7,7 +7,6 @@ from math import prod
 
 import torch
 
-from shardtrain.backends.build import group_sizes
 from shardtrain.backends.variants import label_of
 from shardtrain.backends.zero_config import ZERO_BUCKET_ELEMENTS
 from shardtrain.config.plan import Plan
@@ -53,21 +52,21 @@ class Footprint:
 
 
 def footprint(plan: Plan, model: ModelSize) -> Footprint:
-    label, (team, copy), offload = label_of(plan), group_sizes(plan), plan.recipe.backend.offload
+    label, dp_shard, offload = label_of(plan), plan.dims.dp_shard, plan.recipe.backend.offload
     everything, trainable, width = model.elements, model.trainable, model.width
-    master = FP32 * trainable // copy
+    master = FP32 * trainable // dp_shard
     keeps_all = label == "fsdp" and not plan.recipe.backend.reshard_after_forward
     gathered = model.gathered
     bucket = width * min(ZERO_BUCKET_ELEMENTS, trainable)
     # In fp32, stages 1 and 2 keep the whole gradient of a tensor that straddles two ranks' ranges.
-    straddling = FP32 * max(map(prod, model.shapes.values())) if width == FP32 and copy > 1 else 0
+    straddling = FP32 * max(map(prod, model.shapes.values())) if width == FP32 and dp_shard > 1 else 0
     earlier_passes = FP32 * trainable if width < FP32 and plan.grad_accum_steps > 1 else 0
-    partition = width * everything // copy
+    partition = width * everything // dp_shard
     weights, gradients, buffers = {
         "ddp": (FP32 * everything, master, 0),
         "zero0": (FP32 * everything, master, master),
         "fsdp": (
-            FP32 * everything // copy,
+            FP32 * everything // dp_shard,
             master,
             (2 * width + FP32) * gathered + keeps_all * width * everything,
         ),
@@ -83,7 +82,7 @@ def footprint(plan: Plan, model: ModelSize) -> Footprint:
             2 * width * gathered + 2 * bucket,
         ),
     }[label]
-    state, owner_buffers = _owners_share(plan, model, team, copy)
+    state, owner_buffers = _owners_share(plan, model)
 
     offloaded = 0
     if offload != "none":
@@ -93,31 +92,30 @@ def footprint(plan: Plan, model: ModelSize) -> Footprint:
     return Footprint(weights, gradients, state, buffers + owner_buffers, offloaded, _sent(plan, model))
 
 
-def _owners_share(plan: Plan, model: ModelSize, team: int, copy: int) -> tuple[int, int]:
+def _owners_share(plan: Plan, model: ModelSize) -> tuple[int, int]:
     """The largest rank's optimizer state, and its whole tensors and buckets in flight."""
-    pieces = cut_pieces(model.shapes, model.options, model.method)
+    dp_shard, pieces = plan.dims.dp_shard, cut_pieces(model.shapes, model.options, model.method)
     if model.method.needs == "elements":
-        return FP32 * sum(piece.cost for piece in pieces) // copy, 0
-    owners = assign_buckets(pieces, model.method, team, plan.recipe.backend.exchange_bucket_mb)
+        return FP32 * sum(piece.cost for piece in pieces) // dp_shard, 0
+    owners = assign_buckets(pieces, model.method, plan.dims.dp, plan.recipe.backend.exchange_bucket_mb)
     state = max(sum(piece.cost for bucket in buckets for piece in bucket) for buckets in owners)
     lengths = [[sum(piece.length for piece in bucket) for bucket in buckets] for buckets in owners]
     largest = max(max(of_owner, default=0) for of_owner in lengths)
-    if copy == 1:
-        return FP32 * state, FP32 * 2 * largest if team > 1 else 0
+    if dp_shard == 1:
+        return FP32 * state, FP32 * 2 * largest if plan.dims.dp > 1 else 0
     return FP32 * state, FP32 * (max(map(sum, lengths)) + 4 * largest)
 
 
 def _sent(plan: Plan, model: ModelSize) -> int:
     """With ring collectives: a rank sends (n - 1) / n of a tensor to gather or scatter it, and twice that
     to all-reduce it."""
-    team, copy = group_sizes(plan)
-    replicas = team // copy
-    along_shards, along_replicas = (copy - 1) / copy, (replicas - 1) / replicas
-    held = model.trainable / copy
+    dp_shard, replicas = plan.dims.dp_shard, plan.dims.dp_replicate
+    along_shards, along_replicas = (dp_shard - 1) / dp_shard, (replicas - 1) / replicas
+    held = model.trainable / dp_shard
     sent = along_shards * _gathered_and_scattered(plan, model) + 2 * along_replicas * _sum_width(plan) * held
     if model.method.needs != "elements":  # to the owners and back, and then to the other replicas
         sent += FP32 * (2 * along_shards * held / replicas + along_replicas * held * (1 + 1 / replicas))
-    return int(sent + demo_payload(plan, model) * (plan.replicas - 1) / team)
+    return int(sent + demo_payload(plan, model) * (plan.dims.dp_outer - 1) / plan.dims.dp)
 
 
 def _gathered_and_scattered(plan: Plan, model: ModelSize) -> int:
@@ -144,7 +142,7 @@ def _sum_width(plan: Plan) -> int:
 
 def demo_payload(plan: Plan, model: ModelSize) -> int:
     """What one replica sends to each of the others in a step."""
-    if not plan.local_gradients or plan.replicas == 1:
+    if plan.dims.dp_outer == 1:
         return 0
     return sum(
         DeMo.payload_bytes(model.shapes[n], model.method.options | own) for n, own in model.options.items()

@@ -76,7 +76,7 @@ class CausalLM(Task):
         }
         if self._attention:
             self._attention.use("sample_starts" in arguments or not arguments)
-        config = getattr(self.model, "config", None)
+        config: Any = getattr(self.model, "config", None)
         if hasattr(config.get_text_config() if hasattr(config, "get_text_config") else config, "use_cache"):
             arguments["use_cache"] = False
         return arguments

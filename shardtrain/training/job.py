@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from shardtrain.backends.base import Backend
-from shardtrain.backends.build import build_backend, group_sizes
+from shardtrain.backends.build import build_backend
 from shardtrain.checkpoint.manifest import AdapterRecord, ModelRecord
 from shardtrain.config.plan import Plan
 from shardtrain.config.schema.recipe import Recipe
@@ -54,8 +54,9 @@ def open_task(recipe: Recipe, shapes_only: bool = False) -> tuple[Data, Blueprin
 def open_feed(plan: Plan, data: Data, rank: int, device: torch.device) -> tuple[Feed, int | None]:
     """A rank's batches, and how many steps the run has."""
     recipe = plan.recipe
-    teams = plan.world_size // group_sizes(plan)[0]
-    layout = BatchLayout(plan.train_batch_size, plan.micro_batch_size, rank, plan.world_size, parts=teams)
+    layout = BatchLayout(
+        plan.train_batch_size, plan.micro_batch_size, rank, plan.world_size, parts=plan.dims.dp_outer
+    )
     feed = Feed(data, recipe.data, layout, seed=recipe.seed, device=device, epochs=recipe.train.epochs)
     steps = recipe.train.steps
     if recipe.train.epochs is not None and feed.steps_per_epoch is not None:
@@ -92,5 +93,5 @@ def build_job(plan: Plan, world: World, data: Data, blueprint: Blueprint) -> Job
     backend = build_backend(plan, blueprint, choose_task(recipe.model, blueprint.module), world)
     blueprint.forget_weights()
     units = data.tokens_per_sample or 1
-    updater = Updater(plan, backend.shards, options, backend.layout, backend.objective.dtype, units)
+    updater = Updater(plan, backend.shards, options, backend.mesh, backend.objective.dtype, units)
     return Job(plan, world, data, feed, steps, blueprint, record, options, token_flops, backend, updater)

@@ -35,7 +35,7 @@ def train_steps(
             tally = accumulate(job, batch.micro_batches, step)
             shards = backend.gradients()
             tally.wants_stop, tally.doubt = bool(stop), backend.doubt()
-            sums = reduce_statistics(shards, tally, backend.layout, stopwatch)
+            sums = reduce_statistics(shards, tally, backend.mesh, stopwatch)
             if sums.doubted:
                 backend.refuse()
             scale = lr_scale(recipe.schedule, step, job.steps)

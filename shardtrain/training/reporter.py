@@ -59,8 +59,9 @@ class Reporter:
     def step(self, step: int, batch: StepBatch, outcome: Outcome, seconds: dict[str, float]) -> None:
         job = self._job
         of_optimizer = {}
-        if job.plan.local_gradients and step % job.plan.recipe.optimizer.metrics_log_interval == 0:
-            of_optimizer["sync_bytes"] = 0 if outcome.skipped else job.updater.bytes_between_replicas()
+        sent = job.updater.bytes_between_replicas()
+        if sent is not None and step % job.plan.recipe.optimizer.metrics_log_interval == 0:
+            of_optimizer["sync_bytes"] = 0 if outcome.skipped else sent
         if step == self._first_step:
             self._report_optimizer()
         if step == self._first_step + 1 and isinstance(job.plan.recipe.optimizer, FactoryConfig):
@@ -125,7 +126,7 @@ class Reporter:
         else:
             sizes = f"{format_bytes(min(held))} to {format_bytes(max(held))} on a rank"
         log.info(f"optimizer state  {sizes}")
-        if job.plan.local_gradients and (sent := job.updater.bytes_between_replicas()):
+        if sent := job.updater.bytes_between_replicas():
             dense = 4 * sum(prod(job.record.shapes[name]) for name in job.options)
             log.info(
                 f"A replica sends {format_bytes(sent)} a step, {dense / sent:.1f} times less than the "

@@ -12,8 +12,8 @@ from shardtrain.checkpoint.format import LOSS_SCALE, STATE, WEIGHT, StoredState
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.snapshot import Placement, RangeValue, Snapshot
 from shardtrain.checkpoint.trees import Unsaveable
+from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
-from shardtrain.distributed.world import Layout
 from shardtrain.terminal import log
 from shardtrain.training.buffers import Buffers
 from shardtrain.training.job import Job
@@ -29,11 +29,11 @@ class Component(Protocol):
 
 
 def components(job: Job, with_optimizer: bool = True) -> list[Component]:
-    updater, layout = job.updater, job.backend.layout
+    updater, mesh = job.updater, job.backend.mesh
     elementwise = updater.method.needs == "elements"
     # Replicas have equal weights after every step, even under DeMo, where their optimizers differ.
-    weights = _placement(layout, replicas_differ=False, has_owners=False)
-    state = _placement(layout, replicas_differ=True, has_owners=not elementwise)
+    weights = _placement(mesh, replicas_differ=False, has_owners=False)
+    state = _placement(mesh, replicas_differ=True, has_owners=not elementwise)
     return [
         Weights(job.backend.shards, weights),
         *([Optimizers(updater.optimizers, elementwise, state)] if with_optimizer else []),
@@ -42,12 +42,14 @@ def components(job: Job, with_optimizer: bool = True) -> list[Component]:
     ]
 
 
-def _placement(layout: Layout, replicas_differ: bool, has_owners: bool) -> Placement:
-    """`replicas_differ`: between groups of ranks that do not average their gradients with each other."""
-    shard, dp_shard = layout.copy.index, layout.copy.size
-    equal = layout.team if replicas_differ else layout.world.everyone
-    replica, replicas = (layout.peers.index, layout.peers.size) if replicas_differ else (0, 1)
-    writer, writers = (0, 1) if has_owners else (equal.index // dp_shard, equal.size // dp_shard)
+def _placement(mesh: Mesh, replicas_differ: bool, has_owners: bool) -> Placement:
+    """`replicas_differ`: along `dp_outer`. Ranks with equal values share the writing."""
+    shard, outer, equal = mesh.dp_shard.index, mesh.dp_outer, mesh.dp_replicate
+    replica, replicas, writer, writers = outer.index, outer.size, equal.index, equal.size
+    if not replicas_differ:
+        replica, replicas, writer, writers = 0, 1, replica * writers + writer, replicas * writers
+    if has_owners:
+        writer, writers = 0, 1
     return Placement(shard, replica, replicas, writer, writers)
 
 

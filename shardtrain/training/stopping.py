@@ -1,4 +1,4 @@
-"""Reasons to save and stop early. One rank's wish reaches the others with the step's census."""
+"""Reasons to save and stop early. One rank's wish reaches the others with the step's statistics."""
 
 import os
 import signal

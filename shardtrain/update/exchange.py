@@ -19,8 +19,9 @@ from itertools import chain
 import torch
 import torch.distributed as dist
 
+from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
-from shardtrain.distributed.world import Group, Layout
+from shardtrain.distributed.world import Group
 from shardtrain.stopwatch import Stopwatch
 from shardtrain.update.groups import Options
 from shardtrain.update.local_optimizer import LocalOptimizer, Part
@@ -43,10 +44,10 @@ class OwnerExchange:
         shards: list[Shard],
         options: dict[str, Options],
         method: Method,
-        layout: Layout,
+        mesh: Mesh,
         bucket_mb: float,
     ) -> None:
-        dp_shard, dp_replicate = layout.copy, layout.mirrors
+        dp_shard, dp_replicate = mesh.dp_shard, mesh.dp_replicate
         by_name = {shard.name: shard for shard in shards if shard.name in options}
         ranges = {name: (shard.start, shard.stop) for name, shard in by_name.items()}
         pieces = cut_pieces({name: shard.shape for name, shard in by_name.items()}, options, method)

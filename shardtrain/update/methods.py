@@ -31,8 +31,8 @@ class Method:
     guard: Callable[[], AbstractContextManager[None]] = nullcontext  # around calls into its code
 
 
-def choose_method(config: OptimizerConfig, fast_bf16: bool = False, peers: Any = None) -> Method:
-    """`peers` is the process group across DeMo's replicas."""
+def choose_method(config: OptimizerConfig, fast_bf16: bool = False, **arguments: Any) -> Method:
+    """`arguments` go to the optimizer's class, beside the recipe's options."""
     if isinstance(config, FactoryConfig):
         return _users_method(config)
     options = config.options()
@@ -44,8 +44,7 @@ def choose_method(config: OptimizerConfig, fast_bf16: bool = False, peers: Any =
     if options.get("ns_precision") == "auto":
         options["ns_precision"] = "bf16" if fast_bf16 else "fp32"
     cls = next(getattr(optim, name) for name in optim.__all__ if name.lower() == config.name)
-    talks = "process_group" in inspect.signature(cls).parameters
-    create = partial(cls, process_group=peers) if talks else cls
+    create = partial(cls, **arguments)
     return Method(cls.__name__, cls.needs, create, options, cls.state_elements, cls.independent_rows)
 
 

@@ -7,8 +7,9 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
-from shardtrain.distributed.world import Layout, World
+from shardtrain.distributed.world import World
 from shardtrain.stopwatch import Stopwatch
 
 Sum = Tensor | float
@@ -63,13 +64,13 @@ class Statistics:
     doubted: bool
 
 
-def reduce_statistics(shards: list[Shard], tally: Tally, layout: Layout, stopwatch: Stopwatch) -> Statistics:
-    world, replicas = layout.world, layout.peers.size
+def reduce_statistics(shards: list[Shard], tally: Tally, mesh: Mesh, stopwatch: Stopwatch) -> Statistics:
+    world, replicas = mesh.world, mesh.dp_outer.size
     # Ranks that hold the same shards have equal gradients, so they share the work and each counts once.
-    mine = shards[layout.mirrors.index :: layout.mirrors.size]
+    mine = shards[mesh.dp_replicate.index :: mesh.dp_replicate.size]
     square = _sum_of_squares([shard.grad for shard in mine if shard.grad is not None])
     values: list[Sum] = [0.0] * (3 * replicas)
-    values[layout.peers.index :: replicas] = tally.total, tally.count, square
+    values[mesh.dp_outer.index :: replicas] = tally.total, tally.count, square
     values += tally.samples, tally.tokens, tally.wants_stop, tally.doubt, *tally.metric_sums()
     # A function that runs its own backward pass hides parameters from the graph, but not their gradients.
     values += (shard.name in tally.unused and (shard.grad is None or ~shard.grad.any()) for shard in shards)

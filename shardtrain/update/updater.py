@@ -7,9 +7,10 @@ from statistics import fmean
 import torch
 
 from shardtrain.config.plan import Plan
+from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
-from shardtrain.distributed.world import Layout
 from shardtrain.stopwatch import Stopwatch
+from shardtrain.update.agreement import Agreement, ThroughOptimizer
 from shardtrain.update.exchange import OwnerExchange
 from shardtrain.update.groups import Options
 from shardtrain.update.local_optimizer import LocalOptimizer, Part
@@ -50,36 +51,39 @@ class Updater:
         plan: Plan,
         shards: list[Shard],
         options: dict[str, Options],
-        layout: Layout,
+        mesh: Mesh,
         dtype: torch.dtype,
         units: int,
     ) -> None:
         """`units`: about how much a sample adds to the loss's count."""
         recipe = plan.recipe
-        self._layout = layout
+        self._mesh = mesh
         self._max_norm = recipe.train.max_grad_norm
         is_fp16 = dtype == torch.float16
         self.loss_scale = LossScale(recipe.backend.loss_scale if is_fp16 else 1.0, dynamic=is_fp16)
         # The true count is known only after the passes. Dividing by a guess keeps fp16 in range, and
         # spares a pass over the gradients whenever the guess is right.
-        self._expected_count = plan.train_batch_size * units / layout.peers.size
+        self._expected_count = plan.train_batch_size * units / mesh.dp_outer.size
 
-        on_gpu = layout.world.device.type == "cuda" and recipe.backend.offload == "none"
+        on_gpu = mesh.world.device.type == "cuda" and recipe.backend.offload == "none"
         fast_bf16 = on_gpu and dtype != torch.float32
-        self.method = method = choose_method(recipe.optimizer, fast_bf16, layout.peers.handle)
+        self._agreement = ThroughOptimizer(mesh) if plan.local_gradients else Agreement()
+        self.method = method = choose_method(
+            recipe.optimizer, fast_bf16, **self._agreement.optimizer_arguments()
+        )
         self._stepper = (
             InPlace(shards, options, method)
             if method.needs == "elements"
-            else OwnerExchange(shards, options, method, layout, recipe.backend.exchange_bucket_mb)
+            else OwnerExchange(shards, options, method, mesh, recipe.backend.exchange_bucket_mb)
         )
         self.optimizers = self._stepper.optimizers
-        rates = layout.world.everyone.gather([optimizer.default_lr for optimizer in self.optimizers])
+        rates = mesh.world.everyone.gather([optimizer.default_lr for optimizer in self.optimizers])
         self._lr = next(rate for of_rank in rates for rate in of_rank)
 
     @property
     def loss_weight(self) -> float:
-        """What a pass multiplies its total by. Engines average over the team, where a sum is wanted."""
-        return self.loss_scale.value * self._layout.team.size / self._expected_count
+        """What a pass multiplies its total by. Engines average over the ranks, where a sum is wanted."""
+        return self.loss_scale.value * self._mesh.dims.dp / self._expected_count
 
     def step(self, shards: list[Shard], sums: Statistics, lr_scale: float, stopwatch: Stopwatch) -> Outcome:
         corrections = [self._expected_count / (self.loss_scale.value * (count or 1)) for count in sums.counts]
@@ -90,18 +94,16 @@ class Updater:
             self.loss_scale.record_skipped_step(math.isfinite(loss))
         else:
             self.loss_scale.record_good_step()
-            team = self._layout.peers.index
-            clip = min(1.0, self._max_norm / (norms[team] + 1e-6)) if self._max_norm else 1.0
-            _scale_gradients(shards, corrections[team] * clip)
+            replica = self._mesh.dp_outer.index
+            clip = min(1.0, self._max_norm / (norms[replica] + 1e-6)) if self._max_norm else 1.0
+            _scale_gradients(shards, corrections[replica] * clip)
             stopwatch.lap("optimizer")
             self._stepper.step(sums.idle, lr_scale, stopwatch)
         lr = None if self._lr is None else self._lr * lr_scale
         return Outcome(loss, fmean(norms), lr, sums.samples, sums.tokens, skipped, sums.stop, sums.metrics)
 
-    def bytes_between_replicas(self) -> int:
-        """What this rank's replica sent to the others in the last step. Every rank must ask."""
-        sent = sum(getattr(local.optimizer, "bytes_sent", 0) for local in self.optimizers)
-        return int(self._layout.team.sum_(torch.tensor(sent)))
+    def bytes_between_replicas(self) -> int | None:
+        return self._agreement.bytes_sent(self.optimizers)
 
 
 def _scale_gradients(shards: list[Shard], factor: float) -> None:

@@ -56,7 +56,7 @@ class Reference:
 
 def reference_batches(plan: Plan, data: Data, feed: Feed, steps: int, world: World) -> list[Step]:
     """Dealt out afresh for one process, which checks the sharding too. Only a stream's must be collected."""
-    recipe, replicas = plan.recipe, plan.replicas if plan.local_gradients else 1
+    recipe, replicas = plan.recipe, plan.dims.dp_outer
 
     def draw(feed: Feed) -> list[list]:
         with closing(feed.train()) as batches:

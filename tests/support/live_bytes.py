@@ -31,7 +31,7 @@ def measure(path, world):
     shards = job.backend.gradients()
     gradients = storage_bytes([shard.grad for shard in shards if len(shard.weight)])
     stopwatch = Stopwatch(world.device)
-    job.updater.step(shards, reduce_statistics(shards, tally, job.backend.layout, stopwatch), 1.0, stopwatch)
+    job.updater.step(shards, reduce_statistics(shards, tally, job.backend.mesh, stopwatch), 1.0, stopwatch)
     job.backend.commit()
     compute = [getattr(parameter, "ds_tensor", parameter.data) for parameter in parameters]
     state = [
