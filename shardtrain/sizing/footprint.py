@@ -130,7 +130,9 @@ def _gathered_and_scattered(plan: Plan, model: ModelSize) -> int:
     if plan.stage == 3:  # small tensors stay whole, and are gathered once after the update
         limit = backend.deepspeed.get("zero_optimization", {}).get("stage3_param_persistence_threshold", 1e5)
         small = sum(length for length in map(prod, model.shapes.values()) if length <= limit)
-        return passes * gradients + model.width * (2 * passes * (model.elements - small) + small)
+        large = model.elements - small
+        again = max(0, large - model.gathered)  # what it has room for stays for the backward pass
+        return passes * gradients + model.width * (passes * (large + again) + small)
     # Stages 1 and 2 all-reduce whole gradients.
     return 2 * (passes if plan.stage == 2 else 1) * gradients + model.width * model.trainable
 

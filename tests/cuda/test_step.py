@@ -33,7 +33,9 @@ TRAFFIC = {label: recipe(QWEN, backend=backend) for label, backend in BACKENDS.i
     "ddp-muon": recipe(QWEN, optimizer=MUON),
     "fsdp-muon": recipe(QWEN, backend=FSDP, optimizer=MUON),
     "zero3-large": recipe(
-        QWEN, backend=BACKENDS["zero3"] | {"deepspeed": {"zero_optimization": FEW_PERSIST}}
+        QWEN,
+        model={"args": SIZES | HEADS | {"num_hidden_layers": 8}},
+        backend=BACKENDS["zero3"] | {"deepspeed": {"zero_optimization": FEW_PERSIST}},
     ),
     "fsdp-kept": recipe(QWEN, backend=FSDP | {"reshard_after_forward": False, "reduce_dtype": "bf16"}),
 }
@@ -79,7 +81,7 @@ def test_the_host_waits_once_a_step_and_never_for_gloo(stepped, case):
     assert stepped.in_step(case, "gloo") == []
 
 
-@pytest.mark.parametrize("case", [*(case for case in TRAFFIC if "muon" not in case), "one-pass-zero1"])
+@pytest.mark.parametrize("case", [*BACKENDS, "fsdp-kept", "one-pass-zero1"])
 def test_every_layout_is_within_bf16s_rounding_of_fp32(stepped, case):
     assert largest_gap(stepped.runs[case].weights, stepped.runs["fp32"].weights) < 5e-4
 
