@@ -3,7 +3,6 @@
 import atexit
 import ctypes
 import os
-import warnings
 
 import torch
 import torch.distributed as dist
@@ -16,10 +15,8 @@ FUSED = ("aten::native_layer_norm", "aten::native_group_norm", "aten::_fused_ada
 
 def install(library):
     torch_cuda.replace_functions(library)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        route_operators(library)
-        flash_attention.register(library)
+    route_operators(library)
+    flash_attention.register(library)
     use_gloo_for_nccl()
     if os.environ.get("PRETEND_CUDA_LOG"):
         library.pretend_listen(record_event)

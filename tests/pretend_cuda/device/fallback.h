@@ -72,6 +72,10 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 template <auto kernel>
 void register_kernel(const char* space, const char* op, c10::DispatchKey key) {
+  struct : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  } silence;
+  c10::WarningUtils::WarningHandlerGuard overriding_is_intended(&silence);
   auto* library = new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);  // kept for good
   library->impl(op, torch::CppFunction::makeFromBoxedFunction<kernel>());
 }
