@@ -7,7 +7,8 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -20,49 +21,88 @@ from shardtrain.distributed.world import World
 from shardtrain.terminal import log
 from shardtrain.training.job import open_feed, open_task
 from shardtrain.training.run import RunOptions, run_recipe
+from shardtrain.verify.gaps import Gap
 from shardtrain.verify.plain_loop import Trajectory
 from shardtrain.verify.reference import Reference, reference_batches
 
-MISMATCH = "MISMATCH"
+
+class Verdict(StrEnum):
+    OK = "ok"
+    MISMATCH = "MISMATCH"
+    INCONCLUSIVE = "inconclusive"  # within what is allowed, but so would a wrong result be
+    NOT_CHECKED = "not checked"
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Verdict
+    gap: Gap | None = None
+    allowed: Gap | None = None
+    reason: str = ""  # why there is no gap
+
+
+class Comparison:
+    """A recipe's first steps in the plain loop, to hold real runs against. All ranks make the same calls."""
+
+    def __init__(self, plan: Plan, world: World, steps: int | None) -> None:
+        self._plan, self._world = plan, world
+        with _quiet():
+            data, _ = open_task(plan.recipe)
+            feed, total_steps = open_feed(plan, data, world.rank, world.device)
+            steps = min(filter(None, (steps or _enough_steps(plan), total_steps)))
+            batches = reference_batches(plan, data, feed, steps, world)
+            self._reference = Reference(plan, batches, total_steps, world.device) if world.is_first else None
+        self.steps = len(batches)
+        self.notes = self._reference.notes if self._reference else []
+
+    def check(self, *backends: str) -> Finding:
+        """Train on a backend. Several share the steps, and each resumes the one before."""
+        if any(BACKENDS[label][0] == "deepspeed" for label in backends) and find_spec("deepspeed") is None:
+            return Finding(Verdict.NOT_CHECKED, reason="pip install 'shardtrain[deepspeed]'")
+        with _scratch_folder(self._plan, self._world) as folder, _quiet():
+            for leg, label in enumerate(backends, 1):
+                options = RunOptions(stop_after=self.steps * leg // len(backends))
+                run_recipe(_scratch_run(on_backend(self._plan, label), folder), self._world, options)
+            finding = _judge(self._reference, _read_run(folder)) if self._reference else None
+        first_ranks = self._world.everyone.gather(finding)[0]
+        assert first_ranks is not None
+        return first_ranks
 
 
 def verify_backends(plan: Plan, world: World, steps: int | None, backends: list[str]) -> bool:
-    with _quiet():
-        data, _ = open_task(plan.recipe)
-        feed, total_steps = open_feed(plan, data, world.rank, world.device)
-        steps = min(filter(None, (steps or _enough_steps(plan), total_steps)))
-        batches = reference_batches(plan, data, feed, steps, world)
-        reference = Reference(plan, batches, total_steps, world.device) if world.is_first else None
-    _say(world, f"{len(batches)} steps on {plan.ranks}, beside a plain one-process loop in fp32.\n")
+    """Prints the table. Returns False on a mismatch."""
+    comparison = Comparison(plan, world, steps)
+    _say(world, f"{comparison.steps} steps on {plan.ranks}, beside a plain one-process loop in fp32.\n")
     _say(
         world, f"{'backend':<9}{'loss':>10}{'grad norm':>11}{'any weight':>12}{'movement':>10}{'allowed':>10}"
     )
-    all_match = True
+    mismatch = False
     for label in backends:
-        if BACKENDS[label][0] == "deepspeed" and find_spec("deepspeed") is None:
-            _say(world, f"{label:<9}not checked; pip install 'shardtrain[deepspeed]'")
-            continue
-        with _scratch_folder(plan, world) as folder, _quiet():
-            run_recipe(_scratch_run(on_backend(plan, label), folder), world, RunOptions(stop_after=steps))
-            if reference is not None:
-                row = _row(reference, _read_run(folder))
-                all_match &= not row.endswith(MISMATCH)
-                _say(world, f"{label:<9}{row}")
-    if reference is not None:
-        legend = "movement: the distance from the plain loop's weights, as a share of how far they moved."
-        _say(world, "\n".join(["", legend, *reference.notes, *([] if all_match else [_causes(plan)])]))
-    return world.everyone.gather(all_match)[0]
+        finding = comparison.check(label)
+        mismatch |= finding.verdict is Verdict.MISMATCH
+        _say(world, f"{label:<9}{_row(finding)}")
+    legend = "movement: the distance from the plain loop's weights, as a share of how far they moved."
+    _say(world, "\n".join(["", legend, *comparison.notes, *([_causes(plan)] if mismatch else [])]))
+    return not mismatch
 
 
-def _row(reference: Reference, run: Trajectory) -> str:
+def _judge(reference: Reference, run: Trajectory) -> Finding:
     if reference.is_fp16 and not all(map(math.isfinite, run.grad_norms)):
-        return "not checked; it skipped a step that overflowed. Lower backend.loss_scale."
+        return Finding(
+            Verdict.NOT_CHECKED, reason="it skipped a step that overflowed. Lower backend.loss_scale."
+        )
     gap = reference.gap(run)
-    verdict = (
-        MISMATCH if not gap.within(reference.allowed) else "ok" if reference.is_conclusive else "inconclusive"
-    )
+    if not gap.within(reference.allowed):
+        return Finding(Verdict.MISMATCH, gap, reference.allowed)
+    return Finding(Verdict.OK if reference.is_conclusive else Verdict.INCONCLUSIVE, gap, reference.allowed)
+
+
+def _row(finding: Finding) -> str:
+    gap, allowed = finding.gap, finding.allowed
+    if gap is None or allowed is None:
+        return f"{finding.verdict}; {finding.reason}"
     gaps = f"{gap.loss:>10.1e}{gap.grad_norm:>11.1e}{gap.largest_weight:>12.1e}{gap.movement:>10.1e}"
-    return f"{gaps}{reference.allowed.movement:>10.1e}  {verdict}"
+    return f"{gaps}{allowed.movement:>10.1e}  {finding.verdict}"
 
 
 def _enough_steps(plan: Plan) -> int:
