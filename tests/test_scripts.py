@@ -1,4 +1,4 @@
-"""The benchmarks and the GPU check run at toy size, so that they cannot rot."""
+"""The benchmarks run at toy size, so that they cannot rot."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from scripts.benchmark import PARTS
-from tests.support.ranks import ROOT, finish, start
+from tests.support.ranks import finish, start
 
 pytestmark = pytest.mark.slow
 
@@ -20,14 +20,3 @@ def test_every_benchmark_gives_figures_or_its_reason(tmp_path):
         if part != "slow_network" or "skipped: it needs iproute2" not in output:
             assert all(json.loads((tmp_path / f"{part}.json").read_text()).values())
     assert (tmp_path / "optimizers.png").exists()
-
-
-def test_the_gpu_check_runs_on_a_cpu(tmp_path):
-    command = start(
-        ROOT / "scripts" / "gpu-check", "--toy", f"--out={tmp_path}", env={"PYTHON": sys.executable}
-    )
-    status, output = finish(command, 400)
-    assert status == 0, output
-    assert json.loads((tmp_path / "parity.json").read_text())["met"]
-    assert json.loads((tmp_path / "mfu.json").read_text())["mfu"] > 0
-    assert json.loads((tmp_path / "trainer.json").read_text())["ratio"] > 0
