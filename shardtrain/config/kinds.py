@@ -6,10 +6,12 @@ it is dropped with a warning. These rules read raw values, so that they also spe
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from shardtrain.config.document import Document, dotted
 from shardtrain.config.problems import Problem, listed
+from shardtrain.config.schema.data import FORMAT_KEYS
 from shardtrain.config.schema.optimizer import OPTIMIZERS, optimizer_kind
 from shardtrain.config.schema.recipe import SECTIONS
 
@@ -62,10 +64,10 @@ NEEDS = (
     Needs("model", ("lora",), "hf", other_switch="architecture"),
     Needs("data", ("train", "mixture", "eval", "cache_dir"), "format"),
     Needs("data", ("args", "already_sharded"), "factory"),
-    Needs("data", ("text_field",), "format", ("text",)),
-    Needs("data", ("token_dtype",), "format", ("tokens",)),
-    Needs("data", ("chat_template", "pack", "overlong"), "format", ("chat",)),
-    Needs("data", ("image_size",), "format", ("images",)),
+    *(
+        Needs("data", (key,), "format", tuple(name for name, keys in FORMAT_KEYS.items() if key in keys))
+        for key in dict.fromkeys(chain(*FORMAT_KEYS.values()))
+    ),
     Needs("backend", ("stage", "deepspeed"), "name", ("deepspeed",)),
     Needs("backend", ("reshard_after_forward", "reduce_dtype"), "name", ("fsdp",)),
     Needs("backend", ("loss_scale",), "precision", ("fp16",)),

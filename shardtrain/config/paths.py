@@ -8,6 +8,7 @@ from pathlib import Path
 
 from shardtrain.config.document import Document, dotted
 from shardtrain.config.problems import Problem, did_you_mean, shown, warning
+from shardtrain.config.schema.data import is_jinja
 
 BUILT_IN_DATA = "builtin:python-stdlib"
 _DATASETS_ID = re.compile(r"\w[\w-]*/\w[\w-]*")
@@ -56,6 +57,8 @@ def _path_keys(document: Document) -> Iterator[tuple[str, Callable[[str, Path], 
     yield "model.hf", _folder_or_hub_id
     if document.get("data.tokenizer") != "bytes":
         yield "data.tokenizer", _folder_or_hub_id
+    if not is_jinja(str(document.get("data.chat_template"))):
+        yield "data.chat_template", _file
     yield "data.cache_dir", _absolute
 
 
@@ -80,13 +83,17 @@ def _data(written: str, folder: Path) -> str:
     return pattern
 
 
+def _file(written: str, folder: Path) -> str:
+    if not is_file(path := _absolute(written, folder)):
+        raise _no_such("file", path)
+    return path
+
+
 def _reference(written: str, folder: Path) -> str:
     location, _, name = written.rpartition(":")
     if not location.endswith(".py"):
         return written
-    if not is_file(path := _absolute(location, folder)):
-        raise _no_such("file", path)
-    return f"{path}:{name}"
+    return f"{_file(location, folder)}:{name}"
 
 
 def _folder_or_hub_id(written: str, folder: Path) -> str:

@@ -6,7 +6,7 @@ import pytest
 from shardtrain.cli import main
 from shardtrain.terminal import log
 from tests.data.support import write_jsonl
-from tests.data.templates import reply, user
+from tests.data.templates import PLAIN, reply, user
 
 
 @pytest.fixture
@@ -65,3 +65,13 @@ def test_a_users_stream_is_described(show, tmp_path):
     assert show("-n", "1", factory="task.py:dataset")[1] == (
         "--- sample 1\nbatch['x']: float32 [1, 2]: 1, 1\n\ntraining samples  a stream\n"
     )
+
+
+def test_a_templates_file_is_found_beside_the_recipe(show, tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"instruction": "q", "output": "a"}])
+    (tmp_path / "chat.jinja").write_text(PLAIN)
+    assert "<assistant>⟦a<end>⟧" in show(format="chat", train="a.jsonl", chat_template="chat.jinja")[1]
+    status, _, error = show(format="chat", train="a.jsonl", chat_template="chats.jinja", add_bos=True)
+    assert status == 2
+    assert "Did you mean chat.jinja?" in error
+    assert "has an effect only with data.format: text" in error
