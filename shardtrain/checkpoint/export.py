@@ -33,6 +33,7 @@ class Export:
         self.checkpoint, self._model, self._dtype = checkpoint, checkpoint.manifest.model, dtype
         if merge and not self._model.adapters:
             raise UserError(f"--merge: {checkpoint.path} has no LoRA adapters.")
+        self._adapter_of = {adapter.weight: layer for layer, adapter in self._model.adapters.items()}
         self._adapter_only = bool(self._model.adapters) and not merge
         if self._adapter_only:
             self._entries = {"adapter_model.safetensors": self._adapter_entries()}
@@ -72,7 +73,7 @@ class Export:
         if not model.adapters:
             return entries
         return {
-            name.replace(".base_layer.", ".").replace(_TRAINED_COPY, "."): entry
+            name.replace(".base_layer", "").replace(_TRAINED_COPY, "."): entry
             for name, entry in entries.items()
             if ".lora_" not in name and _ORIGINAL not in name
         }
@@ -89,13 +90,19 @@ class Export:
         }
 
     def _read_merged(self, name: str, start: int, stop: int) -> Tensor:
-        weight, layer = self.checkpoint.read_range(name, start, stop), name.removesuffix(".base_layer.weight")
-        if adapter := self._model.adapters.get(layer):
-            up, down = (self.checkpoint.read_weight(f"{layer}.lora_{half}.default.weight") for half in "BA")
-            left, right = (down.T, up.T) if adapter.transposed else (up, down)
-            first_row, skipped = divmod(start, width := right.shape[1])
-            rows = left[first_row : -(-stop // width)] @ right
-            weight.add_(rows.view(-1)[skipped : skipped + len(weight)], alpha=adapter.scale)
+        weight = self.checkpoint.read_range(name, start, stop)
+        if (layer := self._adapter_of.get(name)) is None:
+            return weight
+        adapter, (*stack, height, width) = self._model.adapters[layer], self._model.shapes[name]
+        up, down = (self.checkpoint.read_weight(f"{layer}.lora_{half}.default.weight") for half in "BA")
+        experts, size = stack[0] if stack else 1, height * width
+        for expert in range(start // size, -(-stop // size)):  # as peft lays out their factors
+            own_up, own_down = up[:, expert::experts], down.chunk(experts)[expert]
+            left, right = (own_down.T, own_up.T) if adapter.transposed else (own_up, own_down)
+            low, high = max(start - expert * size, 0), min(stop - expert * size, size)
+            rows = left[low // width : -(-high // width)] @ right
+            target = weight.narrow(0, expert * size + low - start, high - low)
+            target.add_(rows.view(-1).narrow(0, low % width, high - low), alpha=adapter.scale)
         return weight
 
     def _copy_assets(self, folder: Path) -> None:

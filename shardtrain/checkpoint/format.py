@@ -3,7 +3,7 @@
 To change one: write fixtures with the last release, raise `VERSION`, and add a step to `upgrades.py`.
 """
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 VERSION = 2
 
@@ -39,6 +39,7 @@ class StoredProgress(TypedDict):
 class StoredAdapter(TypedDict):
     scale: float
     transposed: bool
+    weight: NotRequired[str]  # without it, the layer's `base_layer.weight`
 
 
 class StoredModel(TypedDict):

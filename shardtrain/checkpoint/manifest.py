@@ -16,6 +16,7 @@ from shardtrain.errors import UserError
 class AdapterRecord:
     scale: float
     transposed: bool
+    weight: str  # the name of the parameter that it adapts
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,11 @@ class Manifest:
                 "shapes": self.model.shapes,
                 "aliases": self.model.aliases,
                 "adapters": {
-                    layer: {"scale": adapter.scale, "transposed": adapter.transposed}
+                    layer: {
+                        "scale": adapter.scale,
+                        "transposed": adapter.transposed,
+                        "weight": adapter.weight,
+                    }
                     for layer, adapter in self.model.adapters.items()
                 },
             },
@@ -90,7 +95,9 @@ class Manifest:
     def _from_stored(cls, stored: StoredManifest, version: int) -> "Manifest":
         model, progress = stored["model"], stored["progress"]
         adapters = {
-            layer: AdapterRecord(adapter["scale"], adapter["transposed"])
+            layer: AdapterRecord(
+                adapter["scale"], adapter["transposed"], adapter.get("weight", f"{layer}.base_layer.weight")
+            )
             for layer, adapter in model["adapters"].items()
         }
         return cls(

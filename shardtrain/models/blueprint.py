@@ -25,6 +25,7 @@ class Adapter:
 
     scale: float
     transposed: bool
+    weight: str  # the name of the parameter that it adapts
 
 
 @dataclass

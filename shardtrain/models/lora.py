@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from types import UnionType
-from typing import Any
 
 import torch
 from torch import nn
@@ -16,7 +14,6 @@ from shardtrain.extras import require
 from shardtrain.models.blueprint import Adapter, Blueprint
 from shardtrain.models.recording import writes_of
 from shardtrain.models.seeded import draw_range
-from shardtrain.terminal import log
 
 
 def add_lora(base: Blueprint, config: ModelConfig, seed: int, also_trained: list[nn.Parameter]) -> Blueprint:
@@ -29,7 +26,7 @@ def add_lora(base: Blueprint, config: ModelConfig, seed: int, also_trained: list
         r=config.lora.r,
         lora_alpha=config.lora.alpha,
         lora_dropout=config.lora.dropout,
-        target_modules=_targets(model, config.lora.target_modules, nn.Linear | conv1d),
+        target_modules=config.lora.target_modules,
         fan_in_fan_out=any(isinstance(module, conv1d) for module in model.modules()),
     )
     try:
@@ -41,15 +38,20 @@ def add_lora(base: Blueprint, config: ModelConfig, seed: int, also_trained: list
     model.disable_adapter = partial(_adapters_disabled, model)  # type: ignore[assignment]
 
     parameters = dict(model.named_parameters())
+    names = {id(parameter): name for name, parameter in parameters.items()}
     adapters = {}
     for name, layer in model.named_modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer):
-            is_tied = f"{name}.base_layer.weight" not in parameters
-            if is_tied or not isinstance(layer.base_layer, nn.Linear | conv1d):
+            adapts_a_parameter = hasattr(layer, "parameter_name")  # stacked experts, or their router
+            weight = layer.get_param() if adapts_a_parameter else layer.base_layer.weight
+            is_tied = not names[id(weight)].startswith(f"{name}.")
+            if is_tied or not (adapts_a_parameter or isinstance(layer.base_layer, nn.Linear | conv1d)):
                 raise UserError(
                     f"model.lora.target_modules: {name} is not a linear layer with its own weight."
                 )
-            adapters[name] = Adapter(layer.scaling["default"], isinstance(layer.base_layer, conv1d))
+            takes_rows = weight.dim() == 3 and not getattr(layer, "_did_swap_in_out_features", False)
+            transposed = takes_rows or isinstance(layer.base_layer, conv1d)
+            adapters[name] = Adapter(layer.scaling["default"], transposed, names[id(weight)])
     shapes = {name: parameter.shape for name, parameter in parameters.items()}
 
     def read_range(name: str, start: int, stop: int) -> torch.Tensor:
@@ -58,7 +60,7 @@ def add_lora(base: Blueprint, config: ModelConfig, seed: int, also_trained: list
             return draw_range(writes, seed, name, start, stop)
         if ".lora_B." in name:
             return torch.zeros(stop - start)
-        return base.read_range(name.replace(".base_layer.", "."), start, stop)
+        return base.read_range(name.replace(".base_layer", ""), start, stop)
 
     save_base_config = base.save_config  # not `base`, which would keep its files open
 
@@ -68,16 +70,6 @@ def add_lora(base: Blueprint, config: ModelConfig, seed: int, also_trained: list
         settings.save_pretrained(str(folder))
 
     return Blueprint(model, read_range, base.attention_width, adapters, save_config)
-
-
-def _targets(model: Any, wanted: str | list[str], linear: UnionType) -> str | list[str]:
-    """peft takes `all-linear` to include stacked experts, whose adapters an export cannot merge."""
-    experts = [name for name, weight in model.named_parameters() if weight.dim() == 3 and "expert" in name]
-    if wanted != "all-linear" or not experts:
-        return wanted
-    log.warning(f"model.lora: the stacked experts, such as {experts[0]}, and their routers get no adapters.")
-    head = model.get_output_embeddings()
-    return [name for name, layer in model.named_modules() if isinstance(layer, linear) and layer is not head]
 
 
 @contextmanager

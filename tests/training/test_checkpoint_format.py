@@ -179,7 +179,7 @@ def test_an_adapter_is_merged_into_any_range_of_its_layer(tmp_path, transposed):
     up, down = torch.arange(14.0).view(7, 2), torch.arange(10.0).view(2, 5)
     base = torch.ones((5, 7) if transposed else (7, 5))
     weights = {"q.base_layer.weight": base, "q.lora_A.default.weight": down, "q.lora_B.default.weight": up}
-    checkpoint = sharded(tmp_path, weights, 2, {"q": AdapterRecord(0.5, transposed)})
+    checkpoint = sharded(tmp_path, weights, 2, {"q": AdapterRecord(0.5, transposed, "q.base_layer.weight")})
     (file,) = Export(checkpoint, merge=True).files.values()
     pieces = (chunk for start in range(0, file.size, 24) for chunk in file.chunks(start, start + 24))
     (path := tmp_path / "merged.safetensors").write_bytes(b"".join(pieces))

@@ -238,6 +238,16 @@ def test_a_loss_disables_the_adapters_of_a_mixture_of_experts_as_in_peft(files, 
     assert largest_gap(trained, load_file(start.folder / "final/adapter_model.safetensors")) > 1e-3
 
 
+def test_the_adapters_of_stacked_experts_merge_as_in_peft(files, train_here, tmp_path):
+    run = train_here(on_text(files, "qwen3_moe", model=LORA))
+    with pytest.raises(SystemExit, match="0"):
+        main(["export", str(run.folder), str(tmp_path / "merged"), "--merge"])
+    merged, name = load(tmp_path / "merged").state_dict(), "model.layers.1.mlp.experts.gate_up_proj"
+    adapted = peft.PeftModel.from_pretrained(load(files / "qwen3_moe"), run.folder / "final")
+    assert largest_gap(merged, adapted.merge_and_unload().state_dict()) < 1e-6
+    assert (merged[name] - load(files / "qwen3_moe").state_dict()[name]).abs().max() > 1e-4
+
+
 @pytest.mark.parametrize("label", ["fsdp", "zero3"])
 def test_the_embeddings_grow_to_a_longer_tokenizer(files, runs, label):
     model = load(files / "llama")
