@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from shardtrain.backends.lockstep import Lockstep
 from shardtrain.backends.objective import Objective
-from shardtrain.backends.write_guard import WriteGuard
+from shardtrain.backends.write_guard import WriteGuard, refuse_renormalised_embeddings
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
 from shardtrain.errors import UserError
@@ -56,13 +57,12 @@ class Engine(ABC):
         self.objective = objective
         self.mesh = mesh
         self._sharded = sharded
-        self._lockstep: Lockstep | None = None
-        self._writes = WriteGuard(objective.outside_blocks)
+        self._checks: list[Lockstep | WriteGuard] = []
         self._always_unused: set[str] | None = None
         # Tensors that autograd may reach, by the name of the trainable parameter that each stands for.
         self._leaves = {name: p for name, p in objective.model.named_parameters() if p.requires_grad}
-        if sharded and not objective.assumed.is_fixed:
-            objective.guard = self._writes.watching
+        if sharded or mesh.world.size > 1:
+            refuse_renormalised_embeddings(objective.model)
 
     def train_pass(self, batch: Any, samples: int, weight: float, last: bool) -> tuple[Loss, set[str]]:
         try:
@@ -82,22 +82,24 @@ class Engine(ABC):
         return self._engine(batch, samples, 0.0)[1]
 
     def doubt(self) -> Sum:
-        if self._lockstep is None:
-            return self._writes.doubt()
-        return self._writes.doubt() + self._lockstep.doubt()
+        return sum(check.doubt() for check in self._checks)
 
     def refuse(self) -> NoReturn:
-        difference = self._lockstep.difference() if self._lockstep else None
-        findings = self.mesh.world.everyone.gather(difference or self._writes.finding())
+        mine = [check.finding() for check in self._checks]
+        findings = chain.from_iterable(self.mesh.world.everyone.gather(mine))
         raise UserError(next(filter(None, findings)))
 
     def commit(self) -> None:
         for shard in self.shards:
             shard.grad = None
-        self._writes.clear()
-        if self._lockstep is not None:
-            self._lockstep.events.clear()
+        for check in self._checks:
+            check.clear()
         self._publish()
+
+    def _guard_against_writes(self, units: list[nn.Module], blind_to_units: bool = False) -> None:
+        if not self.objective.assumed.is_fixed:  # those are models whose code is known
+            self._checks.append(guard := WriteGuard(self.objective.model, units, blind_to_units))
+            self.objective.guard = guard.watching
 
     def _unused(self, loss: Tensor) -> set[str]:
         if self._always_unused is not None:

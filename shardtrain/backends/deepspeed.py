@@ -37,6 +37,8 @@ class DeepSpeedBackend(Engine):
         if dtype != torch.float32:
             keep_norms_in_fp32(objective.model, device)
 
+        if self._stage:  # stage 3 gathers a block layer by layer
+            self._guard_against_writes(objective.blocks if self._stage == 3 else [], blind_to_units=True)
         self._parameters = dict(objective.model.named_parameters())
         self._read_range, self._shares = blueprint.read_range, dict[str, Tensor]()
         if self._stage == 3:
@@ -121,8 +123,8 @@ class DeepSpeedBackend(Engine):
         """For an engine that reduces each gradient as it arrives."""
         advice = f"ZeRO-{self._stage} cannot reduce that. Use ddp, or stage 1 without overlap_comm."
         self._same_parameters = SameParameters(list(self._leaves), self._reducers, advice)
-        self._lockstep = Lockstep(self._reducers, advice)
-        note = self._lockstep.events.append
+        self._checks.append(lockstep := Lockstep(self._reducers, advice))
+        note = lockstep.events.append
         for name, leaf in self._leaves.items():
             leaf.register_post_accumulate_grad_hook(lambda _, event=f"reaches {name}": note(event))
 

@@ -49,6 +49,7 @@ class FSDPBackend(Engine):
         blueprint.fill(self._scalars.values(), device)
         ends = objective.untied_ends() if config.blocks is None else []
         self._units: list[Any] = [*objective.blocks, *ends, objective]
+        self._guard_against_writes(self._units[:-1])
         for unit in self._units:  # one at a time, so that no rank has room for the whole model
             blueprint.allocate(unit.parameters(), device)
             if unit in objective.blocks:
@@ -65,8 +66,8 @@ class FSDPBackend(Engine):
         for unit in self._units:
             self._find_gathered_parameters(unit, names)
         advice = "FSDP would mix their weights up. Leave these modules out of backend.blocks, or use ddp."
-        self._lockstep = Lockstep(mesh.dp_shard, advice)
-        note, blocks = self._lockstep.events.append, set(objective.blocks)
+        self._checks.append(lockstep := Lockstep(mesh.dp_shard, advice))
+        note, blocks = lockstep.events.append, set(objective.blocks)
         for name, module in objective.model.named_modules():
             if module in blocks:
                 module.register_forward_pre_hook(lambda *_, event=f"calls {name}": note(event))

@@ -25,7 +25,10 @@ class Lockstep:
         checksum = derive_seed(group.ranks[0], "\n".join(self.events)) % 2**32
         return checksum if group.index else checksum * (1 - group.size)
 
-    def difference(self) -> str | None:
+    def clear(self) -> None:
+        self.events.clear()
+
+    def finding(self) -> str | None:
         first, *others = self._group.gather(self.events)
         for rank, theirs in zip(self._group.ranks[1:], others, strict=True):
             for one, other in zip_longest(first, theirs, fillvalue="does nothing"):

@@ -47,7 +47,15 @@ def open_task(recipe: Recipe, shapes_only: bool = False) -> tuple[Data, Blueprin
     reads_text = recipe.data.format in ("text", "chat")
     tokenizer = recipe.data.tokenizer or model.hf or ("bytes" if reads_text else None)
     template = data.tokenizer.chat_template if data.tokenizer and tokenizer == "bytes" else None
-    shape = DataShape(recipe.data.seq_len, data.vocab_size, data.largest_token, classes, tokenizer, template)
+    shape = DataShape(
+        recipe.data.seq_len,
+        data.vocab_size,
+        data.largest_token,
+        classes,
+        tokenizer,
+        template,
+        stop_tokens=data.stop_tokens,
+    )
     return data, build_blueprint(model, shape, recipe.seed, shapes_only)
 
 
