@@ -1,14 +1,19 @@
-"""Ranks forked from a server that has imported torch, which is most of what starting one costs."""
+"""Functions and modules in forked processes, alone or as real gloo ranks."""
 
+import gc
 import multiprocessing
 import os
+import runpy
 import socket
 import sys
 import tempfile
 from pathlib import Path
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from tests.support.fork_server import ENGINES, ROOT, TORCH, fork
 
 
 def free_port():
@@ -23,18 +28,24 @@ def command_line(*arguments):
     main()
 
 
-class Forked:
-    """`function(*arguments)` in a process of its own. The function must be in tests/support."""
+def run_module(name, *arguments):
+    """As `python -m` would."""
+    sys.argv = [name, *map(str, arguments)]
+    runpy.run_module(name, run_name="__main__")
 
-    def __init__(self, function, *arguments, env=None, cwd=None):
+
+class Forked:
+    """`function(*arguments)` in a process of its own.
+
+    With `preload=ENGINES`, transformers and DeepSpeed are there already, and have read the environment.
+    """
+
+    def __init__(self, function, *arguments, env=None, cwd=None, preload=TORCH):
         handle, self._output = tempfile.mkstemp()
         os.close(handle)
-        root = str(Path(__file__).parents[2])
-        env = os.environ | {"PYTHONPATH": root} | {name: str(value) for name, value in (env or {}).items()}
-        self.process = _CONTEXT.Process(
-            target=_main, args=(function, arguments, env, cwd or Path.cwd(), self._output)
-        )
-        self.process.start()
+        env = os.environ | {"PYTHONPATH": ROOT} | (env or {})
+        env = {name: str(value) for name, value in env.items()}
+        self.process = fork(_main, (function, arguments, env, cwd or Path.cwd(), self._output), preload, env)
 
     def finish(self, timeout=120):
         """Returns the exit status and the output."""
@@ -48,10 +59,10 @@ class Forked:
         return self.process.exitcode, output
 
 
-def finish_all(processes):
+def finish_all(processes, timeout=120):
     """Returns each one's exit status, and all that they printed."""
     try:
-        statuses, outputs = zip(*(forked.finish() for forked in processes), strict=True)
+        statuses, outputs = zip(*(forked.finish(timeout) for forked in processes), strict=True)
     finally:
         for forked in processes:
             forked.process.kill()
@@ -68,8 +79,24 @@ def rank_variables(size, per_node=None):
     ]
 
 
-def on_ranks(size, function, *arguments, env=None):
-    return finish_all([Forked(function, *arguments, env=own | (env or {})) for own in rank_variables(size)])
+def on_ranks(size, function, *arguments, env=None, cwd=None, preload=TORCH, timeout=120):
+    # Hosted here, as by torchrun: a port that is only known to be free may be taken before rank 0 wants it.
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    shared = {"MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True} | (env or {})
+    ranks = [
+        Forked(function, *arguments, env=own | shared, cwd=cwd, preload=preload)
+        for own in rank_variables(size)
+    ]
+    return finish_all(ranks, timeout)
+
+
+def module_on_ranks(size, name, *arguments, env=None):
+    """Runs a module to a good end on each rank, and returns what they printed."""
+    hub_settings = any(variable.startswith("HF_") for variable in env or {})  # which an import reads
+    preload = TORCH if hub_settings else ENGINES
+    statuses, output = on_ranks(size, run_module, name, *arguments, env=env, preload=preload, timeout=480)
+    assert statuses == [0] * size, output
+    return output
 
 
 def _main(function, arguments, env, cwd, output):
@@ -79,4 +106,9 @@ def _main(function, arguments, env, cwd, output):
     handle = os.open(output, os.O_WRONLY | os.O_APPEND)
     os.dup2(handle, 1)
     os.dup2(handle, 2)
+    # As in a new interpreter: seeds that no other rank shares, and the default way to start workers.
+    torch.seed()
+    np.random.seed()
+    multiprocessing.set_start_method(None, force=True)
+    gc.freeze()  # a collection would touch, and so copy, every page of the server's
     function(*arguments)

@@ -13,7 +13,9 @@ import psutil
 import yaml
 from safetensors.torch import load_file
 
-ROOT = Path(__file__).parents[2]
+from tests.support.fork_server import ROOT
+from tests.support.forked import module_on_ranks
+
 SHARED_DATA = ROOT.parent / "shared" / "data"
 TASKS = str(Path(__file__).with_name("tasks.py"))
 
@@ -102,14 +104,6 @@ def train_all(folder, ranks, recipes, env=None, main="tests.support.rank_main"):
         options = content.pop("options", {})
         cases[name] = {"recipe": str(write_recipe(folder, content, name)), "options": options}
     (orders := folder / "cases.json").write_text(json.dumps(cases))
-    launcher = (
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={ranks}",
-    )
-    status, output = finish(start(sys.executable, *launcher, "-m", main, orders, env=env), timeout=480)
-    assert status == 0, output
+    module_on_ranks(ranks, main, orders, env=env)
     results = json.loads(orders.with_name("results.json").read_text())
     return {name: Run(Path(result.pop("folder")), **result) for name, result in results.items()}

@@ -1,7 +1,6 @@
 """`check-config --deep` against the bytes that real runs hold."""
 
 import json
-import sys
 
 import pytest
 import torch
@@ -13,7 +12,8 @@ from shardtrain.errors import RunError
 from shardtrain.sizing import size_job
 from shardtrain.tasks import choose_task
 from shardtrain.training.job import open_task
-from tests.support.ranks import BACKENDS, TASKS, finish, recipe, shardtrain, start, write_recipe
+from tests.support.forked import module_on_ranks
+from tests.support.ranks import BACKENDS, TASKS, recipe, shardtrain, write_recipe
 
 GPT = {
     "model": {"name": "gpt", "args": {"dim": 64, "layers": 4, "heads": 2}},
@@ -42,9 +42,7 @@ def sized(path, ranks=1, gpu_memory=None):
 def measured(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sizes")
     paths = [write_recipe(folder, content, name) for name, content in CASES.items()]
-    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
-    status, output = finish(start(sys.executable, *launcher, "-m", "tests.support.live_bytes", *paths), 400)
-    assert status == 0, output
+    module_on_ranks(2, "tests.support.live_bytes", *paths)
     return folder
 
 

@@ -1,0 +1,47 @@
+"""Servers that import the libraries once and fork on request. The imports are most of what a rank costs."""
+
+import multiprocessing
+import os
+from functools import cache
+from multiprocessing import forkserver
+from pathlib import Path
+from unittest import mock
+
+# What every rank imports, and what only some do. A module that is not installed is passed over.
+TORCH = ("torch._dynamo", "shardtrain.training.run", "pytest")
+ENGINES = (
+    *TORCH,
+    "deepspeed",
+    "torch._inductor.compile_fx",  # which ZeRO's optimizer imports as it starts
+    "transformers.generation.utils",
+    "transformers.processing_utils",
+    "peft",
+)
+
+ROOT = Path(__file__).parents[2]
+_BEFORE_ANY_TEST = os.environ | {"PYTHONPATH": str(ROOT), "DS_ACCELERATOR": "cpu"}
+_PRETEND_DEVICE = ("PRETEND_CUDA_LIBRARY", "PRETEND_CUDA_BYTES", "CUDA_VISIBLE_DEVICES", "PYTHONPATH")
+
+
+def fork(function, arguments, preload, env):
+    """Returns a started process that has the modules of `preload`, and the pretend device if `env` asks."""
+    device = {name: env[name] for name in _PRETEND_DEVICE} if "PRETEND_CUDA_LIBRARY" in env else {}
+    server = _server(preload, **device)
+    process = multiprocessing.get_context("forkserver").Process(target=function, args=arguments)
+    # multiprocessing expects a single server.
+    with mock.patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):
+        process.start()
+    return process
+
+
+@cache
+def _server(preload, **device):
+    if device:
+        # The device reports only if it starts with a log. Each process then writes to its own.
+        log = Path(_BEFORE_ANY_TEST["XDG_CACHE_HOME"], "events")
+        device |= {"DS_ACCELERATOR": "cuda", "PRETEND_CUDA_LOG": str(log)}
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(list(preload))
+    with mock.patch.dict(os.environ, _BEFORE_ANY_TEST | device, clear=True):
+        server.ensure_running()
+    return server
