@@ -13,9 +13,9 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from shardtrain.cli.arguments import Overrides
 from shardtrain.config.batch import BatchSizes
-from shardtrain.config.document import Document
+from shardtrain.config.files.document import Document
+from shardtrain.config.files.formats import format_of, read_config
 from shardtrain.config.foreign.reading import check, translate
-from shardtrain.config.formats import format_of, read_config
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.problems import InvalidConfig, Problem, counted
 from shardtrain.config.ranks import Ranks, detect_ranks

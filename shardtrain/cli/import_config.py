@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from shardtrain.cli.arguments import Overrides
+from shardtrain.config.files.formats import format_of, read_config
 from shardtrain.config.foreign.reading import import_recipe, translate
-from shardtrain.config.formats import format_of, read_config
 from shardtrain.errors import UserError
 from shardtrain.terminal import log, printable
 

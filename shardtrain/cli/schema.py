@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shardtrain.config.reference import json_schema_text, reference_page
+from shardtrain.config.schema.reference import json_schema_text, reference_page
 
 
 def schema(

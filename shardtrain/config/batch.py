@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardtrain.config.document import refusal
+from shardtrain.config.files.document import refusal
 from shardtrain.config.problems import counted, listed
 from shardtrain.config.schema.recipe import BatchConfig
 

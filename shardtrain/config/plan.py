@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shardtrain.config.batch import BatchSizes, resolve_batch
+from shardtrain.config.checks.rules import rule_problems
 from shardtrain.config.loading import draft_recipe
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.problems import InvalidConfig, Problem, counted, raise_if_fatal, warning
 from shardtrain.config.ranks import Ranks
 from shardtrain.config.replicas import demo_warnings, resolve_replicas
-from shardtrain.config.rules import rule_problems
 from shardtrain.config.schema.optimizer import DeMoConfig, FactoryConfig, optimizer_kind
 from shardtrain.config.schema.recipe import SECTIONS, BackendConfig, BatchConfig, Recipe
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from shardtrain.config.document import refusal
+from shardtrain.config.files.document import refusal
 from shardtrain.config.problems import Problem, counted, listed, warning
 from shardtrain.config.ranks import Ranks
 from shardtrain.config.schema.recipe import BackendConfig

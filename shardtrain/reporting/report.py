@@ -11,8 +11,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardtrain.config.document import leaves
-from shardtrain.config.yaml_io import read_yaml
+from shardtrain.config.files.document import leaves
+from shardtrain.config.files.yaml_io import read_yaml
 from shardtrain.errors import UserError
 from shardtrain.extras import require
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from shardtrain.config.document import leaves
+from shardtrain.config.files.document import leaves
+from shardtrain.config.files.yaml_io import dump_yaml
 from shardtrain.config.schema.recipe import LoggingConfig
-from shardtrain.config.yaml_io import dump_yaml
 from shardtrain.extras import require
 from shardtrain.terminal import log
 

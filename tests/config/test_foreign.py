@@ -11,10 +11,10 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from shardtrain.config.document import leaves
+from shardtrain.config.files.document import leaves
+from shardtrain.config.files.formats import read_config
 from shardtrain.config.foreign import accelerate, deepspeed
 from shardtrain.config.foreign.reading import check, import_recipe, translate
-from shardtrain.config.formats import read_config
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.problems import InvalidConfig
 from shardtrain.config.ranks import Ranks

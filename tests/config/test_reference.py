@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from shardtrain.config.reference import json_schema, json_schema_text, reference_page
+from shardtrain.config.schema.reference import json_schema, json_schema_text, reference_page
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shardtrain.config.model_types import model_types
+from shardtrain.config.checks.model_types import model_types
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
 from shardtrain.models.build import build_blueprint

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from shardtrain.config.files.hjson_io import read_hjson
 from shardtrain.config.foreign.deepspeed import translate_deepspeed, translate_offload, translate_stage
 from shardtrain.config.foreign.translation import Translation
-from shardtrain.config.hjson_io import read_hjson
-from shardtrain.config.paths import is_file
+from shardtrain.config.loading.paths import is_file
 from shardtrain.config.problems import counted, did_you_mean, listed, shown
 
 _LAUNCHER_KEYS = """command_file commands compute_environment debug downcast_bf16 enable_cpu_affinity gpu_ids

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardtrain.config.deepspeed_keys import (
+from shardtrain.config.checks.deepspeed_keys import (
     ALIASES,
     NOT_NEEDED,
     OWNED,
@@ -12,7 +12,7 @@ from shardtrain.config.deepspeed_keys import (
     covering,
     tuning_mismatch,
 )
-from shardtrain.config.document import dotted
+from shardtrain.config.files.document import dotted
 from shardtrain.config.foreign.deepspeed_optimizer import translate_optimizer, translate_scheduler
 from shardtrain.config.foreign.translation import Translation
 from shardtrain.config.problems import did_you_mean, listed, shown

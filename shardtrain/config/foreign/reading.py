@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardtrain.config.batch import BatchSizes, resolve_batch
-from shardtrain.config.document import Document
+from shardtrain.config.checks.validation import validate
+from shardtrain.config.files.document import Document
+from shardtrain.config.files.formats import format_of
+from shardtrain.config.files.yaml_io import dump_yaml
 from shardtrain.config.foreign.accelerate import translate_accelerate
 from shardtrain.config.foreign.deepspeed import BATCH_KEYS, translate_deepspeed
 from shardtrain.config.foreign.translation import Translation
-from shardtrain.config.formats import format_of
-from shardtrain.config.layers import merge, parse_overrides
+from shardtrain.config.loading.layers import merge, parse_overrides
 from shardtrain.config.plan import aligned
 from shardtrain.config.problems import InvalidConfig, Problem, counted, raise_if_fatal, warning
 from shardtrain.config.ranks import Ranks
 from shardtrain.config.schema.optimizer import OPTIMIZERS, optimizer_kind
 from shardtrain.config.schema.recipe import SECTIONS, BatchConfig
-from shardtrain.config.validation import validate
-from shardtrain.config.yaml_io import dump_yaml
 
 PLACEHOLDER_STEPS = 1000
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from shardtrain.config.document import Document, leaves
+from shardtrain.config.files.document import Document, leaves
 from shardtrain.config.problems import Problem, shown
 
 T = TypeVar("T")

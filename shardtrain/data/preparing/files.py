@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shardtrain.config.paths import any_case_extension
+from shardtrain.config.loading.paths import any_case_extension
 from shardtrain.config.schema.data import Files
 from shardtrain.errors import UserError
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import hjson
 
-from shardtrain.config.document import MAX_DEPTH, MAX_VALUES, Document, dotted, read_bytes, refusal
+from shardtrain.config.files.document import MAX_DEPTH, MAX_VALUES, Document, dotted, read_bytes, refusal
 from shardtrain.config.problems import Origin
 
 _TOO_DEEP = f"Nested deeper than the limit of {MAX_DEPTH} levels."

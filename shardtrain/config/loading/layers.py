@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from shardtrain.config.document import MAX_DEPTH, Document, dotted, refusal
-from shardtrain.config.formats import format_of, read_config
-from shardtrain.config.kinds import RIVALS, stale_keys
-from shardtrain.config.paths import expand_user, is_file
+from shardtrain.config.checks.kinds import RIVALS, stale_keys
+from shardtrain.config.files.document import MAX_DEPTH, Document, dotted, refusal
+from shardtrain.config.files.formats import format_of, read_config
+from shardtrain.config.files.yaml_io import parse_yaml
+from shardtrain.config.loading.paths import expand_user, is_file
 from shardtrain.config.problems import InvalidConfig, Origin, Problem, listed, shown, warning
-from shardtrain.config.yaml_io import parse_yaml
 
 MAX_EXTENDS = 16
 COMMAND_LINE = Origin()

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from shardtrain.config.document import Document, dotted
+from shardtrain.config.files.document import Document, dotted
 from shardtrain.config.problems import Problem, did_you_mean, shown, warning
 from shardtrain.config.schema.data import is_jinja
 

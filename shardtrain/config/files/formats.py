@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from shardtrain.config.document import Document, read_bytes
-from shardtrain.config.hjson_io import read_hjson
+from shardtrain.config.files.document import Document, read_bytes
+from shardtrain.config.files.hjson_io import read_hjson
+from shardtrain.config.files.yaml_io import read_yaml
 from shardtrain.config.schema.recipe import Recipe
-from shardtrain.config.yaml_io import read_yaml
 
 Format = Literal["recipe", "DeepSpeed", "accelerate"]
 

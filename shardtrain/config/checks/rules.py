@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from shardtrain.config.deepspeed_keys import pass_through_problems
-from shardtrain.config.document import dotted
-from shardtrain.config.model_types import model_types
+from shardtrain.config.checks.deepspeed_keys import pass_through_problems
+from shardtrain.config.checks.model_types import model_types
+from shardtrain.config.checks.validation import validate
+from shardtrain.config.files.document import dotted
 from shardtrain.config.problems import Problem, did_you_mean, listed, nearest, warning
 from shardtrain.config.schema.base import Section
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.model import BUILT_IN_ARGS, GptArgs, ModelConfig
 from shardtrain.config.schema.optimizer import BaseOptimizerConfig, DeMoConfig, FactoryConfig, SGDConfig
 from shardtrain.config.schema.recipe import BackendConfig, ScheduleConfig, TrainConfig
-from shardtrain.config.validation import validate
 
 _NOT_FOR_GROUPS = {"name", "factory", "args", "needs", *BaseOptimizerConfig.model_fields}
 

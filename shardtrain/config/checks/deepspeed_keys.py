@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shardtrain.config.document import leaves
+from shardtrain.config.files.document import leaves
 from shardtrain.config.problems import Problem, did_you_mean, shown
 from shardtrain.config.schema.recipe import BackendConfig
 

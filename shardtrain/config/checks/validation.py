@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from shardtrain.config.document import Document, dotted
+from shardtrain.config.files.document import Document, dotted
 from shardtrain.config.problems import Problem, did_you_mean, listed, nearest, shown
 from shardtrain.config.schema.base import Section
 from shardtrain.config.schema.data import MixtureSource

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardtrain.config.document import Document
-from shardtrain.config.kinds import kind_problems
-from shardtrain.config.layers import stack_layers
-from shardtrain.config.paths import anchor_paths
+from shardtrain.config.checks.kinds import kind_problems
+from shardtrain.config.checks.rules import rule_problems
+from shardtrain.config.checks.validation import unknown_key, validate
+from shardtrain.config.files.document import Document
+from shardtrain.config.files.yaml_io import dump_yaml
+from shardtrain.config.loading.layers import stack_layers
+from shardtrain.config.loading.paths import anchor_paths
 from shardtrain.config.problems import Problem, did_you_mean, listed, raise_if_fatal, shown
-from shardtrain.config.rules import rule_problems
 from shardtrain.config.schema.base import Section
 from shardtrain.config.schema.optimizer import OPTIMIZERS, optimizer_kind
 from shardtrain.config.schema.recipe import SECTIONS, Recipe, RunConfig
-from shardtrain.config.validation import unknown_key, validate
-from shardtrain.config.yaml_io import dump_yaml
 
 
 @dataclass

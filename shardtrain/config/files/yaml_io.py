@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from shardtrain.config.document import MAX_DEPTH, MAX_VALUES, Document, dotted, read_bytes, refusal
+from shardtrain.config.files.document import MAX_DEPTH, MAX_VALUES, Document, dotted, read_bytes, refusal
 from shardtrain.config.problems import InvalidConfig, Origin, shown
 
 _INT, _FLOAT, _MERGE, _NULL = (f"tag:yaml.org,2002:{name}" for name in ("int", "float", "merge", "null"))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from shardtrain.config.document import Document, dotted
+from shardtrain.config.files.document import Document, dotted
 from shardtrain.config.problems import Problem, listed
 from shardtrain.config.schema.data import FORMAT_KEYS
 from shardtrain.config.schema.optimizer import OPTIMIZERS, optimizer_kind

@@ -1,0 +1,1 @@
+"""YAML and JSON files, read into values that remember their file and line."""
