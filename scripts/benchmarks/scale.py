@@ -48,11 +48,11 @@ from shardtrain.checkpoint.checksums import block_size_for, checksums, share_of_
 from shardtrain.checkpoint.format import INDEX, MANIFEST, STATE, WEIGHT, rank_file
 from shardtrain.checkpoint.manifest import Manifest, Progress
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.checkpoint.snapshot import Placement, RangeValue, Snapshot
+from shardtrain.checkpoint.snapshot import Placement, Snapshot
 from shardtrain.checkpoint.writer import Receipt, complete
 from shardtrain.config.plan import Plan, plan_recipe
 from shardtrain.config.ranks import Ranks
-from shardtrain.distributed.shard import even_range
+from shardtrain.distributed.shard import Range, even_range
 from shardtrain.distributed.world import World
 from shardtrain.terminal import log
 from shardtrain.training.identity import run_identity
@@ -259,7 +259,7 @@ def _write_sparse(path: Path, rows: dict[str, range], rank: int, size: int) -> R
 
     snapshot = Snapshot(rank, size)
     for section, value in ((WEIGHT, zeros), (STATE, state)):
-        ranges = [RangeValue(name, r.start, len(r), value(len(r))) for name, r in rows.items()]
+        ranges = {Range(name, r.start, r.stop): value(len(r)) for name, r in rows.items()}
         snapshot.add_ranges(section, ranges, Placement(shard=rank))
     file = snapshot.file()
     with path.open("wb") as output:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from shardtrain.checkpoint.checksums import block_size_for, checksums
 from shardtrain.checkpoint.format import Holder, Record, StoredFile, StoredTensor, Table
 from shardtrain.checkpoint.tensor_file import CODES, Entry, TensorFile
 from shardtrain.checkpoint.trees import encode, tensor_keys
-from shardtrain.distributed.shard import Shard
+from shardtrain.distributed.shard import Range, Shard
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,6 @@ class Placement:
     writers: int = 1
 
 
-class RangeValue(NamedTuple):
-    """A tree of tensors and plain values that belongs to a range of a flattened parameter."""
-
-    name: str
-    start: int
-    length: int
-    value: Any
-
-
 class Snapshot:
     def __init__(self, rank: int, world_size: int) -> None:
         self._rank, self._world_size = rank, world_size
@@ -45,14 +36,14 @@ class Snapshot:
 
     def add_shards(self, section: str, shards: Sequence[Shard], placement: Placement) -> None:
         """Tensors with a value for each weight: the weights themselves, an average of them, a momentum."""
-        ranges = [RangeValue(shard.name, shard.start, len(shard.weight), shard.weight) for shard in shards]
-        self.add_ranges(section, ranges, placement)
+        self.add_ranges(section, {shard.range: shard.weight for shard in shards}, placement)
 
-    def add_ranges(self, section: str, ranges: Sequence[RangeValue], placement: Placement) -> None:
-        """Raises `Unsaveable`, and then adds nothing."""
+    def add_ranges(self, section: str, values: Mapping[Range, Any], placement: Placement) -> None:
+        """Each value is a tree of tensors and plain values. Raises `Unsaveable`, and then adds nothing."""
         keys: dict[Tensor, str] = {}  # what several ranges share is stored once
         records = []
-        for name, start, length, value in ranges[placement.writer :: placement.writers]:
+        for elements, value in list(values.items())[placement.writer :: placement.writers]:
+            name, start, length = elements.name, elements.start, elements.length
 
             def store(tensor: Tensor, name: str = name, value: Any = value) -> str:
                 return keys.setdefault(tensor, f"{section}/{name if tensor is value else len(keys)}")

@@ -1,16 +1,33 @@
-"""The one thing that every backend exposes."""
+"""A range of a parameter, and the one thing that every backend exposes: a range with its values."""
 
 from dataclasses import dataclass
 
 import torch
 
 
-@dataclass(slots=True, eq=False)
-class Shard:
-    """What one rank holds of a parameter: a contiguous, maybe empty, range of its flattened elements."""
+@dataclass(frozen=True, slots=True)
+class Range:
+    """A contiguous, maybe empty, run of a parameter's flattened elements."""
 
     name: str
-    shape: torch.Size
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    def overlap(self, other: "Range") -> "Range":
+        start = max(self.start, other.start)
+        return Range(self.name, start, max(start, min(self.stop, other.stop)))
+
+
+@dataclass(slots=True, eq=False)
+class Shard:
+    """A range that this rank holds."""
+
+    name: str
+    shape: torch.Size  # of the whole parameter
     start: int
     weight: torch.Tensor  # flat, fp32, and a view: writing to it trains the model
     trainable: bool = True
@@ -20,8 +37,17 @@ class Shard:
     def stop(self) -> int:
         return self.start + self.weight.numel()
 
+    @property
+    def range(self) -> Range:
+        return Range(self.name, self.start, self.stop)
 
-def even_range(length: int, index: int, parts: int) -> tuple[int, int]:
-    """Start and stop of a part when all but the last parts are equal, as FSDP and ZeRO-3 cut them."""
-    size = -(-length // parts)
+    def rows(self) -> torch.Tensor:
+        """The weight in the parameter's own dimensions. For a shard of whole rows."""
+        is_whole = self.weight.numel() == self.shape.numel()
+        return self.weight.view(self.shape if is_whole else (-1, *self.shape[1:]))
+
+
+def even_range(length: int, index: int, ranks: int) -> tuple[int, int]:
+    """Start and stop of a rank's range when all but the last ones are equal, as FSDP and ZeRO-3 cut them."""
+    size = -(-length // ranks)
     return min(index * size, length), min((index + 1) * size, length)

@@ -31,10 +31,10 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     @staticmethod
     def independent_rows(shape: Sequence[int], options: Options) -> int | None:
-        """Where the parameter can be cut into pieces that are optimized apart, to the same result.
+        """Where the parameter can be cut into chunks that are optimized apart, to the same result.
 
         Cuts go along the first dimension at multiples of this number, and a remainder stays with the last
-        piece. None if it must stay whole.
+        chunk. None if it must stay whole.
         """
         return None
 

@@ -48,7 +48,7 @@ class BlockwiseOptimizer(BaseOptimizer):
 
     @staticmethod
     def independent_rows(shape: Sequence[int], options: Options) -> int | None:
-        rows = max(options["max_preconditioner_dim"], 2)  # A piece of one row would lose a dimension.
+        rows = max(options["max_preconditioner_dim"], 2)  # A chunk of one row would lose a dimension.
         return rows if len(shape) and shape[0] >= 2 * rows else None
 
     def update(self) -> None:

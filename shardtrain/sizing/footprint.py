@@ -10,11 +10,12 @@ import torch
 from shardtrain.backends.variants import label_of
 from shardtrain.backends.zero_config import ZERO_BUCKET_ELEMENTS
 from shardtrain.config.plan import Plan
+from shardtrain.distributed.shard import Shard
 from shardtrain.optim import DeMo
 from shardtrain.update.groups import Options
-from shardtrain.update.local_optimizer import LocalOptimizer, Part
+from shardtrain.update.local_optimizer import LocalOptimizer
 from shardtrain.update.methods import Method, Shape
-from shardtrain.update.owners import assign_buckets, cut_pieces
+from shardtrain.update.owners import assign_buckets, cut_chunks
 
 FP32 = 4
 
@@ -94,12 +95,12 @@ def footprint(plan: Plan, model: ModelSize) -> Footprint:
 
 def _owners_share(plan: Plan, model: ModelSize) -> tuple[int, int]:
     """The largest rank's optimizer state, and its whole tensors and buckets in flight."""
-    dp_shard, pieces = plan.dims.dp_shard, cut_pieces(model.shapes, model.options, model.method)
+    dp_shard, chunks = plan.dims.dp_shard, cut_chunks(model.shapes, model.options, model.method)
     if model.method.needs == "elements":
-        return FP32 * sum(piece.cost for piece in pieces) // dp_shard, 0
-    owners = assign_buckets(pieces, model.method, plan.dims.dp, plan.recipe.backend.exchange_bucket_mb)
-    state = max(sum(piece.cost for bucket in buckets for piece in bucket) for buckets in owners)
-    lengths = [[sum(piece.length for piece in bucket) for bucket in buckets] for buckets in owners]
+        return FP32 * sum(chunk.cost for chunk in chunks) // dp_shard, 0
+    owners = assign_buckets(chunks, model.method, plan.dims.dp, plan.recipe.backend.exchange_bucket_mb)
+    state = max(sum(chunk.cost for bucket in buckets for chunk in bucket) for buckets in owners)
+    lengths = [[sum(chunk.length for chunk in bucket) for bucket in buckets] for buckets in owners]
     largest = max(max(of_owner, default=0) for of_owner in lengths)
     if dp_shard == 1:
         return FP32 * state, FP32 * 2 * largest if plan.dims.dp > 1 else 0
@@ -157,7 +158,7 @@ def with_measured_state(method: Method) -> Method:
     @cache
     def measure(shape: tuple[int, ...]) -> int:
         weight = torch.ones(shape).flatten() if method.needs == "elements" else torch.ones(shape)
-        optimizer = LocalOptimizer(method, [Part("", 0, weight)], {"": {}})
+        optimizer = LocalOptimizer(method, [Shard("", torch.Size(shape), 0, weight.view(-1))], {"": {}})
         optimizer.step([torch.randn_like(weight)], lr_scale=1.0)
         return optimizer.state_bytes() // FP32
 

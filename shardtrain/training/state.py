@@ -10,14 +10,14 @@ from torch.utils._pytree import tree_map_only
 
 from shardtrain.checkpoint.format import LOSS_SCALE, STATE, WEIGHT, StoredState
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.checkpoint.snapshot import Placement, RangeValue, Snapshot
+from shardtrain.checkpoint.snapshot import Placement, Snapshot
 from shardtrain.checkpoint.trees import Unsaveable
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
 from shardtrain.terminal import log
 from shardtrain.training.buffers import Buffers
 from shardtrain.training.job import Job
-from shardtrain.update.local_optimizer import LocalOptimizer, Part, PartState
+from shardtrain.update.local_optimizer import LocalOptimizer, ShardState
 
 
 class Component(Protocol):
@@ -72,11 +72,11 @@ class Optimizers:
     placement: Placement
 
     def save(self, snapshot: Snapshot) -> None:
-        ranges = [
-            RangeValue(part.name, part.start, part.weight.numel(), _stored(state))
+        ranges = {
+            shard.range: _stored(state)
             for optimizer in self.optimizers
-            for part, state in zip(optimizer.parts, optimizer.export_state(), strict=True)
-        ]
+            for shard, state in zip(optimizer.shards, optimizer.export_state(), strict=True)
+        }
         try:
             snapshot.add_ranges(STATE, ranges, self.placement)
         except Unsaveable as reason:
@@ -94,23 +94,23 @@ class Optimizers:
             optimizer.import_state(partial(self._read, checkpoint, replica, optimizer))
 
     def _read(
-        self, checkpoint: Checkpoint, replica: int | None, optimizer: LocalOptimizer, part: Part
-    ) -> PartState:
-        def read(elements: range) -> PartState:
-            stored = checkpoint.read_range(part.name, elements.start, elements.stop, STATE, replica)
-            stored = tree_map_only(Tensor, lambda tensor: tensor.to(part.weight.device), stored)
-            return PartState(stored["own"], stored["group"], stored["shared"], stored["attributes"])
+        self, checkpoint: Checkpoint, replica: int | None, optimizer: LocalOptimizer, shard: Shard
+    ) -> ShardState:
+        def read(elements: range) -> ShardState:
+            stored = checkpoint.read_range(shard.name, elements.start, elements.stop, STATE, replica)
+            stored = tree_map_only(Tensor, lambda tensor: tensor.to(shard.weight.device), stored)
+            return ShardState(stored["own"], stored["group"], stored["shared"], stored["attributes"])
 
-        wanted = range(part.start, part.start + part.weight.numel())
-        saved = checkpoint.stored_ranges(part.name, wanted.start, wanted.stop, STATE)
+        wanted = range(shard.start, shard.stop)
+        saved = checkpoint.stored_ranges(shard.name, wanted.start, wanted.stop, STATE)
         if not saved:  # the parameter was frozen then
-            return PartState()
+            return ShardState()
         if self.elementwise or saved == [wanted]:
             return read(wanted)
-        return optimizer.recut_state(part, saved[0].start, list(map(read, saved)))
+        return optimizer.recut_state(shard, saved[0].start, list(map(read, saved)))
 
 
-def _stored(state: PartState) -> StoredState:
+def _stored(state: ShardState) -> StoredState:
     return {"own": state.own, "group": state.group, "shared": state.shared, "attributes": state.attributes}
 
 

@@ -1,6 +1,6 @@
 """The owner exchange: it shows whole tensors to an optimizer, however the engine has cut them.
 
-Every piece has one owner among the ranks that average their gradients. A step goes through the owners'
+Every chunk has one owner among the ranks that average their gradients. A step goes through the owners'
 buckets in rounds:
 
     collect   an all-to-all along `dp_shard` brings every owner the gradients of its bucket
@@ -8,7 +8,7 @@ buckets in rounds:
     return    a second all-to-all takes the new weights back to the ranges that they came from
 
 While one round is stepped, the next is on its way in and the last on its way out. Replicas have then stepped
-only their own owners' pieces, and finish by sharing those along `dp_replicate`: two collectives for each
+only their own owners' chunks, and finish by sharing those along `dp_replicate`: two collectives for each
 bucket of weights, however many replicas there are.
 """
 
@@ -20,17 +20,16 @@ import torch
 import torch.distributed as dist
 
 from shardtrain.distributed.mesh import Mesh
-from shardtrain.distributed.shard import Shard
+from shardtrain.distributed.shard import Range, Shard
 from shardtrain.distributed.world import Group
 from shardtrain.stopwatch import Stopwatch
 from shardtrain.update.groups import Options
-from shardtrain.update.local_optimizer import LocalOptimizer, Part
+from shardtrain.update.local_optimizer import LocalOptimizer
 from shardtrain.update.methods import Method
-from shardtrain.update.owners import Piece, assign_buckets, cut_pieces
+from shardtrain.update.owners import Chunk, assign_buckets, cut_chunks
 from shardtrain.update.routes import (
     Buckets,
-    Range,
-    held_segments,
+    held_ranges,
     ranges_for_owners,
     replica_routes,
     shard_routes,
@@ -49,10 +48,10 @@ class OwnerExchange:
     ) -> None:
         dp_shard, dp_replicate = mesh.dp_shard, mesh.dp_replicate
         by_name = {shard.name: shard for shard in shards if shard.name in options}
-        ranges = {name: (shard.start, shard.stop) for name, shard in by_name.items()}
-        pieces = cut_pieces({name: shard.shape for name, shard in by_name.items()}, options, method)
-        ranks, homes = dp_replicate.size * dp_shard.size, _find_homes(pieces, ranges, dp_shard)
-        everyone = assign_buckets(pieces, method, ranks, bucket_mb, homes)
+        ranges = {name: shard.range for name, shard in by_name.items()}
+        chunks = cut_chunks({name: shard.shape for name, shard in by_name.items()}, options, method)
+        ranks, homes = dp_replicate.size * dp_shard.size, _find_homes(chunks, ranges, dp_shard)
+        everyone = assign_buckets(chunks, method, ranks, bucket_mb, homes)
         replicas = [everyone[first : first + dp_shard.size] for first in range(0, ranks, dp_shard.size)]
 
         owners = replicas[dp_replicate.index]
@@ -62,12 +61,12 @@ class OwnerExchange:
         ]
         # An optimizer for each bucket: one that counts its calls must be called once a step.
         self.optimizers = [
-            LocalOptimizer(method, _parts(bucket), options) for bucket in self._buckets if bucket.pieces
+            LocalOptimizer(method, bucket.owned, options) for bucket in self._buckets if bucket.chunks
         ]
 
         self._replicated: list[ReplicatedBucket] = []
         if dp_replicate.size > 1:
-            stepped = [held_segments(chain(*chain(*of_replica)), ranges) for of_replica in replicas]
+            stepped = [held_ranges(chain(*chain(*of_replica)), ranges) for of_replica in replicas]
             routes = replica_routes(stepped, dp_replicate.index, limit=max(1, int(bucket_mb * 1e6) // 4))
             self._replicated = [ReplicatedBucket(route, by_name, dp_replicate) for route in routes]
 
@@ -80,8 +79,8 @@ class OwnerExchange:
             if index + 1 < len(self._buckets):
                 arriving.append(self._buckets[index + 1].collect_gradients())
             stopwatch.lap("exchange")
-            if bucket.pieces:  # an owner with fewer buckets than the others sits out the last rounds
-                used = [None if p.name in idle else g for p, g in zip(bucket.pieces, grads, strict=True)]
+            if bucket.chunks:  # an owner with fewer buckets than the others sits out the last rounds
+                used = [None if c.name in idle else g for c, g in zip(bucket.chunks, grads, strict=True)]
                 self.optimizers[index].step(used, lr_scale)
             stopwatch.lap("optimizer")
             in_flight.append(bucket.return_weights())
@@ -94,14 +93,14 @@ class OwnerExchange:
         stopwatch.lap("exchange")
 
 
-def _find_homes(pieces: list[Piece], ranges: Mapping[str, Range], dp_shard: Group) -> dict[Piece, int]:
-    """The rank that holds all of a piece, where one does. Under ZeRO 1 and 2, most pieces have one."""
+def _find_homes(chunks: list[Chunk], ranges: Mapping[str, Range], dp_shard: Group) -> dict[Chunk, int]:
+    """The rank that holds all of a chunk, where one does. Under ZeRO 1 and 2, most chunks have one."""
     if dp_shard.size == 1:
         return {}
-    whole = {held.piece for held in held_segments(pieces, ranges) if held.length == held.piece.length}
-    homes = torch.tensor([dp_shard.index if piece in whole else -1 for piece in pieces], device="cpu")
+    is_whole = (chunk.overlap(ranges[chunk.name]).length == chunk.length > 0 for chunk in chunks)
+    homes = torch.tensor([dp_shard.index if whole else -1 for whole in is_whole], device="cpu")
     dist.all_reduce(homes, dist.ReduceOp.MAX, dp_shard.handle)
-    return {piece: home for piece, home in zip(pieces, homes.tolist(), strict=True) if home >= 0}
+    return {chunk: home for chunk, home in zip(chunks, homes.tolist(), strict=True) if home >= 0}
 
 
 def _tell_owners(
@@ -113,14 +112,11 @@ def _tell_owners(
         return messages
     sizes = [len(message) for message in messages]
     mine = sizes[dp_shard.index]
-    outgoing = torch.tensor(list(chain(*messages)), device="cpu")
+    outgoing = torch.tensor([(each.start, each.stop) for each in chain(*messages)], device="cpu")
     told = outgoing.new_zeros(dp_shard.size, mine, 2)
     dist.all_to_all_single(told.flatten(0, 1), outgoing, [mine] * dp_shard.size, sizes, dp_shard.handle)
-    return told.tolist()
-
-
-def _parts(bucket: LocalBucket | ShardedBucket) -> list[Part]:
-    return [Part(p.name, p.start, weight) for p, weight in zip(bucket.pieces, bucket.weights, strict=True)]
+    names = [each.name for each in messages[dp_shard.index]]
+    return [[Range(name, *ends) for name, ends in zip(names, row, strict=True)] for row in told.tolist()]
 
 
 def _drain(in_flight: deque[Wait], keep: int) -> None:

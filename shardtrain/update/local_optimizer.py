@@ -1,4 +1,4 @@
-"""An ordinary torch optimizer over the parts of parameters that this rank steps."""
+"""An ordinary torch optimizer over the shards that this rank steps."""
 
 import copy
 from collections import deque
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardtrain.distributed.shard import Shard
 from shardtrain.optim.base import BaseOptimizer
 from shardtrain.update.groups import Options
 from shardtrain.update.methods import Method
@@ -16,33 +17,25 @@ from shardtrain.update.methods import Method
 _NOT_ATTRIBUTES = ("defaults", "state", "param_groups")
 
 
-@dataclass(frozen=True, eq=False)
-class Part:
-    """A range of a parameter, shaped as the optimizer is to see it."""
-
-    name: str
-    start: int
-    weight: Tensor
-
-
 @dataclass
-class PartState:
-    """All that an optimizer remembers about one part. It names no rank, so any layout can take it up."""
+class ShardState:
+    """All that an optimizer remembers about one shard. It names no rank, so any layout can take it up."""
 
     own: dict[str, Any] = field(default_factory=dict)
-    group: dict[str, Any] = field(default_factory=dict)  # what the optimizer wrote into the part's group
+    group: dict[str, Any] = field(default_factory=dict)  # what the optimizer wrote into the shard's group
     shared: dict[str, Any] = field(default_factory=dict)  # what it keeps under no parameter
     attributes: dict[str, Any] = field(default_factory=dict)  # what it has changed on itself
 
 
 class LocalOptimizer:
-    def __init__(self, method: Method, parts: Sequence[Part], options: dict[str, Options]) -> None:
-        self.parts = parts
+    def __init__(self, method: Method, shards: Sequence[Shard], options: dict[str, Options]) -> None:
+        self.shards = shards
         self._method, self._options = method, options
-        self._parameters = [nn.Parameter(part.weight) for part in parts]  # views of the same memory
+        self._weights = [shard.weight if method.needs == "elements" else shard.rows() for shard in shards]
+        self._parameters = [nn.Parameter(weight) for weight in self._weights]  # views of the same memory
         groups: dict[str, Options] = {}
-        for part, parameter in zip(parts, self._parameters, strict=True):
-            own = options[part.name]
+        for shard, parameter in zip(shards, self._parameters, strict=True):
+            own = options[shard.name]
             groups.setdefault(repr(own), own | {"params": []})["params"].append(parameter)
         with method.guard():
             self.optimizer = method.create(list(groups.values()), **method.options)
@@ -61,10 +54,10 @@ class LocalOptimizer:
             parameter.grad = grad
         with self._method.guard():
             self.optimizer.step()
-        for part, parameter in zip(self.parts, self._parameters, strict=True):
+        for weight, parameter in zip(self._weights, self._parameters, strict=True):
             parameter.grad = None
-            if parameter.data_ptr() != part.weight.data_ptr():  # it assigned to `.data`
-                parameter.data = part.weight.copy_(parameter.data)
+            if parameter.data_ptr() != weight.data_ptr():  # it assigned to `.data`
+                parameter.data = weight.copy_(parameter.data)
 
     @property
     def default_lr(self) -> float | None:
@@ -75,7 +68,7 @@ class LocalOptimizer:
         leaves = torch.utils._pytree.tree_leaves(list(self.optimizer.state.values()))
         return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
 
-    def export_state(self) -> list[PartState]:
+    def export_state(self) -> list[ShardState]:
         state: dict[Any, Any] = self.optimizer.state
         shared = {key: value for key, value in state.items() if isinstance(key, str)}
         written: dict[Tensor, Options] = {}
@@ -84,16 +77,16 @@ class LocalOptimizer:
             written |= dict.fromkeys(group["params"], changes)
         attributes = _changed(self._attributes(), self._first_attributes)
         return [
-            PartState(dict(state.get(p, {})), written.get(p, {}), shared, attributes)
+            ShardState(dict(state.get(p, {})), written.get(p, {}), shared, attributes)
             for p in self._parameters
         ]
 
-    def import_state(self, read: Callable[[Part], PartState]) -> None:
+    def import_state(self, read: Callable[[Shard], ShardState]) -> None:
         # Not `load_state_dict`: it would restore the old recipe's options and cast every tensor to fp32.
         groups = {parameter: group for group in self.optimizer.param_groups for parameter in group["params"]}
         state: dict[Any, Any] = self.optimizer.state
-        for part, parameter in zip(self.parts, self._parameters, strict=True):
-            saved = read(part)
+        for shard, parameter in zip(self.shards, self._parameters, strict=True):
+            saved = read(shard)
             if saved.own:
                 state[parameter] = saved.own
             state.update(saved.shared)
@@ -102,20 +95,20 @@ class LocalOptimizer:
                 {k: v for k, v in saved.attributes.items() if k not in _NOT_ATTRIBUTES}
             )
 
-    def recut_state(self, part: Part, start: int, states: Sequence[PartState]) -> PartState:
-        """A part's state, out of those of consecutive runs of rows that cover it from the element `start` on.
+    def recut_state(self, shard: Shard, start: int, states: Sequence[ShardState]) -> ShardState:
+        """A shard's state, out of those of consecutive chunks that cover it from the element `start` on.
 
         Optimizers that let a tensor be cut keep each state tensor's first dimension in the order of its rows.
         """
-        optimizer, (_, *row) = self.optimizer, part.weight.shape
+        optimizer, row = self.optimizer, shard.shape[1:]
         assert isinstance(optimizer, BaseOptimizer)
         if not states[0].own:  # it has had no gradient yet
             return states[0]
-        options = optimizer.defaults | self._options[part.name]
-        rows_before = (part.start - start) // part.weight[0].numel()
+        options = optimizer.defaults | self._options[shard.name]
+        rows_before = (shard.start - start) // row.numel()
         before = optimizer.state_shapes((rows_before, *row), options) if rows_before else {}
         own = {key: value for key, value in states[0].own.items() if key == "step"}
-        for key, shape in optimizer.state_shapes(part.weight.shape, options).items():
+        for key, shape in optimizer.state_shapes(shard.rows().shape, options).items():
             joined = torch.cat([state.own[key] for state in states if key in state.own])
             own[key] = joined.narrow(0, before[key][0] if key in before else 0, shape[0]).clone()
         return replace(states[0], own=own)

@@ -7,88 +7,84 @@ from dataclasses import dataclass
 from itertools import groupby
 from math import prod
 
+from shardtrain.distributed.shard import Range
 from shardtrain.update.groups import Options
 from shardtrain.update.methods import Method, Shape
 
 # The cuts never depend on the ranks, so that neither does the result. A resume recuts state if they move.
-SMALLEST_PIECE = 2**14
+SMALLEST_CHUNK = 2**14
 MOST_CUTS = 4096
 
 
-@dataclass(frozen=True)
-class Piece:
-    """A whole tensor or, where the optimizer treats runs of its rows independently, some of those runs."""
+@dataclass(frozen=True, slots=True)
+class Chunk(Range):
+    """A range that an owner steps as a tensor: a whole parameter or, if that changes nothing, some rows."""
 
-    name: str
-    start: int
     shape: tuple[int, ...]
-    cost: int
-
-    @property
-    def length(self) -> int:
-        return prod(self.shape)
+    cost: int  # the elements of its optimizer state
 
 
-def cut_pieces(shapes: Mapping[str, Shape], options: Mapping[str, Options], method: Method) -> list[Piece]:
+def cut_chunks(shapes: Mapping[str, Shape], options: Mapping[str, Options], method: Method) -> list[Chunk]:
     """Cuts large tensors where that changes nothing, so that an embedding cannot outweigh a rank's share."""
-    target = max(SMALLEST_PIECE, sum(prod(shapes[name]) for name in options) // MOST_CUTS)
-    pieces = []
+    target = max(SMALLEST_CHUNK, sum(prod(shapes[name]) for name in options) // MOST_CUTS)
+    chunks = []
     for name, own in options.items():
         shape, settings = tuple(shapes[name]), method.options | own
         cuts = [(0, shape)]
         if shape and (run := method.independent_rows(shape, settings)):
             row = prod(shape[1:])
             rows = run * -(-target // (run * row))
-            firsts = range(0, max(1, shape[0] - rows + 1), rows)  # the last piece takes the remainder
+            firsts = range(0, max(1, shape[0] - rows + 1), rows)  # the last chunk takes the remainder
             stops = [*firsts[1:], shape[0]]
             cuts = [
                 (first * row, (stop - first, *shape[1:])) for first, stop in zip(firsts, stops, strict=True)
             ]
-        pieces += [Piece(name, start, cut, method.state_elements(cut, settings)) for start, cut in cuts]
-    return pieces
+        for start, cut in cuts:
+            chunks.append(Chunk(name, start, start + prod(cut), cut, method.state_elements(cut, settings)))
+    return chunks
 
 
 def assign_buckets(
-    pieces: list[Piece],
+    chunks: list[Chunk],
     method: Method,
     ranks: int,
     bucket_mb: float,
-    homes: Mapping[Piece, int] | None = None,
-) -> list[list[list[Piece]]]:
-    """For each rank, the pieces that it owns, in the buckets in which they travel.
+    homes: Mapping[Chunk, int] | None = None,
+) -> list[list[list[Chunk]]]:
+    """For each rank, the chunks that it owns, in the buckets in which they travel.
 
-    `homes` gives the rank that already holds all of a piece, if one does: there it need not travel.
+    `homes` gives the rank that already holds all of a chunk, if one does: there it need not travel.
     """
     if method.needs == "model":
-        return [[pieces], *([] for _ in range(ranks - 1))]
-    owned: list[list[Piece]] = [[] for _ in range(ranks)]
+        return [[chunks], *([] for _ in range(ranks - 1))]
+    owned: list[list[Chunk]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
-    dearest_first = sorted(pieces, key=lambda piece: (-piece.cost, piece.shape))
-    for cost, run in groupby(dearest_first, key=lambda piece: piece.cost):
+    dearest_first = sorted(chunks, key=lambda chunk: (-chunk.cost, chunk.shape))
+    for cost, run in groupby(dearest_first, key=lambda chunk: chunk.cost):
         alike, places = list(run), Counter[int]()
         for _ in alike:  # a place for each, on the idlest rank
             load, rank = loads[0]
             places[rank] += 1
             heapq.heapreplace(loads, (load + cost, rank))
         travellers = []
-        for piece in alike:
-            if places[home := (homes or {}).get(piece, -1)]:
+        for chunk in alike:
+            if places[home := (homes or {}).get(chunk, -1)]:
                 places[home] -= 1
-                owned[home].append(piece)
+                owned[home].append(chunk)
             else:
-                travellers.append(piece)
-        for piece, rank in zip(travellers, places.elements(), strict=True):
-            owned[rank].append(piece)
+                travellers.append(chunk)
+        for chunk, rank in zip(travellers, places.elements(), strict=True):
+            owned[rank].append(chunk)
     return [_fill_buckets(mine, int(bucket_mb * 1e6) // 4) for mine in owned]
 
 
-def _fill_buckets(pieces: Iterable[Piece], bucket_elements: int) -> list[list[Piece]]:
-    buckets: list[list[Piece]] = []
+def _fill_buckets(chunks: Iterable[Chunk], bucket_elements: int) -> list[list[Chunk]]:
+    buckets: list[list[Chunk]] = []
     room = 0
-    for piece in pieces:
-        if not buckets or piece.length > room:
+    for chunk in chunks:
+        if not buckets or chunk.length > room:
             buckets.append([])
             room = bucket_elements
-        buckets[-1].append(piece)
-        room -= piece.length
+        buckets[-1].append(chunk)
+        room -= chunk.length
     return buckets

@@ -1,14 +1,16 @@
 """The collectives that follow the owner exchange's routes. Each is started, and later waited for."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardtrain.distributed.shard import Shard
+from shardtrain.distributed.shard import Range, Shard
 from shardtrain.distributed.world import Group
-from shardtrain.update.routes import ReplicaRoute, Segment, ShardRoute
+from shardtrain.update.owners import Chunk
+from shardtrain.update.routes import ReplicaRoute, ShardRoute
 
 Wait = Callable[[], None]
 
@@ -20,33 +22,35 @@ class LocalBucket:
     """The bucket of an owner that holds the whole model. It works on the shards, and nothing travels."""
 
     def __init__(self, route: ShardRoute, shards: Mapping[str, Shard]) -> None:
-        self.pieces, self._shards = route.pieces, shards
-        self._segments = [Segment(piece, piece.start, piece.start + piece.length) for piece in self.pieces]
-        self.weights = self._shaped(_weights(shards, self._segments))
+        self.chunks, self._shards = route.chunks, shards
+        self.owned = _as_shards(self.chunks, _weights(shards, self.chunks), shards)
 
     def collect_gradients(self) -> Callable[[], list[Tensor]]:
-        return lambda: self._shaped(_gradients(self._shards, self._segments))
+        def shaped() -> list[Tensor]:
+            grads = _gradients(self._shards, self.chunks)
+            return [grad.view(chunk.shape) for grad, chunk in zip(grads, self.chunks, strict=True)]
+
+        return shaped
 
     def return_weights(self) -> Wait:
         return lambda: None
-
-    def _shaped(self, views: list[Tensor]) -> list[Tensor]:
-        return [view.view(piece.shape) for view, piece in zip(views, self.pieces, strict=True)]
 
 
 class ShardedBucket:
     """An owner's whole tensors for one round, and the all-to-alls between them and the shards."""
 
     def __init__(self, route: ShardRoute, shards: Mapping[str, Shard], dp_shard: Group) -> None:
-        self.pieces, self._route, self._shards, self._group = route.pieces, route, shards, dp_shard
+        self.chunks, self._route, self._shards, self._group = route.chunks, route, shards, dp_shard
         self._blank = next(iter(shards.values())).weight.new_empty(0)
-        self._held_weights = _weights(shards, route.held.segments)
-        self.weights = self._collect(self._held_weights)()
-        self._owned_weights = self._owned_views(self.weights)
+        self._held_weights = _weights(shards, route.held.ranges)
+        self._places = _places(route.owned.ranges, self.chunks)
+        whole = self._collect(self._held_weights)()
+        self._owned_weights = self._owned_views(whole)
+        self.owned = _as_shards(self.chunks, whole, shards)
 
     def collect_gradients(self) -> Callable[[], list[Tensor]]:
         """Starts the transfer. The result waits for it, and gives the bucket's whole gradients."""
-        return self._collect(_gradients(self._shards, self._route.held.segments))
+        return self._collect(_gradients(self._shards, self._route.held.ranges))
 
     def return_weights(self) -> Wait:
         arrive = self._all_to_all(self._owned_weights, self._route.owned.sizes, self._route.held.sizes)
@@ -56,7 +60,7 @@ class ShardedBucket:
         arrive = self._all_to_all(held, self._route.held.sizes, self._route.owned.sizes)
 
         def assemble() -> list[Tensor]:
-            whole = [self._blank.new_empty(piece.shape) for piece in self.pieces]
+            whole = [self._blank.new_empty(chunk.shape) for chunk in self.chunks]
             _unpack(arrive(), self._owned_views(whole))
             return whole
 
@@ -74,8 +78,8 @@ class ShardedBucket:
         return arrive
 
     def _owned_views(self, whole: list[Tensor]) -> list[Tensor]:
-        flat = {piece: tensor.view(-1) for piece, tensor in zip(self.pieces, whole, strict=True)}
-        return [_view(flat[owned.piece], owned.piece.start, owned) for owned in self._route.owned.segments]
+        flat = [tensor.view(-1) for tensor in whole]
+        return [_view(flat[index], self.chunks[index].start, owned) for index, owned in self._places]
 
 
 class ReplicatedBucket:
@@ -83,18 +87,18 @@ class ReplicatedBucket:
 
     def __init__(self, route: ReplicaRoute, shards: Mapping[str, Shard], dp_replicate: Group) -> None:
         self._route, self._group = route, dp_replicate
-        self._weights, self._stepped = _weights(shards, route.segments), _weights(shards, route.stepped)
+        self._weights, self._stepped = _weights(shards, route.ranges), _weights(shards, route.stepped)
         self._blank = self._weights[0].new_empty(0)
-        self._length = sum(segment.length for segment in route.segments)
+        self._length = sum(each.length for each in route.ranges)
 
     def share_weights(self) -> Wait:
         route, group = self._route, self._group
-        part, outgoing = self._blank.new_empty(route.part), torch.cat([self._blank, *self._stepped])
+        split, outgoing = self._blank.new_empty(route.split), torch.cat([self._blank, *self._stepped])
         dist.all_to_all_single(
-            part[: sum(route.received)], outgoing, route.received, route.sent, group.handle
+            split[: sum(route.received)], outgoing, route.received, route.sent, group.handle
         )
-        gathered = part.new_empty(route.part * group.size)
-        work = _all_gather(gathered, part, group.handle, async_op=True)
+        gathered = split.new_empty(route.split * group.size)
+        work = _all_gather(gathered, split, group.handle, async_op=True)
 
         def finish() -> None:
             assert work is not None
@@ -104,18 +108,32 @@ class ReplicatedBucket:
         return finish
 
 
-def _weights(shards: Mapping[str, Shard], segments: Sequence[Segment]) -> list[Tensor]:
-    return [_view((shard := shards[each.piece.name]).weight, shard.start, each) for each in segments]
+def _as_shards(chunks: Sequence[Chunk], weights: list[Tensor], held: Mapping[str, Shard]) -> list[Shard]:
+    return [
+        Shard(chunk.name, held[chunk.name].shape, chunk.start, weight.view(-1))
+        for chunk, weight in zip(chunks, weights, strict=True)
+    ]
 
 
-def _gradients(shards: Mapping[str, Shard], segments: Sequence[Segment]) -> list[Tensor]:
-    return [_view((shard := shards[each.piece.name]).grad, shard.start, each) for each in segments]
+def _places(ranges: Sequence[Range], chunks: Sequence[Chunk]) -> list[tuple[int, Range]]:
+    """Each range, with the index of the chunk that it lies in."""
+    starts = sorted((chunk.name, chunk.start, index) for index, chunk in enumerate(chunks))
+    after = [bisect_right(starts, (each.name, each.start, len(chunks))) for each in ranges]
+    return [(starts[place - 1][2], each) for place, each in zip(after, ranges, strict=True)]
 
 
-def _view(flat: Tensor | None, offset: int, segment: Segment) -> Tensor:
-    """The segment within a tensor that holds a parameter's elements from `offset` on."""
+def _weights(shards: Mapping[str, Shard], ranges: Sequence[Range]) -> list[Tensor]:
+    return [_view((shard := shards[each.name]).weight, shard.start, each) for each in ranges]
+
+
+def _gradients(shards: Mapping[str, Shard], ranges: Sequence[Range]) -> list[Tensor]:
+    return [_view((shard := shards[each.name]).grad, shard.start, each) for each in ranges]
+
+
+def _view(flat: Tensor | None, offset: int, elements: Range) -> Tensor:
+    """The range within a tensor that holds a parameter's elements from `offset` on."""
     assert flat is not None
-    return flat[segment.start - offset : segment.stop - offset]
+    return flat[elements.start - offset : elements.stop - offset]
 
 
 def _unpack(packed: Tensor, views: list[Tensor]) -> None:

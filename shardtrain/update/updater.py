@@ -13,7 +13,7 @@ from shardtrain.stopwatch import Stopwatch
 from shardtrain.update.agreement import Agreement, ThroughOptimizer
 from shardtrain.update.exchange import OwnerExchange
 from shardtrain.update.groups import Options
-from shardtrain.update.local_optimizer import LocalOptimizer, Part
+from shardtrain.update.local_optimizer import LocalOptimizer
 from shardtrain.update.loss_scale import LossScale
 from shardtrain.update.methods import Method, choose_method
 from shardtrain.update.statistics import Statistics
@@ -36,8 +36,7 @@ class InPlace:
 
     def __init__(self, shards: list[Shard], options: dict[str, Options], method: Method) -> None:
         self._shards = [shard for shard in shards if shard.name in options and len(shard.weight)]
-        parts = [Part(shard.name, shard.start, shard.weight) for shard in self._shards]
-        self.optimizers = [LocalOptimizer(method, parts, options)] if parts else []
+        self.optimizers = [LocalOptimizer(method, self._shards, options)] if self._shards else []
 
     def step(self, idle: set[str], lr_scale: float, stopwatch: Stopwatch) -> None:
         for optimizer in self.optimizers:

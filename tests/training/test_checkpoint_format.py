@@ -17,10 +17,10 @@ from shardtrain.checkpoint.export import Export
 from shardtrain.checkpoint.format import INDEX, STATE, WEIGHT, rank_file
 from shardtrain.checkpoint.manifest import AdapterRecord, Manifest, ModelRecord
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.checkpoint.snapshot import Placement, RangeValue, Snapshot
+from shardtrain.checkpoint.snapshot import Placement, Snapshot
 from shardtrain.checkpoint.tensor_file import DTYPES, Entry, TensorFile
 from shardtrain.checkpoint.writer import Receipt, complete
-from shardtrain.distributed.shard import Shard, even_range
+from shardtrain.distributed.shard import Range, Shard, even_range
 
 
 def save(folder, weights, ranks, add, adapters=None):
@@ -69,9 +69,7 @@ def test_any_range_of_an_elementwise_state_comes_back_however_it_was_cut(cuts, w
 
     def add(snapshot, rank):
         first, last = ranges[rank]
-        snapshot.add_ranges(
-            STATE, [RangeValue("w", first, last - first, state(first, last))], Placement(rank)
-        )
+        snapshot.add_ranges(STATE, {Range("w", first, last): state(first, last)}, Placement(rank))
 
     with tempfile.TemporaryDirectory() as folder:
         found = save(Path(folder), {}, len(ranges), add).read_range("w", start, stop, STATE)

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import detect_ranks
 from shardtrain.update.methods import choose_method
-from shardtrain.update.owners import cut_pieces
+from shardtrain.update.owners import cut_chunks
 from shardtrain.verify.comparison import verify_backends
 from tests.optim import experts
 from tests.support import tasks
@@ -214,6 +214,6 @@ def test_no_rank_holds_much_more_than_its_share_of_the_state(runs_on_four, name,
 def test_cutting_an_embedding_into_pieces_changes_nothing(world, tmp_path, name):
     plan = plan_recipe(write_recipe(tmp_path, gpt(optimizer=BALANCED[name])), [], detect_ranks(1))
     options = {"tokens.weight": {"use_muon": False}}
-    pieces = cut_pieces({"tokens.weight": (4099, 32)}, options, choose_method(plan.recipe.optimizer))
+    pieces = cut_chunks({"tokens.weight": (4099, 32)}, options, choose_method(plan.recipe.optimizer))
     assert len(pieces) > 4
     assert verify_backends(plan, world, steps=3, backends=["ddp"])  # its plain loop cuts nothing

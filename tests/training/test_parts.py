@@ -17,7 +17,7 @@ from shardtrain.tasks import cross_entropy
 from shardtrain.update.groups import group_options
 from shardtrain.update.loss_scale import GROWTH_INTERVAL, LossScale
 from shardtrain.update.methods import choose_method
-from shardtrain.update.owners import assign_buckets, cut_pieces
+from shardtrain.update.owners import assign_buckets, cut_chunks
 from shardtrain.update.schedule import lr_scale
 from tests.support.ranks import TASKS, recipe
 from tests.support.tasks import TwoHeads
@@ -91,7 +91,7 @@ def test_decay_and_muon_reach_hidden_matrices_only_unless_asked():
 def test_owners_cover_every_element_once_and_are_balanced(shapes, ranks):
     shapes = {str(index): shape for index, shape in enumerate(shapes)}
     method = choose_method(ShampooConfig(max_preconditioner_dim=64))
-    pieces = cut_pieces(shapes, {name: {} for name in shapes}, method)
+    pieces = cut_chunks(shapes, {name: {} for name in shapes}, method)
     owners = assign_buckets(pieces, method, ranks, bucket_mb=0.4)
     for name, shape in shapes.items():
         own = sorted(
@@ -129,6 +129,6 @@ def test_profile_writes_a_trace(train_here):
 
 def test_a_piece_stays_on_the_rank_that_holds_it_as_far_as_balance_allows():
     method = choose_method(MuonConfig())
-    pieces = cut_pieces(dict.fromkeys("abcd", (4, 4)), {name: {} for name in "abcd"}, method)
+    pieces = cut_chunks(dict.fromkeys("abcd", (4, 4)), {name: {} for name in "abcd"}, method)
     owners = assign_buckets(pieces, method, 2, 1.0, homes=dict(zip(pieces, [1, 1, 1, 0], strict=True)))
     assert [sorted(piece.name for piece in buckets[0]) for buckets in owners] == [["c", "d"], ["a", "b"]]
