@@ -5,7 +5,7 @@ from pathlib import Path
 from scripts.benchmarks.by_hand import hand_written_loop
 from scripts.benchmarks.common import Figures, Ratio, Settings, gpt_recipe, on_ranks
 from scripts.benchmarks.stepping import OurLoop, interleave
-from shardtrain.backends.variants import BACKENDS
+from shardtrain.config.schema.backend import BACKENDS
 from shardtrain.distributed.world import World
 
 CASES = {

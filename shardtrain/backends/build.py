@@ -8,7 +8,9 @@ import torch
 from shardtrain.backends.base import Backend
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.offload import HostShards
+from shardtrain.config.batch import BatchSizes
 from shardtrain.config.plan import Plan
+from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.world import World
 from shardtrain.models.blueprint import Blueprint
@@ -22,29 +24,31 @@ def build_backend(plan: Plan, blueprint: Blueprint, task: Task, world: World) ->
     mesh = Mesh.of(world, plan.dims)
     blueprint.move_buffers(world.device)
     objective = Objective(task, config, world.device)
-    gathers_blocks = config.name == "fsdp" or plan.stage == 3
-    if (
-        gathers_blocks
-        and world.device.type == "cpu"
-        and sum(map(torch.numel, objective.parameters())) > LARGE_MODEL
-    ):
+    is_large = sum(map(torch.numel, objective.parameters())) > LARGE_MODEL
+    if config.gathers_weights and world.device.type == "cpu" and is_large:
         _return_freed_tensors_to_the_system()
-    backend: Backend
-    # Each engine takes a second or more to import, so only the chosen one is.
-    if config.name == "ddp":
-        from shardtrain.backends.ddp import DDPBackend
-
-        backend = DDPBackend(objective, blueprint, mesh)
-    elif config.name == "fsdp":
-        from shardtrain.backends.fsdp import FSDPBackend
-
-        backend = FSDPBackend(objective, blueprint, mesh, config)
-    else:
-        from shardtrain.backends.deepspeed import DeepSpeedBackend
-
-        backend = DeepSpeedBackend(objective, blueprint, mesh, plan)
-    zero_offloads_itself = bool(plan.stage)
+    backend = _start_engine(objective, blueprint, mesh, config, plan.batch)
+    zero_offloads_itself = bool(config.zero_stage)
     return HostShards(backend) if config.offload == "optimizer" and not zero_offloads_itself else backend
+
+
+def _start_engine(
+    objective: Objective, blueprint: Blueprint, mesh: Mesh, config: BackendConfig, batch: BatchSizes
+) -> Backend:
+    """Each engine takes a second or more to import, so only the chosen one is."""
+    match config.name:
+        case "ddp":
+            from shardtrain.backends.ddp import DDPBackend
+
+            return DDPBackend(objective, blueprint, mesh)
+        case "fsdp":
+            from shardtrain.backends.fsdp import FSDPBackend
+
+            return FSDPBackend(objective, blueprint, mesh, config)
+        case "deepspeed":
+            from shardtrain.backends.deepspeed import DeepSpeedBackend
+
+            return DeepSpeedBackend(objective, blueprint, mesh, config, batch)
 
 
 def _return_freed_tensors_to_the_system() -> None:

@@ -11,8 +11,9 @@ from shardtrain.backends.lockstep import Lockstep, SameParameters
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.precision import keep_norms_in_fp32
 from shardtrain.backends.zero_config import engine_config
+from shardtrain.config.batch import BatchSizes
 from shardtrain.config.parallel_dims import ParallelDims
-from shardtrain.config.plan import Plan
+from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard, even_range
 from shardtrain.distributed.world import Group
@@ -20,10 +21,17 @@ from shardtrain.models.blueprint import Blueprint
 
 
 class DeepSpeedBackend(Engine):
-    def __init__(self, objective: Objective, blueprint: Blueprint, mesh: Mesh, plan: Plan) -> None:
-        super().__init__(objective, mesh, sharded=bool(plan.stage))
-        assert plan.stage is not None
-        self._stage = plan.stage
+    def __init__(
+        self,
+        objective: Objective,
+        blueprint: Blueprint,
+        mesh: Mesh,
+        backend: BackendConfig,
+        batch: BatchSizes,
+    ) -> None:
+        super().__init__(objective, mesh, sharded=backend.is_sharded)
+        assert backend.zero_stage is not None
+        self._stage = backend.zero_stage
         device = mesh.world.device
         deepspeed = zero_internals.import_deepspeed(device)
         deepspeed.init_distributed(verbose=False)
@@ -33,7 +41,7 @@ class DeepSpeedBackend(Engine):
         groups = _GroupAsWorld(self._reducers, alone)
         # Stage 0 shards nothing, so like DDP it keeps one fp32 copy and leaves the casts to autocast.
         dtype = objective.dtype if self._stage else torch.float32
-        config = engine_config(plan, objective, dtype, device)
+        config = engine_config(backend, batch, objective, dtype, device)
         if dtype != torch.float32:
             keep_norms_in_fp32(objective.model, device)
 
@@ -52,7 +60,7 @@ class DeepSpeedBackend(Engine):
             mpu=groups,
         )
         self._engine = self._deepspeed
-        if self._stage == 3 and plan.recipe.backend.compile:
+        if self._stage == 3 and backend.compile:
             for block in objective.blocks or [objective.model]:
                 zero_internals.gather_as_one(block)
         self._same_parameters: SameParameters | None = None

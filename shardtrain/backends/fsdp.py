@@ -14,7 +14,7 @@ from shardtrain.backends.base import Engine
 from shardtrain.backends.lockstep import Lockstep
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.precision import DTYPES, keep_norms_in_fp32
-from shardtrain.config.schema.recipe import BackendConfig
+from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard, even_range
 from shardtrain.errors import UserError

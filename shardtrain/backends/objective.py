@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardtrain.backends.precision import DTYPES as DTYPES
 from shardtrain.backends.precision import compute_dtype
 from shardtrain.backends.recomputation import recomputed
-from shardtrain.config.schema.recipe import BackendConfig
+from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.models.blocks import find_blocks
 from shardtrain.tasks.base import Compiler, Loss, Task
 

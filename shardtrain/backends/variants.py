@@ -1,17 +1,12 @@
 """A plan moved to each of the other backends, for comparing them."""
 
 from shardtrain.config.plan import Plan, resolve
-
-BACKENDS = {"ddp": ("ddp", None), "fsdp": ("fsdp", None)} | {f"zero{n}": ("deepspeed", n) for n in range(4)}
-
-
-def label_of(plan: Plan) -> str:
-    return plan.recipe.backend.name if plan.stage is None else f"zero{plan.stage}"
+from shardtrain.config.schema.backend import BACKENDS
 
 
 def on_backend(plan: Plan, label: str) -> Plan:
     """Keeps each setting that applies there, and the replicas where they decide the result."""
-    if label == label_of(plan):
+    if label == plan.recipe.backend.label:
         return plan
     backend, (name, stage) = plan.recipe.backend, BACKENDS[label]
     changes: dict[str, object] = {

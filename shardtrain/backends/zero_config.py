@@ -5,16 +5,17 @@ from typing import Any
 import torch
 
 from shardtrain.backends.objective import Objective
-from shardtrain.config.plan import Plan
+from shardtrain.config.batch import BatchSizes
+from shardtrain.config.schema.backend import BackendConfig
 
 # The engine allocates whole buckets, and its default of 500M elements outweighs most shards.
 ZERO_BUCKET_ELEMENTS = 25_000_000
 
 
 def engine_config(
-    plan: Plan, objective: Objective, dtype: torch.dtype, device: torch.device
+    backend: BackendConfig, batch: BatchSizes, objective: Objective, dtype: torch.dtype, device: torch.device
 ) -> dict[str, Any]:
-    backend, stage = plan.recipe.backend, plan.stage or 0
+    stage = backend.zero_stage or 0
     zero: dict[str, Any] = {"stage": stage}
     host = {"device": "cpu", "pin_memory": device.type == "cuda"}
     if backend.offload != "none" and stage > 0:
@@ -26,7 +27,7 @@ def engine_config(
         tuning["compute_grad_norm"] = False
     # Stage 1 would then reduce on every pass, and need all ranks to take one path through the model.
     if device.type == "cuda" and (
-        stage >= 2 or (stage and plan.grad_accum_steps == 1 and objective.assumed.is_fixed)
+        stage >= 2 or (stage and batch.accumulation == 1 and objective.assumed.is_fixed)
     ):
         tuning["overlap_comm"] = True
     if stage == 3:  # left alone, it gathers a billion parameters and copies a billion gradients at once
@@ -41,7 +42,7 @@ def engine_config(
         accumulation
         | backend.deepspeed
         | {
-            "train_micro_batch_size_per_gpu": plan.micro_batch_size,
+            "train_micro_batch_size_per_gpu": batch.micro,
             "gradient_accumulation_steps": 1,  # it would divide by this; `_backward` marks the last pass
             "communication_data_type": "fp32",
             "gradient_clipping": 0.0,  # left out, it means 1.0

@@ -31,7 +31,7 @@ def export(
         raise UserError(f"--max-file-size: '{max_file_size}' is not a size such as 500MB or 5GB.") from None
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{output} exists already. Name a new or empty folder.")
-    from shardtrain.backends.objective import DTYPES
+    from shardtrain.backends.precision import DTYPES
     from shardtrain.checkpoint.export import Export
     from shardtrain.checkpoint.folder import locate_checkpoint
     from shardtrain.checkpoint.reader import Checkpoint

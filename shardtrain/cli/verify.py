@@ -11,15 +11,9 @@ import typer
 from shardtrain.cli.arguments import Overrides
 from shardtrain.cli.ranks import NprocOption, cluster_to_start, plan_quietly
 from shardtrain.config.ranks import detect_ranks
+from shardtrain.config.schema.backend import BACKENDS
 
-
-class BackendLabel(StrEnum):
-    ddp = "ddp"
-    fsdp = "fsdp"
-    zero0 = "zero0"
-    zero1 = "zero1"
-    zero2 = "zero2"
-    zero3 = "zero3"
+BackendLabel = StrEnum("BackendLabel", list(BACKENDS))  # type: ignore[misc]
 
 
 def verify(

@@ -11,10 +11,9 @@ from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.problems import InvalidConfig, Problem, counted, raise_if_fatal, warning
 from shardtrain.config.ranks import Ranks
 from shardtrain.config.replicas import demo_warnings, resolve_replicas
+from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.config.schema.optimizer import DeMoConfig, FactoryConfig, optimizer_kind
-from shardtrain.config.schema.recipe import SECTIONS, BackendConfig, BatchConfig, Recipe
-
-DEFAULT_STAGE = 2
+from shardtrain.config.schema.recipe import SECTIONS, BatchConfig, Recipe
 
 
 @dataclass(frozen=True)
@@ -43,8 +42,7 @@ class Plan:
 
     @property
     def stage(self) -> int | None:
-        backend = self.recipe.backend
-        return DEFAULT_STAGE if backend.name == "deepspeed" and backend.stage is None else backend.stage
+        return self.recipe.backend.zero_stage
 
     @property
     def local_gradients(self) -> bool:
@@ -53,9 +51,8 @@ class Plan:
 
     @property
     def dims(self) -> ParallelDims:
-        is_sharded = self.recipe.backend.name == "fsdp" or bool(self.stage)
         dp_outer = self.replicas if self.local_gradients else 1
-        dp_shard = self.world_size // self.replicas if is_sharded else 1
+        dp_shard = self.world_size // self.replicas if self.recipe.backend.is_sharded else 1
         return ParallelDims(dp_outer, self.world_size // dp_outer // dp_shard, dp_shard)
 
     def resolved_recipe(self) -> Recipe:

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from shardtrain.config.files.document import refusal
 from shardtrain.config.problems import Problem, counted, listed, warning
 from shardtrain.config.ranks import Ranks
-from shardtrain.config.schema.recipe import BackendConfig
+from shardtrain.config.schema.backend import BackendConfig
 
 _KEY = "backend.replicas"
 
 
 def resolve_replicas(backend: BackendConfig, demo: bool, ranks: Ranks) -> int:
-    replicas = backend.replicas or (ranks.size if backend.name == "ddp" else ranks.nodes if demo else 1)
-    if backend.name == "ddp" and not demo and replicas != ranks.size:
-        message = (
-            f"under ddp every rank is a replica. Use auto or {ranks.size}, or shard with fsdp or deepspeed."
-        )
+    never_shards = not backend.is_sharded and backend.zero_stage is None
+    replicas = backend.replicas or (ranks.size if never_shards else ranks.nodes if demo else 1)
+    if never_shards and not demo and replicas != ranks.size:
+        advice = f"Use auto or {ranks.size}, or shard with fsdp or deepspeed."
+        message = f"under {backend.name} every rank is a replica. {advice}"
         raise refusal(None, message, _KEY)
     if ranks.size % replicas:
         small = [count for count in range(1, math.isqrt(ranks.size) + 1) if ranks.size % count == 0]

@@ -7,7 +7,6 @@ from math import prod
 
 import torch
 
-from shardtrain.backends.variants import label_of
 from shardtrain.backends.zero_config import ZERO_BUCKET_ELEMENTS
 from shardtrain.config.plan import Plan
 from shardtrain.distributed.shard import Shard
@@ -53,7 +52,7 @@ class Footprint:
 
 
 def footprint(plan: Plan, model: ModelSize) -> Footprint:
-    label, dp_shard, offload = label_of(plan), plan.dims.dp_shard, plan.recipe.backend.offload
+    label, dp_shard, offload = plan.recipe.backend.label, plan.dims.dp_shard, plan.recipe.backend.offload
     everything, trainable, width = model.elements, model.trainable, model.width
     master = FP32 * trainable // dp_shard
     keeps_all = label == "fsdp" and not plan.recipe.backend.reshard_after_forward

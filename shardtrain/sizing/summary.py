@@ -15,9 +15,10 @@ from torch.utils.data import IterableDataset
 
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.precision import keep_norms_in_fp32
-from shardtrain.backends.variants import BACKENDS, label_of, on_backend
+from shardtrain.backends.variants import on_backend
 from shardtrain.config.plan import Plan, aligned
 from shardtrain.config.problems import counted
+from shardtrain.config.schema.backend import BACKENDS
 from shardtrain.data.sources import Data
 from shardtrain.errors import ShardtrainError
 from shardtrain.sizing.activations import Activations, estimate_activations
@@ -111,7 +112,9 @@ class JobSize:
             verdict = "" if "fits" not in row else "  fits" if row["fits"] else "  does not fit"
             if row.get("largest_micro_batch"):
                 verdict += f"; micro-batch up to {row['largest_micro_batch']:,}"
-            lines.append(f"{'*' if label == label_of(self.plan) else ' '} {label:<6}{cells}{verdict}")
+            lines.append(
+                f"{'*' if label == self.plan.recipe.backend.label else ' '} {label:<6}{cells}{verdict}"
+            )
         if self.gpu_memory is not None:
             lines.append(f"To fit is to take at most {USABLE_SHARE:.0%} of {format_bytes(self.gpu_memory)}.")
         return lines

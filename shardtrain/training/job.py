@@ -100,6 +100,14 @@ def build_job(plan: Plan, world: World, data: Data, blueprint: Blueprint) -> Job
 
     backend = build_backend(plan, blueprint, choose_task(recipe.model, blueprint.module), world)
     blueprint.forget_weights()
-    units = data.tokens_per_sample or 1
-    updater = Updater(plan, backend.shards, options, backend.mesh, backend.objective.dtype, units)
+    updater = Updater(
+        backend.shards,
+        options,
+        backend.mesh,
+        backend.objective.dtype,
+        optimizer=recipe.optimizer,
+        backend=recipe.backend,
+        max_grad_norm=recipe.train.max_grad_norm,
+        expected_count=plan.train_batch_size * (data.tokens_per_sample or 1),
+    )
     return Job(plan, world, data, feed, steps, blueprint, record, options, token_flops, backend, updater)

@@ -6,7 +6,8 @@ from statistics import fmean
 
 import torch
 
-from shardtrain.config.plan import Plan
+from shardtrain.config.schema.backend import BackendConfig
+from shardtrain.config.schema.optimizer import DeMoConfig, OptimizerConfig
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
 from shardtrain.stopwatch import Stopwatch
@@ -47,36 +48,36 @@ class InPlace:
 class Updater:
     def __init__(
         self,
-        plan: Plan,
         shards: list[Shard],
         options: dict[str, Options],
         mesh: Mesh,
         dtype: torch.dtype,
-        units: int,
+        *,
+        optimizer: OptimizerConfig,
+        backend: BackendConfig,
+        max_grad_norm: float | None,
+        expected_count: int,
     ) -> None:
-        """`units`: about how much a sample adds to the loss's count."""
-        recipe = plan.recipe
+        """`expected_count`: about what the loss's counts add up to in a step, over all ranks."""
         self._mesh = mesh
-        self._max_norm = recipe.train.max_grad_norm
+        self._max_norm = max_grad_norm
         is_fp16 = dtype == torch.float16
-        self.loss_scale = LossScale(recipe.backend.loss_scale if is_fp16 else 1.0, dynamic=is_fp16)
+        self.loss_scale = LossScale(backend.loss_scale if is_fp16 else 1.0, dynamic=is_fp16)
         # The true count is known only after the passes. Dividing by a guess keeps fp16 in range, and
         # spares a pass over the gradients whenever the guess is right.
-        self._expected_count = plan.train_batch_size * units / mesh.dp_outer.size
+        self._expected_count = expected_count / mesh.dp_outer.size
 
-        on_gpu = mesh.world.device.type == "cuda" and recipe.backend.offload == "none"
+        on_gpu = mesh.world.device.type == "cuda" and backend.offload == "none"
         fast_bf16 = on_gpu and dtype != torch.float32
-        self._agreement = ThroughOptimizer(mesh) if plan.local_gradients else Agreement()
-        self.method = method = choose_method(
-            recipe.optimizer, fast_bf16, **self._agreement.optimizer_arguments()
-        )
+        self._agreement = ThroughOptimizer(mesh) if isinstance(optimizer, DeMoConfig) else Agreement()
+        self.method = method = choose_method(optimizer, fast_bf16, **self._agreement.optimizer_arguments())
         self._stepper = (
             InPlace(shards, options, method)
             if method.needs == "elements"
-            else OwnerExchange(shards, options, method, mesh, recipe.backend.exchange_bucket_mb)
+            else OwnerExchange(shards, options, method, mesh, backend.exchange_bucket_mb)
         )
         self.optimizers = self._stepper.optimizers
-        rates = mesh.world.everyone.gather([optimizer.default_lr for optimizer in self.optimizers])
+        rates = mesh.world.everyone.gather([local.default_lr for local in self.optimizers])
         self._lr = next(rate for of_rank in rates for rate in of_rank)
 
     @property

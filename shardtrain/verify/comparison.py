@@ -12,10 +12,11 @@ from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
 
-from shardtrain.backends.variants import BACKENDS, on_backend
+from shardtrain.backends.variants import on_backend
 from shardtrain.checkpoint.folder import locate_checkpoint
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.plan import Plan
+from shardtrain.config.schema.backend import BACKENDS
 from shardtrain.config.schema.recipe import LoggingConfig
 from shardtrain.distributed.world import World
 from shardtrain.terminal import log

@@ -7,8 +7,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from shardtrain.backends.objective import Objective
+from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.config.schema.model import ModelConfig
-from shardtrain.config.schema.recipe import BackendConfig
 from shardtrain.models.attention import MasklessAttention, sample_starts
 from shardtrain.tasks import choose_task, head_loss
 from shardtrain.tasks.packing_probe import leaks_between_samples

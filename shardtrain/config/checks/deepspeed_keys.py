@@ -5,7 +5,7 @@ from typing import Any
 
 from shardtrain.config.files.document import leaves
 from shardtrain.config.problems import Problem, did_you_mean, shown
-from shardtrain.config.schema.recipe import BackendConfig
+from shardtrain.config.schema.backend import BackendConfig
 
 ZERO = "zero_optimization"
 _STAGE3_SIZES = (

@@ -7,11 +7,12 @@ from shardtrain.config.checks.model_types import model_types
 from shardtrain.config.checks.validation import validate
 from shardtrain.config.files.document import dotted
 from shardtrain.config.problems import Problem, did_you_mean, listed, nearest, warning
+from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.config.schema.base import Section
-from shardtrain.config.schema.data import DataConfig
+from shardtrain.config.schema.data import TOKEN_FORMATS, DataConfig
 from shardtrain.config.schema.model import BUILT_IN_ARGS, GptArgs, ModelConfig
 from shardtrain.config.schema.optimizer import BaseOptimizerConfig, DeMoConfig, FactoryConfig, SGDConfig
-from shardtrain.config.schema.recipe import BackendConfig, ScheduleConfig, TrainConfig
+from shardtrain.config.schema.recipe import ScheduleConfig, TrainConfig
 
 _NOT_FOR_GROUPS = {"name", "factory", "args", "needs", *BaseOptimizerConfig.model_fields}
 
@@ -35,12 +36,9 @@ def rule_problems(sections: dict[str, Section]) -> Iterator[Problem]:
 
 def _model(model: ModelConfig, data: DataConfig | None) -> Iterator[Problem]:
     if data and data.format and not model.factory and not data.collate:
-        takes_images = model.name == "convnet"
-        if takes_images != (data.format == "images") and (
-            named := model.name or model.architecture or model.hf
-        ):
-            formats = "images" if takes_images else "text, chat or tokens"
-            yield Problem("data.format", f"{named} trains on {formats}, not {data.format}.")
+        formats = ("images",) if model.name == "convnet" else TOKEN_FORMATS
+        if data.format not in formats and (named := model.name or model.architecture or model.hf):
+            yield Problem("data.format", f"{named} trains on {listed(formats)}, not {data.format}.")
     if model.architecture is not None:
         yield from _architecture(model.architecture)
         if model.lora:
@@ -71,16 +69,16 @@ def _architecture(name: str) -> Iterator[Problem]:
 
 
 def _data(data: DataConfig, train: TrainConfig | None) -> Iterator[Problem]:
-    for name in ("seq_len", "tokenizer") if data.format == "images" else ():
+    for name in ("seq_len", "tokenizer") if data.format not in (None, *TOKEN_FORMATS) else ():
         if getattr(data, name) != DataConfig.model_fields[name].default:
-            yield Problem(f"data.{name}", "has no effect on images. Remove it.")
+            yield Problem(f"data.{name}", f"has no effect on {data.format}. Remove it.")
     if train and train.eval_every and data.format and not (data.eval or data.eval_fraction):
         message = "there is no held-out data to evaluate on. Give data.eval or data.eval_fraction."
         yield warning("train.eval_every", message)
 
 
 def _backend(backend: BackendConfig) -> Iterator[Problem]:
-    if backend.offload == "all" and backend.name != "fsdp" and backend.stage != 3:
+    if backend.offload == "all" and not backend.gathers_weights:
         message = "`all` needs sharded weights: fsdp, or deepspeed with stage 3. Here, use `optimizer`."
         yield Problem("backend.offload", message)
     if backend.name == "deepspeed":

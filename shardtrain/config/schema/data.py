@@ -9,6 +9,8 @@ from shardtrain.config.schema.base import AnyCase, Auto, Count, Natural, Number,
 # A path or glob; `hf:ID`, `hf:ID:SPLIT` or `hf:ID:SUBSET:SPLIT` for `datasets`; `builtin:python-stdlib`.
 Files = str | Annotated[list[str], Field(min_length=1)]
 
+TOKEN_FORMATS = ("text", "chat", "tokens")  # what a language model can train on
+
 # The keys that have an effect in only some formats.
 FORMAT_KEYS = {
     "text": ("text_field", "add_bos"),

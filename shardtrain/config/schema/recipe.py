@@ -1,9 +1,10 @@
 """A whole recipe, and its smaller sections."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
+from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.config.schema.base import (
     AnyCase,
     Auto,
@@ -11,10 +12,8 @@ from shardtrain.config.schema.base import (
     Fraction,
     Natural,
     NonNegative,
-    Number,
     Positive,
     Section,
-    Whole,
 )
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.model import ModelConfig
@@ -32,39 +31,6 @@ class BatchConfig(Section):
     """Forward passes that each rank makes for one optimizer step."""
     uneven: bool = False
     """Accept a `train_batch_size` that the ranks cannot split evenly, and train on exactly that many."""
-
-
-class BackendConfig(Section):
-    """How the work is spread over ranks."""
-
-    name: Annotated[Literal["ddp", "fsdp", "deepspeed"], AnyCase] = "ddp"
-    """The engine."""
-    stage: Annotated[int, Field(ge=0, le=3), Whole] | None = None
-    """`deepspeed` only. The ZeRO stage. Default: 2."""
-    replicas: Annotated[Count | None, Auto] = None
-    """Copies of the model. `auto`: every rank under `ddp`, else 1 (with `demo`: one on each node)."""
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = "auto"
-    """Of the passes; weights and optimizer state stay fp32. `auto`: bf16 on a GPU that has it, else fp32."""
-    loss_scale: Annotated[float, Field(ge=1), Number] = 4096.0
-    """fp16 only. The first loss scale. It halves at an overflow and doubles after 1,000 steps without one."""
-    offload: Annotated[Literal["none", "optimizer", "all"], AnyCase] = "none"
-    """Keep the optimizer in host memory; `all` (`fsdp` and ZeRO-3) keeps the weights there too."""
-    blocks: Annotated[list[str] | None, Auto] = None
-    """Shell patterns of the modules to gather, recompute and compile as units. `auto`: the layers."""
-    activation_checkpointing: bool = False
-    """Recompute each block's activations in the backward pass."""
-    compile: bool | Annotated[Literal["inductor", "aot_eager"], AnyCase] = False
-    """Compile the model block by block, and a language model's head with its loss. `true` is `inductor`."""
-    reshard_after_forward: bool = True
-    """`fsdp` only. False keeps the gathered weights until a step's last pass: less traffic, more memory."""
-    reduce_dtype: Annotated[Literal["fp32", "bf16"], AnyCase] = "fp32"
-    """`fsdp` only. What gradients are summed in across ranks. bf16 halves that traffic, and rounds more."""
-    exchange_bucket_mb: Positive = 256.0
-    """Most gradient, in MB, that an owner receives at once. A larger tensor travels alone."""
-    timeout_s: Positive = 600.0
-    """End the job when a rank makes no progress, or does not arrive, for this many seconds."""
-    deepspeed: dict[str, Any] = Field(default_factory=dict)
-    """`deepspeed` only. Tuning keys for the engine, laid out as in a DeepSpeed config."""
 
 
 class ScheduleConfig(Section):

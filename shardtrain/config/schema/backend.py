@@ -1,0 +1,68 @@
+"""The `backend` section, and all that the rest of shardtrain knows about a backend without running it."""
+
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import Field
+
+from shardtrain.config.schema.base import AnyCase, Auto, Count, Number, Positive, Section, Whole
+
+Name = Literal["ddp", "fsdp", "deepspeed"]
+DEFAULT_STAGE = 2
+
+# The name and the stage behind each label that `verify` and `check-config --deep` list.
+BACKENDS: dict[str, tuple[str, int | None]] = {
+    **{name: (name, None) for name in get_args(Name) if name != "deepspeed"},
+    **{f"zero{stage}": ("deepspeed", stage) for stage in range(4)},
+}
+
+
+class BackendConfig(Section):
+    """How the work is spread over ranks."""
+
+    name: Annotated[Name, AnyCase] = "ddp"
+    """The engine."""
+    stage: Annotated[int, Field(ge=0, le=3), Whole] | None = None
+    """`deepspeed` only. The ZeRO stage. Default: 2."""
+    replicas: Annotated[Count | None, Auto] = None
+    """Copies of the model. `auto`: every rank under `ddp`, else 1 (with `demo`: one on each node)."""
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = "auto"
+    """Of the passes; weights and optimizer state stay fp32. `auto`: bf16 on a GPU that has it, else fp32."""
+    loss_scale: Annotated[float, Field(ge=1), Number] = 4096.0
+    """fp16 only. The first loss scale. It halves at an overflow and doubles after 1,000 steps without one."""
+    offload: Annotated[Literal["none", "optimizer", "all"], AnyCase] = "none"
+    """Keep the optimizer in host memory; `all` (`fsdp` and ZeRO-3) keeps the weights there too."""
+    blocks: Annotated[list[str] | None, Auto] = None
+    """Shell patterns of the modules to gather, recompute and compile as units. `auto`: the layers."""
+    activation_checkpointing: bool = False
+    """Recompute each block's activations in the backward pass."""
+    compile: bool | Annotated[Literal["inductor", "aot_eager"], AnyCase] = False
+    """Compile the model block by block, and a language model's head with its loss. `true` is `inductor`."""
+    reshard_after_forward: bool = True
+    """`fsdp` only. False keeps the gathered weights until a step's last pass: less traffic, more memory."""
+    reduce_dtype: Annotated[Literal["fp32", "bf16"], AnyCase] = "fp32"
+    """`fsdp` only. What gradients are summed in across ranks. bf16 halves that traffic, and rounds more."""
+    exchange_bucket_mb: Positive = 256.0
+    """Most gradient, in MB, that an owner receives at once. A larger tensor travels alone."""
+    timeout_s: Positive = 600.0
+    """End the job when a rank makes no progress, or does not arrive, for this many seconds."""
+    deepspeed: dict[str, Any] = Field(default_factory=dict)
+    """`deepspeed` only. Tuning keys for the engine, laid out as in a DeepSpeed config."""
+
+    @property
+    def zero_stage(self) -> int | None:
+        return DEFAULT_STAGE if self.name == "deepspeed" and self.stage is None else self.stage
+
+    @property
+    def label(self) -> str:
+        """Its key in `BACKENDS`."""
+        return self.name if self.zero_stage is None else f"zero{self.zero_stage}"
+
+    @property
+    def gathers_weights(self) -> bool:
+        """Whether a rank has a block's whole weights only while the block runs."""
+        return self.label in ("fsdp", "zero3")
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether a rank exposes only its own range of each parameter."""
+        return self.gathers_weights or self.label in ("zero1", "zero2")
