@@ -24,20 +24,20 @@ class Activations:
 
 
 def estimate_activations(
-    objective: Objective, batch_of: Callable[[int], Any], micro_batch_size: int, weights: torch.dtype
+    objective: Objective, batch_of: Callable[[int], Any], sizes: list[int], weights: torch.dtype
 ) -> Activations:
-    """A line through the peaks at this micro-batch size and at twice it. It uses up the model."""
+    """A line through the peaks at one or two micro-batch sizes. It uses up the model."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     with mode:
         _replace_parameters(objective, weights)
     peaks = []
-    for samples in (micro_batch_size, 2 * micro_batch_size):
+    for samples in sizes:
         batch = tree_map_only(Tensor, mode.from_tensor, batch_of(samples))
         with mode, _PeakBytes(list(objective.parameters())) as meter:
             objective(batch, samples, 1.0)[0].backward()
         peaks.append(meter.peak)
-    per_sample = max(1, (peaks[1] - peaks[0]) // micro_batch_size)
-    return Activations(peaks[0] - per_sample * micro_batch_size, per_sample)
+    per_sample = max(1, (peaks[-1] - peaks[0]) // max(1, sizes[-1] - sizes[0]))
+    return Activations(peaks[0] - per_sample * sizes[0], per_sample)
 
 
 def _replace_parameters(model: nn.Module, dtype: torch.dtype) -> None:

@@ -1,0 +1,86 @@
+"""Opens the data and the weightless model, and takes their measure."""
+
+import logging
+from collections.abc import Iterable
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import IterableDataset
+
+from shardtrain.backends.objective import Objective
+from shardtrain.backends.precision import keep_norms_in_fp32
+from shardtrain.config.plan import Plan
+from shardtrain.data.sources import Data
+from shardtrain.errors import ShardtrainError
+from shardtrain.sizing.activations import Activations, estimate_activations
+from shardtrain.sizing.model_size import ModelSize, with_measured_state
+from shardtrain.sizing.summary import JobSize
+from shardtrain.tasks import choose_task
+from shardtrain.terminal import log
+from shardtrain.training.job import open_feed, open_task
+from shardtrain.update.groups import group_options
+from shardtrain.update.methods import choose_method
+
+
+def size_job(plan: Plan, gpu_memory: int | None) -> JobSize:
+    recipe, host = plan.recipe, torch.device("cpu")
+    data, blueprint = open_task(recipe, shapes_only=True)
+    feed, steps = open_feed(plan, data, rank=0, device=host)
+    shapes = {name: parameter.shape for name, parameter in blueprint.module.named_parameters()}
+    options, method = group_options(blueprint.module, recipe.optimizer), choose_method(recipe.optimizer)
+    if hasattr(recipe.optimizer, "factory"):
+        method = with_measured_state(method)
+
+    precision = recipe.backend.precision
+    if precision == "auto" and (gpu_memory is not None or torch.cuda.is_available()):
+        precision = "bf16"
+    backend = recipe.backend.model_copy(update={"precision": precision, "compile": False})
+    objective = Objective(choose_task(recipe.model, blueprint.module), backend, host)
+    ends = objective.untied_ends() if backend.blocks is None else []
+    resharded = {parameter for embedding in ends[:1] for parameter in embedding.parameters()}
+    stays = sum(p.numel() for p in objective.outside_blocks().values() if p not in resharded)
+    model = ModelSize(shapes, options, objective.gathered_elements(), stays, method, objective.dtype.itemsize)
+    samples = feed.order.samples_seen(steps) if feed.order and steps else 0
+    tokens = samples * (data.tokens_per_sample or 0) or None
+    micro = plan.micro_batch_size
+    # The passes take most of the time, and a second size serves only to find the largest that fits.
+    activations = _try_activations(objective, data, [micro] if gpu_memory is None else [micro, 2 * micro])
+    return JobSize(plan, model, steps, feed.steps_per_epoch, tokens, data.ragged, activations, gpu_memory)
+
+
+def _try_activations(objective: Objective, data: Data, sizes: list[int]) -> dict[bool, Activations]:
+    logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
+    try:
+        longest = _largest_sample(data)
+        estimate = partial(estimate_activations, objective, lambda n: data.collate([longest] * n), sizes)
+        # The unsharded engines keep fp32 weights, and a pass holds autocast's copies of them.
+        unsharded = sharded = estimate(torch.float32)
+        if objective.dtype != torch.float32:
+            keep_norms_in_fp32(objective.model, torch.device("cpu"))
+            sharded = estimate(objective.dtype)
+        return {False: unsharded, True: sharded}
+    except ShardtrainError:
+        raise
+    except Exception as error:  # any code that branches on a tensor's value ends here
+        reason = str(error).partition("\n")[0]
+        log.warning(f"Activations are left out: a pass needs real values ({type(error).__name__}: {reason}).")
+        return {}
+
+
+def _largest_sample(data: Data) -> Any:
+    """Of the first few hundred. The largest sample sets the peak, since a batch is padded to it."""
+    samples: Iterable[Any]
+    if isinstance(data.train, IterableDataset):
+        samples = islice(data.train, 256)
+    else:
+        samples = (data.train[index] for index in range(min(256, len(data.train))))
+
+    def elements(sample: Any) -> int:
+        return sum(
+            leaf.numel() for leaf in tree_leaves(data.collate([sample])) if isinstance(leaf, torch.Tensor)
+        )
+
+    return max(samples, key=elements)

@@ -1,0 +1,46 @@
+"""What the estimates need to know of a model and its optimizer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from math import prod
+
+import torch
+
+from shardtrain.distributed.shard import Shard
+from shardtrain.update.groups import Options
+from shardtrain.update.local_optimizer import LocalOptimizer
+from shardtrain.update.methods import Method, Shape
+
+FP32 = 4
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    shapes: Mapping[str, Shape]
+    options: dict[str, Options]  # of the trainable parameters
+    gathered: int  # elements that a sharded engine holds whole at once
+    stays_gathered: int  # those of them that FSDP keeps from the forward pass to the backward one
+    method: Method
+    width: int  # bytes of an element in the passes
+
+    @property
+    def elements(self) -> int:
+        return sum(map(prod, self.shapes.values()))
+
+    @property
+    def trainable(self) -> int:
+        return sum(prod(self.shapes[name]) for name in self.options)
+
+
+def with_measured_state(method: Method) -> Method:
+    """For a user's optimizer: step one tensor of each shape, and see what it keeps."""
+
+    @cache
+    def measure(shape: tuple[int, ...]) -> int:
+        weight = torch.ones(shape).flatten() if method.needs == "elements" else torch.ones(shape)
+        optimizer = LocalOptimizer(method, [Shard("", torch.Size(shape), 0, weight.view(-1))], {"": {}})
+        optimizer.step([torch.randn_like(weight)], lr_scale=1.0)
+        return optimizer.state_bytes() // FP32
+
+    return replace(method, state_elements=lambda shape, options: measure(tuple(shape)))
