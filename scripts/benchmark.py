@@ -17,6 +17,7 @@ from scripts.benchmarks.common import Figures, Ratio, Settings, Skipped
 PARTS = (
     "engines",
     "overhead",
+    "head_loss",
     "trainer",
     "optimizer_steps",
     "optimizer_work",

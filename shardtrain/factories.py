@@ -11,7 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from shardtrain.errors import ShardtrainError, UserError
+from shardtrain.errors import RunError, ShardtrainError, UserError
+
+_WRONG_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
 
 
 def load_factory(reference: str, key: str) -> Callable[..., Any]:
@@ -39,7 +41,11 @@ def blame(key: str, reference: str) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if frame.filename == reference.rpartition(":")[0]] or frames
         where = f"{theirs[-1].filename}:{theirs[-1].lineno}"
-        raise UserError(f"{key}: {reference} raised {type(error).__name__}: {error} ({where})") from error
+        # A file system or a network may work at the next attempt, so a launcher should restart the run.
+        may_pass = isinstance(error, OSError) and not isinstance(error, _WRONG_PATH)
+        raise (RunError if may_pass else UserError)(
+            f"{key}: {reference} raised {type(error).__name__}: {error} ({where})"
+        ) from error
 
 
 @cache

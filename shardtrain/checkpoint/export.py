@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shardtrain.checkpoint.folder import publish
-from shardtrain.checkpoint.format import ASSETS, BUFFER
+from shardtrain.checkpoint.format import ASSETS, BUFFER, EXTRA_STATE
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.tensor_file import Entry, TensorFile
 from shardtrain.errors import RunError, UserError
@@ -34,6 +34,7 @@ class Export:
         if merge and not self._model.adapters:
             raise UserError(f"--merge: {checkpoint.path} has no LoRA adapters.")
         self._adapter_of = {adapter.weight: layer for layer, adapter in self._model.adapters.items()}
+        self._extra = checkpoint.read_tensors(EXTRA_STATE)
         self._adapter_only = bool(self._model.adapters) and not merge
         if self._adapter_only:
             self._entries = {"adapter_model.safetensors": self._adapter_entries()}
@@ -59,6 +60,8 @@ class Export:
             weight_map = {key: name for name, entries in self._entries.items() for key in entries}
             index = json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=1)
             (draft / "model.safetensors.index.json").write_text(index, encoding="utf-8")
+        if others := {name: state for name, state in self._extra.items() if not isinstance(state, Tensor)}:
+            torch.save(others, draft / "extra_state.pt")  # safetensors holds only tensors
         self._copy_assets(draft)
         publish(draft, target)
 
@@ -70,6 +73,7 @@ class Export:
         }
         for name, buffer in self.checkpoint.read_tensors(BUFFER).items():
             entries[name] = Entry.of(buffer, self._dtype if buffer.is_floating_point() else None)
+        entries |= {name: Entry.of(state) for name, state in self._extra.items() if isinstance(state, Tensor)}
         if not model.adapters:
             return entries
         return {

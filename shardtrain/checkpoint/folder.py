@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shardtrain.checkpoint.format import MANIFEST
 from shardtrain.errors import UserError
+from shardtrain.terminal import log
 
 _PUBLISHED = re.compile(r"step-(\d{8,})")
 
@@ -29,9 +30,16 @@ class CheckpointFolder:
     def publish(self, step: int) -> None:
         publish(self.draft(step), self.at(step))
 
-    def prune(self, keep: int) -> None:
-        for step, path in list(self.published().items())[:-keep]:
-            shutil.rmtree(path.rename(self.draft(step)))
+    def prune(self, keep: int, good_step: int) -> None:
+        """Only checkpoints up to `good_step` count, so one that may be bad never displaces a good one."""
+        for step, path in [entry for entry in self.published().items() if entry[0] <= good_step][:-keep]:
+            try:
+                if path.is_symlink():  # what it leads to is the user's
+                    path.unlink()
+                else:
+                    shutil.rmtree(path.rename(self.draft(step)))
+            except OSError as error:
+                log.warning(f"train.keep_checkpoints: cannot remove {path}: {error.strerror}.")
 
     def clear_drafts(self) -> None:
         for draft in self.path.glob(".writing-*"):

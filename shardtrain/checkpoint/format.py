@@ -16,9 +16,12 @@ WEIGHT = "weight"
 STATE = "state"  # the optimizer's
 BUFFER = "buffer"  # what the ranks agreed on
 OWN_BUFFER = "own-buffer"  # where a rank differed from that
+EXTRA_STATE = "extra-state"  # from modules' `get_extra_state`
 
 # Keys of `values`.
 LOSS_SCALE = "loss_scale"
+BATCH_CUT = "batch_cut"
+SOURCES = "sources"  # fingerprints of the user's code and files, by the words that a warning has for them
 
 
 def rank_file(rank: int) -> str:
@@ -33,7 +36,7 @@ class StoredFile(TypedDict):
 
 class StoredProgress(TypedDict):
     step: int
-    data_position: dict[str, Any]  # a stream's own
+    data_position: dict[str, Any]  # a stream's own, or where the order of samples last changed its batch size
 
 
 class StoredAdapter(TypedDict):
@@ -64,6 +67,11 @@ class StoredLossScale(TypedDict):
     dynamic: bool
     good_steps: int
     hopeless_steps: int
+
+
+class StoredBatchCut(TypedDict):
+    micro_batch_size: int
+    matters: bool  # the result depends on it
 
 
 class StoredState(TypedDict):

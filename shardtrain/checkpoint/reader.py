@@ -65,8 +65,8 @@ class Checkpoint:
         """The ranges that were saved and overlap this one."""
         return [range(r.start, r.stop) for r in self._index[section].overlapping(name, start, stop, 0)]
 
-    def read_tensors(self, section: str, rank: int = 0) -> dict[str, Tensor]:
-        """The whole tensors that a rank added."""
+    def read_tensors(self, section: str, rank: int = 0) -> dict[str, Any]:
+        """The whole tensors, or trees of them, that a rank added."""
         found = self._index[section].written_by(rank) if section in self._index else {}
         return {name: self._decode(stored) for name, stored in found.items()}
 

@@ -10,6 +10,7 @@ import json
 import shutil
 import time
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -112,6 +113,27 @@ class CheckpointWriter:
 
         self._writing = self._thread.submit(allocate)
 
+    def prune(self, good_step: int) -> None:
+        """Once the save under way is published."""
+        writing, keep = self._writing, self._keep
+        if keep is None or not self._world.is_first:
+            return
+
+        def after_the_save() -> None:
+            if writing is not None:
+                writing.result()
+            self.folder.prune(keep, good_step)
+
+        self._writing = self._thread.submit(after_the_save)
+
+    def let_finish(self, step: int, patience_s: float) -> None:
+        """For a rank that is about to fail, and would take the others' writers down with it."""
+        if self._writing is not None:
+            futures.wait([self._writing], patience_s)
+        deadline = time.monotonic() + patience_s
+        while self.folder.draft(step).exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+
     def raise_if_failed(self) -> None:
         if self._writing is not None and self._writing.done():
             self.wait()
@@ -169,5 +191,3 @@ class CheckpointWriter:
         self._save_assets(draft / ASSETS)
         complete(draft, manifest, receipts)
         self.folder.publish(step)
-        if self._keep is not None:
-            self.folder.prune(self._keep)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Generator, Iterator
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from shardtrain.data.loading.streams import Stream
 from shardtrain.data.loading.user import warn_of_overrides
 from shardtrain.data.loading.workers import Workers
 from shardtrain.data.order.batches import BatchLayout, Cut, MicroBatch, StepBatch
-from shardtrain.data.order.steps import Order
+from shardtrain.data.order.steps import Order, Origin
 from shardtrain.data.sources import Data
 
 __all__ = ["BatchLayout", "Feed", "MicroBatch", "StepBatch"]
@@ -40,13 +40,11 @@ class Feed:
         self._eval = Loader(data.eval, data.eval_collate or data.collate, config, seed, pin=self._on_gpu)
         self.order: Order | None = None
         if not isinstance(data.train, IterableDataset):
-            self.order = Order(
-                data.train,
-                layout.train_batch_size,
-                seed=seed,
-                shuffle=config.shuffle,
-                drop_last=config.drop_last,
+            self._order_of = partial(
+                Order, data.train, seed=seed, shuffle=config.shuffle, drop_last=config.drop_last
             )
+            self.order = self._order_of(layout.train_batch_size)
+        self._begun: Generator[StepBatch, None, None] | None = None
         for split, loader in data.loaders.items():
             warn_of_overrides(split, loader, config, layout.micro_batch_size)
 
@@ -55,10 +53,23 @@ class Feed:
         """None for a stream."""
         return self.order.steps_per_epoch if self.order else None
 
+    def resume(self, step: int, position: dict[str, Any], batch_size: int) -> None:
+        """Find the place at which batches of `batch_size` left off, so that a refusal comes at once."""
+        if self.order:
+            before = self._order_of(batch_size, origin=Origin.from_stored(position))
+            is_same = batch_size == self._layout.train_batch_size
+            origin = before.origin if is_same else before.origin_after(step)
+            self.order = self._order_of(self._layout.train_batch_size, origin=origin)
+        else:
+            self._begun = self.train(step, position)
+
     def train(
         self, after_step: int = 0, position: dict[str, Any] | None = None
     ) -> Generator[StepBatch, None, None]:
         """The steps after `after_step`, which left this `position`. Closing it ends the workers."""
+        if begun := self._begun:
+            self._begun = None
+            return begun
         workers = self._workers("train", self._data.train)
         if self.order:
             return self._steps(self.order, after_step, workers)
@@ -84,7 +95,7 @@ class Feed:
         return Stream(self._eval, self._workers("eval", self._data.eval), layout)
 
     def _steps(self, order: Order, after_step: int, workers: Workers) -> Generator[StepBatch, None, None]:
-        cuts_of = cache(self._layout.cuts)
+        cuts_of, position = cache(self._layout.cuts), order.origin.stored()
 
         def plan() -> Iterator[tuple[int, list[int], list[Cut]]]:
             for step in itertools.count(after_step + 1):
@@ -103,7 +114,7 @@ class Feed:
         batches = self._train.load(requests, workers, ahead=len(cuts_of(self._layout.train_batch_size)))
         for step, _, cuts in current:
             micro_batches = [MicroBatch(next(batches), cut.samples, cut.start) for cut in cuts]
-            yield StepBatch(micro_batches, order.epoch(step), order.samples_seen(step))
+            yield StepBatch(micro_batches, order.epoch(step), order.samples_seen(step), position)
 
     def _workers(self, split: str, dataset: Any) -> Workers:
         theirs = self._data.loaders.get(split)

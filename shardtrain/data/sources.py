@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, default_collate
 
 from shardtrain.config.schema.data import DataConfig, Files
 from shardtrain.data.formats import FORMATS, Format
@@ -47,6 +47,12 @@ class Data:
     """The ids that the model learns to end a reply with, at which generation should stop."""
     counts: dict[str, dict[str, int]] = field(default_factory=dict)
     """For people: what each key's files hold."""
+
+    def with_held_out_limit(self, samples: int | None) -> "Data":
+        """A stream has no first samples that are the same on any number of ranks, and stays whole."""
+        if samples is None or self.eval is None or isinstance(self.eval, IterableDataset):
+            return self
+        return replace(self, eval=Subset(self.eval, range(min(samples, len(self.eval)))))
 
     def save_tokenizer(self, folder: Path) -> None:
         """Write the tokenizer's files, with the recipe's chat template. Bytes need none."""

@@ -11,6 +11,7 @@ from torch.nn.attention.varlen import varlen_attn
 from shardtrain.extras import require
 
 IMPLEMENTATION = "shardtrain"
+_HAS_FLASH = torch.backends.cuda.is_flash_attention_available()  # not every build has
 _GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # since torch 2.12
 
 
@@ -54,6 +55,7 @@ def has_kernel(query: Tensor, value: Tensor) -> bool:
     width = query.shape[-1]
     return (
         query.is_cuda
+        and _HAS_FLASH
         and _compute_dtype(value) in (torch.bfloat16, torch.float16)
         and width == value.shape[-1]
         and width % 8 == 0

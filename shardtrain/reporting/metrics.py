@@ -13,13 +13,20 @@ Metrics = dict[str, Any]
 class MetricsLog:
     def __init__(self, path: Path, resumed_step: int) -> None:
         self._path = path
-        self._evaluated_step = -1
-        kept_bytes = self._length_through(resumed_step)
-        self._file = path.open("ab", buffering=0)
-        self._file.truncate(kept_bytes)  # later steps were lost with the process, and will come again
+        self._evaluations: list[Metrics] = []  # of the step that the run resumes from
+        try:
+            kept_bytes = self._length_through(resumed_step)
+            self._file = path.open("ab", buffering=0)
+            self._file.truncate(kept_bytes)  # later steps were lost with the process, and will come again
+        except OSError as error:
+            raise RunError(f"Cannot write {path}: {error.strerror}.") from error
+
+    def has_evaluated(self, step: int) -> bool:
+        return any(earlier["step"] == step for earlier in self._evaluations)
 
     def write(self, metrics: Metrics) -> None:
-        if "eval_loss" in metrics and metrics["step"] == self._evaluated_step:
+        """An evaluation that is there already is left out; one of other held-out data is added."""
+        if "eval_loss" in metrics and any(_repeats(metrics, earlier) for earlier in self._evaluations):
             return
         try:
             self._file.write(
@@ -40,14 +47,23 @@ class MetricsLog:
                 position += len(line)
                 try:
                     metrics = json.loads(line)
-                except ValueError:
+                    is_later = metrics["step"] > step
+                except (ValueError, TypeError, KeyError):  # half a line, or one that the user added
+                    length = position if line.endswith(b"\n") else length
                     continue
-                if metrics["step"] > step or not line.endswith(b"\n"):
+                if is_later or not line.endswith(b"\n"):
                     break
                 length = position
-                if "eval_loss" in metrics:
-                    self._evaluated_step = metrics["step"]
+                if "eval_loss" in metrics and metrics["step"] == step:
+                    self._evaluations.append(metrics)
         return length
+
+
+def _repeats(evaluation: Metrics, earlier: Metrics) -> bool:
+    if any(evaluation[key] != earlier.get(key) for key in ("step", "eval_samples")):
+        return False
+    losses = _finite(evaluation["eval_loss"]), earlier["eval_loss"]
+    return losses[0] == losses[1] or (None not in losses and math.isclose(*losses, rel_tol=1e-5))
 
 
 def _finite(value: Any) -> Any:

@@ -77,7 +77,8 @@ def read_run(path: Path) -> Run:
                     series.setdefault(metric, {})[step] = value
         elif line.strip() and number < len(lines):  # a live run may be writing the last one
             raise UserError(f"{metrics}:{number}  expected a JSON object with a step.")
-    recipe = metrics.with_name("recipe.yaml")
+    resolved = metrics.with_name("recipe.resolved.yaml")  # where recipe.yaml is the user's own
+    recipe = resolved if resolved.exists() else metrics.with_name("recipe.yaml")
     settings = dict(leaves(read_yaml(recipe).values)) if recipe.exists() else {}
     settings.pop("output_dir", None)
     return Run(str(metrics.parent if metrics.name == "metrics.jsonl" else metrics), series, settings)

@@ -1,57 +1,58 @@
-"""Buffers that ranks update on their own, such as BatchNorm's running statistics."""
+"""Buffers, which a forward pass may write to, such as BatchNorm's running statistics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from shardtrain.checkpoint.format import BUFFER, OWN_BUFFER
-from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.distributed.world import World
+from shardtrain.training.batch_norm import RunningStatistics
 
 
-@dataclass(frozen=True)
-class Buffers:
-    """Their mean serves an export and another rank count. With the same ranks, each gets its own back."""
+class StepBuffers:
+    """Makes what a step writes to the buffers count once, on every rank, or not at all."""
 
-    model: nn.Module
-    world: World
+    def __init__(self, model: nn.Module, world: World) -> None:
+        self._model = model
+        self._owners = [(name, module) for name, module in model.named_modules() if _saved_by(module)]
+        self._statistics = RunningStatistics(model, world.everyone)
+        self._before: dict[str, Tensor | None] = {}
 
-    def save(self, snapshot: Snapshot) -> None:
-        agreed, mine = average_buffers(self.model, self.world), saved_buffers(self.model)
-        if self.world.is_first:
-            snapshot.add_tensors(BUFFER, agreed)
-        differing = {name: value for name, value in mine.items() if not torch.equal(value, agreed[name])}
-        snapshot.add_tensors(OWN_BUFFER, differing)
+    def begin(self) -> None:
+        self._before = {
+            _joined(prefix, name): _cloned(module._buffers[name])
+            for prefix, module in self._owners
+            for name in _saved_by(module)
+        }
 
-    def load(self, checkpoint: Checkpoint) -> None:
-        values = checkpoint.read_tensors(BUFFER)
-        if checkpoint.manifest.world_size == self.world.size:
-            values |= checkpoint.read_tensors(OWN_BUFFER, self.world.rank)
-        load_buffers(self.model, values, self.world.device)
+    def end(self, skipped: bool) -> None:
+        if skipped:
+            load_buffers(self._model, self._before)
+        else:
+            self._statistics.combine(self._before)
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
     """The buffers that `state_dict()` would list. Calling that would make an engine gather the weights."""
     return {
-        f"{prefix}.{name}".removeprefix("."): buffer
+        _joined(prefix, name): buffer
         for prefix, module in model.named_modules(remove_duplicate=False)
-        for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
+        for name in _saved_by(module)
+        if (buffer := module._buffers[name]) is not None
     }
 
 
-def load_buffers(model: nn.Module, values: dict[str, Tensor], device: torch.device | None = None) -> None:
+def load_buffers(
+    model: nn.Module, values: Mapping[str, Tensor | None], device: torch.device | None = None
+) -> None:
     buffers = saved_buffers(model)
     for name, value in values.items():
-        if name in buffers and buffers[name].shape == value.shape:
+        if value is not None and name in buffers and buffers[name].shape == value.shape:
             buffers[name].data.copy_(value)
         else:  # the model makes or resizes this one as it runs
             owner, _, attribute = name.rpartition(".")
-            model.get_submodule(owner).register_buffer(attribute, value.to(device))
+            model.get_submodule(owner).register_buffer(attribute, None if value is None else value.to(device))
 
 
 def average_buffers(model: nn.Module, world: World) -> dict[str, Tensor]:
@@ -80,3 +81,15 @@ def agreed_buffers(model: nn.Module, world: World) -> Iterator[None]:
     with buffers_restored(model):
         load_buffers(model, average_buffers(model, world))
         yield
+
+
+def _saved_by(module: nn.Module) -> list[str]:
+    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _cloned(buffer: Tensor | None) -> Tensor | None:
+    return None if buffer is None else buffer.detach().clone()

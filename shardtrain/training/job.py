@@ -6,7 +6,7 @@ import torch
 
 from shardtrain.backends.base import Backend
 from shardtrain.backends.build import build_backend
-from shardtrain.checkpoint.manifest import AdapterRecord, ModelRecord
+from shardtrain.checkpoint.manifest import AdapterRecord, Manifest, ModelRecord
 from shardtrain.config.plan import Plan
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.data.feed import BatchLayout, Feed
@@ -18,6 +18,12 @@ from shardtrain.models.build import build_blueprint
 from shardtrain.models.data_shape import DataShape
 from shardtrain.reporting.throughput import flops_per_token
 from shardtrain.tasks import choose_task
+from shardtrain.training.batch_cut import BatchCut, follows_from_ranks
+from shardtrain.training.buffers import StepBuffers
+from shardtrain.training.health import Health
+from shardtrain.training.identity import BATCH_SIZE
+from shardtrain.training.sample_probe import samples_interact
+from shardtrain.training.sources import Sources
 from shardtrain.update.groups import Options, group_options
 from shardtrain.update.updater import Updater
 
@@ -35,6 +41,10 @@ class Job:
     token_flops: int
     backend: Backend
     updater: Updater
+    buffers: StepBuffers
+    cut: BatchCut
+    health: Health
+    sources: Sources
 
 
 def open_task(recipe: Recipe, shapes_only: bool = False) -> tuple[Data, Blueprint]:
@@ -44,8 +54,7 @@ def open_task(recipe: Recipe, shapes_only: bool = False) -> tuple[Data, Blueprin
         recipe.data, seed=recipe.seed, default_tokenizer=model.hf, trust_remote_code=model.trust_remote_code
     )
     classes = len(data.classes) if data.classes else None
-    reads_text = recipe.data.format in ("text", "chat")
-    tokenizer = recipe.data.tokenizer or model.hf or ("bytes" if reads_text else None)
+    tokenizer = recipe.data.tokenizer or model.hf or ("bytes" if data.tokenized else None)
     template = data.tokenizer.chat_template if data.tokenizer and tokenizer == "bytes" else None
     shape = DataShape(
         recipe.data.seq_len,
@@ -59,16 +68,20 @@ def open_task(recipe: Recipe, shapes_only: bool = False) -> tuple[Data, Blueprin
     return data, build_blueprint(model, shape, recipe.seed, shapes_only)
 
 
-def open_feed(plan: Plan, data: Data, rank: int, device: torch.device) -> tuple[Feed, int | None]:
+def open_feed(
+    plan: Plan, data: Data, rank: int, device: torch.device, resumed: Manifest | None = None
+) -> tuple[Feed, int | None]:
     """A rank's batches, and how many steps the run has."""
     recipe = plan.recipe
     layout = BatchLayout(
         plan.train_batch_size, plan.micro_batch_size, rank, plan.world_size, parts=plan.dims.dp_outer
     )
     feed = Feed(data, recipe.data, layout, seed=recipe.seed, device=device, epochs=recipe.train.epochs)
+    if resumed is not None:
+        feed.resume(resumed.progress.step, resumed.progress.data_position, resumed.identity[BATCH_SIZE])
     steps = recipe.train.steps
-    if recipe.train.epochs is not None and feed.steps_per_epoch is not None:
-        steps = recipe.train.epochs * feed.steps_per_epoch
+    if recipe.train.epochs is not None and feed.order is not None:
+        steps = feed.order.last_step_of(recipe.train.epochs)
     if steps is None and recipe.schedule.name != "constant":
         raise UserError(
             f"schedule.name: {recipe.schedule.name} must know its end, and a stream has no length. "
@@ -90,15 +103,21 @@ def describe_model(blueprint: Blueprint) -> ModelRecord:
     )
 
 
-def build_job(plan: Plan, world: World, data: Data, blueprint: Blueprint) -> Job:
+def build_job(
+    plan: Plan, world: World, data: Data, blueprint: Blueprint, resumed: Manifest | None = None
+) -> Job:
     recipe = plan.recipe
-    feed, steps = open_feed(plan, data, world.rank, world.device)
+    feed, steps = open_feed(plan, data, world.rank, world.device, resumed)
     # These read the parameters' true shapes, which an engine is about to hide.
     record = describe_model(blueprint)
     options = group_options(blueprint.module, recipe.optimizer)
     token_flops = flops_per_token(blueprint, recipe.data.seq_len)
 
-    backend = build_backend(plan, blueprint, choose_task(recipe.model, blueprint.module), world)
+    task, cut = choose_task(recipe.model, blueprint.module), BatchCut(plan.batch)
+    if world.is_first and follows_from_ranks(plan.batch) and (recipe.model.factory or recipe.model.loss):
+        cut.note_experiment(samples_interact(blueprint, task, data))
+
+    backend = build_backend(plan, blueprint, task, world)
     blueprint.forget_weights()
     updater = Updater(
         backend.shards,
@@ -110,4 +129,22 @@ def build_job(plan: Plan, world: World, data: Data, blueprint: Blueprint) -> Job
         max_grad_norm=recipe.train.max_grad_norm,
         expected_count=plan.train_batch_size * (data.tokens_per_sample or 1),
     )
-    return Job(plan, world, data, feed, steps, blueprint, record, options, token_flops, backend, updater)
+    buffers = StepBuffers(blueprint.module, world)
+    health = Health(backend.shards, updater.loss_scale, recipe.train.max_skipped_steps, world)
+    return Job(
+        plan=plan,
+        world=world,
+        data=data,
+        feed=feed,
+        steps=steps,
+        blueprint=blueprint,
+        record=record,
+        options=options,
+        token_flops=token_flops,
+        backend=backend,
+        updater=updater,
+        buffers=buffers,
+        cut=cut,
+        health=health,
+        sources=Sources(recipe),
+    )

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import closing
 
 from shardtrain.checkpoint.manifest import Progress
-from shardtrain.errors import RunError
 from shardtrain.stopwatch import Stopwatch
 from shardtrain.training.job import Job
 from shardtrain.training.passes import accumulate, evaluate, seed_update
@@ -12,7 +11,8 @@ from shardtrain.training.reporter import Reporter
 from shardtrain.training.saving import Checkpoints
 from shardtrain.training.stopping import StopRequest
 from shardtrain.update.schedule import lr_scale
-from shardtrain.update.statistics import reduce_statistics
+from shardtrain.update.statistics import Statistics, Tally, reduce_statistics
+from shardtrain.update.updater import Outcome
 
 
 def train_steps(
@@ -27,42 +27,43 @@ def train_steps(
     """Advance `progress` to `last_step` or the end of the data. Returns False if asked to stop before."""
     if last_step is not None and progress.step >= last_step:
         return True
-    recipe, backend, updater = job.plan.recipe, job.backend, job.updater
     stopwatch = Stopwatch(job.world.device)
     with closing(job.feed.train(progress.step, progress.data_position)) as batches:
         for step, batch in enumerate(batches, progress.step + 1):
             stopwatch.lap("data")
             tally = accumulate(job, batch.micro_batches, step)
-            shards = backend.gradients()
-            tally.wants_stop, tally.doubt = bool(stop), backend.doubt()
-            sums = reduce_statistics(shards, tally, backend.mesh, stopwatch)
-            if sums.doubted:
-                backend.refuse()
-            scale = lr_scale(recipe.schedule, step, job.steps)
-            seed_update(job.plan, job.world.device, step)
-            outcome = updater.step(shards, sums, scale, stopwatch)
-            backend.commit()
-            stopwatch.lap("exchange")
+            tally.wants_stop = bool(stop)
+            sums, outcome = _update(job, tally, step, stopwatch)
             progress.step, progress.data_position = step, batch.position
 
             reporter.step(step, batch, outcome, stopwatch.read())
-            _require_finite_steps(job, step)
-            if recipe.train.eval_every and step % recipe.train.eval_every == 0 and job.data.eval is not None:
+            job.health.note(step, had_units=any(sums.counts))
+            checkpoints.save_if_due(progress)  # before an evaluation that may fail
+            if evaluation_is_due(job, step):
                 reporter.evaluation(step, evaluate(job))
-            checkpoints.save_if_due(progress)
             after_step()
             if step == last_step:
                 break
-            if outcome.stop:
+            if sums.stop:
                 return False
             stopwatch.lap(None)
     return True
 
 
-def _require_finite_steps(job: Job, step: int) -> None:
-    in_a_row = job.updater.loss_scale.hopeless_steps
-    if in_a_row >= job.plan.recipe.train.max_skipped_steps or in_a_row == step == job.steps:
-        raise RunError(
-            f"The loss or its gradient was not finite for {in_a_row} steps in a row, up to step {step}; they "
-            "were skipped. Look for a NaN in the data or the loss, lower optimizer.lr, or leave fp16."
-        )
+def evaluation_is_due(job: Job, step: int) -> bool:
+    every = job.plan.recipe.train.eval_every
+    return every is not None and step % every == 0 and job.data.eval is not None
+
+
+def _update(job: Job, tally: Tally, step: int, stopwatch: Stopwatch) -> tuple[Statistics, Outcome]:
+    backend = job.backend
+    shards, tally.doubt = backend.gradients(), backend.doubt()
+    sums = reduce_statistics(shards, tally, backend.mesh, stopwatch)
+    if sums.doubted:
+        backend.refuse()
+    seed_update(job.plan, job.world.device, step)
+    outcome = job.updater.step(shards, sums, lr_scale(job.plan.recipe.schedule, step, job.steps), stopwatch)
+    backend.commit()
+    job.buffers.end(outcome.skipped)
+    stopwatch.lap("exchange")
+    return sums, outcome

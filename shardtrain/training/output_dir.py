@@ -1,5 +1,7 @@
 """A run's claim on its output folder."""
 
+import hashlib
+import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,6 +15,7 @@ from shardtrain.distributed.rendezvous import name_ranks
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 
+STARTED = ".started"
 LOCK_PATIENCE_S = 3.0  # the ranks of a killed run may take a moment to notice
 
 
@@ -21,6 +24,7 @@ def claim(output_dir: Path, world: World) -> Iterator[None]:
     """Keep other runs out. The system drops the lock of a process that dies, so none goes stale."""
     lock = FileLock(output_dir / ".lock", timeout=LOCK_PATIENCE_S)
     probe = output_dir / f".seen-by-all-{uuid4().hex}"
+    is_new = world.is_first and not os.path.lexists(output_dir)
     if world.is_first:
         try:
             output_dir.mkdir(parents=True, exist_ok=True)
@@ -42,7 +46,29 @@ def claim(output_dir: Path, world: World) -> Iterator[None]:
             )
         yield
     finally:
+        if is_new and list(output_dir.iterdir()) == [Path(lock.lock_file)]:  # the run was refused
+            shutil.rmtree(output_dir, ignore_errors=True)
         lock.release()
+
+
+def recipe_file(output_dir: Path) -> Path:
+    """Where the resolved recipe goes: `recipe.yaml`, unless the user has written or edited that file."""
+    usual, other = output_dir / "recipe.yaml", output_dir / "recipe.resolved.yaml"
+    if other.exists() or not usual.exists():
+        return other if other.exists() else usual
+    header, _, rest = usual.read_bytes().partition(b"\n")
+    # The first release wrote no header, and one line in `.started`.
+    is_from_first_release = (started := output_dir / STARTED).exists() and "\n" not in started.read_text()
+    return usual if header == _header(rest) or is_from_first_release else other
+
+
+def write_recipe(path: Path, text: str) -> None:
+    (draft := path.with_name(".recipe.yaml")).write_bytes(_header(text.encode()) + b"\n" + text.encode())
+    draft.replace(path)
+
+
+def _header(content: bytes) -> bytes:
+    return f"# Resolved by shardtrain run. Checksum: {hashlib.sha256(content).hexdigest()[:16]}".encode()
 
 
 def set_aside(output_dir: Path, paths: Iterable[Path]) -> Path | None:

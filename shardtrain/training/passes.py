@@ -23,18 +23,25 @@ from shardtrain.update.statistics import Tally, sum_over_ranks
 
 def accumulate(job: Job, micro_batches: list[MicroBatch], step: int) -> Tally:
     backend, device, tally = job.backend, job.world.device, Tally(unused=set(job.options))
+    model = backend.objective.model
+    job.buffers.begin()
     for index, micro in enumerate(micro_batches, 1):
         seed_pass(device, job.plan.recipe.seed, step, micro.offset)
         batch, last = backend.objective.task.to_device(micro.data, device), index == len(micro_batches)
         # A rank with no rows still runs a pass at weight zero: the others are waiting in its collectives.
         weight = job.updater.loss_weight if micro.samples else 0.0
-        with nullcontext() if micro.samples else buffers_restored(backend.objective.model):
+        with (
+            nullcontext() if micro.samples else buffers_restored(model),
+            nullcontext() if job.cut.is_known else job.cut.watching(model, device),
+        ):
             loss, unused = backend.train_pass(batch, micro.samples, weight, last)
         job.world.tick()
         tally.add(*loss, micro.samples)
         if micro.samples:
             tally.unused &= unused
             tally.tokens += tokens_in(batch)
+    if not job.cut.is_known:
+        job.cut.conclude(job.world)
     return tally
 
 

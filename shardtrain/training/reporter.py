@@ -41,14 +41,14 @@ class Reporter:
         if not job.world.is_first:
             return
         recipe, world = job.plan.recipe, job.world
-        epoch = job.feed.steps_per_epoch
+        epoch, steps = job.feed.steps_per_epoch, f"{job.steps:,}" if job.steps else "until the stream ends"
         rows = [
             (
                 "device",
                 f"{world.device.type}, passes in {str(job.backend.objective.dtype).removeprefix('torch.')}",
             ),
             ("parameters", describe_parameters(job.record.shapes, job.options, job.updater.method.name)),
-            ("steps", f"{job.steps or 'until the stream ends'}{f', {epoch} an epoch' if epoch else ''}"),
+            ("steps", steps + (f" (an epoch has {epoch:,})" if epoch else "")),
         ]
         log.info("\n".join(aligned(rows)))
         self._throughput = Throughput(job.token_flops, world.device, world.size, recipe.logging.peak_tflops)
@@ -93,6 +93,11 @@ class Reporter:
             accuracy = f"  accuracy {results['eval_accuracy']:.2%}" if "eval_accuracy" in results else ""
             samples = counted(results["eval_samples"], "sample")
             log.info(f"step {step}  held-out loss {results['eval_loss']:.4f}{accuracy}  on {samples}")
+
+    def lacks_evaluation(self) -> bool:
+        """Of the step that the run resumes from. Every rank must ask."""
+        world = self._job.world
+        return world.everyone.gather(world.is_first and not self._log.has_evaluated(self._first_step - 1))[0]
 
     def close(self) -> None:
         if self._job.world.is_first:

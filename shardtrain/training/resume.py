@@ -4,22 +4,24 @@ import os
 import shutil
 import socket
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from shardtrain.checkpoint.checksums import Damaged
 from shardtrain.checkpoint.folder import CheckpointFolder, locate_checkpoint
+from shardtrain.checkpoint.format import BATCH_CUT
 from shardtrain.checkpoint.manifest import ModelRecord
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.config.schema.recipe import Recipe
+from shardtrain.config.plan import Plan, resolve
+from shardtrain.config.schema.recipe import BatchConfig, Recipe
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
 from shardtrain.training.identity import BATCH_SIZE, Identity, changes, with_defaults
-from shardtrain.training.output_dir import set_aside
+from shardtrain.training.output_dir import STARTED, recipe_file, set_aside
 from shardtrain.training.state import Component
 
-RESULTS = ("checkpoints", "final", "metrics.jsonl", "recipe.yaml")
-STARTED = ".started"
+RESULTS = ("checkpoints", "final", "metrics.jsonl")
 
 # Options that can change while the optimizer's state keeps its shape and meaning.
 _KEEPS_STATE = {
@@ -45,6 +47,28 @@ def find_checkpoint(resume: str, restarted: bool, output_dir: Path, world: World
     return None if resume in ("auto", "never") else _open_whole(locate_checkpoint(Path(resume)), world)
 
 
+def replan(plan: Plan, checkpoint: Checkpoint) -> Plan:
+    """Batch sizes that the recipe leaves to be derived are the checkpoint's, where they decide the result."""
+    manifest = checkpoint.manifest
+    plan = resolve(plan.recipe, plan.ranks, manifest.identity[BATCH_SIZE])
+    cut, given, size = manifest.values.get(BATCH_CUT), plan.recipe.batch, plan.train_batch_size
+    if not cut or not cut["matters"] or given.micro_batch_size is not None:
+        return plan
+    micro = cut["micro_batch_size"]
+    if micro != plan.micro_batch_size and (given.grad_accum_steps or -(-size // micro) < plan.world_size):
+        log.warning(
+            f"batch.micro_batch_size: the result depends on it, and it was {micro} and is now "
+            f"{plan.micro_batch_size}. Set it to {micro}, with batch.uneven: true, to go on as before."
+        )
+        return plan
+    if micro != plan.micro_batch_size:
+        log.info(f"Keeping the checkpoint's micro_batch_size of {micro}, since the result depends on it.")
+    batch = BatchConfig(train_batch_size=size, micro_batch_size=micro, uneven=True)
+    return replace(
+        resolve(plan.recipe.model_copy(update={"batch": batch}), plan.ranks), warnings=plan.warnings
+    )
+
+
 def review_changes(
     checkpoint: Checkpoint, recipe: Recipe, identity: Identity, model: ModelRecord, allowed: bool
 ) -> bool:
@@ -60,8 +84,6 @@ def review_changes(
             f"  {name}: {saved.get(name, 'absent')} -> {shapes.get(name, 'absent')}\n"
             f"Undo the change, or {start_again}."
         )
-    if BATCH_SIZE in found:
-        details += "\n  the place in the data is step × batch size, so samples will be skipped or repeated"
     if manifest.unsaved:
         details += f"\n  the optimizer was not saved: {manifest.unsaved}"
     if details and not allowed:
@@ -101,7 +123,7 @@ def make_room(output_dir: Path, checkpoint: Checkpoint | None, steps: int | None
         if aside is not None and later and (output_dir / "metrics.jsonl").exists():
             shutil.copy(output_dir / "metrics.jsonl", aside)
     elif published or (output_dir / "final").exists() or _has_content(output_dir / "metrics.jsonl"):
-        aside = set_aside(output_dir, [output_dir / name for name in RESULTS])
+        aside = set_aside(output_dir, [*(output_dir / name for name in RESULTS), recipe_file(output_dir)])
     (output_dir / STARTED).write_text("\n".join(_launch_ids()))
     if aside is not None:
         log.info(f"Moved earlier results that this run does not continue to {aside}.")

@@ -10,19 +10,20 @@ from shardtrain.checkpoint.manifest import Progress
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.shared_export import SharedExport
 from shardtrain.config.loading import dump_recipe
-from shardtrain.config.plan import Plan, resolve
+from shardtrain.config.plan import Plan
 from shardtrain.distributed.world import World
+from shardtrain.errors import RunError
 from shardtrain.terminal import log
 from shardtrain.training import resume
-from shardtrain.training.identity import BATCH_SIZE, Identity, require_agreement, run_identity
+from shardtrain.training.identity import Identity, require_agreement, run_identity
 from shardtrain.training.job import Job, build_job, describe_model, open_task
-from shardtrain.training.loop import train_steps
+from shardtrain.training.loop import evaluation_is_due, train_steps
 from shardtrain.training.memory_advice import advise_on_memory
-from shardtrain.training.output_dir import claim
+from shardtrain.training.output_dir import claim, recipe_file, write_recipe
 from shardtrain.training.passes import evaluate, require_packing_support
 from shardtrain.training.profiling import profile_steps
 from shardtrain.training.reporter import Reporter
-from shardtrain.training.saving import open_checkpoints
+from shardtrain.training.saving import open_checkpoints, require_saveable
 from shardtrain.training.state import components
 from shardtrain.training.stopping import StopRequest
 
@@ -34,6 +35,7 @@ class RunOptions:
     stop_after: int | None = None
     profile: bool = False
     restarted: bool = False  # by a launcher, after a failure
+    held_out_limit: int | None = None  # of the samples in an evaluation
 
 
 def run_recipe(plan: Plan, world: World, options: RunOptions) -> bool:
@@ -54,13 +56,14 @@ def prepare(
     checkpoint = resume.find_checkpoint(options.resume, options.restarted, output_dir, world)
     if checkpoint is not None:
         said = {problem.message for problem in plan.warnings}
-        plan = resolve(plan.recipe, plan.ranks, checkpoint.manifest.identity[BATCH_SIZE])
+        plan = resume.replan(plan, checkpoint)
         for problem in plan.warnings:
             if problem.message not in said:
                 log.warning(problem)
     log.info("\n".join(plan.describe()))
 
     data, blueprint = open_task(plan.recipe)
+    data = data.with_held_out_limit(options.held_out_limit)
     identity = run_identity(plan.recipe, plan.train_batch_size, data.fingerprint)
     require_agreement(plan.recipe, plan.micro_batch_size, identity, world)
     if checkpoint is None:
@@ -70,53 +73,68 @@ def prepare(
             checkpoint, plan.recipe, identity, describe_model(blueprint), options.allow_changes
         )
         blueprint.read_range = checkpoint.read_range
-        job, progress = build_job(plan, world, data, blueprint), replace(checkpoint.manifest.progress)
+        job, progress = (
+            build_job(plan, world, data, blueprint, checkpoint.manifest),
+            replace(checkpoint.manifest.progress),
+        )
         resume.restore(components(job, with_optimizer=keeps_state), checkpoint, job.steps)
     if plan.recipe.data.pack:
         require_packing_support(job)
+    if progress.step != job.steps:
+        require_saveable(job, output_dir)
 
     world.everyone.barrier()  # only a run that can start may move an earlier one's files
     if world.is_first:
-        resume.make_room(output_dir, checkpoint, job.steps)
-        (draft := output_dir / ".recipe.yaml").write_text(
-            dump_recipe(plan.resolved_recipe()), encoding="utf-8"
-        )
-        draft.replace(output_dir / "recipe.yaml")
+        _take_over(output_dir, checkpoint, job)
     return job, identity, progress
+
+
+def _take_over(output_dir: Path, checkpoint: Checkpoint | None, job: Job) -> None:
+    try:
+        recipe = recipe_file(output_dir)
+        resume.make_room(output_dir, checkpoint, job.steps)
+        write_recipe(recipe, dump_recipe(job.plan.resolved_recipe()))
+    except OSError as error:
+        raise RunError(f"Cannot write in {output_dir}: {error.strerror}.") from error
 
 
 def _train(
     job: Job, identity: Identity, progress: Progress, options: RunOptions, output_dir: Path, stop: StopRequest
 ) -> bool:
-    world, train = job.world, job.plan.recipe.train
+    world, first_step, timeout_s = job.world, progress.step, job.plan.recipe.backend.timeout_s
     checkpoints = open_checkpoints(job, identity, output_dir)
     last_step = min(filter(None, (job.steps, options.stop_after)), default=None)
-    with ExitStack() as stack:
+    with checkpoints.kept_through_failure(timeout_s), ExitStack() as stack:
         reporter = stack.enter_context(closing(Reporter(job, output_dir, progress.step)))
         after_step: Callable[[], None] = world.tick
         if options.profile:
             steps_left = last_step and last_step - progress.step
             after_step = stack.enter_context(profile_steps(output_dir / "profile", world.rank, steps_left))
-        first_step, timeout_s = progress.step, job.plan.recipe.backend.timeout_s
         with world.expect_progress(timeout_s):
+            if (
+                0 < first_step != job.steps
+                and evaluation_is_due(job, first_step)
+                and reporter.lacks_evaluation()
+            ):
+                reporter.evaluation(first_step, evaluate(job))  # the last attempt ended before it
             undisturbed = train_steps(job, progress, last_step, reporter, checkpoints, stop, after_step)
-        checkpoint = checkpoints.save_now(progress)  # before an evaluation that may fail
         paused = options.stop_after is not None and options.stop_after <= progress.step != job.steps
+        checkpoint = checkpoints.save_now(progress)  # before an evaluation that may fail
         if paused or not undisturbed:
             log.info(
                 f"Stopped after step {progress.step} and saved {checkpoint}. {_how_to_go_on(options, paused)}"
             )
             return undisturbed
 
+        job.health.require_good_end(progress.step)
         final = output_dir / "final"
         export = SharedExport(Export(Checkpoint(checkpoint)), final, world.everyone)
-        just_evaluated = (
-            train.eval_every and progress.step % train.eval_every == 0 and progress.step > first_step
-        )
+        just_evaluated = evaluation_is_due(job, progress.step) and progress.step > first_step
         # A run that is back only to finish `final/` must not spend its time on the same evaluation.
         if job.data.eval is not None and not just_evaluated and not export.is_begun:
             with world.expect_progress(timeout_s):
                 reporter.evaluation(progress.step, evaluate(job))
+    job.health.require_finite_weights(progress.step)  # an earlier release may have saved them
     if finished := export.write(lambda: bool(stop)):
         log.info(f"Done. The weights are in {final}.")
     else:

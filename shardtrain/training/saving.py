@@ -1,8 +1,16 @@
 """When a run saves."""
 
-from collections.abc import Sequence
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from math import prod
 from pathlib import Path
+
+import torch.distributed as dist
 
 from shardtrain.checkpoint.folder import CheckpointFolder
 from shardtrain.checkpoint.manifest import Manifest, Progress
@@ -10,28 +18,52 @@ from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.checkpoint.writer import CheckpointWriter
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
-from shardtrain.terminal import log
+from shardtrain.terminal import format_bytes, log
+from shardtrain.training.health import Diverged, Health
 from shardtrain.training.identity import Identity
 from shardtrain.training.job import Job
-from shardtrain.training.state import Component, components
+from shardtrain.training.state import Component, ExtraState, components
 
 
 def open_checkpoints(job: Job, identity: Identity, output_dir: Path) -> "Checkpoints":
     train, folder = job.plan.recipe.train, CheckpointFolder(output_dir)
-
-    def save_assets(assets: Path) -> None:
-        assets.mkdir(exist_ok=True)
-        if job.blueprint.save_config is not None:
-            job.blueprint.save_config(assets)
-        job.data.save_tokenizer(assets)
-        if job.data.classes:
-            (assets / "classes.txt").write_text("\n".join(job.data.classes) + "\n", encoding="utf-8")
-        if not any(assets.iterdir()):
-            assets.rmdir()
-
-    writer = CheckpointWriter(folder, job.world, train.keep_checkpoints, save_assets)
+    writer = CheckpointWriter(folder, job.world, train.keep_checkpoints, partial(_save_assets, job))
     manifest = Manifest(identity, job.record, trained=list(job.options), world_size=job.world.size)
-    return Checkpoints(components(job), manifest, writer, job.world, train.checkpoint_every, job.steps)
+    return Checkpoints(
+        components(job), manifest, writer, job.health, job.world, train.checkpoint_every, job.steps
+    )
+
+
+def require_saveable(job: Job, output_dir: Path) -> None:
+    """What a save needs, tried before the first step. The optimizer has state only after it."""
+    ExtraState(job.backend.objective.model, job.world).save(Snapshot(job.world.rank, job.world.size))
+    if not job.world.is_first:
+        return
+    folder = CheckpointFolder(output_dir).path
+    folder = folder if os.path.lexists(folder) else output_dir
+    try:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as trial:
+            _save_assets(job, Path(trial, "assets"))
+        room = shutil.disk_usage(folder)
+    except OSError as error:
+        raise UserError(f"output_dir: cannot write checkpoints in {folder}: {error.strerror}.") from error
+    weights = 4 * sum(map(prod, job.record.shapes.values()))
+    if room.free < weights and room.total:  # some file systems report nothing
+        raise UserError(
+            f"output_dir: {folder} has {format_bytes(room.free)} free, and the weights in one checkpoint "
+            f"alone take {format_bytes(weights)}. Free some space, or choose another folder."
+        )
+
+
+def _save_assets(job: Job, assets: Path) -> None:
+    assets.mkdir(exist_ok=True)
+    if job.blueprint.save_config is not None:
+        job.blueprint.save_config(assets)
+    job.data.save_tokenizer(assets)
+    if job.data.classes:
+        (assets / "classes.txt").write_text("\n".join(job.data.classes) + "\n", encoding="utf-8")
+    if not any(assets.iterdir()):
+        assets.rmdir()
 
 
 class Checkpoints:
@@ -40,17 +72,25 @@ class Checkpoints:
         components: Sequence[Component],
         manifest: Manifest,
         writer: CheckpointWriter,
+        health: Health,
         world: World,
         every: int | None,
         last_step: int | None,
     ) -> None:
-        self._components, self._manifest, self._writer, self._world = components, manifest, writer, world
-        self._every, self._last_step = every, last_step
+        self._components, self._manifest, self._writer = components, manifest, writer
+        self._health, self._world, self._every, self._last_step = health, world, every, last_step
         self._rehearsed = False
         self._saved_steps = set(world.everyone.gather(list(writer.folder.published()))[0])
+        self._good_step = 0  # the weights up to here gave a finite loss in the step after
+        self._unproved = False  # whether a checkpoint has been saved since
 
     def save_if_due(self, progress: Progress) -> None:
         self._writer.raise_if_failed()
+        if self._health.is_stepping:
+            self._good_step = progress.step - 1
+            if self._unproved:
+                self._unproved = False
+                self._writer.prune(self._good_step)
         if self._every is None:
             return
         is_due = progress.step % self._every == 0 and progress.step != self._last_step
@@ -69,20 +109,36 @@ class Checkpoints:
 
     def save_now(self, progress: Progress) -> Path:
         """Returns once the checkpoint is published."""
-        if progress.step in self._saved_steps:
-            self._writer.wait()
-            self._world.everyone.barrier()
-        else:
+        if progress.step not in self._saved_steps:
             snapshot = self._snapshot()
             for reason in set(filter(None, self._world.everyone.gather(snapshot.unsaved))):
                 log.warning(f"Saving the weights without the optimizer: {reason}.")
             self._save(snapshot, progress, wait=True)
+        if self._health.is_stepping:
+            self._writer.prune(progress.step)
+        self._writer.wait()
+        self._world.everyone.barrier()
         return self._writer.folder.at(progress.step)
 
+    @contextmanager
+    def kept_through_failure(self, patience_s: float) -> Iterator[None]:
+        """An exception in the block waits for the save under way."""
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, dist.DistError) and "gloo" not in str(error):  # or a writer is dead
+                self._writer.let_finish(max(self._saved_steps, default=0), patience_s)
+            good = [path for step, path in self._writer.folder.published().items() if step <= self._good_step]
+            if isinstance(error, Diverged) and good:
+                raise Diverged(f"{error}\nThe last good checkpoint is {good[-1]}.") from None
+            raise
+
     def _save(self, snapshot: Snapshot, progress: Progress, wait: bool) -> None:
+        self._health.require_finite_weights(progress.step)
         manifest = replace(self._manifest, progress=replace(progress), values=snapshot.values)
         self._writer.save(snapshot, manifest, wait)
         self._saved_steps.add(progress.step)
+        self._unproved = True
 
     def _snapshot(self) -> Snapshot:
         snapshot = Snapshot(self._world.rank, self._world.size)

@@ -5,17 +5,30 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from shardtrain.checkpoint.format import LOSS_SCALE, STATE, WEIGHT, StoredState
+from shardtrain.checkpoint.format import (
+    BATCH_CUT,
+    BUFFER,
+    EXTRA_STATE,
+    LOSS_SCALE,
+    OWN_BUFFER,
+    SOURCES,
+    STATE,
+    WEIGHT,
+    StoredState,
+)
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.snapshot import Placement, Snapshot
 from shardtrain.checkpoint.trees import Unsaveable
 from shardtrain.distributed.mesh import Mesh
-from shardtrain.distributed.shard import Shard
+from shardtrain.distributed.shard import Range, Shard
+from shardtrain.distributed.world import World
+from shardtrain.errors import UserError
 from shardtrain.terminal import log
-from shardtrain.training.buffers import Buffers
+from shardtrain.training.buffers import average_buffers, load_buffers, saved_buffers
 from shardtrain.training.job import Job
 from shardtrain.update.local_optimizer import LocalOptimizer, ShardState
 
@@ -38,7 +51,10 @@ def components(job: Job, with_optimizer: bool = True) -> list[Component]:
         Weights(job.backend.shards, weights),
         *([Optimizers(updater.optimizers, elementwise, state)] if with_optimizer else []),
         Buffers(job.backend.objective.model, job.world),
+        ExtraState(job.backend.objective.model, job.world),
         Values(LOSS_SCALE, updater.loss_scale),
+        Values(BATCH_CUT, job.cut),
+        Values(SOURCES, job.sources),
     ]
 
 
@@ -112,6 +128,57 @@ class Optimizers:
 
 def _stored(state: ShardState) -> StoredState:
     return {"own": state.own, "group": state.group, "shared": state.shared, "attributes": state.attributes}
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """Their mean serves an export and another rank count. With the same ranks, each gets its own back."""
+
+    model: nn.Module
+    world: World
+
+    def save(self, snapshot: Snapshot) -> None:
+        agreed, mine = average_buffers(self.model, self.world), saved_buffers(self.model)
+        if self.world.is_first:
+            snapshot.add_tensors(BUFFER, agreed)
+        differing = {name: value for name, value in mine.items() if not torch.equal(value, agreed[name])}
+        snapshot.add_tensors(OWN_BUFFER, differing)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        values = checkpoint.read_tensors(BUFFER)
+        if checkpoint.manifest.world_size == self.world.size:
+            values |= checkpoint.read_tensors(OWN_BUFFER, self.world.rank)
+        load_buffers(self.model, values, self.world.device)
+
+
+@dataclass(frozen=True)
+class ExtraState:
+    """What modules add to `state_dict()` through `get_extra_state`. Each rank keeps its own."""
+
+    model: nn.Module
+    world: World
+
+    def save(self, snapshot: Snapshot) -> None:
+        ranges = {Range(name, 0, 1): module.get_extra_state() for name, module in self._modules().items()}
+        try:
+            if ranges:
+                snapshot.add_ranges(EXTRA_STATE, ranges, Placement())
+        except Unsaveable as reason:
+            raise UserError(f"model: what get_extra_state returns cannot be saved: {reason}.") from None
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        rank = self.world.rank if checkpoint.manifest.world_size == self.world.size else 0
+        modules = self._modules()
+        for name, state in checkpoint.read_tensors(EXTRA_STATE, rank).items():
+            if name in modules:
+                modules[name].set_extra_state(tree_map_only(Tensor, lambda x: x.to(self.world.device), state))
+
+    def _modules(self) -> dict[str, nn.Module]:
+        return {
+            f"{name}._extra_state".removeprefix("."): module
+            for name, module in self.model.named_modules(remove_duplicate=False)
+            if type(module).get_extra_state is not nn.Module.get_extra_state
+        }
 
 
 class Stateful(Protocol):

@@ -28,7 +28,6 @@ class Outcome:
     samples: int
     tokens: int
     skipped: bool
-    stop: bool
     metrics: dict[str, float]
 
 
@@ -100,7 +99,7 @@ class Updater:
             stopwatch.lap("optimizer")
             self._stepper.step(sums.idle, lr_scale, stopwatch)
         lr = None if self._lr is None else self._lr * lr_scale
-        return Outcome(loss, fmean(norms), lr, sums.samples, sums.tokens, skipped, sums.stop, sums.metrics)
+        return Outcome(loss, fmean(norms), lr, sums.samples, sums.tokens, skipped, sums.metrics)
 
     def bytes_between_replicas(self) -> int | None:
         return self._agreement.bytes_sent(self.optimizers)

@@ -14,17 +14,21 @@ from pathlib import Path
 
 from shardtrain.backends.variants import on_backend
 from shardtrain.checkpoint.folder import locate_checkpoint
+from shardtrain.checkpoint.format import BUFFER
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.plan import Plan
 from shardtrain.config.schema.backend import BACKENDS
 from shardtrain.config.schema.recipe import LoggingConfig
 from shardtrain.distributed.world import World
+from shardtrain.extras import install_command
 from shardtrain.terminal import log
 from shardtrain.training.job import open_feed, open_task
 from shardtrain.training.run import RunOptions, run_recipe
 from shardtrain.verify.gaps import Gap
 from shardtrain.verify.plain_loop import Trajectory
-from shardtrain.verify.reference import Reference, reference_batches
+from shardtrain.verify.reference import Reference, one_rank_micro_batch, reference_batches
+
+HELD_OUT = 64  # samples
 
 
 class Verdict(StrEnum):
@@ -51,19 +55,21 @@ class Comparison:
             data, _ = open_task(plan.recipe)
             feed, total_steps = open_feed(plan, data, world.rank, world.device)
             steps = min(filter(None, (steps or _enough_steps(plan), total_steps)))
-            batches = reference_batches(plan, data, feed, steps, world)
+            batches = reference_batches(plan, data.with_held_out_limit(HELD_OUT), feed, steps, world)
             self._reference = Reference(plan, batches, total_steps, world.device) if world.is_first else None
-        self.steps = len(batches)
+        self.steps = len(batches.steps)
         self.notes = self._reference.notes if self._reference else []
 
     def check(self, *backends: str) -> Finding:
         """Train on a backend. Several share the steps, and each resumes the one before."""
         if any(BACKENDS[label][0] == "deepspeed" for label in backends) and find_spec("deepspeed") is None:
-            return Finding(Verdict.NOT_CHECKED, reason="pip install 'shardtrain[deepspeed]'")
+            return Finding(Verdict.NOT_CHECKED, reason=install_command("deepspeed"))
         with _scratch_folder(self._plan, self._world) as folder, _quiet():
             for leg, label in enumerate(backends, 1):
-                options = RunOptions(stop_after=self.steps * leg // len(backends))
-                run_recipe(_scratch_run(on_backend(self._plan, label), folder), self._world, options)
+                options = RunOptions(stop_after=self.steps * leg // len(backends), held_out_limit=HELD_OUT)
+                run_recipe(
+                    _scratch_run(on_backend(self._plan, label), folder, self.steps), self._world, options
+                )
             finding = _judge(self._reference, _read_run(folder)) if self._reference else None
         first_ranks = self._world.everyone.gather(finding)[0]
         assert first_ranks is not None
@@ -73,10 +79,8 @@ class Comparison:
 def verify_backends(plan: Plan, world: World, steps: int | None, backends: list[str]) -> bool:
     """Prints the table. Returns False on a mismatch."""
     comparison = Comparison(plan, world, steps)
-    _say(world, f"{comparison.steps} steps on {plan.ranks}, beside a plain one-process loop in fp32.\n")
-    _say(
-        world, f"{'backend':<9}{'loss':>10}{'grad norm':>11}{'any weight':>12}{'movement':>10}{'allowed':>10}"
-    )
+    _say(world, f"{comparison.steps} steps on {plan.ranks}, beside a plain loop on one rank, in fp32.\n")
+    _say(world, "backend        loss  grad norm  held-out   buffers  any weight  movement   allowed")
     mismatch = False
     for label in backends:
         finding = comparison.check(label)
@@ -102,7 +106,8 @@ def _row(finding: Finding) -> str:
     gap, allowed = finding.gap, finding.allowed
     if gap is None or allowed is None:
         return f"{finding.verdict}; {finding.reason}"
-    gaps = f"{gap.loss:>10.1e}{gap.grad_norm:>11.1e}{gap.largest_weight:>12.1e}{gap.movement:>10.1e}"
+    gaps = f"{gap.loss:>10.1e}{gap.grad_norm:>11.1e}{gap.evaluation:>10.1e}{gap.buffers:>10.1e}"
+    gaps += f"{gap.largest_weight:>12.1e}{gap.movement:>10.1e}"
     return f"{gaps}{allowed.movement:>10.1e}  {finding.verdict}"
 
 
@@ -112,8 +117,8 @@ def _enough_steps(plan: Plan) -> int:
     return max(5, 2 + options.get("start_preconditioning_step", options.get("precondition_frequency", 0)))
 
 
-def _scratch_run(plan: Plan, folder: Path) -> Plan:
-    quiet = {"eval_every": None, "checkpoint_every": None, "time_limit_s": None}
+def _scratch_run(plan: Plan, folder: Path, steps: int) -> Plan:
+    quiet = {"eval_every": steps, "checkpoint_every": None, "time_limit_s": None}
     train = plan.recipe.train.model_copy(update=quiet)
     changes = {"output_dir": str(folder), "train": train, "logging": LoggingConfig()}
     return replace(plan, recipe=plan.recipe.model_copy(update=changes))
@@ -121,13 +126,14 @@ def _scratch_run(plan: Plan, folder: Path) -> Plan:
 
 def _read_run(folder: Path) -> Trajectory:
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
-    losses, norms = (
+    losses, norms, evaluations = (
         [math.nan if line[key] is None else line[key] for line in lines if key in line]
-        for key in ("loss", "grad_norm")
+        for key in ("loss", "grad_norm", "eval_loss")
     )
     checkpoint = Checkpoint(locate_checkpoint(folder))
+    weights = {name: checkpoint.read_weight(name) for name in checkpoint.manifest.model.shapes}
     return Trajectory(
-        losses, norms, {name: checkpoint.read_weight(name) for name in checkpoint.manifest.model.shapes}
+        losses, norms, weights, checkpoint.read_tensors(BUFFER), evaluations[-1] if evaluations else None
     )
 
 
@@ -135,6 +141,11 @@ def _causes(plan: Plan) -> str:
     causes = "a model or loss that keeps state between calls, or draws from a random generator of its own"
     if hasattr(plan.recipe.optimizer, "needs"):
         causes = f"an optimizer that needs more than optimizer.needs says, or {causes}"
+    if (alone := one_rank_micro_batch(plan)) != plan.micro_batch_size:
+        return (
+            f"Rounding does not explain a MISMATCH. One rank takes micro-batches of {alone}, and these take "
+            f"{plan.micro_batch_size}: set batch.micro_batch_size. If that does not help, look for {causes}."
+        )
     return f"Rounding does not explain a MISMATCH. Look for {causes}."
 
 

@@ -1,7 +1,7 @@
 """How far two trajectories are apart, and how far rounding alone takes them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from torch import Tensor
 
@@ -17,6 +17,8 @@ class Gap:
     grad_norm: float  # likewise
     largest_weight: float  # absolute
     movement: float  # the distance between the weights, as a share of how far training moved them
+    buffers: float  # the largest distance between two, relative
+    evaluation: float  # of the held-out loss, relative
 
     @classmethod
     def between(cls, run: Trajectory, reference: Trajectory, initial: dict[str, Tensor]) -> "Gap":
@@ -31,22 +33,36 @@ class Gap:
             _largest_relative(run.grad_norms, reference.grad_norms),
             largest,
             math.sqrt(apart / (moved or 1.0)),
+            max(
+                (_distance(run.buffers.get(name), buffer) for name, buffer in reference.buffers.items()),
+                default=0.0,
+            ),
+            0.0
+            if reference.eval_loss is None
+            else _largest_relative([run.eval_loss or 0.0], [reference.eval_loss]),
         )
 
     def allowance(self, floor: float) -> "Gap":
         """What to tolerate, given that rounding alone made this gap."""
-        loss, grad_norm, movement = (
-            max(floor, NOISE_MARGIN * gap) for gap in (self.loss, self.grad_norm, self.movement)
-        )
+        movement = max(floor, NOISE_MARGIN * self.movement)
         # One number is too noisy a sample of the noise; weights that far apart can change these as much.
-        return Gap(max(loss, movement), max(grad_norm, movement), math.inf, movement)
+        loss, grad_norm, buffers, evaluation = (
+            max(movement, NOISE_MARGIN * gap)
+            for gap in (self.loss, self.grad_norm, self.buffers, self.evaluation)
+        )
+        return Gap(loss, grad_norm, math.inf, movement, buffers, evaluation)
 
     def within(self, allowed: "Gap") -> bool:
-        return (
-            self.loss <= allowed.loss
-            and self.grad_norm <= allowed.grad_norm
-            and self.movement <= allowed.movement
-        )
+        return all(gap <= limit for gap, limit in zip(astuple(self), astuple(allowed), strict=True))
+
+
+def _distance(buffer: Tensor | None, reference: Tensor) -> float:
+    if buffer is None or buffer.shape != reference.shape:
+        return math.inf
+    differs = buffer != reference  # an infinity that both have is no distance
+    apart = (buffer.double() - reference.double())[differs].norm().item()
+    size = reference.double().nan_to_num(0, 0, 0).norm().item()
+    return apart / max(size, 1.0) if math.isfinite(apart) else math.inf  # a mean may be zero but for rounding
 
 
 def _largest_relative(values: list[float], references: list[float]) -> float:

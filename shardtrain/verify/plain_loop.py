@@ -16,6 +16,7 @@ from shardtrain.config.plan import Plan
 from shardtrain.data.feed import MicroBatch
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.tasks import choose_task
+from shardtrain.training.buffers import saved_buffers
 from shardtrain.training.passes import seed_pass, seed_update
 from shardtrain.update.groups import group_options
 from shardtrain.update.methods import choose_method
@@ -26,16 +27,24 @@ Step = Sequence[Sequence[MicroBatch]]  # each DeMo replica's micro-batches; othe
 
 
 @dataclass(frozen=True)
+class Batches:
+    steps: Sequence[Step]
+    held_out: Sequence[MicroBatch]
+
+
+@dataclass(frozen=True)
 class Trajectory:
     losses: list[float]
     grad_norms: list[float]
     weights: dict[str, Tensor]
+    buffers: dict[str, Tensor]
+    eval_loss: float | None
 
 
 def train_plainly(
     plan: Plan,
     blueprint: Blueprint,
-    steps: Sequence[Step],
+    batches: Batches,
     total_steps: int | None,
     device: torch.device,
     dtype: torch.dtype = torch.float32,
@@ -53,7 +62,7 @@ def train_plainly(
     rates = [group.get("lr") for group in optimizer.param_groups]
 
     losses, norms = [], []
-    for step, replicas in enumerate(steps, 1):
+    for step, replicas in enumerate(batches.steps, 1):
         sums, replica_norms = torch.zeros(2, dtype=torch.float64), []
         for replica, micro_batches in enumerate(replicas):
             model.zero_grad()
@@ -68,7 +77,13 @@ def train_plainly(
         optimizer.step()
         losses.append((sums[0] / sums[1].clamp(min=1e-30)).item())
         norms.append(fmean(replica_norms))
-    return Trajectory(losses, norms, {name: p.detach().cpu() for name, p in parameters.items()})
+    weights = {name: p.detach().cpu() for name, p in parameters.items()}
+    buffers = {name: buffer.to("cpu", copy=True) for name, buffer in saved_buffers(model).items()}
+    if not batches.held_out:
+        return Trajectory(losses, norms, weights, buffers, None)
+    with torch.no_grad():
+        total, count = _mean_gradient(plan, model.eval(), batches.held_out, 0, device, dtype)
+    return Trajectory(losses, norms, weights, buffers, (total / count).item())
 
 
 def _mean_gradient(
@@ -86,7 +101,8 @@ def _mean_gradient(
         seed_pass(device, plan.recipe.seed, step, micro.offset)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             loss = task.loss(task.to_device(micro.data, device), micro.samples)
-        loss.total.backward()
+        if torch.is_grad_enabled():
+            loss.total.backward()
         total, count = total + loss.total.item(), count + float(loss.units)
     for parameter in model.parameters():
         if parameter.grad is not None:

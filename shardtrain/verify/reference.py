@@ -1,21 +1,23 @@
 """What the backends are held to: the plain loop's result, and how far rounding alone moves it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 
 import torch
 from torch import nn
+from torch.utils.data import IterableDataset
 
 from shardtrain.backends.precision import compute_dtype
+from shardtrain.config.batch import resolve_batch
 from shardtrain.config.plan import Plan
-from shardtrain.data.feed import BatchLayout, Feed
+from shardtrain.data.feed import BatchLayout, Feed, MicroBatch, StepBatch
 from shardtrain.data.sources import Data
 from shardtrain.distributed.world import World
 from shardtrain.models.blueprint import sliced
 from shardtrain.training.job import open_task
 from shardtrain.verify.gaps import Gap
-from shardtrain.verify.plain_loop import Step, Trajectory, train_plainly
+from shardtrain.verify.plain_loop import Batches, Trajectory, train_plainly
 
 LEAST_ALLOWED = 1e-4
 LEAST_ALLOWED_FOR_DEMO = 0.03  # what a flipped sign in 0.1% of the weights comes to
@@ -23,19 +25,19 @@ INCONCLUSIVE = 0.5
 
 
 class Reference:
-    def __init__(self, plan: Plan, steps: list[Step], total_steps: int | None, device: torch.device) -> None:
+    def __init__(self, plan: Plan, batches: Batches, total_steps: int | None, device: torch.device) -> None:
         dtype = compute_dtype(plan.recipe.backend.precision, device)
         self.is_fp16 = dtype == torch.float16
         blueprint = open_task(plan.recipe)[1]
         self._initial = {
             name: blueprint.read_weight(name).clone() for name, _ in blueprint.module.named_parameters()
         }
-        self.notes = list(_notes_on_model(blueprint.module, plan))
-        self._trajectory = train_plainly(plan, blueprint, steps, total_steps, device)
+        self.notes = list(_notes_on_model(blueprint.module))
+        self._trajectory = train_plainly(plan, blueprint, batches, total_steps, device)
 
         blueprint = open_task(plan.recipe)[1]
         blueprint.read_range = sliced(lambda name: _nudged(self._initial[name]))
-        rounded = self.gap(train_plainly(plan, blueprint, steps, total_steps, device, dtype))
+        rounded = self.gap(train_plainly(plan, blueprint, batches, total_steps, device, dtype))
         self.allowed = rounded.allowance(LEAST_ALLOWED_FOR_DEMO if plan.local_gradients else LEAST_ALLOWED)
         cause = (
             "fp32 rounding"
@@ -54,34 +56,42 @@ class Reference:
         return Gap.between(run, self._trajectory, self._initial)
 
 
-def reference_batches(plan: Plan, data: Data, feed: Feed, steps: int, world: World) -> list[Step]:
-    """Dealt out afresh for one process, which checks the sharding too. Only a stream's must be collected."""
+def one_rank_micro_batch(plan: Plan) -> int:
+    """What the recipe gives one rank, or under DeMo, one rank for each replica."""
+    given = plan.recipe.batch
+    if given.micro_batch_size is not None:
+        return given.micro_batch_size
+    return resolve_batch(given.model_copy(update={"uneven": True}), plan.dims.dp_outer).micro
+
+
+def reference_batches(plan: Plan, data: Data, feed: Feed, steps: int, world: World) -> Batches:
+    """Dealt out afresh for one rank, which checks the sharding too. Some streams' must be collected."""
     recipe, replicas = plan.recipe, plan.dims.dp_outer
 
-    def draw(feed: Feed) -> list[list]:
-        with closing(feed.train()) as batches:
-            return [
-                [micro for micro in batch.micro_batches if micro.samples] for batch in islice(batches, steps)
-            ]
+    def feed_of(replica: int, replicas: int) -> Feed:
+        layout = BatchLayout(plan.train_batch_size, one_rank_micro_batch(plan), replica, replicas, replicas)
+        return Feed(
+            data, recipe.data, layout, seed=recipe.seed, device=world.device, epochs=recipe.train.epochs
+        )
 
-    if feed.steps_per_epoch is None:
-        of_ranks, width = world.everyone.gather(draw(feed)), world.size // replicas
-        return [
-            [
-                [micro for rank in step[first : first + width] for micro in rank]
-                for first in range(0, world.size, width)
-            ]
-            for step in zip(*of_ranks, strict=True)
-        ]
-    layouts = [
-        BatchLayout(plan.train_batch_size, plan.micro_batch_size, n, replicas, replicas)
-        for n in range(replicas)
+    def draw(feed: Feed) -> list[StepBatch]:
+        with closing(feed.train()) as batches:
+            return list(islice(batches, steps))
+
+    def passes(batches: Iterable[StepBatch]) -> list[MicroBatch]:
+        return [micro for batch in batches for micro in batch.micro_batches if micro.samples]
+
+    held_out = [] if isinstance(data.eval, IterableDataset) else list(feed_of(0, 1).evaluation())
+    streamed = [] if feed.order else draw(feed)
+    if streamed and (replicas > 1 or streamed[0].position["sharded"]):
+        drawn, width = world.everyone.gather(streamed), world.size // replicas
+    else:
+        drawn, width = [draw(feed_of(replica, replicas)) for replica in range(replicas)], 1
+    of_replicas = [
+        [passes(step[first : first + width]) for first in range(0, len(step), width)]
+        for step in zip(*drawn, strict=True)
     ]
-    feeds = [
-        Feed(data, recipe.data, layout, seed=recipe.seed, device=world.device, epochs=recipe.train.epochs)
-        for layout in layouts
-    ]
-    return list(zip(*map(draw, feeds), strict=True))
+    return Batches(of_replicas, held_out)
 
 
 def _nudged(weight: torch.Tensor) -> torch.Tensor:
@@ -90,8 +100,8 @@ def _nudged(weight: torch.Tensor) -> torch.Tensor:
     return weight.nextafter(torch.where(upwards, 2.0, 0.0) * weight)
 
 
-def _notes_on_model(model: nn.Module, plan: Plan) -> Iterator[str]:
-    same = f"All runs here use micro-batches of {plan.micro_batch_size}; another size gives other weights."
+def _notes_on_model(model: nn.Module) -> Iterator[str]:
+    same = "Another micro_batch_size gives other weights."
     rates = [getattr(m, key, 0) for m in model.modules() for key in ("dropout", "attention_dropout")]
     rates += [m.p for m in model.modules() if isinstance(m, nn.modules.dropout._DropoutNd)]
     if any(isinstance(rate, float) and rate > 0 for rate in rates):

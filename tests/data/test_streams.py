@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardtrain.errors import UserError
+from shardtrain.errors import RunError, UserError
 from tests.data.support import feed_of, own, real, steps_of
 
 RANKS = 3
@@ -70,7 +70,8 @@ def test_a_stream_that_does_not_repeat_itself_is_not_resumed():
     ],
 )
 def test_a_stream_that_cannot_be_trained_on_is_refused(keys, message):
-    with pytest.raises(UserError, match=message):
+    # A source that went away may be back after a restart.
+    with pytest.raises(RunError if "went away" in message else UserError, match=message):
         steps_of(feed_of(**keys))
 
 

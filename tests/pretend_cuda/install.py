@@ -17,6 +17,7 @@ def install(library):
     torch_cuda.replace_functions(library)
     route_operators(library)
     flash_attention.register(library)
+    torch.backends.cuda.is_flash_attention_available = lambda: True
     use_gloo_for_nccl()
     if os.environ.get("PRETEND_CUDA_LOG"):
         library.pretend_listen(record_event)

@@ -70,7 +70,13 @@ class Stream:
             self._workers = replace(workers, count=1)
 
     def train(self, epochs: int | None, saved: dict[str, Any] | None) -> Generator[StepBatch, None, None]:
+        """It finds its place at once, and not at the first step."""
         reader, position = self._resume(Position.from_stored(saved)) if saved else self._start(epoch=1)
+        return self._steps(reader, position, epochs)
+
+    def _steps(
+        self, reader: StreamReader, position: Position, epochs: int | None
+    ) -> Generator[StepBatch, None, None]:
         while epochs is None or position.epoch <= epochs:
             while step := self._step(reader, position, self._config.drop_last):
                 micro_batches, position = step

@@ -1,6 +1,7 @@
 """Which samples are in which step. Nothing here knows of ranks."""
 
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,32 @@ from shardtrain.errors import UserError
 from shardtrain.seeds import derive_seed
 
 _SAMPLES_PER_BLOCK = 4096  # indices are worked out for many steps at once, to spread NumPy's overhead
+
+
+class Origin(NamedTuple):
+    """Where a run stood when it took up its present batch size."""
+
+    step: int = 0
+    epoch: int = 1
+    place: int = 0  # samples of that epoch
+    samples_seen: int = 0
+
+    # The keys are part of the checkpoint format, whatever the fields are called.
+    def stored(self) -> dict[str, Any]:
+        stored = {
+            "step": self.step,
+            "epoch": self.epoch,
+            "place": self.place,
+            "samples_seen": self.samples_seen,
+        }
+        return {"origin": stored} if self.step else {}
+
+    @classmethod
+    def from_stored(cls, position: dict[str, Any]) -> "Origin":
+        stored = position.get("origin")
+        return (
+            cls(stored["step"], stored["epoch"], stored["place"], stored["samples_seen"]) if stored else cls()
+        )
 
 
 class Order:
@@ -24,6 +51,7 @@ class Order:
         seed: int,
         shuffle: bool = True,
         drop_last: bool = False,
+        origin: Origin | None = None,
     ) -> None:
         self._dataset, self._size, self._batch_size = dataset, len(dataset), train_batch_size
         self._seed = seed if shuffle else None
@@ -36,25 +64,54 @@ class Order:
         self.steps_per_epoch = -(-self.samples_per_epoch // train_batch_size)
         self._block_size = train_batch_size * max(1, _SAMPLES_PER_BLOCK // train_batch_size)
         self._block = lru_cache(maxsize=1)(self._compute_block)
+        self.origin = origin or Origin()
+        rest = self._size - self.origin.place
+        self._rest = rest - (rest % train_batch_size if drop_last else 0)  # of the origin's epoch
+        self._rest_steps = -(-self._rest // train_batch_size)
 
     def epoch(self, step: int) -> int:
-        return (step - 1) // self.steps_per_epoch + 1
+        return self._locate(step)[0]
+
+    def last_step_of(self, epoch: int) -> int:
+        return self.origin.step + self._rest_steps + (epoch - self.origin.epoch) * self.steps_per_epoch
 
     def samples_seen(self, step: int) -> int:
         """How many samples the steps up to and including `step` hold."""
-        epochs, steps = divmod(step, self.steps_per_epoch)
-        return epochs * self.samples_per_epoch + steps * self._batch_size
+        steps = step - self.origin.step
+        if steps < self._rest_steps:
+            return self.origin.samples_seen + steps * self._batch_size
+        epochs, steps = divmod(steps - self._rest_steps, self.steps_per_epoch)
+        return (
+            self.origin.samples_seen + self._rest + epochs * self.samples_per_epoch + steps * self._batch_size
+        )
+
+    def origin_after(self, step: int) -> Origin:
+        """For going on with another batch size."""
+        return Origin(step, *self._locate(step + 1), self.samples_seen(step))
 
     def indices(self, step: int) -> list[int]:
         """The global batch of `step`."""
-        block, start = divmod((step - 1) % self.steps_per_epoch * self._batch_size, self._block_size)
-        return self._block(self.epoch(step), block)[start : start + self._batch_size]
+        epoch, place = self._locate(step)
+        first = self.origin.place if epoch == self.origin.epoch else 0
+        start = (place - first) % self._block_size
+        return self._block(epoch, place - start)[start : start + self._batch_size]
 
-    def _compute_block(self, epoch: int, block: int) -> list[int]:
-        start = block * self._block_size
-        positions = np.arange(start, min(start + self._block_size, self.samples_per_epoch))
+    def _locate(self, step: int) -> tuple[int, int]:
+        """Its epoch, and the place of its first sample in that."""
+        steps = step - 1 - self.origin.step
+        if steps < self._rest_steps:
+            return self.origin.epoch, self.origin.place + steps * self._batch_size
+        epochs, steps = divmod(steps - self._rest_steps, self.steps_per_epoch)
+        return self.origin.epoch + 1 + epochs, steps * self._batch_size
+
+    def _compute_block(self, epoch: int, start: int) -> list[int]:
+        is_first = epoch == self.origin.epoch
+        end = self.origin.place + self._rest if is_first else self.samples_per_epoch
+        positions = np.arange(start, min(start + self._block_size, end))
         if isinstance(self._dataset, Mixture):
-            return self._dataset.draw((epoch - 1) * self.samples_per_epoch + positions, self._seed).tolist()
+            seen = self.samples_seen(self.origin.step if is_first else self.last_step_of(epoch - 1))
+            earlier = seen - (self.origin.place if is_first else 0)
+            return self._dataset.draw(earlier + positions, self._seed).tolist()
         if self._seed is None:
             return positions.tolist()
         return permute(positions, self._size, derive_seed(self._seed, "order", epoch)).tolist()

@@ -15,6 +15,7 @@ from shardtrain.data.preparing.files import signature
 from shardtrain.data.preparing.text_files import open_text
 from shardtrain.errors import UserError
 from shardtrain.extras import require
+from shardtrain.hub import hub_turn
 
 GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(?:end)?generation\s*([-+]?)%\}")
 
@@ -208,9 +209,10 @@ class PretrainedTokenizer:
         transformers = require("transformers", "hf")
         advice = "Set data.tokenizer to `bytes`, or to a hub id or folder that has one."
         try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self._name, trust_remote_code=self._trust_remote_code
-            )
+            with hub_turn(self._name, "tokenizer") as local:
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    self._name, trust_remote_code=self._trust_remote_code, local_files_only=local
+                )
         except Exception as error:  # `tokenizers` raises plain Exceptions
             reason = textwrap.shorten(str(error), 300)
             raise UserError(

@@ -1,0 +1,102 @@
+"""User code whose result depends on how a batch is cut, or that fails at a bad moment."""
+
+import os
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+calls = []
+
+
+def _shrink(layer, _inputs):
+    layer.weight.data.mul_(0.9)
+
+
+class Model(nn.Module):
+    def __init__(self, habit=None, momentum=0.1, path=None):
+        super().__init__()
+        self.habit = habit
+        first = nn.Linear(4, 4)
+        self.layers = nn.Sequential(
+            nn.utils.parametrizations.spectral_norm(first) if habit == "spectral" else first,
+            nn.BatchNorm1d(4, momentum=momentum) if habit == "batch-norm" else nn.Identity(),
+            nn.Dropout(0.5 if habit == "dropout" else 0.0),
+            nn.Sequential(nn.Embedding(3, 4, max_norm=1 if habit == "max-norm" else None), nn.Linear(4, 4)),
+        )
+        if habit == "shrinks":
+            self.layers[3][1].register_forward_pre_hook(_shrink)
+
+    def forward(self, x):
+        return self.layers[:3](x) + self.layers[3](torch.tensor([1]))
+
+
+class Counting(Model):
+    """Its extra state takes part in the loss."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.passes = kind, 0
+
+    def forward(self, x):
+        self.passes += self.training
+        return super().forward(x) / self.passes
+
+    def get_extra_state(self):
+        return {"tensor": torch.tensor(self.passes), "dict": {"passes": self.passes}, "object": object()}[
+            self.kind
+        ]
+
+    def set_extra_state(self, state):
+        self.passes = int(state["passes"] if self.kind == "dict" else state)
+
+
+def samples(split, size=32, poisoned=(), held_out=5):
+    x = torch.randn(size if split == "train" else held_out, 4, generator=torch.Generator().manual_seed(0))
+    x[list(poisoned) if split == "train" else []] = torch.nan
+    return list(x)
+
+
+def loss(model, x):
+    y = model(x)
+    if not model.training and os.environ.get("EVALUATION_FAILS"):
+        raise ValueError("no evaluation today")
+    if model.habit == "negatives":
+        return F.cross_entropy(y @ x.T, torch.arange(len(x)))
+    if model.habit == "remembers":
+        calls.append(1)
+        return (y - x).square().mean() / len(calls)
+    return (y - x + (torch.randn_like(y) if model.habit == "noise" else 0)).square().mean()
+
+
+def unlabelled(split):
+    return (
+        [{"input_ids": torch.arange(4), "labels": torch.full((4,), -100)}] * 8 if split == "train" else None
+    )
+
+
+class Flaky(torch.utils.data.Dataset):
+    """Fails once, at a sample of the second step."""
+
+    def __init__(self, split, marker):
+        self.samples, self.marker = samples(split), Path(marker)
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        if index == 9 and not self.marker.exists():
+            self.marker.touch()
+            raise OSError(5, "Input/output error")
+        return self.samples[index]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, split):
+        pass
+
+    def __iter__(self):
+        """Its first samples, and so its fingerprint, stay the same."""
+        rows = samples("train", 200)
+        return iter(rows[:40] + rows[:39:-1] if os.environ.get("STREAM_MOVED") else rows)

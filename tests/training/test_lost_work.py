@@ -1,0 +1,196 @@
+"""Nothing good is lost, and a run that went wrong does not say that it is done."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from shardtrain.errors import RunError, UserError
+from tests.support import faults
+from tests.support.oracle import largest_gap
+from tests.support.ranks import Run, recipe, shardtrain, write_recipe
+
+FAULTS = faults.__file__
+BASE = {
+    "model": {"factory": f"{FAULTS}:Model", "loss": f"{FAULTS}:loss"},
+    "data": {"factory": f"{FAULTS}:samples", "shuffle": False},
+    "batch": {"train_batch_size": 8, "micro_batch_size": 8},
+    "optimizer": {"name": "sgd", "lr": 0.1},
+    "train": {"steps": 4},
+}
+
+
+def steps_saved(folder):
+    return sorted(int(path.name[5:]) for path in (folder / "checkpoints").glob("step-*"))
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def test_a_skipped_step_changes_nothing(train_here):
+    content = recipe(BASE, model={"args": {"habit": "batch-norm"}}, data={"args": {"poisoned": [25]}})
+    skipping, shorter = train_here(content), train_here(recipe(content, train={"steps": 3}), "shorter")
+    assert skipping.column("skipped") == [True]
+    assert largest_gap(skipping.weights, shorter.weights) == 0
+
+
+@pytest.mark.parametrize("steps", [99, 8])
+def test_a_run_that_diverges_keeps_its_last_good_checkpoints(train_here, tmp_path, steps):
+    train = {"steps": steps, "checkpoint_every": 1, "keep_checkpoints": 2}
+    with pytest.raises(RunError, match="not finite") as failure:
+        train_here(recipe(BASE, optimizer={"name": "sgd", "lr": 100}, train=train))
+    run = Run(tmp_path / "run")
+    good = len(run.column("step")) - len(run.column("skipped")) - 1  # its weights gave the last finite step
+    assert f"last good checkpoint is {run.folder}/checkpoints/step-{good:08d}" in str(failure.value)
+    assert steps_saved(run.folder)[:2] == [good - 1, good]
+    assert not (run.folder / "final").exists()
+
+
+def test_weights_that_are_not_finite_are_neither_saved_nor_done(train_here, tmp_path):
+    with pytest.raises(RunError, match=r"After step 1, layers\.3\.0\.weight is not finite"):
+        train_here(recipe(BASE, optimizer={"name": "adamw", "eps": 0}, train={"steps": 1}))
+    assert steps_saved(tmp_path / "run") == []
+
+
+def test_data_with_no_label_is_an_error(train_here):
+    content = recipe(BASE, data={"factory": f"{FAULTS}:unlabelled"}) | {"model": {"name": "gpt"}}
+    with pytest.raises(UserError, match="nothing to learn in the first 4 steps"):
+        train_here(content)
+
+
+def test_a_users_recipe_in_the_output_folder_survives(train_here, tmp_path):
+    (tmp_path / "run").mkdir()
+    (mine := tmp_path / "run" / "recipe.yaml").write_text("output_dir: run  # mine\n")
+    for options in ({"stop_after": 2}, {}, {"resume": "never"}):
+        train_here(BASE, **options)
+        assert mine.read_text() == "output_dir: run  # mine\n"
+        assert "train_batch_size: 8" in mine.with_name("recipe.resolved.yaml").read_text()
+
+
+def test_our_own_recipe_is_brought_up_to_date(train_here):
+    train_here(BASE)
+    folder = train_here(recipe(BASE, train={"steps": 5})).folder
+    assert [path.name for path in folder.glob("recipe*")] == ["recipe.yaml"]
+    assert "steps: 5" in (folder / "recipe.yaml").read_text()
+
+
+def test_what_a_save_needs_is_checked_before_the_first_step(train_here, tmp_path, monkeypatch):
+    (folder := tmp_path / "run").mkdir()
+    (folder / "checkpoints").symlink_to(tmp_path / "nowhere")
+    with pytest.raises(UserError, match="cannot write checkpoints in"):
+        train_here(BASE)
+    assert not (folder / "metrics.jsonl").exists()
+    with pytest.raises(UserError, match="get_extra_state returns cannot be saved"):
+        train_here(
+            recipe(BASE, model={"factory": f"{FAULTS}:Counting", "args": {"kind": "object"}}), "object"
+        )
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(9, 9, 0))
+    with pytest.raises(UserError, match="has 0 B free"):
+        train_here(BASE, "full")
+    assert not (tmp_path / "object").exists() and not (tmp_path / "full").exists()
+
+
+def test_a_full_disk_at_the_start_is_one_message(train_here, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / ".recipe.yaml").symlink_to("/dev/full")
+    with pytest.raises(RunError, match="No space left"):
+        train_here(BASE)
+
+
+def test_pruning_a_link_leaves_what_it_leads_to(train_here, tmp_path):
+    content = recipe(BASE, train={"checkpoint_every": 1})
+    old = train_here(content, stop_after=2).folder / "checkpoints" / "step-00000001"
+    old.symlink_to(old.rename(tmp_path / "archive"))
+    assert steps_saved(train_here(recipe(content, train={"keep_checkpoints": 1})).folder) == [4]
+    assert (tmp_path / "archive" / "manifest.json").exists()
+
+
+def test_a_checkpoint_is_saved_before_an_evaluation_that_fails(train_here, tmp_path, monkeypatch):
+    content = recipe(BASE, train={"checkpoint_every": 2, "eval_every": 2})
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="no evaluation"):
+        patch.setenv("EVALUATION_FAILS", "1")
+        train_here(content)
+    assert steps_saved(tmp_path / "run") == [2]
+    assert train_here(content).column("eval_loss") == train_here(content, "unbroken").column("eval_loss")
+
+
+@pytest.mark.slow
+def test_a_dataset_that_fails_once_is_restarted(tmp_path):
+    content = recipe(BASE, data={"factory": f"{FAULTS}:Flaky", "args": {"marker": str(tmp_path / "failed")}})
+    status, output = shardtrain("run", write_recipe(tmp_path, content), "--max-restarts=3")
+    assert status == 0 and "Input/output error" in output and "Restarting" in output, output
+
+
+@pytest.mark.parametrize("kind", ["tensor", "dict"])
+def test_extra_state_is_resumed_and_exported(train_here, kind):
+    content = recipe(BASE, model={"factory": f"{FAULTS}:Counting", "args": {"kind": kind}})
+    train_here(content, stop_after=2)
+    resumed, unbroken = train_here(content), train_here(content, "unbroken")
+    assert largest_gap(resumed.weights, unbroken.weights) == 0
+    final, model = resumed.folder / "final", faults.Counting(kind)
+    others = torch.load(final / "extra_state.pt") if kind == "dict" else {}
+    model.load_state_dict(load_file(final / "model.safetensors") | others)
+    assert model.passes == 4
+
+
+def test_changed_code_and_another_file_of_the_same_name_are_named(train_here, tmp_path):
+    for version in ("v1", "v2"):
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "init.txt").write_text(version)
+    code = Path(shutil.copy(FAULTS, tmp_path / "mine.py"))
+
+    def log_with(version):
+        model = {"factory": f"{code}:Model", "args": {"path": str(tmp_path / version / "init.txt")}}
+        return train_here(recipe(BASE, model=model)).log
+
+    log_with("v1")
+    code.write_text(code.read_text() + "# only a comment\n")
+    assert "Changed since" not in log_with("v1")
+    code.write_text(code.read_text().replace("0.5", "0.6"))
+    assert "Changed since the checkpoint: the code in mine.py, what model.args.path names" in log_with("v2")
+
+
+def test_an_evaluation_on_other_data_is_added_and_a_users_line_is_kept(train_here, tmp_path):
+    text = {"format": "text", "train": FAULTS, "seq_len": 8}
+    content = BASE | {"model": {"name": "gpt", "args": {"dim": 8, "layers": 1, "heads": 1}}}
+    for name in ("a", "b"):
+        (tmp_path / f"{name}.txt").write_text(name * 40)
+    metrics = (
+        train_here(content | {"data": text | {"eval": str(tmp_path / "a.txt")}}).folder / "metrics.jsonl"
+    )
+    metrics.write_text(metrics.read_text() + json.dumps({"note": "mine"}) + "\n")
+    for _ in range(2):
+        run = train_here(content | {"data": text | {"eval": str(tmp_path / "b.txt")}})
+        assert len(set(run.column("eval_loss"))) == len(run.column("eval_loss")) == 2
+    assert run.column("note") == ["mine"]
+
+
+def test_a_refused_resume_of_a_stream_changes_nothing(train_here, monkeypatch):
+    content = recipe(BASE, data={"factory": f"{FAULTS}:Stream"}, train={"steps": 8})
+    before = contents(folder := train_here(content).folder)
+    monkeypatch.setenv("STREAM_MOVED", "1")
+    with pytest.raises(UserError, match="not where the checkpoint left it"):
+        train_here(recipe(content, train={"steps": 9}))
+    assert contents(folder) == before
+
+
+def test_with_a_new_batch_size_the_data_goes_on_where_it_was(train_here):
+    content = recipe(BASE, train={"steps": None, "epochs": 2})
+    train_here(content, stop_after=1)
+    larger = recipe(content, batch={"train_batch_size": 20, "micro_batch_size": 20})
+    train_here(larger, allow_changes=True, stop_after=2)
+    run = train_here(larger)
+    assert run.column("samples") == [8, 28, 32, 52, 64]
+
+    torch.manual_seed(0)
+    model, x = faults.Model(), torch.stack(faults.samples("train"))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in (x[:8], x[8:28], x[28:], x[:20], x[20:]):
+        optimizer.zero_grad()
+        faults.loss(model, batch).backward()
+        optimizer.step()
+    assert largest_gap(run.weights, model.state_dict()) < 1e-6
