@@ -78,7 +78,7 @@ def listed(items: Iterable[object], conjunction: str = "or") -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("s", "ch")) else "s")
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("s", "tch")) else "s")
 
 
 def shown(value: object) -> str:

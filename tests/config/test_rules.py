@@ -12,6 +12,13 @@ DEEPSPEED = "backend.name=deepspeed backend.deepspeed."
     [
         ("gradient_cliping=1", "gradient_cliping", "train.max_grad_norm"),
         ("optimiser.lr=1", "optimiser", "Did you mean optimizer?"),
+        ("schedule.factory=a:b", "schedule.factory", "unknown key. Choose from name, warmup_steps"),
+        ("train.args.a=1", "train.args", "unknown key. Choose from steps"),
+        ("factory=a:b", "factory", "model.factory or data.factory?"),
+        ("fsdp={wrapping_strategy:~by_block,precision:~mixed}", "fsdp", "backend.name: fsdp"),
+        ("backend.fsdp.precision=mixed", "backend.fsdp", "backend.name: fsdp"),
+        ("ddp.grad_sync_mode=batch", "ddp", "backend.name: ddp"),
+        ("distributed_strategy=fsdp", "distributed_strategy", "backend.name"),
         ("train.warmup_steps=1", "train.warmup_steps", "schedule.warmup_steps"),
         ("optimizer.momentum=0.9", "optimizer.momentum", "sgd and muon"),
         ("optimizer.name=shampo", "optimizer.name", "Did you mean shampoo?"),

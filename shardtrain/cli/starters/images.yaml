@@ -1,4 +1,5 @@
-# Train an image classifier. Needs: pip install 'shardtrain[vision]'
+# Train an image classifier.
+# It needs the vision extra. In shardtrain's source folder: pip install '.[vision]'
 #
 #   shardtrain run recipe.yaml
 #

@@ -1,5 +1,6 @@
 # Fine-tune a pretrained model on conversations, with low-rank adapters.
-# The first run downloads the model (270 MB). Needs: pip install 'shardtrain[hf]'
+# The first run downloads the model (270 MB).
+# It needs the hf extra. In shardtrain's source folder: pip install '.[hf]'
 #
 #   shardtrain run recipe.yaml
 #

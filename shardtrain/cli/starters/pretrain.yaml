@@ -1,4 +1,5 @@
-# Pretrain a small Qwen3 on text. Nothing is downloaded. Needs: pip install 'shardtrain[hf]'
+# Pretrain a small Qwen3 on text. Nothing is downloaded.
+# It needs the hf extra. In shardtrain's source folder: pip install '.[hf]'
 #
 #   shardtrain check-config recipe.yaml --world-size 8    what it means on 8 ranks
 #   shardtrain run recipe.yaml optimizer.name=shampoo     any key can be overridden

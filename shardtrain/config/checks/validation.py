@@ -1,13 +1,15 @@
 """pydantic's findings, in a recipe's terms."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from shardtrain.config.files.document import Document, dotted
 from shardtrain.config.problems import Problem, did_you_mean, listed, nearest, shown
+from shardtrain.config.schema import backend
 from shardtrain.config.schema.base import Section
 from shardtrain.config.schema.data import MixtureSource
 from shardtrain.config.schema.model import LoraConfig
@@ -38,6 +40,8 @@ _EXPECTED = {
 # Other trainers' names for our keys, which no likeness of spelling would find.
 _KNOWN_ELSEWHERE = {
     "batch_size": "batch.train_batch_size (all ranks) or batch.micro_batch_size (one pass)",
+    "distributed_strategy": "backend.name",
+    "fsdp_config": "backend.name: fsdp",
     "global_batch_size": "batch.train_batch_size",
     "gradient_accumulation_steps": "batch.grad_accum_steps",
     "gradient_checkpointing": "backend.activation_checkpointing",
@@ -47,6 +51,8 @@ _KNOWN_ELSEWHERE = {
     "num_train_epochs": "train.epochs",
     "per_device_train_batch_size": "batch.micro_batch_size",
     "train_micro_batch_size_per_gpu": "batch.micro_batch_size",
+    "zero_optimization": "backend.name: deepspeed",
+    **{name: f"backend.name: {name}" for name in get_args(backend.Name)},
 }
 
 
@@ -61,8 +67,7 @@ def validate(schema: type[Section], values: Any, prefix: str) -> tuple[Any, list
 def unknown_key(key: str, known: Iterable[str]) -> Problem:
     section, _, name = key.rpartition(".")
     known = list(known)
-    homes = [dotted(home, field) for home, schema in SECTIONS.items() for field in schema.model_fields]
-    elsewhere = {home.partition(".")[2]: home for home in reversed(homes) if home != key} | _KNOWN_ELSEWHERE
+    elsewhere = _keys_elsewhere(section) | _KNOWN_ELSEWHERE
     owners = [kind for kind, schema in OPTIMIZERS.items() if name in schema.model_fields]
     if section.startswith("optimizer") and owners:
         return Problem(key, f"is an option of {listed(owners, 'and')} only. Choose from {listed(known)}.")
@@ -73,6 +78,15 @@ def unknown_key(key: str, known: Iterable[str]) -> Problem:
     else:
         hint = did_you_mean(name, known) or f" Choose from {listed(known)}."
     return Problem(key, f"unknown key.{hint}")
+
+
+def _keys_elsewhere(section: str) -> dict[str, str]:
+    """Where each name belongs. One that several sections have, such as `factory`, is meant for this one."""
+    homes = defaultdict(list)
+    for home, schema in SECTIONS.items():
+        for name in schema.model_fields:
+            homes[name].append(dotted(home, name))
+    return {name: listed(keys) for name, keys in homes.items() if len(keys) == 1 or not section}
 
 
 def _problems(
