@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from shardtrain.config.files.document import leaves
 from shardtrain.config.files.formats import read_config
-from shardtrain.config.foreign import accelerate, deepspeed
+from shardtrain.config.foreign import accelerate, deepspeed, deepspeed_optimizer
 from shardtrain.config.foreign.reading import check, import_recipe, translate
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.problems import InvalidConfig
@@ -155,10 +155,56 @@ def test_what_deepspeed_ignores_in_silence_is_a_warning(ds):
         ({"zero_optimization": {"stage": 2, "overlap_com": True}}, "zero_optimization.overlap_com"),
         ({"amp": {"enabled": False}}, "amp"),
         ({"train_batch_size": 12}, "train_batch_size"),
+        ({"optimizer": {"type": "OneBitAdam"}}, "optimizer.type"),
+        ({"optimizer": {"type": "ZeroOneAdam"}}, "optimizer.type"),
+        ({"optimizer": {"type": "rmsprop"}}, "optimizer.type"),
+        ({"scheduler": {"type": "WarmupCosine"}}, "scheduler.type"),
     ],
 )
 def test_what_deepspeed_refuses_is_an_error(ds, keys, key):
     assert key in errors_of(checked, ds(**keys))
+
+
+def test_an_optimizer_that_only_shardtrain_lacks_is_valid_and_stops_the_import(ds):
+    path = ds(optimizer={"type": "Lamb"})
+    assert "optimizer" in [warning.key for warning in checked(path).warnings]
+    assert "--drop-unsupported" in errors_of(imported, path)["optimizer"].message
+
+
+def placeholders(path):
+    lines = import_recipe(translate(read_config(path)))[0].splitlines()
+    marks = (line.removeprefix("# Placeholder, ") for line in lines if line.startswith("# Placeholder, "))
+    return dict(mark.split(": ", 1) for mark in marks)
+
+
+def test_the_yaml_marks_each_value_that_was_left_to_a_script(ds, acc):
+    warmup = {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}
+    marks = placeholders(
+        ds(
+            bf16={"enabled": "auto"},
+            gradient_clipping="auto",
+            optimizer={"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto", "eps": 1e-6}},
+            scheduler={"type": "WarmupLR", "params": warmup},
+        )
+    )
+    assert marks.keys() == {
+        *("optimizer.lr", "optimizer.weight_decay", "schedule.warmup_steps"),
+        *("backend.precision", "train.max_grad_norm", "train.steps"),
+    }
+    assert marks["optimizer.lr"].endswith("it is 0.001.")
+    assert "optimizer.lr" in placeholders(acc("MULTI_GPU"))
+
+
+def test_an_auto_rate_that_the_scheduler_states_is_no_placeholder(ds):
+    scheduler = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.1}}
+    path = ds(optimizer={"type": "AdamW", "params": {"lr": "auto"}}, scheduler=scheduler)
+    assert placeholders(path).keys() == {"train.steps"}
+
+
+@pytest.mark.parametrize(("dtype", "label"), [("fp32", "left out"), ("bf16", "CHANGES THE RESULT")])
+def test_summing_gradients_in_fp32_is_what_shardtrain_does(ds, dtype, label):
+    notes = imported(ds(communication_data_type=dtype, data_types={"grad_accum_dtype": dtype}))[1]
+    assert notes["communication_data_type"] == notes["data_types"] == label
 
 
 def test_auto_is_derived_where_it_can_be(ds):
@@ -220,6 +266,28 @@ def test_broken_json_is_refused(write, content, words):
 )
 def test_an_accelerate_config_becomes_the_backend_that_it_means(acc, kind, keys, backend):
     assert imported(acc(kind, **keys))[0]["backend"] == {"precision": "fp32"} | backend
+
+
+@pytest.mark.parametrize(
+    ("keys", "name", "reshards"),
+    [
+        ({"fsdp_version": 2}, "fsdp", True),
+        ({"fsdp_version": 2, "fsdp_reshard_after_forward": True}, "fsdp", True),
+        ({"fsdp_version": 2, "fsdp_reshard_after_forward": False}, "fsdp", False),
+        ({"fsdp_sharding_strategy": "FULL_SHARD"}, "fsdp", True),
+        ({"fsdp_sharding_strategy": "SHARD_GRAD_OP"}, "fsdp", False),
+        ({"fsdp_sharding_strategy": 2}, "fsdp", False),
+        ({"fsdp_sharding_strategy": "HYBRID_SHARD"}, "fsdp", True),
+        ({"fsdp_reshard_after_forward": "HYBRID_SHARD_ZERO2"}, "fsdp", False),
+        ({"fsdp_reshard_after_forward": False}, "fsdp", False),
+        ({"fsdp_reshard_after_forward": "NO_SHARD", "fsdp_offload_params": True}, "ddp", True),
+        ({"fsdp_sharding_strategy": "NO_SHARD", "fsdp_reshard_after_forward": False}, "ddp", True),
+    ],
+)
+def test_fsdps_resharding_carries_over_to_a_valid_recipe(acc, write, keys, name, reshards):
+    text, _ = import_recipe(translate(read_config(acc("FSDP", fsdp_config=keys))))
+    backend = load_recipe(write(MODEL_AND_DATA + text)).backend
+    assert (backend.name, backend.reshard_after_forward) == (name, reshards)
 
 
 def test_accelerates_deepspeed_file_is_followed(acc, ds):
@@ -296,9 +364,9 @@ def test_any_config_is_refused_or_imports_to_a_valid_recipe(ds, acc, write, data
 @pytest.mark.slow
 def test_the_key_tables_cover_the_installed_tools():
     script = """
-import dataclasses, json
+import dataclasses, json, torch
 from accelerate.commands.config.config_args import ClusterConfig
-from deepspeed.runtime import config, precision_config as precision
+from deepspeed.runtime import config, lr_schedules, precision_config as precision
 from deepspeed.runtime.zero import config as zero
 
 sections = {
@@ -315,6 +383,9 @@ print(json.dumps({
         for name, field in model.model_fields.items()
         for spelling in (name, field.alias or name)
     ] + list(config._REMOVED_TOP_LEVEL_CONFIG_KEYS),
+    "own optimizers": config.DEEPSPEED_OPTIMIZERS,
+    "torch optimizers": [name for name in torch.optim.__all__ if name[0].isupper() and name != "Optimizer"],
+    "schedulers": lr_schedules.VALID_LR_SCHEDULES + torch.optim.lr_scheduler.__all__,
     "clipping": config.get_gradient_clipping({}),
     "accelerate": [field.name for field in dataclasses.fields(ClusterConfig)],
 }))
@@ -326,4 +397,7 @@ print(json.dumps({
     sections = {key.rpartition(".")[0] for key in deepspeed.KNOWN_KEYS}
     assert set(installed["deepspeed"]) - sections <= deepspeed.KNOWN_KEYS
     assert set(installed["accelerate"]) <= accelerate.KNOWN_KEYS
+    assert set(installed["own optimizers"]) == deepspeed_optimizer.OWN_OPTIMIZERS
+    assert set(installed["torch optimizers"]) == deepspeed_optimizer.TORCH_OPTIMIZERS
+    assert set(installed["schedulers"]) - {"LRScheduler"} == set(deepspeed_optimizer.SCHEDULERS.split())
     assert installed["clipping"] == 1.0

@@ -80,6 +80,9 @@ UNSUPPORTED = {
     f"{ZERO}.zero_quantized_weights": "quantized weights",
 }
 
+# The values of those that ask for what shardtrain does in any case.
+ALREADY_SO = {"communication_data_type": "fp32", "data_types": {"grad_accum_dtype": "fp32"}}
+
 _ANY_OPTIMIZER = "shardtrain steps the optimizer itself, so any optimizer works"
 _OWN_CHECKPOINTS = "shardtrain writes its own checkpoints, and always gathers the final weights"
 _OWN_PINNING = "shardtrain pins host memory whenever it offloads from a GPU"

@@ -138,6 +138,7 @@ def _deepspeed(config: Translation) -> None:
         config.warn(key, "is not given, and accelerate then clips at 1.0. Write 0 for no clipping.")
     if limit != 0:
         config.put("train.max_grad_norm", limit or 1.0, key)
+    config.mark_if_auto(key, "train.max_grad_norm")
 
 
 def _deepspeed_file(config: Translation, file: str) -> None:
@@ -178,7 +179,7 @@ def _fsdp(config: Translation) -> None:
             config.put("backend.name", "ddp")
         if strategy in ("HYBRID_SHARD", "HYBRID_SHARD_ZERO2"):
             config.put("backend.replicas", config.machines, chooser)
-        if strategy in ("SHARD_GRAD_OP", "HYBRID_SHARD_ZERO2"):
+        if strategy in ("SHARD_GRAD_OP", "HYBRID_SHARD_ZERO2", "NO"):
             config.put("backend.reshard_after_forward", False)
         if strategy:
             break

@@ -4,6 +4,7 @@ from typing import Any
 
 from shardtrain.config.checks.deepspeed_keys import (
     ALIASES,
+    ALREADY_SO,
     NOT_NEEDED,
     OWNED,
     TUNING,
@@ -157,6 +158,8 @@ def _precision(config: Translation) -> None:
     undecided = any(config.source.get(key) == "auto" for key in switches)
     precision = next(iter(enabled), "auto" if undecided else "fp32")
     config.put("backend.precision", precision)
+    if precision == "auto":
+        config.auto.append("backend.precision")
     if precision != "fp16":
         for key in config.unread("fp16"):
             if key in _ENGINE_ONLY:
@@ -177,6 +180,7 @@ def _clipping(config: Translation) -> None:
         )
     if limit != 0:  # the Trainer and accelerate also fill "auto" with 1.0
         config.put("train.max_grad_norm", limit or 1.0, "gradient_clipping")
+    config.mark_if_auto("gradient_clipping", "train.max_grad_norm")
 
 
 def _features(config: Translation) -> None:
@@ -198,6 +202,8 @@ def _features(config: Translation) -> None:
             value = size > 1
         if not _switched_on(value):
             config.leave_out(key, "it is switched off")
+        elif value == ALREADY_SO.get(key):
+            config.leave_out(key, "shardtrain sums gradients in fp32 anyway")
         elif key in ("communication_data_type", "data_types"):
             config.differs(key, f"shardtrain does not have {feature}, so rounding differs.")
         else:

@@ -18,6 +18,12 @@ _BUILT_IN: dict[str, tuple[str, dict[str, type]]] = {
 }
 # DeepSpeed looks any other type up in torch.optim.
 _IN_TORCH = ("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop")
+# All that DeepSpeed can build: its own optimizers in any case, and the rest exactly as they are spelt.
+OWN_OPTIMIZERS = {"adagrad", "adam", "adamw", "lamb", "lion", "muadam", "muadamw", "muon", "musgd"}
+TORCH_OPTIMIZERS = {*_IN_TORCH, "Adam", "AdamW", "LBFGS", "Muon", "SGD", "SparseAdam"}
+SCHEDULERS = """LRRangeTest OneCycle WarmupCosineLR WarmupDecayLR WarmupLR ChainedScheduler ConstantLR
+    CosineAnnealingLR CosineAnnealingWarmRestarts CyclicLR ExponentialLR LambdaLR LinearLR MultiStepLR
+    MultiplicativeLR OneCycleLR PolynomialLR ReduceLROnPlateau SequentialLR StepLR"""
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 
 
@@ -26,6 +32,9 @@ def translate_optimizer(config: Translation) -> None:
         return
     if config.source.get(f"{_PARAMS}.max_grad_norm") is not None:
         config.refuse(f"{_PARAMS}.max_grad_norm", "DeepSpeed refuses it here. Use gradient_clipping.")
+    if kind.lower() not in OWN_OPTIMIZERS and kind not in TORCH_OPTIMIZERS:
+        advice = did_you_mean(kind, TORCH_OPTIMIZERS)
+        config.no_longer_read("optimizer.type", f"DeepSpeed 0.20 has no {kind!r}, and refuses it.{advice}")
     if kind.lower() in _BUILT_IN:
         _built_in(config, kind.lower())
     elif name := next((name for name in _IN_TORCH if name.lower() == kind.lower()), None):
@@ -79,6 +88,9 @@ def _from_torch(config: Translation, name: str) -> None:
 def translate_scheduler(config: Translation) -> None:
     if (kind := _type_of(config, "scheduler")) is None:
         return
+    if kind not in SCHEDULERS.split():
+        advice = did_you_mean(kind, SCHEDULERS.split())
+        config.no_longer_read("scheduler.type", f"DeepSpeed 0.20 has no {kind!r}, and refuses it.{advice}")
     if kind not in _SCHEDULES:
         config.lacks("scheduler", f"the schedule {kind!r}", did_you_mean(kind, _SCHEDULES))
         return
@@ -88,6 +100,7 @@ def translate_scheduler(config: Translation) -> None:
         if _parameter(config, "warmup_type", str, default="log") != "linear":
             message = "DeepSpeed warms up along a logarithm unless this is linear; shardtrain, along a line."
             config.differs("scheduler.params.warmup_type", message)
+    config.mark_if_auto("scheduler.params.warmup_num_steps", "schedule.warmup_steps")
     if kind != "WarmupLR":
         if config.source.get(key := "scheduler.params.total_num_steps") is None:
             config.refuse(key, f"is missing, and {kind} needs it.")

@@ -14,8 +14,9 @@ from shardtrain.config.foreign.deepspeed import BATCH_KEYS, translate_deepspeed
 from shardtrain.config.foreign.translation import Translation
 from shardtrain.config.loading.layers import merge, parse_overrides
 from shardtrain.config.plan import aligned
-from shardtrain.config.problems import InvalidConfig, Problem, counted, raise_if_fatal, warning
+from shardtrain.config.problems import InvalidConfig, Problem, counted, raise_if_fatal, shown, warning
 from shardtrain.config.ranks import Ranks
+from shardtrain.config.schema.base import Section
 from shardtrain.config.schema.optimizer import OPTIMIZERS, optimizer_kind
 from shardtrain.config.schema.recipe import SECTIONS, BatchConfig
 
@@ -65,8 +66,7 @@ def translate(document: Document, overrides: Sequence[str] = ()) -> Translation:
     source = Document(merge(document.values, layer.values), document.origins | layer.origins)
     config = Translation(source, problems=problems)
     (translate_deepspeed if format_of(document.values) == "DeepSpeed" else translate_accelerate)(config)
-    optimizer = OPTIMIZERS[optimizer_kind(config.recipe.section("optimizer"))]
-    for name, schema in (SECTIONS | {"optimizer": optimizer}).items():
+    for name, schema in _schemas(config.recipe).items():
         if name in config.recipe.values:
             config.problems += config.recipe.locate(validate(schema, config.recipe.values[name], name)[1])
     return config
@@ -142,4 +142,21 @@ def _complete(config: Translation) -> tuple[dict[str, Any], list[Problem]]:
     if not recipe.get("train.steps"):
         recipe.set("train.steps", PLACEHOLDER_STEPS + recipe.get("schedule.warmup_steps", 0))
         placeholders.append(warning("train.steps", "use your script's number of steps, or train.epochs."))
+    # Sizes and steps are settled above. The rate is the script's also where the file does not mention it.
+    open_keys = [key for key in config.auto if not key.startswith(("batch.", "train.steps", "optimizer.lr"))]
+    for key in ([] if recipe.get("optimizer.lr") is not None else ["optimizer.lr"]) + open_keys:
+        placeholders.append(
+            warning(key, f"use your script's value. Until then {_value_in_effect(recipe, key)}.")
+        )
     return {name: recipe.values[name] for name in SECTIONS if name in recipe.values}, placeholders
+
+
+def _schemas(recipe: Document) -> dict[str, type[Section]]:
+    return SECTIONS | {"optimizer": OPTIMIZERS[optimizer_kind(recipe.section("optimizer"))]}
+
+
+def _value_in_effect(recipe: Document, key: str) -> str:
+    section, _, name = key.partition(".")
+    declared = _schemas(recipe)[section].model_fields.get(name)
+    value = recipe.get(key, declared and declared.default)
+    return "the default applies" if value is None else f"it is {shown(value)}"

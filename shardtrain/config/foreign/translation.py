@@ -24,12 +24,11 @@ class Translation:
     source: Document
     recipe: Document = field(default_factory=Document)
     problems: list[Problem] = field(default_factory=list)  # of the file, under its own tool
-    outdated: list[Problem] = field(
-        default_factory=list
-    )  # its own tool now refuses these, but we can read on
+    outdated: list[Problem] = field(default_factory=list)  # its own tool refuses these, but we can read on
     left_out: list[Problem] = field(default_factory=list)  # the result is the same without these
     differences: list[Problem] = field(default_factory=list)  # carried over, but not exactly
     unsupported: list[Problem] = field(default_factory=list)  # features that shardtrain lacks
+    auto: list[str] = field(default_factory=list)  # recipe keys whose values a training script fills in
     model_parallel: int = 1  # ranks that share each sample, and so count as one in the batch size
     processes: int | None = None
     machines: int = 1
@@ -61,7 +60,12 @@ class Translation:
         value = self.take(key, kind, least)
         if value is not None:
             self.put(target, value, key)
+        self.mark_if_auto(key, target)
         return value
+
+    def mark_if_auto(self, key: str, target: str) -> None:
+        if self.source.get(key) == "auto":
+            self.auto.append(target)
 
     def put(self, target: str, value: Any, because_of: str = "") -> None:
         self.recipe.set(target, value)
@@ -98,6 +102,7 @@ class Translation:
         self.left_out += other.left_out
         self.differences += other.differences
         self.unsupported += other.unsupported
+        self.auto += other.auto
         self.model_parallel *= other.model_parallel
 
     def unread(self, section: str = "") -> list[str]:
