@@ -38,11 +38,11 @@ def test_a_skipped_step_changes_nothing(train_here):
     assert largest_gap(skipping.weights, shorter.weights) == 0
 
 
-@pytest.mark.parametrize("steps", [99, 8])
+@pytest.mark.parametrize("steps", [99, 7])
 def test_a_run_that_diverges_keeps_its_last_good_checkpoints(train_here, tmp_path, steps):
     train = {"steps": steps, "checkpoint_every": 1, "keep_checkpoints": 2}
     with pytest.raises(RunError, match="not finite") as failure:
-        train_here(recipe(BASE, optimizer={"name": "sgd", "lr": 100}, train=train))
+        train_here(recipe(BASE, optimizer={"name": "sgd", "lr": 8}, train=train))
     run = Run(tmp_path / "run")
     good = len(run.column("step")) - len(run.column("skipped")) - 1  # its weights gave the last finite step
     assert f"last good checkpoint is {run.folder}/checkpoints/step-{good:08d}" in str(failure.value)
