@@ -84,7 +84,7 @@ class DeferredLogits:
         return self if self.is_pending else self.real.contiguous()
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith(("_", "ds_")):  # Python and the engines probe for these
+        if name.startswith("_") or not hasattr(Tensor, name):  # a probe must not cost the logits
             raise AttributeError(name)
         return getattr(self.real, name)
 
