@@ -38,7 +38,7 @@ def _remedies(plan: Plan) -> Iterator[str]:
         yield "backend.precision=bf16"
     if not backend.activation_checkpointing:
         yield "backend.activation_checkpointing=true"
-    if backend.name != "fsdp" and plan.stage != 3:
+    if not backend.gathers_weights:
         yield "backend.name=fsdp" + (" on several ranks" if plan.world_size == 1 else "")
     elif plan.replicas > 1:
         yield "fewer backend.replicas"
