@@ -39,6 +39,7 @@ class RunningStatistics:
         device = layers[0].running_mean.device
         self._layer_S = layer_S.to(device)
         self._decay_S = torch.tensor(decays, dtype=torch.float64)[layer_S].to(device)
+        self._is_plain_S = self._decay_S.isnan()
 
     def combine(self, before: Mapping[str, Any]) -> None:
         """`before`: the buffers as they were when the step began. S counts statistics, L layers, R ranks."""
@@ -49,19 +50,22 @@ class RunningStatistics:
         counters = [getattr(layer, _PASSES) for layer in self._layers.values()]
         old_S = torch.cat([before[name] for name in names]).double()
         old_passes_L = torch.stack([before[prefix + _PASSES] for prefix in self._layers])
-        mine = torch.cat([torch.cat(statistics).float(), (torch.stack(counters) - old_passes_L).float()])
-        gathered = self._ranks.concatenate(mine).view(self._ranks.size, -1).double()
-        new_RS, passes_RL = gathered.split([len(old_S), len(counters)], dim=1)
-
-        passes_RS, seen_S = passes_RL[:, self._layer_S], old_passes_L[self._layer_S]
-        all_passes_S = passes_RS.sum(0)
-        added_RS = new_RS - self._decay_S**passes_RS * old_S
-        later_RS = all_passes_S - passes_RS.cumsum(0)
-        moving_S = self._decay_S**all_passes_S * old_S + (self._decay_S**later_RS * added_RS).sum(0)
-        plain_S = old_S + ((new_RS - old_S) * (seen_S + passes_RS)).sum(0) / (seen_S + all_passes_S).clamp(
-            min=1
+        new_S, passes_L = torch.cat(statistics).double(), torch.stack(counters) - old_passes_L
+        passes_S, seen_S = passes_L[self._layer_S], old_passes_L[self._layer_S]
+        decay_S, is_plain_S = self._decay_S, self._is_plain_S
+        # Each rank works out its own b: after a checkpoint of the first release, their r differ.
+        added_S = torch.where(
+            is_plain_S, (seen_S + passes_S) * new_S - seen_S * old_S, new_S - decay_S**passes_S * old_S
         )
-        combined_S = torch.where(self._decay_S.isnan(), plain_S, moving_S)
+        gathered = self._ranks.concatenate(torch.cat([added_S, passes_L.double()])).view(self._ranks.size, -1)
+        added_RS, passes_RL = gathered.split([len(old_S), len(counters)], dim=1)
+
+        passes_RS = passes_RL[:, self._layer_S]
+        all_passes_S = passes_RS.sum(0)
+        later_RS = all_passes_S - passes_RS.cumsum(0)
+        moving_S = decay_S**all_passes_S * old_S + (decay_S**later_RS * added_RS).sum(0)
+        plain_S = old_S + (added_RS.sum(0) - all_passes_S * old_S) / (seen_S + all_passes_S).clamp(min=1)
+        combined_S = torch.where(is_plain_S, plain_S, moving_S)
 
         torch._foreach_copy_(statistics, combined_S.float().split([len(each) for each in statistics]))
         torch._foreach_copy_(counters, (old_passes_L + passes_RL.sum(0).long()).unbind())
