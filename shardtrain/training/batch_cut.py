@@ -22,6 +22,7 @@ from shardtrain.terminal import log
 from shardtrain.training.batch_norm import batch_norms
 from shardtrain.training.buffers import saved_buffers
 
+DRAWS = "it draws random numbers, as dropout does"
 _NAMED_BUFFERS = 3
 
 
@@ -39,23 +40,23 @@ class BatchCut:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.matters = state["matters"]
 
-    def note_experiment(self, samples_interact: bool | None) -> None:
-        if samples_interact:
-            self.causes.add("a sample's loss depends on the others in its micro-batch")
-        elif samples_interact is None:
+    def note_experiment(self, causes: set[str] | None) -> None:
+        if causes is not None:
+            self.causes |= causes
+        else:
             log.warning(
                 "batch.micro_batch_size: it was derived from the number of ranks, and whether the result "
-                "depends on it could not be tried out on the CPU. Set it, to be sure of the same model."
+                "depends on it could not be tried out. Set it, to be sure of the same model."
             )
 
     @contextmanager
     def watching(self, model: nn.Module, device: torch.device) -> Iterator[None]:
         """Around a forward and backward pass, after the generators are seeded."""
-        generators, buffers = _generators(device), _unaccounted_buffers(model)
+        generators, buffers = generator_states(device), _unaccounted_buffers(model)
         before = {name: buffer.detach().clone() for name, buffer in buffers.items()}
         yield
-        if _generators(device) != generators:
-            self.causes.add("it draws random numbers, as dropout does")
+        if generator_states(device) != generators:
+            self.causes.add(DRAWS)
         if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in model.modules()):
             self.causes.add("BatchNorm normalises each micro-batch by itself")
         after = _unaccounted_buffers(model)
@@ -87,17 +88,15 @@ def follows_from_ranks(sizes: BatchSizes) -> bool:
     return sizes.given.micro_batch_size is None
 
 
-def _generators(device: torch.device) -> bytes:
+def generator_states(device: torch.device) -> bytes:
     states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
     return pickle.dumps((random.getstate(), np.random.get_state(), [state.numpy() for state in states]))
 
 
 def _unaccounted_buffers(model: nn.Module) -> dict[str, Tensor]:
     """BatchNorm's are combined exactly. One that is not saved is a cache, such as rotary frequencies."""
-    combined = set(batch_norms(model))
-    return {
-        name: b for name, b in saved_buffers(model).items() if name[: name.rfind(".") + 1] not in combined
-    }
+    combined = {buffer for layer in batch_norms(model).values() for buffer in layer.buffers(recurse=False)}
+    return {name: buffer for name, buffer in saved_buffers(model).items() if buffer not in combined}
 
 
 def _equal(buffer: Tensor, other: Tensor | None) -> bool:

@@ -22,7 +22,7 @@ from shardtrain.training.batch_cut import BatchCut, follows_from_ranks
 from shardtrain.training.buffers import StepBuffers
 from shardtrain.training.health import Health
 from shardtrain.training.identity import BATCH_SIZE
-from shardtrain.training.sample_probe import samples_interact
+from shardtrain.training.sample_probe import why_the_cut_matters
 from shardtrain.training.sources import Sources
 from shardtrain.update.groups import Options, group_options
 from shardtrain.update.updater import Updater
@@ -114,8 +114,9 @@ def build_job(
     token_flops = flops_per_token(blueprint, recipe.data.seq_len)
 
     task, cut = choose_task(recipe.model, blueprint.module), BatchCut(plan.batch)
-    if world.is_first and follows_from_ranks(plan.batch) and (recipe.model.factory or recipe.model.loss):
-        cut.note_experiment(samples_interact(blueprint, task, data))
+    has_users_code = recipe.model.factory or recipe.model.loss or recipe.data.collate
+    if world.is_first and follows_from_ranks(plan.batch) and has_users_code:
+        cut.note_experiment(why_the_cut_matters(blueprint, task, data))
 
     backend = build_backend(plan, blueprint, task, world)
     blueprint.forget_weights()

@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+import fcntl
 import math
 import multiprocessing
 import os
-from itertools import islice
 from multiprocessing.connection import Connection
+from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
@@ -15,14 +17,17 @@ from torch.utils.data import IterableDataset
 from shardtrain.data.sources import Data
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.tasks.base import Task
+from shardtrain.training.batch_cut import DRAWS, generator_states
 
 SAMPLES = 8
 MOST_PARAMETERS = 500_000_000
 PATIENCE_S = 30.0
 
 
-def samples_interact(blueprint: Blueprint, task: Task, data: Data) -> bool | None:
+def why_the_cut_matters(blueprint: Blueprint, task: Task, data: Data) -> set[str] | None:
     """None if it cannot be told. It runs on the CPU in a forked process, so that it leaves no trace."""
+    if isinstance(data.train, IterableDataset):  # reading it might use it up
+        return None
     if sum(shape.numel() for shape in blueprint.shapes.values()) > MOST_PARAMETERS:
         return None
     context = multiprocessing.get_context("fork")
@@ -40,28 +45,42 @@ def samples_interact(blueprint: Blueprint, task: Task, data: Data) -> bool | Non
 
 
 def _answer(answering: Connection, blueprint: Blueprint, task: Task, data: Data) -> None:
-    for stream in (1, 2):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     torch.set_num_threads(1)  # the parent's threads did not come along
     dist.GroupMember.WORLD = None  # and its connections are not ours to use
     with contextlib.suppress(Exception):  # real passes will say what is wrong
-        answering.send(_interact(blueprint, task, data))
+        _let_go_of_descriptors(but=answering.fileno())
+        answering.send(_causes(blueprint, task, data))
     os._exit(0)
 
 
+def _let_go_of_descriptors(but: int) -> None:
+    """A fork shares the place in each open file, and pipes, sockets and locks. Files can still be read."""
+    paths = {file.fd: Path(file.path) for file in psutil.Process().open_files()}
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in {int(entry.name) for entry in Path("/dev/fd").iterdir()} - {but}:
+        if descriptor in paths and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY:
+            with paths[descriptor].open("rb", buffering=0) as own:
+                own.seek(os.lseek(descriptor, 0, os.SEEK_CUR))
+                os.dup2(own.fileno(), descriptor)
+        else:
+            os.dup2(nothing, descriptor)
+
+
 @torch.no_grad()
-def _interact(blueprint: Blueprint, task: Task, data: Data) -> bool:
-    blueprint.fill(blueprint.module.parameters(), torch.device("cpu"))
-    if isinstance(data.train, IterableDataset):
-        samples = list(islice(data.train, SAMPLES))
-    else:
-        samples = [data.train[index] for index in range(min(SAMPLES, len(data.train)))]
+def _causes(blueprint: Blueprint, task: Task, data: Data) -> set[str] | None:
+    blueprint.fill(blueprint.module.parameters(), cpu := torch.device("cpu"))
+    samples = [data.train[index] for index in range(min(SAMPLES, len(data.train)))]
 
     def total(some: list[object]) -> float:
-        batch = task.to_device(data.collate(copy.deepcopy(some)), torch.device("cpu"))
+        batch = task.to_device(data.collate(copy.deepcopy(some)), cpu)
         return task.loss(batch, len(some)).total.item()
 
-    half = len(samples) // 2
+    half, generators = len(samples) // 2, generator_states(cpu)
     together, apart = total(samples), total(samples[:half]) + total(samples[half:])
-    # What differs from one call to the next draws random numbers, and the first step will say so.
-    return total(samples) == together and not math.isclose(together, apart, rel_tol=1e-5, abs_tol=1e-6)
+    if generator_states(cpu) != generators:  # maybe in the collate function, which no pass would show
+        return {DRAWS}
+    if not math.isfinite(together):
+        return None
+    if math.isclose(together, apart, rel_tol=1e-5, abs_tol=1e-6):
+        return set()
+    return {"a sample's loss depends on the others in its micro-batch, or on earlier passes"}

@@ -25,6 +25,8 @@ class Model(nn.Module):
             nn.Dropout(0.5 if habit == "dropout" else 0.0),
             nn.Sequential(nn.Embedding(3, 4, max_norm=1 if habit == "max-norm" else None), nn.Linear(4, 4)),
         )
+        if habit == "shared-batch-norm":
+            self.layers[1] = self.layers[2] = nn.BatchNorm1d(4)
         if habit == "shrinks":
             self.layers[3][1].register_forward_pre_hook(_shrink)
 
@@ -100,3 +102,37 @@ class Stream(torch.utils.data.IterableDataset):
         """Its first samples, and so its fingerprint, stay the same."""
         rows = samples("train", 200)
         return iter(rows[:40] + rows[:39:-1] if os.environ.get("STREAM_MOVED") else rows)
+
+
+def masking(samples):
+    return torch.stack(samples) * torch.rand(len(samples), 4).round()
+
+
+class OpenFile(torch.utils.data.Dataset):
+    """It reads on from where it is, and keeps a diary."""
+
+    def __init__(self, split, path):
+        self.file, self.diary = open(path, "rb", buffering=0), open(f"{path}.diary", "ab", buffering=0)  # noqa: PTH123, SIM115
+
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        self.diary.write(row := self.file.read(4))
+        return torch.tensor(list(row)) / 255
+
+
+class Queue(torch.utils.data.IterableDataset):
+    """Reading it uses it up."""
+
+    def __init__(self, split, path):
+        self.files = sorted(Path(path).glob(f"{split}-*"))
+
+    def __iter__(self):
+        for file in filter(Path.exists, self.files):
+            file.unlink()
+            yield torch.full((4,), int(file.name[-2:]) / 99)
+
+
+def queue(split, path):
+    return Queue(split, path) if split == "train" else None

@@ -1,8 +1,15 @@
 """A result that depends on how the batch is cut is made equal, named or refused."""
 
-import pytest
+from pathlib import Path
 
+import pytest
+import torch
+from torch import nn
+
+from shardtrain.distributed.rendezvous import join_world
+from shardtrain.training.buffers import StepBuffers
 from tests.support import faults
+from tests.support.forked import on_ranks
 from tests.support.oracle import largest_gap
 from tests.support.ranks import BACKENDS, recipe, shardtrain, train_all, write_recipe
 
@@ -49,6 +56,52 @@ def test_the_experiment_does_not_reach_the_state_of_a_users_module(train_here):
     calls.clear()
     train_here(having("remembers"))
     assert len(calls) == 4 + 1  # the steps and the evaluation
+
+
+def test_the_experiment_neither_moves_nor_writes_to_open_files(train_here, tmp_path):
+    def with_own_file(name, micro):
+        (path := tmp_path / f"{name}.bin").write_bytes(bytes(range(256)) * 4)
+        data = {"factory": f"{FAULTS}:OpenFile", "args": {"path": str(path)}}
+        return train_here(recipe(having(None, micro), data=data), name), Path(f"{path}.diary").read_bytes()
+
+    (derived, diary), (stated, usual_diary) = with_own_file("derived", None), with_own_file("stated", 8)
+    assert "micro_batch_size:" not in derived.log
+    assert largest_gap(derived.weights, stated.weights) == 0 and diary == usual_diary
+
+
+def test_the_experiment_does_not_use_up_a_stream(train_here, tmp_path):
+    for number in range(32):
+        (tmp_path / f"train-{number:02d}").touch()
+    data = {"factory": f"{FAULTS}:queue", "args": {"path": str(tmp_path)}}
+    run = train_here(recipe(having(None), data=data, train={"steps": None, "epochs": 1}))
+    assert run.column("samples") == [8, 16, 24, 32] and "could not be tried out" in run.log
+
+
+def test_a_collate_function_that_draws_and_a_model_that_counts_its_calls_are_named(train_here):
+    masked = train_here(recipe(having(None), data={"collate": f"{FAULTS}:masking"}), "masked")
+    assert WARNING in masked.log and "draws random numbers" in masked.log
+    counting = {"factory": f"{FAULTS}:Counting", "args": {"kind": "tensor"}}
+    assert WARNING in train_here(recipe(having(None), model=counting)).log
+
+
+def test_batch_norm_under_two_names_is_not_taken_for_another_buffer(train_here):
+    assert "writes to" not in train_here(having("shared-batch-norm", 4)).log
+
+
+def _combine_from_different_statistics():
+    world, layer = join_world(timeout_s=60), nn.BatchNorm1d(2)
+    layer.running_mean.fill_(world.rank)
+    buffers = StepBuffers(layer, world)
+    for _ in range(40):
+        buffers.begin()
+        layer(torch.tensor([[1.0, 2.0], [3.0, 6.0]]))
+        buffers.end(skipped=False)
+    assert layer.running_mean.tolist() == pytest.approx([2, 4], abs=1e-4)
+
+
+def test_batch_norm_settles_when_the_ranks_start_apart_as_from_an_old_checkpoint():
+    statuses, output = on_ranks(3, _combine_from_different_statistics)
+    assert statuses == [0, 0, 0], output
 
 
 def test_a_buffer_that_a_pass_writes_to_is_named_at_any_micro_batch(train_here):
