@@ -21,6 +21,7 @@ EXTRA_STATE = "extra-state"  # from modules' `get_extra_state`
 # Keys of `values`.
 LOSS_SCALE = "loss_scale"
 BATCH_CUT = "batch_cut"
+HEALTH = "health"
 SOURCES = "sources"  # fingerprints of the user's code and files, by the words that a warning has for them
 
 
@@ -67,6 +68,10 @@ class StoredLossScale(TypedDict):
     dynamic: bool
     good_steps: int
     hopeless_steps: int
+
+
+class StoredHealth(TypedDict):
+    empty_steps: int  # in which the loss counted nothing
 
 
 class StoredBatchCut(TypedDict):

@@ -1,9 +1,11 @@
 """Ending a run that is learning nothing, before it can say that it is done."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from shardtrain.checkpoint.format import StoredHealth
 from shardtrain.config.problems import counted
 from shardtrain.distributed.shard import Shard
 from shardtrain.distributed.world import World
@@ -28,6 +30,12 @@ class Health:
         self._shards = [shard for shard in shards if shard.trainable]
         self._were_infinite = self._sums().isinf()  # a model may forbid something with a weight of -inf
         self._empty_steps = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(StoredHealth(empty_steps=self._empty_steps))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._empty_steps = state["empty_steps"]
 
     @property
     def is_stepping(self) -> bool:

@@ -13,6 +13,7 @@ from shardtrain.checkpoint.format import (
     BATCH_CUT,
     BUFFER,
     EXTRA_STATE,
+    HEALTH,
     LOSS_SCALE,
     OWN_BUFFER,
     SOURCES,
@@ -53,6 +54,7 @@ def components(job: Job, with_optimizer: bool = True) -> list[Component]:
         Buffers(job.backend.objective.model, job.world),
         ExtraState(job.backend.objective.model, job.world),
         Values(LOSS_SCALE, updater.loss_scale),
+        Values(HEALTH, job.health),
         Values(BATCH_CUT, job.cut),
         Values(SOURCES, job.sources),
     ]
