@@ -151,14 +151,14 @@ class CheckpointWriter:
             file = snapshot.write(path := draft / rank_file(self._world.rank))
             flush_to_disk(path)
             receipt = Receipt.of(snapshot, file, lambda digest: self._store.add(f"{step}/{digest}", 1) == 1)
-        except OSError as error:
+        except Exception as error:  # without a receipt, the first rank would wait for ever
             receipt = Receipt(error=str(error))
         self._send(f"{step}/{self._world.rank}", receipt)
         if not self._world.is_first:
             return
         try:
             self._publish(manifest, [self._receive(f"{step}/{rank}") for rank in range(self._world.size)])
-        except OSError as error:
+        except Exception as error:  # tokenizers, for one, raises no OSError for a full disk
             shutil.rmtree(draft, ignore_errors=True)
             raise RunError(
                 f"Cannot write the checkpoint of step {step} in {self.folder.path}: {error}\n"
