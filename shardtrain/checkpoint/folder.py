@@ -24,6 +24,11 @@ class CheckpointFolder:
     def at(self, step: int) -> Path:
         return self.path / f"step-{step:08d}"
 
+    def holds(self, checkpoint: Path) -> bool:
+        """Also if its entry here is a link to another place."""
+        place = checkpoint.resolve()
+        return place.parent == self.path.resolve() or place in map(Path.resolve, self.published().values())
+
     def draft(self, step: int) -> Path:
         return self.path / f".writing-{step:08d}"
 

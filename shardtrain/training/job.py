@@ -7,6 +7,7 @@ import torch
 from shardtrain.backends.base import Backend
 from shardtrain.backends.build import build_backend
 from shardtrain.checkpoint.manifest import AdapterRecord, Manifest, ModelRecord
+from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.plan import Plan
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.data.feed import BatchLayout, Feed
@@ -45,6 +46,7 @@ class Job:
     cut: BatchCut
     health: Health
     sources: Sources
+    resumed: Checkpoint | None
 
 
 def open_task(recipe: Recipe, shapes_only: bool = False) -> tuple[Data, Blueprint]:
@@ -104,10 +106,10 @@ def describe_model(blueprint: Blueprint) -> ModelRecord:
 
 
 def build_job(
-    plan: Plan, world: World, data: Data, blueprint: Blueprint, resumed: Manifest | None = None
+    plan: Plan, world: World, data: Data, blueprint: Blueprint, resumed: Checkpoint | None = None
 ) -> Job:
     recipe = plan.recipe
-    feed, steps = open_feed(plan, data, world.rank, world.device, resumed)
+    feed, steps = open_feed(plan, data, world.rank, world.device, resumed.manifest if resumed else None)
     # These read the parameters' true shapes, which an engine is about to hide.
     record = describe_model(blueprint)
     options = group_options(blueprint.module, recipe.optimizer)
@@ -148,4 +150,5 @@ def build_job(
         cut=cut,
         health=health,
         sources=Sources(recipe),
+        resumed=resumed,
     )

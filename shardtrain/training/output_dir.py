@@ -54,12 +54,19 @@ def claim(output_dir: Path, world: World) -> Iterator[None]:
 def recipe_file(output_dir: Path) -> Path:
     """Where the resolved recipe goes: `recipe.yaml`, unless the user has written or edited that file."""
     usual, other = output_dir / "recipe.yaml", output_dir / "recipe.resolved.yaml"
-    if other.exists() or not usual.exists():
-        return other if other.exists() else usual
-    header, _, rest = usual.read_bytes().partition(b"\n")
+    return other if other.exists() or is_users_recipe(usual) else usual
+
+
+def is_users_recipe(path: Path) -> bool:
+    started = path.with_name(STARTED)
     # The first release wrote no header, and one line in `.started`.
-    is_from_first_release = (started := output_dir / STARTED).exists() and "\n" not in started.read_text()
-    return usual if header == _header(rest) or is_from_first_release else other
+    is_from_first_release = (
+        path.name == "recipe.yaml" and started.exists() and "\n" not in started.read_text()
+    )
+    if is_from_first_release or not path.exists():
+        return False
+    header, _, rest = path.read_bytes().partition(b"\n")
+    return header != _header(rest)
 
 
 def write_recipe(path: Path, text: str) -> None:

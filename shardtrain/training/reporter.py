@@ -1,7 +1,7 @@
 """What a run says about itself. Every rank calls it; the first one writes."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from pathlib import Path
 
@@ -36,8 +36,13 @@ def describe_parameters(
 
 
 class Reporter:
-    def __init__(self, job: Job, output_dir: Path, resumed_step: int) -> None:
+    def __init__(
+        self, job: Job, output_dir: Path, resumed_step: int, make_room: Callable[[], None] = lambda: None
+    ) -> None:
+        """`make_room` is called before anything is written."""
         self._job, self._first_step = job, resumed_step + 1
+        self._output_dir, self._make_room = output_dir, make_room
+        self._log: MetricsLog | None = None
         if not job.world.is_first:
             return
         recipe, world = job.plan.recipe, job.world
@@ -52,9 +57,12 @@ class Reporter:
         ]
         log.info("\n".join(aligned(rows)))
         self._throughput = Throughput(job.token_flops, world.device, world.size, recipe.logging.peak_tflops)
-        self._log = MetricsLog(output_dir / "metrics.jsonl", resumed_step)
         self._trackers = Trackers(recipe.logging, output_dir, recipe.model_dump(mode="json"))
         self._display = open_display(job.steps, resumed_step)
+
+    def begin(self) -> None:
+        if self._job.world.is_first:
+            self._open_log()
 
     def step(self, step: int, batch: StepBatch, outcome: Outcome, seconds: dict[str, float]) -> None:
         job = self._job
@@ -97,16 +105,25 @@ class Reporter:
     def lacks_evaluation(self) -> bool:
         """Of the step that the run resumes from. Every rank must ask."""
         world = self._job.world
-        return world.everyone.gather(world.is_first and not self._log.has_evaluated(self._first_step - 1))[0]
+        return world.everyone.gather(
+            world.is_first and not self._open_log().has_evaluated(self._first_step - 1)
+        )[0]
 
     def close(self) -> None:
         if self._job.world.is_first:
             self._display.close()
             self._trackers.close()
+        if self._log is not None:
             self._log.close()
 
+    def _open_log(self) -> MetricsLog:
+        if self._log is None:
+            self._make_room()
+            self._log = MetricsLog(self._output_dir / "metrics.jsonl", self._first_step - 1)
+        return self._log
+
     def _record(self, metrics: Metrics) -> None:
-        self._log.write(metrics)
+        self._open_log().write(metrics)
         self._trackers.log(metrics["step"], metrics)
 
     def _warn_of_pooled_statistics(self) -> None:

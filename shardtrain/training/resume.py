@@ -18,10 +18,10 @@ from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
 from shardtrain.training.identity import BATCH_SIZE, Identity, changes, with_defaults
-from shardtrain.training.output_dir import STARTED, recipe_file, set_aside
+from shardtrain.training.output_dir import STARTED, is_users_recipe, recipe_file, set_aside
 from shardtrain.training.state import Component
 
-RESULTS = ("checkpoints", "final", "metrics.jsonl")
+LOGS = ("metrics.jsonl", "trackers.json")
 
 # Options that can change while the optimizer's state keeps its shape and meaning.
 _KEEPS_STATE = {
@@ -113,17 +113,20 @@ def restore(components: Sequence[Component], checkpoint: Checkpoint, steps: int 
 
 def make_room(output_dir: Path, checkpoint: Checkpoint | None, steps: int | None) -> None:
     """Set aside whatever this run would overwrite and does not continue."""
-    folder = CheckpointFolder(output_dir)
-    folder.clear_drafts()
-    published, aside = folder.published(), None
-    if checkpoint is not None and checkpoint.path.resolve().parent == folder.path.resolve():
+    folder, recipe = CheckpointFolder(output_dir), recipe_file(output_dir)
+    published, later = folder.published(), []
+    in_the_way = [recipe] if is_users_recipe(recipe) else []
+    if checkpoint is not None and folder.holds(checkpoint.path):
         later = [path for step, path in published.items() if step > checkpoint.manifest.progress.step]
-        goes_on = later or checkpoint.manifest.progress.step != steps
-        aside = set_aside(output_dir, [*later, output_dir / "final"] if goes_on else [])
-        if aside is not None and later and (output_dir / "metrics.jsonl").exists():
-            shutil.copy(output_dir / "metrics.jsonl", aside)
-    elif published or (output_dir / "final").exists() or _has_content(output_dir / "metrics.jsonl"):
-        aside = set_aside(output_dir, [*(output_dir / name for name in RESULTS), recipe_file(output_dir)])
+        if later or checkpoint.manifest.progress.step != steps:
+            in_the_way += [*later, output_dir / "final"]
+    elif (
+        published or (output_dir / "final").exists() or any(_has_content(output_dir / name) for name in LOGS)
+    ):
+        in_the_way = [folder.path, output_dir / "final", *(output_dir / name for name in LOGS), recipe]
+    aside = set_aside(output_dir, in_the_way)
+    if aside is not None and later and (output_dir / "metrics.jsonl").exists():
+        shutil.copy(output_dir / "metrics.jsonl", aside)
     (output_dir / STARTED).write_text("\n".join(_launch_ids()))
     if aside is not None:
         log.info(f"Moved earlier results that this run does not continue to {aside}.")

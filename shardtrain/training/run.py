@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from shardtrain.checkpoint.export import Export
+from shardtrain.checkpoint.folder import CheckpointFolder
 from shardtrain.checkpoint.manifest import Progress
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.shared_export import SharedExport
@@ -73,26 +75,24 @@ def prepare(
             checkpoint, plan.recipe, identity, describe_model(blueprint), options.allow_changes
         )
         blueprint.read_range = checkpoint.read_range
-        job, progress = (
-            build_job(plan, world, data, blueprint, checkpoint.manifest),
-            replace(checkpoint.manifest.progress),
-        )
+        job = build_job(plan, world, data, blueprint, checkpoint)
+        progress = replace(checkpoint.manifest.progress)
         resume.restore(components(job, with_optimizer=keeps_state), checkpoint, job.steps)
     if plan.recipe.data.pack:
         require_packing_support(job)
+    if world.is_first:
+        CheckpointFolder(output_dir).clear_drafts()  # a killed run's may be what fills the disk
     if progress.step != job.steps:
         require_saveable(job, output_dir)
-
-    world.everyone.barrier()  # only a run that can start may move an earlier one's files
-    if world.is_first:
-        _take_over(output_dir, checkpoint, job)
+    world.everyone.barrier()
     return job, identity, progress
 
 
-def _take_over(output_dir: Path, checkpoint: Checkpoint | None, job: Job) -> None:
+def _take_over(output_dir: Path, job: Job) -> None:
+    """As late as can be: a run that is refused in its first step must not move an earlier one's files."""
     try:
         recipe = recipe_file(output_dir)
-        resume.make_room(output_dir, checkpoint, job.steps)
+        resume.make_room(output_dir, job.resumed, job.steps)
         write_recipe(recipe, dump_recipe(job.plan.resolved_recipe()))
     except OSError as error:
         raise RunError(f"Cannot write in {output_dir}: {error.strerror}.") from error
@@ -105,7 +105,8 @@ def _train(
     checkpoints = open_checkpoints(job, identity, output_dir)
     last_step = min(filter(None, (job.steps, options.stop_after)), default=None)
     with checkpoints.kept_through_failure(timeout_s), ExitStack() as stack:
-        reporter = stack.enter_context(closing(Reporter(job, output_dir, progress.step)))
+        reporter = Reporter(job, output_dir, progress.step, partial(_take_over, output_dir, job))
+        stack.enter_context(closing(reporter))
         after_step: Callable[[], None] = world.tick
         if options.profile:
             steps_left = last_step and last_step - progress.step
@@ -118,6 +119,7 @@ def _train(
             ):
                 reporter.evaluation(first_step, evaluate(job))  # the last attempt ended before it
             undisturbed = train_steps(job, progress, last_step, reporter, checkpoints, stop, after_step)
+        reporter.begin()  # if there was no step left to take
         paused = options.stop_after is not None and options.stop_after <= progress.step != job.steps
         checkpoint = checkpoints.save_now(progress)  # before an evaluation that may fail
         if paused or not undisturbed:

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -16,22 +16,22 @@ from shardtrain.checkpoint.folder import CheckpointFolder
 from shardtrain.checkpoint.manifest import Manifest, Progress
 from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.checkpoint.writer import CheckpointWriter
-from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.terminal import format_bytes, log
-from shardtrain.training.health import Diverged, Health
+from shardtrain.training.health import Diverged
 from shardtrain.training.identity import Identity
 from shardtrain.training.job import Job
-from shardtrain.training.state import Component, ExtraState, components
+from shardtrain.training.state import ExtraState, components
 
 
 def open_checkpoints(job: Job, identity: Identity, output_dir: Path) -> "Checkpoints":
     train, folder = job.plan.recipe.train, CheckpointFolder(output_dir)
     writer = CheckpointWriter(folder, job.world, train.keep_checkpoints, partial(_save_assets, job))
     manifest = Manifest(identity, job.record, trained=list(job.options), world_size=job.world.size)
-    return Checkpoints(
-        components(job), manifest, writer, job.health, job.world, train.checkpoint_every, job.steps
-    )
+    saved_step = None  # whatever else the folder has is yet to be set aside
+    if job.world.is_first and job.resumed is not None and folder.holds(job.resumed.path):
+        saved_step = step if folder.at(step := job.resumed.manifest.progress.step).exists() else None
+    return Checkpoints(job, manifest, writer, job.world.everyone.gather(saved_step)[0])
 
 
 def require_saveable(job: Job, output_dir: Path) -> None:
@@ -68,19 +68,13 @@ def _save_assets(job: Job, assets: Path) -> None:
 
 class Checkpoints:
     def __init__(
-        self,
-        components: Sequence[Component],
-        manifest: Manifest,
-        writer: CheckpointWriter,
-        health: Health,
-        world: World,
-        every: int | None,
-        last_step: int | None,
+        self, job: Job, manifest: Manifest, writer: CheckpointWriter, saved_step: int | None
     ) -> None:
-        self._components, self._manifest, self._writer = components, manifest, writer
-        self._health, self._world, self._every, self._last_step = health, world, every, last_step
+        self._components, self._manifest, self._writer = components(job), manifest, writer
+        self._health, self._world = job.health, job.world
+        self._every, self._last_step = job.plan.recipe.train.checkpoint_every, job.steps
         self._rehearsed = False
-        self._saved_steps = set(world.everyone.gather(list(writer.folder.published()))[0])
+        self._saved_step = saved_step
         self._good_step = 0  # the weights up to here gave a finite loss in the step after
         self._unproved = False  # whether a checkpoint has been saved since
 
@@ -109,7 +103,7 @@ class Checkpoints:
 
     def save_now(self, progress: Progress) -> Path:
         """Returns once the checkpoint is published."""
-        if progress.step not in self._saved_steps:
+        if progress.step != self._saved_step:
             snapshot = self._snapshot()
             for reason in set(filter(None, self._world.everyone.gather(snapshot.unsaved))):
                 log.warning(f"Saving the weights without the optimizer: {reason}.")
@@ -127,7 +121,7 @@ class Checkpoints:
             yield
         except Exception as error:
             if not isinstance(error, dist.DistError) and "gloo" not in str(error):  # or a writer is dead
-                self._writer.let_finish(max(self._saved_steps, default=0), patience_s)
+                self._writer.let_finish(self._saved_step or 0, patience_s)
             good = [path for step, path in self._writer.folder.published().items() if step <= self._good_step]
             if isinstance(error, Diverged) and good:
                 raise Diverged(f"{error}\nThe last good checkpoint is {good[-1]}.") from None
@@ -137,7 +131,7 @@ class Checkpoints:
         self._health.require_finite_weights(progress.step)
         manifest = replace(self._manifest, progress=replace(progress), values=snapshot.values)
         self._writer.save(snapshot, manifest, wait)
-        self._saved_steps.add(progress.step)
+        self._saved_step = progress.step
         self._unproved = True
 
     def _snapshot(self) -> Snapshot:

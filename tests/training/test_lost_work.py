@@ -8,6 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from shardtrain.cli.report import report
+from shardtrain.data.sources import Data
 from shardtrain.errors import RunError, UserError
 from tests.support import faults
 from tests.support.oracle import largest_gap
@@ -58,8 +60,9 @@ def test_weights_that_are_not_finite_are_neither_saved_nor_done(train_here, tmp_
 
 def test_data_with_no_label_is_an_error(train_here):
     content = recipe(BASE, data={"factory": f"{FAULTS}:unlabelled"}) | {"model": {"name": "gpt"}}
-    with pytest.raises(UserError, match="nothing to learn in the first 4 steps"):
-        train_here(content)
+    for _ in range(2):  # the second attempt resumes
+        with pytest.raises(UserError, match="nothing to learn in the first 4 steps"):
+            train_here(content)
 
 
 def test_a_users_recipe_in_the_output_folder_survives(train_here, tmp_path):
@@ -194,3 +197,53 @@ def test_with_a_new_batch_size_the_data_goes_on_where_it_was(train_here):
         faults.loss(model, batch).backward()
         optimizer.step()
     assert largest_gap(run.weights, model.state_dict()) < 1e-6
+
+
+def test_a_refusal_in_the_first_step_changes_nothing(train_here):
+    before = contents(folder := train_here(BASE).folder)
+    with pytest.raises(UserError, match=r"model\.loss"):
+        train_here(recipe(BASE, model={"loss": "builtins:print"}), resume="never")
+    assert contents(folder) == before
+
+
+def test_a_resume_from_a_link_is_the_same_run(train_here, tmp_path):
+    newest = train_here(BASE, stop_after=2).folder / "checkpoints" / "step-00000002"
+    newest.symlink_to(newest.rename(tmp_path / "archive"))
+    run = train_here(BASE)
+    assert run.column("step") == [1, 2, 3, 4] and steps_saved(run.folder) == [2, 4]
+
+
+def test_other_files_of_the_users_under_our_names_are_moved_and_not_overwritten(train_here, tmp_path):
+    (folder := tmp_path / "run").mkdir()
+    for name in (names := ("recipe.resolved.yaml", "trackers.json")):
+        (folder / name).write_text("mine")
+    train_here(BASE)
+    assert [(folder / "earlier-1" / name).read_text() for name in names] == ["mine", "mine"]
+
+
+def test_a_killed_runs_draft_does_not_count_as_a_full_disk(train_here, tmp_path, monkeypatch):
+    draft = train_here(BASE, stop_after=2).folder / "checkpoints" / ".writing-00000003"
+    draft.mkdir()
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(999, 0, 999 * (not draft.exists()))
+    )
+    assert train_here(BASE).column("step") == [1, 2, 3, 4]
+
+
+def test_a_save_that_fails_with_a_librarys_own_error_ends_the_run_at_once(train_here, tmp_path, monkeypatch):
+    def save_tokenizer(_, folder):
+        if folder.parent.name == ".writing-00000002":
+            raise Exception("No space left on device (os error 28)")  # as tokenizers does
+
+    monkeypatch.setattr(Data, "save_tokenizer", save_tokenizer)
+    with pytest.raises(RunError, match="Cannot write the checkpoint of step 2"):
+        train_here(recipe(BASE, train={"checkpoint_every": 1}, backend={"timeout_s": 3}))
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-00000001"]
+
+
+def test_a_report_replaces_only_a_report(train_here, tmp_path):
+    folder = train_here(BASE).folder
+    for _ in range(2):
+        report([folder], tmp_path / "report.html")
+    with pytest.raises(UserError, match="is not a report"):
+        report([folder], folder / "metrics.jsonl")
