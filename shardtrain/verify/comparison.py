@@ -58,7 +58,10 @@ class Comparison:
             batches = reference_batches(plan, data.with_held_out_limit(HELD_OUT), feed, steps, world)
             self._reference = Reference(plan, batches, total_steps, world.device) if world.is_first else None
         self.steps = len(batches.steps)
+        self._eval_every = self.steps if batches.held_out else None
         self.notes = self._reference.notes if self._reference else []
+        if data.eval is not None and not batches.held_out:
+            self.notes.append("The held-out data is a stream, so the held-out loss is not compared.")
 
     def check(self, *backends: str) -> Finding:
         """Train on a backend. Several share the steps, and each resumes the one before."""
@@ -67,9 +70,8 @@ class Comparison:
         with _scratch_folder(self._plan, self._world) as folder, _quiet():
             for leg, label in enumerate(backends, 1):
                 options = RunOptions(stop_after=self.steps * leg // len(backends), held_out_limit=HELD_OUT)
-                run_recipe(
-                    _scratch_run(on_backend(self._plan, label), folder, self.steps), self._world, options
-                )
+                plan = _scratch_run(on_backend(self._plan, label), folder, self._eval_every)
+                run_recipe(plan, self._world, options)
             finding = _judge(self._reference, _read_run(folder)) if self._reference else None
         first_ranks = self._world.everyone.gather(finding)[0]
         assert first_ranks is not None
@@ -117,8 +119,8 @@ def _enough_steps(plan: Plan) -> int:
     return max(5, 2 + options.get("start_preconditioning_step", options.get("precondition_frequency", 0)))
 
 
-def _scratch_run(plan: Plan, folder: Path, steps: int) -> Plan:
-    quiet = {"eval_every": steps, "checkpoint_every": None, "time_limit_s": None}
+def _scratch_run(plan: Plan, folder: Path, eval_every: int | None) -> Plan:
+    quiet = {"eval_every": eval_every, "checkpoint_every": None, "time_limit_s": None}
     train = plan.recipe.train.model_copy(update=quiet)
     changes = {"output_dir": str(folder), "train": train, "logging": LoggingConfig()}
     return replace(plan, recipe=plan.recipe.model_copy(update=changes))

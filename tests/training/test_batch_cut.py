@@ -6,8 +6,11 @@ import pytest
 import torch
 from torch import nn
 
+from shardtrain.config.plan import plan_recipe
+from shardtrain.config.ranks import detect_ranks
 from shardtrain.distributed.rendezvous import join_world
 from shardtrain.training.buffers import StepBuffers
+from shardtrain.verify.comparison import Comparison
 from tests.support import faults
 from tests.support.forked import on_ranks
 from tests.support.oracle import largest_gap
@@ -162,3 +165,10 @@ def test_verify_compares_with_one_rank(tmp_path, habit, micro, advice):
         "verify", write_recipe(tmp_path, having(habit, micro)), "--nproc=2", "--backend=ddp"
     )
     assert status == 1 and "MISMATCH" in output and advice in output, output
+
+
+def test_verify_says_that_it_leaves_a_held_out_stream_out(world, tmp_path, monkeypatch):
+    monkeypatch.setenv("EVALUATION_FAILS", "1")
+    path = write_recipe(tmp_path, recipe(having(None, 8), data={"factory": f"{FAULTS}:Stream"}))
+    comparison = Comparison(plan_recipe(path, [], detect_ranks(1)), world, steps=2)
+    assert comparison.check("ddp").verdict == "ok" and "not compared" in comparison.notes[-1]
