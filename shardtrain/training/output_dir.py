@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from uuid import uuid4
@@ -46,9 +46,12 @@ def claim(output_dir: Path, world: World) -> Iterator[None]:
             )
         yield
     finally:
-        if is_new and list(output_dir.iterdir()) == [Path(lock.lock_file)]:  # the run was refused
-            shutil.rmtree(output_dir, ignore_errors=True)
+        if world.is_first and not (output_dir / STARTED).exists():  # the run was refused
+            Path(lock.lock_file).unlink(missing_ok=True)
         lock.release()
+        if is_new:
+            with suppress(OSError):  # unless it is empty
+                output_dir.rmdir()
 
 
 def recipe_file(output_dir: Path) -> Path:

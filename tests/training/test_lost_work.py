@@ -86,7 +86,7 @@ def test_what_a_save_needs_is_checked_before_the_first_step(train_here, tmp_path
     (folder / "checkpoints").symlink_to(tmp_path / "nowhere")
     with pytest.raises(UserError, match="cannot write checkpoints in"):
         train_here(BASE)
-    assert not (folder / "metrics.jsonl").exists()
+    assert list(folder.iterdir()) == [folder / "checkpoints"]
     with pytest.raises(UserError, match="get_extra_state returns cannot be saved"):
         train_here(
             recipe(BASE, model={"factory": f"{FAULTS}:Counting", "args": {"kind": "object"}}), "object"
