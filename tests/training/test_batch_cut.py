@@ -121,6 +121,13 @@ BATCH_NORM = {
 REFUSED = {"max-norm-ddp": "has max_norm", "max-norm-zero3": "has max_norm"} | {
     f"shrinks-{label}": "writes to the parameter layers.3.1.weight" for label in ("fsdp", "zero2")
 }
+MANY_PASSES = recipe(
+    having(None, 1, "zero1"),
+    data={"args": {"size": 3072}},
+    batch={"train_batch_size": 3072},
+    backend={"precision": "bf16"},
+    train={"steps": 1},
+)
 
 
 @pytest.fixture(scope="module")
@@ -130,7 +137,7 @@ def on_three(tmp_path_factory):
         case: having(case.rpartition("-")[0], 2, case.rpartition("-")[2]) for case in REFUSED
     }
     of_twelve = recipe(having("dropout"), batch={"train_batch_size": 12}, train={"checkpoint_every": 2})
-    return train_all(folder, 3, cases | {"derived": of_twelve}), of_twelve
+    return train_all(folder, 3, cases | {"derived": of_twelve, "many-passes": MANY_PASSES}), of_twelve
 
 
 @pytest.mark.slow
@@ -145,6 +152,13 @@ def test_batch_norm_keeps_one_processs_statistics(on_three, train_here, case):
 @pytest.mark.parametrize("case", REFUSED)
 def test_a_write_to_a_parameter_inside_a_block_is_refused(on_three, case):
     assert REFUSED[case] in on_three[0][case].error
+
+
+@pytest.mark.slow
+def test_zero1_in_bf16_loses_nothing_over_1024_passes(on_three, train_here):
+    in_one_pass = train_here(recipe(MANY_PASSES | {"backend": {}}, batch={"micro_batch_size": 3072}))
+    norms = on_three[0]["many-passes"].column("grad_norm")
+    assert norms == pytest.approx(in_one_pass.column("grad_norm"), rel=2**-7)  # one rounding of bf16
 
 
 @pytest.mark.slow
