@@ -1,5 +1,7 @@
 import os
 import tempfile
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -11,3 +13,38 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the suite is for gloo ranks; scripts/
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of ranks would each compile the package
 _cache = tempfile.TemporaryDirectory(prefix="shardtrain-test-cache-")
 os.environ["XDG_CACHE_HOME"] = _cache.name
+
+# With more ranks than cores, gloo's network thread displaces the thread whose lock it needs, and then spins.
+if hasattr(os, "SCHED_BATCH"):
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@pytest.fixture
+def warm():
+    """Variables under which a command's Python processes import nothing. See `warm_python` for the limits."""
+    from tests.support.warm_python import warm_python
+
+    with warm_python() as env:
+        yield env
+
+
+# The longest files start first, so that the short ones can even out the workers' loads at the end.
+LONGEST = (
+    "training/test_launch.py",
+    "training/test_owner_exchange.py",
+    "training/test_parity.py",
+    "test_scripts.py",
+    "training/test_resume.py",
+    "cuda/test_backends.py",
+    "cuda/test_step.py",
+    "cuda/test_gpu_check.py",
+    "training/test_hugging_face.py",
+    "training/test_demo.py",
+    "test_recipes.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    places = {Path(__file__).parent / name: place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))

@@ -18,7 +18,7 @@ BLOCK = re.compile(r"(?:<!-- file: (?P<file>\S+) -->\n)?```(?P<language>\w*)\n(?
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```console" in p.read_text()], ids=lambda page: page.name
 )
-def test_console_blocks_run(page, tmp_path):
+def test_console_blocks_run(page, tmp_path, warm):
     shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for block in BLOCK.finditer(page.read_text()):
@@ -27,7 +27,7 @@ def test_console_blocks_run(page, tmp_path):
         for command in re.findall(
             r"^\$ (.*)", block["text"] if block["language"] == "console" else "", re.MULTILINE
         ):
-            status, output = finish(start("bash", "-c", command, env=path, cwd=tmp_path))
+            status, output = finish(start("bash", "-c", command, env=path | warm, cwd=tmp_path))
             assert status == 0, f"{command}\n{output}"
 
 

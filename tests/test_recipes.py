@@ -5,6 +5,7 @@ import pytest
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import Ranks
 from tests.support.ranks import ROOT, SHARED_DATA, Run, shardtrain
+from tests.support.warm_python import warm_python
 
 RECIPES = ROOT / "recipes"
 
@@ -20,7 +21,10 @@ def train_on(name, key, data, folder, *overrides):
     if not (SHARED_DATA / data).exists():
         pytest.skip(f"needs {data}, which is not part of this repository")
     arguments = (f"output_dir={folder}", f"{key}={SHARED_DATA / data}", *overrides)
-    status, output = shardtrain("run", RECIPES / f"{name}.yaml", *arguments, "--nproc=2", timeout=400)
+    with warm_python() as warm:
+        status, output = shardtrain(
+            "run", RECIPES / f"{name}.yaml", *arguments, "--nproc=2", env=warm, timeout=400
+        )
     assert status == 0, output
     return Run(folder)
 

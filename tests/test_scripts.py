@@ -7,16 +7,18 @@ import pytest
 
 from scripts.benchmark import PARTS
 from tests.support.ranks import finish, start
+from tests.support.warm_python import warm_python
 
 pytestmark = pytest.mark.slow
 
 
-def test_every_benchmark_gives_figures_or_its_reason(tmp_path):
-    status, output = finish(
-        start(sys.executable, "-m", "scripts.benchmark", "--toy", f"--out={tmp_path}"), 600
-    )
+@pytest.mark.parametrize("part", PARTS)
+def test_every_benchmark_gives_figures_or_its_reason(tmp_path, part):
+    # peak_memory looks for its launcher's children, and slow_network's processes must be in its namespaces.
+    with warm_python(only_ranks=part == "peak_memory") as warm:
+        command = (sys.executable, "-m", "scripts.benchmark", part, "--toy", f"--out={tmp_path}")
+        status, output = finish(start(*command, env=None if part == "slow_network" else warm), 600)
     assert status == 0, output
-    for part in PARTS:
-        if part != "slow_network" or "skipped: it needs iproute2" not in output:
-            assert all(json.loads((tmp_path / f"{part}.json").read_text()).values())
-    assert (tmp_path / "optimizers.png").exists()
+    if part != "slow_network" or "skipped: it needs iproute2" not in output:
+        assert all(json.loads((tmp_path / f"{part}.json").read_text()).values())
+    assert (tmp_path / "optimizers.png").exists() == (part == "lr_sweep")

@@ -1,11 +1,10 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from shardtrain.cli.init import Kind
+from tests.support.ranks import shardtrain
 
 
 @pytest.mark.parametrize("kind", Kind)
@@ -26,10 +25,9 @@ def test_nothing_is_overwritten_or_half_written(cli, existing):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [kind for kind in Kind if kind != Kind.lora])  # lora downloads its model
-def test_each_starter_trains(cli, kind):
+def test_each_starter_trains(cli, warm, kind):
     cli("init", kind)
-    command = [sys.executable, "-m", "shardtrain", "run", "recipe.yaml", "train.steps=2"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=180)
-    assert result.returncode == 0, result.stderr
+    status, output = shardtrain("run", "recipe.yaml", "train.steps=2", env=warm)
+    assert status == 0, output
     last = json.loads(Path(f"runs/{kind}/metrics.jsonl").read_text().splitlines()[-1])
     assert last["step"] == 2 and last["eval_loss"] > 0

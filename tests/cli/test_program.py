@@ -9,6 +9,7 @@ import yaml
 
 from shardtrain import __version__
 from shardtrain.cli import COMMANDS
+from tests.support.ranks import TASKS, write_recipe
 
 
 def test_version_and_help(cli):
@@ -90,3 +91,18 @@ def test_import_config_prints_yaml_and_notes_apart(cli):
     assert status == 0 and yaml.safe_load(out)["batch"] == {"train_batch_size": 8}
     assert "left out: ds.json:1  prescale_gradients" in err
     assert cli("import-config", "small.yaml").status == 2
+
+
+@pytest.mark.slow
+def test_a_70b_model_is_sized_without_its_weights(cli):
+    large = {
+        "model": {"name": "gpt", "args": {"dim": 12288, "layers": 40, "heads": 96}},
+        "data": {"format": "text", "train": TASKS, "seq_len": 8},
+        "batch": {"micro_batch_size": 1},
+        "train": {"steps": 2},
+    }
+    path = write_recipe(Path(), large)
+    status, out, _ = cli("check-config", str(path), "--world-size=64", "--gpu-memory=80GB", "--json")
+    found = json.loads(out)
+    assert status == 0 and found["parameters"] > 70e9
+    assert found["memory"]["fsdp"]["fits"] and not found["memory"]["ddp"]["fits"]

@@ -1,11 +1,15 @@
 """Servers that import the libraries once and fork on request. The imports are most of what a rank costs."""
 
+import gc
 import multiprocessing
 import os
 from functools import cache
 from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
+
+import numpy as np
+import torch
 
 # What every rank imports, and what only some do. A module that is not installed is passed over.
 TORCH = ("torch._dynamo", "shardtrain.training.run", "pytest")
@@ -32,6 +36,19 @@ def fork(function, arguments, preload, env):
     with mock.patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):
         process.start()
     return process
+
+
+def begin_afresh(env, cwd, streams):
+    """In a fork: take on what a new interpreter would have, such as `streams={1: descriptor}`."""
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(cwd)
+    for number, descriptor in streams.items():
+        os.dup2(descriptor, number)
+    torch.seed()  # or every rank would draw the same numbers by luck
+    np.random.seed()
+    multiprocessing.set_start_method(None, force=True)  # for data workers
+    gc.freeze()  # a collection would touch, and so copy, every page of the server's
 
 
 @cache

@@ -1,7 +1,5 @@
 """Functions and modules in forked processes, alone or as real gloo ranks."""
 
-import gc
-import multiprocessing
 import os
 import runpy
 import socket
@@ -9,11 +7,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
-import torch
 import torch.distributed as dist
 
-from tests.support.fork_server import ENGINES, ROOT, TORCH, fork
+from tests.support.fork_server import ENGINES, ROOT, TORCH, begin_afresh, fork
 
 
 def free_port():
@@ -100,15 +96,6 @@ def module_on_ranks(size, name, *arguments, env=None):
 
 
 def _main(function, arguments, env, cwd, output):
-    os.environ.clear()
-    os.environ.update(env)
-    os.chdir(cwd)
     handle = os.open(output, os.O_WRONLY | os.O_APPEND)
-    os.dup2(handle, 1)
-    os.dup2(handle, 2)
-    # As in a new interpreter: seeds that no other rank shares, and the default way to start workers.
-    torch.seed()
-    np.random.seed()
-    multiprocessing.set_start_method(None, force=True)
-    gc.freeze()  # a collection would touch, and so copy, every page of the server's
+    begin_afresh(env, cwd, {1: handle, 2: handle})
     function(*arguments)

@@ -5,9 +5,7 @@ from itertools import combinations, product
 
 def covering_pairs(*settings, where=lambda *case: True):
     """Cases among which each value meets each value of every other setting, as far as `where` allows."""
-    candidates = {
-        case: set(combinations(enumerate(case), 2)) for case in product(*settings) if where(*case)
-    }
+    candidates = {case: set(combinations(enumerate(case), 2)) for case in product(*settings) if where(*case)}
     uncovered, chosen = set().union(*candidates.values()), []
 
     def merit(case):

@@ -7,6 +7,8 @@ import logging
 import sys
 from pathlib import Path
 
+import torch
+
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import detect_ranks
 from shardtrain.distributed.session import rank_session
@@ -30,6 +32,7 @@ def main(orders):
             except ShardtrainError as refusal:  # only for errors that every rank raises alike
                 error = str(refusal)
             results[name] = {"folder": plan.recipe.output_dir, "log": lines.getvalue(), "error": error}
+            torch.compiler.reset()  # or the cases share one limit on recompiling, and run eagerly past it
             gc.collect()
             gc.freeze()  # ZeRO-3's set-up collects several times, and would walk every import for each case
         if world.is_first:

@@ -51,12 +51,11 @@ def runs(tmp_path_factory):
     by_ranks = {2: {"two-ranks": DEMO, "one-replica": recipe(DEMO, backend=BACKENDS["fsdp"])}, 3: {}, 4: {}}
     for label, backend in BACKENDS.items():
         backend = backend | {"replicas": 2}
-        by_ranks[4][label] = recipe(DEMO, backend=backend)
+        by_ranks[4][label] = recipe(
+            DEMO, backend=backend, model={"loss": f"{TASKS}:witnessing_loss"}, batch={"micro_batch_size": 3}
+        )
         by_ranks[4][f"bf16-{label}"] = recipe(DEMO, backend=backend | {"precision": "bf16"})
         by_ranks[4][f"no-vectors-{label}"] = recipe(NO_VECTORS, backend=backend)
-        by_ranks[4][f"witnessed-{label}"] = recipe(
-            DEMO, backend=backend, model={"loss": f"{TASKS}:witnessing_loss"}
-        )
     for name, case in CASES.items():
         ranks = {1: 2, 2: 4, 3: 3}[case["replicas"]]
         by_ranks[ranks] |= {
@@ -117,8 +116,8 @@ def test_two_replicas_of_two_shards_give_the_weights_of_two_ranks(runs, label):
 
 @pytest.mark.parametrize("label", BACKENDS)
 def test_replicas_stay_bit_identical(runs, label):
-    assert runs[f"witnessed-{label}"].error is None  # its loss compares the ranks' weights at every pass
-    assert len(runs[f"witnessed-{label}"].column("loss")) == 4
+    assert runs[label].error is None  # its loss compares the ranks' weights at every pass
+    assert len(runs[label].column("loss")) == 4
 
 
 @pytest.mark.parametrize("label", BACKENDS)

@@ -30,7 +30,8 @@ def two_heads(run):
 
 
 def stream(**args):
-    return recipe(data={"factory": f"{TASKS}:stream", "args": args}, train={"steps": None, "epochs": 2})
+    data = {"factory": f"{TASKS}:stream", "args": args}
+    return recipe(data=data, batch={"micro_batch_size": 2}, train={"steps": None, "epochs": 2})
 
 
 FP16 = {"precision": "fp16", "loss_scale": 4}
@@ -48,7 +49,8 @@ EVERYWHERE = {
     "stream": stream(),
     "idle-groups": recipe(
         optimizer=recipe()["optimizer"]
-        | {"groups": [{"match": "frozen.*", "lr": 1}, {"match": "nothing", "lr": 1}]}
+        | {"groups": [{"match": "frozen.*", "lr": 1}, {"match": "nothing", "lr": 1}]},
+        batch={"micro_batch_size": 6},
     ),
 }
 ONCE = {

@@ -91,9 +91,11 @@ def node_launcher(name, node, port, folder):
     }[name]
 
 
-def on_two_nodes(name, folder, arguments=((), ())):
+def on_two_nodes(name, folder, env, arguments=((), ())):
     port, path = free_port(), folder / "run.yaml"
-    nodes = [start(*node_launcher(name, node, port, folder), path, *arguments[node]) for node in (0, 1)]
+    nodes = [
+        start(*node_launcher(name, node, port, folder), path, *arguments[node], env=env) for node in (0, 1)
+    ]
     return [finish(node) for node in nodes]
 
 
@@ -119,10 +121,14 @@ def assert_all_gone(processes):
 
 @slow
 @pytest.mark.parametrize(("name", "label"), [("deepspeed", "zero2"), ("accelerate", "ddp")])
-def test_each_launcher_trains_the_same_model(tmp_path, name, label):
+def test_each_launcher_trains_the_same_model(tmp_path, warm, name, label):
     """--nproc and torchrun do so in the test of restarts."""
     status, output = finish(
-        start(*launcher(name, free_port()), write_recipe(tmp_path, recipe(PLAIN, backend=BACKENDS[label])))
+        start(
+            *launcher(name, free_port()),
+            write_recipe(tmp_path, recipe(PLAIN, backend=BACKENDS[label])),
+            env=warm,
+        )
     )
     assert status == 0, output
     assert "2 ranks, from" in output and name in output
@@ -131,18 +137,18 @@ def test_each_launcher_trains_the_same_model(tmp_path, name, label):
 
 @slow
 @pytest.mark.parametrize("name", ["torchrun", "deepspeed"])
-def test_two_nodes_train_the_same_model(tmp_path, name):
+def test_two_nodes_train_the_same_model(tmp_path, warm, name):
     write_recipe(tmp_path, PLAIN)
-    (status, output), (other_status, other_output) = on_two_nodes(name, tmp_path)
+    (status, output), (other_status, other_output) = on_two_nodes(name, tmp_path, warm)
     assert (status, other_status) == (0, 0), output + other_output
     assert "on 2 nodes" in output
     assert_matches(Run(tmp_path / "run"), plain_loop(PLAIN))
 
 
 @slow
-def test_nodes_with_different_recipes_are_told_so(tmp_path):
+def test_nodes_with_different_recipes_are_told_so(tmp_path, warm):
     write_recipe(tmp_path, PLAIN)
-    for status, output in on_two_nodes("nproc", tmp_path, arguments=((), ["optimizer.lr=0.5"])):
+    for status, output in on_two_nodes("nproc", tmp_path, warm, arguments=((), ["optimizer.lr=0.5"])):
         assert status == 2
         assert output.count("optimizer.lr: 0.01 -> 0.5") == 1
 
@@ -217,11 +223,11 @@ def test_no_rank_is_blamed_when_all_wait_for_a_gpu():
 
 @slow
 @pytest.mark.parametrize(("name", "label"), [("nproc", "fsdp"), ("torchrun", "ddp")])
-def test_a_restart_goes_on_from_the_last_checkpoint(tmp_path, name, label):
+def test_a_restart_goes_on_from_the_last_checkpoint(tmp_path, warm, name, label):
     command = launcher(name, free_port())
     command.insert(len(command) if name == "nproc" else 1, "--max-restarts=1")
     path = write_recipe(tmp_path, recipe(SABOTAGED, backend=BACKENDS[label]))
-    status, output = finish(start(*command, path, "--resume=never", env={"SABOTAGE": "raise"}))
+    status, output = finish(start(*command, path, "--resume=never", env=warm | {"SABOTAGE": "raise"}))
     assert status == 0, output
     assert "2 ranks, from" in output and name in output
     assert "Resuming after step 1" in output

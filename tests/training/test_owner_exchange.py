@@ -1,5 +1,8 @@
 """Optimizers that need whole tensors give one process's result, however an engine cuts them."""
 
+from functools import cache
+from itertools import cycle
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -12,6 +15,7 @@ from shardtrain.verify.comparison import verify_backends
 from tests.optim import experts
 from tests.support import tasks
 from tests.support.oracle import assert_matches, largest_gap, plain_loop, share_of_movement
+from tests.support.pairs import covering_pairs
 from tests.support.ranks import BACKENDS, TASKS, recipe, train_all, write_recipe
 
 pytestmark = pytest.mark.slow
@@ -34,7 +38,7 @@ OPTIMIZERS = {
     "whole-model": {"factory": f"{TASKS}:GloballyNormalised", "needs": "model"},
     "elementwise": {"factory": "torch.optim:RMSprop", "lr": 1e-3, "needs": "elements"},
 }
-DEFAULTS = {name: {"name": name} for name in ("shampoo", "soap")}
+DEFAULTS = {f"default-{name}": {"name": name} for name in ("shampoo", "soap")}
 TINY_BUCKETS = {"exchange_bucket_mb": 0.0003}  # 75 elements, for several rounds
 SQUARE = {
     "model": {"factory": f"{TASKS}:square", "loss": f"{TASKS}:squared_error"},
@@ -50,32 +54,41 @@ ALTERNATING = {
 }
 PRECISIONS = ("fp32", "bf16", "fp16")
 SHARDED = ("fsdp", "zero1", "zero2", "zero3")
+TUNED = covering_pairs(OPTIMIZERS, BACKENDS, ("none", "optimizer"))  # the last is what is offloaded
+# These take 14 steps to precondition. Every optimizer meets every backend above.
+UNTUNED = list(zip(cycle(DEFAULTS), BACKENDS))
 
 
+@cache
 def cases():
     found = {}
+    for name, label, offload in TUNED:
+        backend = BACKENDS[label] | TINY_BUCKETS | {"offload": offload}
+        found[f"{name}-{label}"] = recipe(
+            backend=backend, optimizer=OPTIMIZERS[name], batch={"micro_batch_size": 2}
+        )
+    for name, label in UNTUNED:
+        found[f"{name}-{label}"] = recipe(
+            backend=BACKENDS[label],
+            optimizer=DEFAULTS[name],
+            batch={"micro_batch_size": 4},
+            train={"steps": 14},
+        )
     for label, backend in BACKENDS.items():
-        for name, optimizer in OPTIMIZERS.items():
-            found[f"{name}-{label}"] = recipe(
-                backend=backend | TINY_BUCKETS, optimizer=optimizer, batch={"micro_batch_size": 2}
-            )
-        for name, optimizer in DEFAULTS.items():
-            found[f"default-{name}-{label}"] = recipe(
-                backend=backend, optimizer=optimizer, batch={"micro_batch_size": 4}, train={"steps": 14}
-            )
         for precision in PRECISIONS:
             found[f"square-{precision}-{label}"] = recipe(
                 SQUARE, backend=backend | {"precision": precision}, optimizer={"name": "muon"}
             )
         found[f"idle-owner-{label}"] = recipe(backend=backend, optimizer=OPTIMIZERS["shampoo"], **ALTERNATING)
-        found[f"offload-{label}"] = recipe(found[f"shampoo-{label}"], backend={"offload": "optimizer"})
         found[f"bf16-{label}"] = recipe(found[f"soap-{label}"], backend={"precision": "bf16"})
     for label in SHARDED:
         alone = {
             key: value for key, value in OPTIMIZERS["shampoo"].items() if key not in ("name", "weight_decay")
         }
         control = {"factory": "shardtrain.optim:Shampoo", "needs": "elements"} | alone
-        found[f"control-{label}"] = recipe(backend=BACKENDS[label], optimizer=control)
+        found[f"control-{label}"] = recipe(
+            backend=BACKENDS[label], optimizer=control, batch={"micro_batch_size": 4}
+        )
     found["no-matrix"] = recipe(SQUARE, model={"factory": f"{TASKS}:Vector"}, optimizer={"name": "muon"})
     return found
 
@@ -86,13 +99,12 @@ def runs(tmp_path_factory):
 
 
 @pytest.mark.parametrize("label", BACKENDS)
-@pytest.mark.parametrize("name", sorted({*OPTIMIZERS, "offload"} - {"soap"}))
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "soap"])
 def test_matches_one_process_on_three_ranks_with_odd_shapes(runs, name, label):
     assert_matches(runs[f"{name}-{label}"], plain_loop(cases()[f"{name}-{label}"]))
 
 
-@pytest.mark.parametrize("label", BACKENDS)
-@pytest.mark.parametrize("name", ["soap", "default-soap", "default-shampoo"])
+@pytest.mark.parametrize(("name", "label"), [*(("soap", label) for label in BACKENDS), *UNTUNED])
 def test_where_the_method_amplifies_rounding_the_gap_is_that_of_a_reordered_sum(runs, name, label):
     case = cases()[f"{name}-{label}"]
     expected = plain_loop(case)

@@ -13,7 +13,8 @@ from shardtrain.sizing import size_job
 from shardtrain.tasks import choose_task
 from shardtrain.training.job import open_task
 from tests.support.forked import module_on_ranks
-from tests.support.ranks import BACKENDS, TASKS, recipe, shardtrain, write_recipe
+from tests.support.pairs import covering_pairs
+from tests.support.ranks import BACKENDS, TASKS, recipe, write_recipe
 
 GPT = {
     "model": {"name": "gpt", "args": {"dim": 64, "layers": 4, "heads": 2}},
@@ -26,11 +27,9 @@ OPTIMIZERS = {name: {"name": name} for name in ("adamw", "sgd", "shampoo", "soap
 }
 CASES = {
     f"{name}-{label}-{precision}": recipe(
-        GPT, optimizer=optimizer, backend=backend | {"precision": precision}
+        GPT, optimizer=OPTIMIZERS[name], backend=BACKENDS[label] | {"precision": precision}
     )
-    for name, optimizer in OPTIMIZERS.items()
-    for label, backend in BACKENDS.items()
-    for precision in (("fp32", "bf16") if name == "adamw" else ("fp32",))
+    for name, label, precision in covering_pairs(OPTIMIZERS, BACKENDS, ("fp32", "bf16"))
 }
 
 
@@ -93,17 +92,6 @@ def test_the_largest_micro_batch_fits_and_a_larger_one_does_not(tmp_path):
 
     largest = memory(8)["largest_micro_batch"]
     assert memory(largest)["fits"] and not memory(largest + 2)["fits"]
-
-
-@pytest.mark.slow
-def test_a_70b_model_is_sized_without_its_weights(tmp_path):
-    large = recipe(GPT, model={"args": {"dim": 12288, "layers": 40, "heads": 96}})
-    status, output = shardtrain(
-        "check-config", write_recipe(tmp_path, large), "--world-size=64", "--gpu-memory=80GB", "--json"
-    )
-    found = json.loads(output)
-    assert status == 0 and found["parameters"] > 70e9
-    assert found["memory"]["fsdp"]["fits"] and not found["memory"]["ddp"]["fits"]
 
 
 def test_running_out_of_memory_names_the_settings_that_help(train_here):

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.ranks import BACKENDS, TASKS, recipe, shardtrain, write_recipe
+from tests.support.warm_python import warm_python
 
 pytestmark = pytest.mark.slow
 NOISY = recipe(
@@ -11,7 +12,10 @@ NOISY = recipe(
 
 
 def verify(folder, content, *arguments):
-    status, output = shardtrain("verify", write_recipe(folder, content), "--nproc=2", *arguments)
+    with warm_python() as warm:
+        status, output = shardtrain(
+            "verify", write_recipe(folder, content), "--nproc=2", *arguments, env=warm
+        )
     verdicts = {
         line.split()[0]: line.split()[-1] for line in output.splitlines() if line.startswith(tuple(BACKENDS))
     }
