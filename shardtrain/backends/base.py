@@ -118,12 +118,6 @@ class Engine(ABC):
     @abstractmethod
     def _publish(self) -> None: ...
 
-    def _give_zero_gradients(self, names: set[str]) -> None:
-        """For engines that reduce only the gradients that exist: every rank must have the same ones."""
-        for leaf in map(self._leaves.__getitem__, names):
-            if leaf.grad is None:
-                leaf.grad = torch.zeros(leaf.shape, dtype=leaf.dtype, device=leaf.device)
-
 
 def whole_shard(name: str, parameter: nn.Parameter) -> Shard:
     return Shard(name, parameter.shape, 0, parameter.data.view(-1), parameter.requires_grad)

@@ -67,7 +67,7 @@ class DeepSpeedBackend(Engine):
         if self._stage >= 2 or config["zero_optimization"].get("overlap_comm", False):
             self._require_one_path()
         # Stage 1 would add a step's passes up in 16 bits.
-        self._adds_up_passes = dtype != torch.float32 and self._same_parameters is None
+        self._adds_up_passes = dtype != torch.float32 and self._stage == 1
         self._earlier_passes: dict[str, Tensor] = {}
         self.shards = [self._shard(name, shape, dtype) for name, shape in blueprint.shapes.items()]
         self._trainable = [shard for shard in self.shards if shard.trainable]
@@ -87,11 +87,12 @@ class DeepSpeedBackend(Engine):
     def _backward(self, weighted: Tensor, unused: set[str], last: bool) -> None:
         if self._same_parameters is not None:
             self._same_parameters.require(unused)
-        elif last:
+        if last and self._stage <= 1:
             while self._earlier_passes:
                 name, earlier = self._earlier_passes.popitem()
                 self._leaves[name].grad = earlier.to(self._leaves[name].dtype)
-            self._give_zero_gradients(unused)
+            # Only what this pass reaches is reduced, so it must reach all, if only with zeros.
+            weighted = sum((self._leaves[name].view(-1)[:0].sum() for name in sorted(unused)), weighted)
         self._deepspeed.set_gradient_accumulation_boundary(last)
         self._deepspeed.backward(weighted, scale_wrt_gas=False)
         if last:

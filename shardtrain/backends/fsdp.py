@@ -100,7 +100,10 @@ class FSDPBackend(Engine):
         return nullcontext()
 
     def _backward(self, weighted: Tensor, unused: set[str], last: bool) -> None:
-        self._give_zero_gradients(unused & self._gathered)
+        # FSDP reduces only the gradients that exist, so every rank must have the same ones.
+        for leaf in map(self._leaves.__getitem__, unused & self._gathered):
+            if leaf.grad is None:
+                leaf.grad = torch.zeros(leaf.shape, dtype=leaf.dtype, device=leaf.device)
         weighted.backward()
 
     def _publish(self) -> None:

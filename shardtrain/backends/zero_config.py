@@ -22,13 +22,12 @@ def engine_config(
         zero["offload_optimizer"] = host
     if backend.offload == "all":
         zero["offload_param"] = host
-    tuning: dict[str, Any] = {"reduce_bucket_size": ZERO_BUCKET_ELEMENTS}
+    trainable = sum(parameter.numel() for parameter in objective.parameters() if parameter.requires_grad)
+    tuning: dict[str, Any] = {"reduce_bucket_size": min(ZERO_BUCKET_ELEMENTS, trainable)}
     if stage in (1, 2) and backend.offload == "none":  # we have the norm already; offload insists on it
         tuning["compute_grad_norm"] = False
-    # Stage 1 would then reduce on every pass, and need all ranks to take one path through the model.
-    if device.type == "cuda" and (
-        stage >= 2 or (stage and batch.accumulation == 1 and objective.assumed.is_fixed)
-    ):
+    # Stage 1 would then need all ranks to take one path through the model, as the later ones do anyway.
+    if device.type == "cuda" and (stage >= 2 or (stage and objective.assumed.is_fixed)):
         tuning["overlap_comm"] = True
     if stage == 3:  # left alone, it gathers a billion parameters and copies a billion gradients at once
         tuning |= {
