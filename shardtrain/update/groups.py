@@ -16,7 +16,7 @@ from shardtrain.terminal import log
 
 Options = dict[str, Any]
 
-HEAD_NAMES = frozenset({"head", "lm_head", "classifier", "output", "fc"})
+HEAD_NAMES = frozenset({"head", "lm_head", "classifier", "score", "output", "fc"})
 
 
 def group_options(model: nn.Module, config: BaseOptimizerConfig) -> dict[str, Options]:
@@ -27,12 +27,13 @@ def group_options(model: nn.Module, config: BaseOptimizerConfig) -> dict[str, Op
     embeddings = _parameters_of(model, nn.Embedding | nn.EmbeddingBag)
     norms = _parameters_of(model, nn.LayerNorm | nn.RMSNorm)  # their weights may have several dimensions
     head, stacks = _head_parameters(model), _stacks_of_matrices(model)
+    biases = {f"{names[key][0]}_bias" for key in stacks}  # fused experts have a row of biases each
     splits_decay = _splits_decay(config)
 
     options, matched, found_stacks = {}, set(), []
     for name, parameter in model.named_parameters():
         key, own = id(parameter), Options()
-        is_vector = parameter.ndim < 2 or key in norms
+        is_vector = parameter.ndim < 2 or key in norms or name in biases
         decays = config.decay_norm_and_bias if is_vector else config.decay_embeddings or key not in embeddings
         if splits_decay and not decays:
             own["weight_decay"] = 0.0
@@ -97,9 +98,8 @@ def _stacks_of_matrices(model: nn.Module) -> set[int]:
 
 
 def _head_parameters(model: Any) -> set[int]:
-    if hasattr(model, "get_output_embeddings"):
-        head = model.get_output_embeddings()
-    else:
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    if head is None:
         head = next((child for name, child in model.named_children() if name in HEAD_NAMES), None)
     layers = [] if head is None else [module for module in head.modules() if list(module.parameters(False))]
     return {id(parameter) for layer in layers[-1:] for parameter in layer.parameters()}
