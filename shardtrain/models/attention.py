@@ -100,6 +100,8 @@ def _says_all_about_its_mask(model: Any, config: Any) -> bool:
     """Whether its layers' arguments describe their mask, as they must for flash attention."""
     if not (model._supports_flash_attn and model._supports_attention_backend):
         return False
+    if not all(map(_hands_keywords_on, _attending_blocks(model))):  # `sample_starts` travels among them
+        return False
     others = ("use_bidirectional_attention", "attention_chunk_size")
     if any(getattr(config, key, None) for key in others) or not getattr(config, "is_causal", True):
         return False
@@ -110,6 +112,19 @@ def _says_all_about_its_mask(model: Any, config: Any) -> bool:
         ):
             return False
     return config._attn_implementation == "sdpa"
+
+
+def _attending_blocks(model: Any) -> set[type[nn.Module]]:
+    return {
+        type(block)
+        for block in model.modules()
+        if type(block).__name__ in (model._no_split_modules or ())
+        and any(getattr(layer, "is_causal", False) for layer in block.modules())
+    }
+
+
+def _hands_keywords_on(block: type[nn.Module]) -> bool:
+    return inspect.getsource(block.forward).count("**") > 1  # once to take them, and again to pass them
 
 
 def _for_transformers(
