@@ -13,6 +13,7 @@ from shardtrain.backends.recomputation import recomputed
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.models.blocks import find_blocks
 from shardtrain.tasks.base import Compiler, Loss, Task
+from shardtrain.tasks.custom import UsersLoss
 
 
 class Objective(nn.Module):
@@ -34,17 +35,22 @@ class Objective(nn.Module):
                 module.flatten_parameters = lambda: None  # type: ignore[method-assign]
         compiler = _compiler(config.compile)
         self.assumed = task.tune(device, compiler)
+        self._loss = task.loss
+        recomputes = config.activation_checkpointing
+        if recomputes and not self.blocks and not isinstance(task, UsersLoss):
+            # Ours alter the model for the time of their call, so it cannot be recomputed outside of one.
+            self._loss, recomputes = recomputed(task.loss, model), False
         # Replacing `forward` keeps the parameters' names, and keeps the engines' hooks outside.
         for block in self.blocks or [model]:
-            if config.activation_checkpointing:
-                block.forward = recomputed(block)
+            if recomputes:
+                block.forward = recomputed(block.forward, block)
             if config.compile:
                 block.forward = compiler(block.forward)
 
     def forward(self, batch: Any, samples: int, weight: float) -> tuple[Tensor, Loss]:
         """What to differentiate, and the loss as it is to be reported."""
         with self.guard(), self._autocast():
-            loss = self.task.loss(batch, samples)
+            loss = self._loss(batch, samples)
         return loss.total * weight, Loss(loss.total.detach(), loss.units, loss.metrics)
 
     def outside_blocks(self) -> dict[str, nn.Parameter]:

@@ -9,8 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 
-def recomputed(block: nn.Module) -> Callable[..., Any]:
-    forward = block.forward
+def recomputed(forward: Callable[..., Any], block: nn.Module) -> Callable[..., Any]:
     has_statistics = any(isinstance(module, nn.modules.batchnorm._NormBase) for module in block.modules())
     contexts: dict[str, Any] = (
         {"context_fn": lambda: (nullcontext(), _KeepBuffers(block))} if has_statistics else {}
