@@ -27,7 +27,7 @@ def hf_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: b
     architecture = stored_config(config) if config.hf else new_config(config, data)
     grows = config.hf is not None and resize_vocabulary(architecture, config, data)
     model = _weightless_model(architecture, config)
-    if config.loss is None and _sees_later_tokens(model):
+    if config.loss is None and sees_later_tokens(model):
         switch = "Set model.args.is_decoder: true to train it left to right. "
         raise UserError(
             f"{_named(config)} is an encoder: each token sees those after it, so predicting the next one "
@@ -82,10 +82,10 @@ def _weightless_model(architecture: Any, config: ModelConfig) -> Any:
     return model
 
 
-def _sees_later_tokens(model: Any) -> bool:
+def sees_later_tokens(model: Any) -> bool:
     """By what its attention layers declare. Older encoders declare nothing, and have a masked-LM head."""
     text = model.config.get_text_config()
-    if getattr(text, "is_causal", True) is False:
+    if getattr(text, "is_causal", True) is False or text.model_type == "cpmant":  # all its input is a prefix
         return True
     if getattr(text, "is_decoder", False) or getattr(text, "causal", False):
         return False

@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from functools import cache
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
+
+from shardtrain.terminal import log
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 Sum = Tensor | float
@@ -53,6 +56,19 @@ def tokens_in(batch: Any) -> int:
 
 def logits_of(output: Any) -> Any:
     return output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
+
+
+def warn_of_unused_losses(output: Any) -> None:
+    for name in output if isinstance(output, Mapping) else ():
+        if str(name).endswith("loss") and getattr(output[name], "requires_grad", False):
+            warn_once(
+                f"model: it returns `{name}`, which the default loss leaves out. For that, give model.loss."
+            )
+
+
+@cache
+def warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def _move(leaf: Any, device: torch.device) -> Any:

@@ -8,23 +8,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardtrain.errors import UserError
 from shardtrain.models.attention import MasklessAttention, sample_starts
 from shardtrain.models.gpt import GPT
-from shardtrain.tasks.base import Compiler, Forward, Loss, Task, logits_of
+from shardtrain.models.hf import sees_later_tokens
+from shardtrain.tasks import known_models
+from shardtrain.tasks.base import Compiler, Forward, Loss, Task, logits_of, warn_of_unused_losses, warn_once
 from shardtrain.tasks.cross_entropy import IGNORED, cross_entropy_sum
 from shardtrain.tasks.deferred_head import DeferredHead, DeferredLogits
 from shardtrain.tasks.extra_terms import extra_terms_alone, find_samples, has_extra_terms
+
+_READ_HERE = {"input_ids", "targets", "labels", "scored", "samples"}
+_ALWAYS_PASSED = {"position_ids", "attention_mask", "sample_starts"}
 
 
 class CausalLM(Task):
     """Takes `input_ids` with shifted `targets`, or with transformers' `labels`.
 
-    `scored`, if it is there, lists the flat positions that have a target.
+    `scored`, if it is there, lists the flat positions that have a target. Other fields go to the model, if
+    its `forward` names them.
     """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self._has_extra_terms = _is_from_transformers(model) and has_extra_terms(model)
+        self._base = base = known_models.without_peft(model)
+        self._has_extra_terms = known_models.runs_transformers_code(base) and has_extra_terms(base)
+        self._passed = (known_models.argument_names(base) | _ALWAYS_PASSED) - _READ_HERE
+        self._has_seen_a_batch = False
         self._head: DeferredHead | None = None
         self._attention: MasklessAttention | None = None
 
@@ -33,13 +43,17 @@ class CausalLM(Task):
 
     def tune(self, device: torch.device, compiler: Compiler) -> Forward:
         model = self.model
-        if not isinstance(model, GPT) and not _is_from_transformers(model):
+        # A subclass, or code that came with the weights, may do anything with its head.
+        is_known = isinstance(model, GPT) or type(model).__module__.startswith("transformers.models.")
+        if not is_known or known_models.is_no_causal_lm(model):
+            return Forward()
+        is_unaltered, head = known_models.is_unaltered(model), model.get_output_embeddings()
+        if type(head) is nn.Linear and not known_models.has_hooks(head):
+            self._head = DeferredHead(model, head, compiler)
+        if not is_unaltered:
             return Forward()
         if device.type == "cuda":
             self._attention = MasklessAttention.of(model)
-        head = model.get_output_embeddings()
-        if type(head) is nn.Linear and not _has_hooks(head):
-            self._head = DeferredHead(model, head, compiler)
         if getattr(getattr(model, "config", None), "sub_configs", None):
             return Forward()  # models that also see images read their embedding from outside it
         chooses = any(
@@ -48,32 +62,39 @@ class CausalLM(Task):
         return Forward(not chooses, (model.get_input_embeddings(), head) if self._head else ())
 
     def to_device(self, batch: Any, device: torch.device) -> Any:
+        if not self._has_seen_a_batch:
+            self._has_seen_a_batch = True
+            self._check_targets(batch)
+        if unread := sorted(map(str, batch.keys() - self._passed - _READ_HERE)):
+            warn_once(
+                f"data: neither the model nor the default loss reads {', '.join(unread)} of a batch. "
+                "If that should change the result, give a model.loss."
+            )
         # Found on the host, because the number of samples would otherwise have to come back from the GPU.
-        if self._attention and "position_ids" in batch and "attention_mask" not in batch:
+        if self._attention and batch.keys() & self._passed == {"position_ids"}:
             starts = sample_starts(batch["position_ids"], batch["input_ids"].shape)
             batch = batch if starts is None else {**batch, "sample_starts": starts.pin_memory()}
         moved = super().to_device(batch, device)
         return {**moved, "samples": find_samples(batch, _targets(batch))} if self._has_extra_terms else moved
 
     def loss(self, batch: Mapping[str, Tensor], samples: int) -> Loss:
-        model, targets, scored = self.model, _targets(batch).flatten(), batch.get("scored")
-        arguments, count = self._arguments(batch), (targets != IGNORED).sum()
-        with self._head.standing_in() if self._head else _head_on_scored_positions(model, scored):
+        model, ids, targets = self.model, batch["input_ids"], _targets(batch).flatten()
+        arguments, count, scored = self._arguments(batch), (targets != IGNORED).sum(), batch.get("scored")
+        with self._head.standing_in() if self._head else _head_on_scored_positions(model, ids, scored):
             if not self._has_extra_terms:
-                output = model(batch["input_ids"], **arguments)
+                output = model(ids, **arguments)
             else:
-                with extra_terms_alone(model, batch):
-                    output = model(batch["input_ids"], labels=batch["input_ids"], **arguments)
+                with extra_terms_alone(self._base, batch):
+                    output = model(ids, labels=ids, **arguments)
         total = _cross_entropy(logits_of(output), targets, scored)
         if not self._has_extra_terms:
+            warn_of_unused_losses(output)
             return Loss(total, count)
         extra = output.loss * count
         return Loss(total + extra, count, {"aux_loss": (extra.detach(), count)})
 
     def _arguments(self, batch: Mapping[str, Tensor]) -> dict[str, Any]:
-        arguments: dict[str, Any] = {
-            key: batch[key] for key in ("position_ids", "attention_mask", "sample_starts") if key in batch
-        }
+        arguments: dict[str, Any] = {key: batch[key] for key in batch if key in self._passed}
         if self._attention:
             self._attention.use("sample_starts" in arguments or not arguments)
         config: Any = getattr(self.model, "config", None)
@@ -81,16 +102,46 @@ class CausalLM(Task):
             arguments["use_cache"] = False
         return arguments
 
+    def _check_targets(self, batch: Mapping[str, Tensor]) -> None:
+        ids, targets = batch["input_ids"], _targets(batch)
+        if targets.shape != ids.shape or not (is_scored := targets[..., :-1] != IGNORED).any():
+            return
+        are_next_tokens = (targets[..., :-1] == ids[..., 1:])[is_scored].all()
+        if (
+            are_next_tokens
+            and known_models.runs_transformers_code(self._base)
+            and sees_later_tokens(self._base)
+        ):
+            raise UserError(
+                f"model: in {type(self._base).__name__} each token sees those after it, so predicting the "
+                "next one would teach it nothing. Give each batch `labels` for its task, or give model.loss."
+            )
+        if not are_next_tokens and "targets" not in batch:
+            warn_once(
+                "data: `labels` differ from `input_ids`, and are shifted by one token, as in transformers' "
+                "causal language models. If each is what to predict at its own position, call them `targets`."
+            )
+
 
 def _cross_entropy(logits: Tensor | DeferredLogits, targets: Tensor, scored: Tensor | None) -> Tensor:
-    if isinstance(logits, DeferredLogits) and logits.is_pending:
+    if (
+        isinstance(logits, DeferredLogits)
+        and logits.is_pending
+        and logits.hidden.shape[:-1].numel() == len(targets)
+    ):
         hidden = logits.hidden.flatten(0, -2)
         if scored is not None:
             hidden, targets = hidden[scored], targets[scored]
         return logits.head(hidden, targets, logits.squash)
     logits = logits.real if isinstance(logits, DeferredLogits) else logits
-    return cross_entropy_sum(
-        logits, targets if logits.shape[:-1].numel() == len(targets) else targets[scored]
+    positions = logits.shape[:-1].numel()
+    if positions == len(targets):
+        return cross_entropy_sum(logits, targets)
+    if scored is not None and positions == len(scored):
+        return cross_entropy_sum(logits, targets[scored])
+    raise UserError(
+        f"model.loss is needed: the default loss takes one row of logits for each of the {len(targets)} "
+        f"tokens of this batch, and the logits are {list(logits.shape)}."
     )
 
 
@@ -103,17 +154,8 @@ def _targets(batch: Mapping[str, Tensor]) -> Tensor:
     return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
 
 
-def _is_from_transformers(model: nn.Module) -> bool:
-    """A subclass, or code that came with the weights, may do anything with its head."""
-    return type(model).__module__.startswith("transformers.") and hasattr(model, "get_output_embeddings")
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
-
-
 @contextmanager
-def _head_on_scored_positions(model: Any, scored: Tensor | None) -> Iterator[None]:
+def _head_on_scored_positions(model: Any, ids: Tensor, scored: Tensor | None) -> Iterator[None]:
     """Spare the output head, often the largest layer, the prompts and the padding."""
     head = None
     if scored is not None and hasattr(model, "get_output_embeddings"):
@@ -121,5 +163,10 @@ def _head_on_scored_positions(model: Any, scored: Tensor | None) -> Iterator[Non
     if head is None:
         yield
         return
-    with head.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(0, 1)[scored][None]):
+
+    def select(_head: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
+        # A model that puts tokens of its own in front, as prompt tuning does, has moved the positions.
+        return inputs[0].flatten(0, 1)[scored][None] if inputs[0].shape[:-1] == ids.shape else None
+
+    with head.register_forward_pre_hook(select):
         yield

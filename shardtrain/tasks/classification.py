@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from shardtrain.errors import UserError
-from shardtrain.tasks.base import Loss, Task, logits_of
+from shardtrain.tasks.base import Loss, Task, logits_of, warn_of_unused_losses
 from shardtrain.tasks.cross_entropy import IGNORED, cross_entropy_sum
 
 
@@ -27,7 +27,8 @@ class Classification(Task):
             )
         else:
             output, labels = self.model(batch[0]), batch[1]
-        logits = _classes_last(logits_of(output), labels)
+        warn_of_unused_losses(output)
+        logits = _classes_last(logits_of(output), labels, hasattr(self.model, "get_output_embeddings"))
         count = (labels != IGNORED).sum()
         total = cross_entropy_sum(logits, labels.long())
         if self.model.training:
@@ -39,12 +40,14 @@ def _holds_class_ids(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.is_floating_point()
 
 
-def _classes_last(logits: Tensor, labels: Tensor) -> Tensor:
+def _classes_last(logits: Tensor, labels: Tensor, is_language_model: bool) -> Tensor:
     """torch's losses take the classes second, and sequence models put them last."""
     is_second = logits.ndim > 2 and logits.shape[:1] + logits.shape[2:] == labels.shape
     is_last = logits.shape[:-1].numel() == labels.numel()
-    if is_second != is_last:
-        return logits.movedim(1, -1) if is_second else logits
+    if is_last and (is_language_model or not is_second):
+        return logits
+    if is_second and not is_last:
+        return logits.movedim(1, -1)
     problem = "either the second or the last axis could be the classes" if is_last else "they do not fit"
     raise UserError(
         f"model.loss is needed: the logits are {list(logits.shape)} and the labels {list(labels.shape)}, "

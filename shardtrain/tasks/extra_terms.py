@@ -59,7 +59,7 @@ def find_samples(batch: Mapping[str, Tensor], targets_BT: Tensor) -> list[Sample
 @contextmanager
 def extra_terms_alone(model: Any, batch: Mapping[str, Any]) -> Iterator[None]:
     """Inside, the model's loss is its extra terms, as a mean over the batch's targets."""
-    code, ids = sys.modules[type(model).__module__], batch["input_ids"]
+    code, ids = sys.modules[type(model).forward.__module__], batch["input_ids"]
     theirs = getattr(code, _BALANCE, None)
     samples = batch.get("samples", [Sample(0, ids.numel(), 1)])
 

@@ -8,12 +8,14 @@ from torch import nn
 
 from shardtrain.tasks.base import Loss, Task
 from shardtrain.tasks.cross_entropy import IGNORED
+from shardtrain.tasks.known_models import argument_names, is_no_causal_lm, without_peft
 
 
 class ModelsOwnLoss(Task):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self._applies = any(map(_is_no_causal_lm, (model, getattr(model, "get_base_model", nn.Module)())))
+        base = without_peft(model)
+        self._applies = is_no_causal_lm(base) and "labels" in argument_names(base)
 
     def accepts(self, batch: Any) -> bool:
         return self._applies and isinstance(batch, Mapping) and isinstance(batch.get("labels"), torch.Tensor)
@@ -24,9 +26,3 @@ class ModelsOwnLoss(Task):
             return Loss(mean * samples, samples)
         count = (labels != IGNORED).sum()
         return Loss(torch.where(count > 0, mean, 0) * count, count)  # the mean of nothing is NaN
-
-
-def _is_no_causal_lm(model: Any) -> bool:
-    if not any(cls.__module__.startswith("transformers.models.") for cls in type(model).__mro__):
-        return False
-    return not model.can_generate() or getattr(model.config, "is_encoder_decoder", False)

@@ -1,0 +1,39 @@
+"""What can be told of a model from its classes."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+_KNOWN_CODE = ("torch.nn.", "transformers.", "peft.tuners.lora.", "shardtrain.")
+
+
+def without_peft(model: Any) -> Any:
+    """peft's wrapper hands its arguments on to the model inside."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def runs_transformers_code(model: nn.Module) -> bool:
+    """False for a subclass with a `forward` of its own, and for code that came with the weights."""
+    return type(model).forward.__module__.startswith("transformers.")
+
+
+def is_no_causal_lm(model: Any) -> bool:
+    if not any(cls.__module__.startswith("transformers.models.") for cls in type(model).__mro__):
+        return False
+    return not model.can_generate() or getattr(model.config, "is_encoder_decoder", False)
+
+
+def is_unaltered(model: nn.Module) -> bool:
+    """A factory may have put layers or hooks of its own into a model that it took from transformers."""
+    return all(
+        type(part).__module__.startswith(_KNOWN_CODE) and not has_hooks(part) for part in model.modules()
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+def argument_names(model: nn.Module) -> set[str]:
+    return set(inspect.signature(model.forward).parameters)
