@@ -39,7 +39,7 @@ def train_steps(
             reporter.step(step, batch, outcome, stopwatch.read())
             job.health.note(step, had_units=any(sums.counts))
             checkpoints.save_if_due(progress)  # before an evaluation that may fail
-            if evaluation_is_due(job, step):
+            if evaluation_is_due(job, step) and step != last_step and not sums.stop:  # those are saved first
                 reporter.evaluation(step, evaluate(job))
             after_step()
             if step == last_step:

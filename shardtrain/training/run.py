@@ -122,6 +122,10 @@ def _train(
         reporter.begin()  # if there was no step left to take
         paused = options.stop_after is not None and options.stop_after <= progress.step != job.steps
         checkpoint = checkpoints.save_now(progress)  # before an evaluation that may fail
+        was_due = evaluation_is_due(job, progress.step) and progress.step > first_step
+        if paused and was_due:
+            with world.expect_progress(timeout_s):
+                reporter.evaluation(progress.step, evaluate(job))
         if paused or not undisturbed:
             log.info(
                 f"Stopped after step {progress.step} and saved {checkpoint}. {_how_to_go_on(options, paused)}"
@@ -131,7 +135,7 @@ def _train(
         job.health.require_good_end(progress.step)
         final = output_dir / "final"
         export = SharedExport(Export(Checkpoint(checkpoint)), final, world.everyone)
-        just_evaluated = evaluation_is_due(job, progress.step) and progress.step > first_step
+        just_evaluated = was_due and progress.step != last_step  # the loop did not know that a stream ended
         # A run that is back only to finish `final/` must not spend its time on the same evaluation.
         if job.data.eval is not None and not just_evaluated and not export.is_begun:
             with world.expect_progress(timeout_s):

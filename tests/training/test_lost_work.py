@@ -247,3 +247,19 @@ def test_a_report_replaces_only_a_report(train_here, tmp_path):
         report([folder], tmp_path / "report.html")
     with pytest.raises(UserError, match="is not a report"):
         report([folder], folder / "metrics.jsonl")
+
+
+def test_the_last_step_is_saved_before_its_evaluation(train_here, tmp_path, monkeypatch):
+    content = recipe(BASE, train={"eval_every": 4})
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="no evaluation"):
+        patch.setenv("EVALUATION_FAILS", "1")
+        train_here(content)
+    assert steps_saved(tmp_path / "run") == [4]
+    assert train_here(content).column("eval_loss") == train_here(content, "unbroken").column("eval_loss")
+
+
+def test_a_run_that_must_stop_saves_and_leaves_a_due_evaluation_to_the_next(train_here):
+    content = recipe(BASE, train={"eval_every": 1})
+    assert train_here(recipe(content, train={"time_limit_s": 0.001})).column("eval_loss") == []
+    assert len(train_here(content, stop_after=2).column("eval_loss")) == 2
+    assert train_here(content).column("eval_loss") == train_here(content, "unbroken").column("eval_loss")
