@@ -6,7 +6,7 @@ from pathlib import Path
 from scripts.benchmarks.common import Figures, Ratio, Settings, gpt_recipe, on_ranks
 from scripts.benchmarks.stepping import OurLoop
 from shardtrain.distributed.world import World
-from shardtrain.training.saving import open_checkpoints
+from shardtrain.training.resuming.saving import open_checkpoints
 
 RATIOS = [Ratio("pause / blocking", "pause, ms", "blocking, ms", at_most=0.3)]
 

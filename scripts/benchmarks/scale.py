@@ -55,8 +55,8 @@ from shardtrain.config.ranks import Ranks
 from shardtrain.distributed.shard import Range, even_range
 from shardtrain.distributed.world import World
 from shardtrain.terminal import log
-from shardtrain.training.identity import run_identity
 from shardtrain.training.job import describe_model, open_task
+from shardtrain.training.resuming.identity import run_identity
 from shardtrain.training.run import RunOptions, prepare
 
 MODELS, RANKS = ("8b", "70b"), (8, 64, 512)

@@ -14,8 +14,8 @@ from shardtrain.distributed.session import rank_session
 from shardtrain.distributed.world import World
 from shardtrain.training.loop import train_steps
 from shardtrain.training.reporter import Reporter
+from shardtrain.training.resuming.saving import open_checkpoints
 from shardtrain.training.run import RunOptions, prepare
-from shardtrain.training.saving import open_checkpoints
 from shardtrain.training.stopping import StopRequest
 
 

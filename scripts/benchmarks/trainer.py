@@ -60,10 +60,11 @@ def _ours(model: str, chats: Path, output_dir: Path, choice: dict[str, bool]) ->
         "batch": {"train_batch_size": CHATS, "micro_batch_size": 1},
         "train": {"steps": 2, "max_grad_norm": 1.0},
     }
-    started, metrics = time.time(), output_dir / "metrics.jsonl"
-    process = start(run_command(recipe, output_dir))
-    while not metrics.exists() and process.poll() is None:  # it is opened just before the first step
-        time.sleep(0.01)
+    started, process = time.time(), start(run_command(recipe, output_dir))
+    assert process.stdout is not None
+    for line in process.stdout:
+        if line.startswith("steps "):  # the last that it says before the first step
+            break
     start_up = time.time() - started
     finish(process)
     return start_up, column(output_dir, "step_time_s")[1]

@@ -64,8 +64,8 @@ class Health:
     def _require(self, step: int, skipped: int, empty: int) -> None:
         if (in_a_row := self._loss_scale.hopeless_steps) >= skipped > 0:
             raise Diverged(
-                f"The loss or its gradient was not finite for {in_a_row} steps in a row, up to step {step}; "
-                f"they were skipped. {_ADVICE}"
+                f"The loss or its gradient was not finite for {counted(in_a_row, 'step')} in a row, up to "
+                f"step {step}. Such steps are skipped. {_ADVICE}"
             )
         if self._empty_steps == step >= empty > 0:
             raise UserError(

@@ -19,12 +19,12 @@ from shardtrain.models.build import build_blueprint
 from shardtrain.models.data_shape import DataShape
 from shardtrain.reporting.throughput import flops_per_token
 from shardtrain.tasks import choose_task
-from shardtrain.training.batch_cut import BatchCut, follows_from_ranks
-from shardtrain.training.buffers import StepBuffers
+from shardtrain.training.cut.buffers import StepBuffers
+from shardtrain.training.cut.experiment import why_the_cut_matters
+from shardtrain.training.cut.watch import BatchCut, follows_from_ranks
 from shardtrain.training.health import Health
-from shardtrain.training.identity import BATCH_SIZE
-from shardtrain.training.sample_probe import why_the_cut_matters
-from shardtrain.training.sources import Sources
+from shardtrain.training.resuming.identity import BATCH_SIZE
+from shardtrain.training.resuming.sources import Sources
 from shardtrain.update.groups import Options, group_options
 from shardtrain.update.updater import Updater
 

@@ -8,7 +8,7 @@ from shardtrain.stopwatch import Stopwatch
 from shardtrain.training.job import Job
 from shardtrain.training.passes import accumulate, evaluate, seed_update
 from shardtrain.training.reporter import Reporter
-from shardtrain.training.saving import Checkpoints
+from shardtrain.training.resuming.saving import Checkpoints
 from shardtrain.training.stopping import StopRequest
 from shardtrain.update.schedule import lr_scale
 from shardtrain.update.statistics import Statistics, Tally, reduce_statistics

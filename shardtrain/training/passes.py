@@ -16,7 +16,7 @@ from shardtrain.seeds import derive_seed, seed_host
 from shardtrain.tasks.base import tokens_in
 from shardtrain.tasks.packing_probe import leaks_between_samples
 from shardtrain.terminal import log
-from shardtrain.training.buffers import agreed_buffers, buffers_restored
+from shardtrain.training.cut.buffers import agreed_buffers, buffers_restored
 from shardtrain.training.job import Job
 from shardtrain.update.statistics import Tally, sum_over_ranks
 

@@ -1,5 +1,6 @@
 """One rank's part in a run, from an empty or half-finished `output_dir` to `final/`."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -16,17 +17,17 @@ from shardtrain.config.plan import Plan
 from shardtrain.distributed.world import World
 from shardtrain.errors import RunError
 from shardtrain.terminal import log
-from shardtrain.training import resume
-from shardtrain.training.identity import Identity, require_agreement, run_identity
 from shardtrain.training.job import Job, build_job, describe_model, open_task
 from shardtrain.training.loop import evaluation_is_due, train_steps
 from shardtrain.training.memory_advice import advise_on_memory
-from shardtrain.training.output_dir import claim, recipe_file, write_recipe
 from shardtrain.training.passes import evaluate, require_packing_support
 from shardtrain.training.profiling import profile_steps
 from shardtrain.training.reporter import Reporter
-from shardtrain.training.saving import open_checkpoints, require_saveable
-from shardtrain.training.state import components
+from shardtrain.training.resuming import resume
+from shardtrain.training.resuming.identity import Identity, require_agreement, run_identity
+from shardtrain.training.resuming.output_dir import claim, recipe_file, write_recipe
+from shardtrain.training.resuming.saving import open_checkpoints, require_saveable
+from shardtrain.training.resuming.state import components
 from shardtrain.training.stopping import StopRequest
 
 
@@ -124,8 +125,7 @@ def _train(
         checkpoint = checkpoints.save_now(progress)  # before an evaluation that may fail
         was_due = evaluation_is_due(job, progress.step) and progress.step > first_step
         if paused and was_due:
-            with world.expect_progress(timeout_s):
-                reporter.evaluation(progress.step, evaluate(job))
+            _evaluate(job, reporter, progress.step)
         if paused or not undisturbed:
             log.info(
                 f"Stopped after step {progress.step} and saved {checkpoint}. {_how_to_go_on(options, paused)}"
@@ -137,15 +137,26 @@ def _train(
         export = SharedExport(Export(Checkpoint(checkpoint)), final, world.everyone)
         just_evaluated = was_due and progress.step != last_step  # the loop did not know that a stream ended
         # A run that is back only to finish `final/` must not spend its time on the same evaluation.
-        if job.data.eval is not None and not just_evaluated and not export.is_begun:
-            with world.expect_progress(timeout_s):
-                reporter.evaluation(progress.step, evaluate(job))
+        evaluates = job.data.eval is not None and not just_evaluated and not export.is_begun
+        if not evaluates or _evaluate(job, reporter, progress.step):
+            checkpoints.prune_at_end(progress.step)
     job.health.require_finite_weights(progress.step)  # an earlier release may have saved them
     if finished := export.write(lambda: bool(stop)):
         log.info(f"Done. The weights are in {final}.")
     else:
         log.info(f"Stopped while writing {final}; {checkpoint} is whole. {_how_to_go_on(options, paused)}")
     return finished
+
+
+def _evaluate(job: Job, reporter: Reporter, step: int) -> bool:
+    """Outside the loop. Returns whether the loss is finite."""
+    with job.world.expect_progress(job.plan.recipe.backend.timeout_s):
+        reporter.evaluation(step, results := evaluate(job))
+    if not (is_finite := math.isfinite(results["eval_loss"])):
+        log.warning(
+            "The held-out loss is not finite. Unless that data is at fault, these weights are ruined."
+        )
+    return is_finite
 
 
 def _how_to_go_on(options: RunOptions, paused: bool) -> str:

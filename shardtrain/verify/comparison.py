@@ -108,9 +108,17 @@ def _row(finding: Finding) -> str:
     gap, allowed = finding.gap, finding.allowed
     if gap is None or allowed is None:
         return f"{finding.verdict}; {finding.reason}"
-    gaps = f"{gap.loss:>10.1e}{gap.grad_norm:>11.1e}{gap.evaluation:>10.1e}{gap.buffers:>10.1e}"
-    gaps += f"{gap.largest_weight:>12.1e}{gap.movement:>10.1e}"
-    return f"{gaps}{allowed.movement:>10.1e}  {finding.verdict}"
+    cells = (
+        gap.loss,
+        gap.grad_norm,
+        gap.evaluation,
+        gap.buffers,
+        gap.largest_weight,
+        gap.movement,
+        allowed.movement,
+    )
+    texts = ("-" if cell is None else f"{cell:.1e}" for cell in cells)
+    return "".join(map(str.rjust, texts, (10, 11, 10, 10, 12, 10, 10))) + f"  {finding.verdict}"
 
 
 def _enough_steps(plan: Plan) -> int:

@@ -17,8 +17,8 @@ class Gap:
     grad_norm: float  # likewise
     largest_weight: float  # absolute
     movement: float  # the distance between the weights, as a share of how far training moved them
-    buffers: float  # the largest distance between two, relative
-    evaluation: float  # of the held-out loss, relative
+    buffers: float | None  # the largest distance between two, relative
+    evaluation: float | None  # of the held-out loss, relative. None: there is nothing to compare
 
     @classmethod
     def between(cls, run: Trajectory, reference: Trajectory, initial: dict[str, Tensor]) -> "Gap":
@@ -35,9 +35,9 @@ class Gap:
             math.sqrt(apart / (moved or 1.0)),
             max(
                 (_distance(run.buffers.get(name), buffer) for name, buffer in reference.buffers.items()),
-                default=0.0,
+                default=None,
             ),
-            0.0
+            None
             if reference.eval_loss is None
             else _largest_relative([run.eval_loss or 0.0], [reference.eval_loss]),
         )
@@ -47,13 +47,13 @@ class Gap:
         movement = max(floor, NOISE_MARGIN * self.movement)
         # One number is too noisy a sample of the noise; weights that far apart can change these as much.
         loss, grad_norm, buffers, evaluation = (
-            max(movement, NOISE_MARGIN * gap)
+            max(movement, NOISE_MARGIN * (gap or 0.0))
             for gap in (self.loss, self.grad_norm, self.buffers, self.evaluation)
         )
         return Gap(loss, grad_norm, math.inf, movement, buffers, evaluation)
 
     def within(self, allowed: "Gap") -> bool:
-        return all(gap <= limit for gap, limit in zip(astuple(self), astuple(allowed), strict=True))
+        return all((gap or 0.0) <= limit for gap, limit in zip(astuple(self), astuple(allowed), strict=True))
 
 
 def _distance(buffer: Tensor | None, reference: Tensor) -> float:

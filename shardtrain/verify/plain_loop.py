@@ -16,7 +16,7 @@ from shardtrain.config.plan import Plan
 from shardtrain.data.feed import MicroBatch
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.tasks import choose_task
-from shardtrain.training.buffers import saved_buffers
+from shardtrain.training.cut.buffers import saved_buffers
 from shardtrain.training.passes import seed_pass, seed_update
 from shardtrain.update.groups import group_options
 from shardtrain.update.methods import choose_method

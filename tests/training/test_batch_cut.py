@@ -9,7 +9,7 @@ from torch import nn
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import detect_ranks
 from shardtrain.distributed.rendezvous import join_world
-from shardtrain.training.buffers import StepBuffers
+from shardtrain.training.cut.buffers import StepBuffers
 from shardtrain.verify.comparison import Comparison
 from tests.support import faults
 from tests.support.forked import on_ranks

@@ -19,7 +19,7 @@ from shardtrain.cli import main
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.errors import RunError, UserError
 from shardtrain.training import job, output_dir
-from shardtrain.training.identity import changes, run_identity, with_defaults
+from shardtrain.training.resuming.identity import changes, run_identity, with_defaults
 from shardtrain.update import owners
 from tests.support.oracle import largest_gap
 from tests.support.ranks import TASKS, recipe

@@ -52,6 +52,20 @@ def test_a_run_that_diverges_keeps_its_last_good_checkpoints(train_here, tmp_pat
     assert not (run.folder / "final").exists()
 
 
+def test_a_skipped_step_leaves_extra_state_as_it_was(train_here):
+    model = {"factory": f"{FAULTS}:Counting", "args": {"kind": "tensor"}}
+    run = train_here(recipe(BASE, model=model, data={"args": {"poisoned": [9]}}))
+    assert run.weights["_extra_state"] == 3
+
+
+@pytest.mark.parametrize("stop_after", [2, None])
+def test_weights_that_no_step_has_tried_do_not_displace_good_ones(train_here, stop_after):
+    train = {"steps": 4 if stop_after else 2, "checkpoint_every": 1, "keep_checkpoints": 1}
+    run = train_here(recipe(BASE, optimizer={"name": "sgd", "lr": 1e5}, train=train), stop_after=stop_after)
+    assert steps_saved(run.folder) == [1, 2]
+    assert stop_after or "held-out loss is not finite" in run.log
+
+
 def test_weights_that_are_not_finite_are_neither_saved_nor_done(train_here, tmp_path):
     with pytest.raises(RunError, match=r"After step 1, layers\.3\.0\.weight is not finite"):
         train_here(recipe(BASE, optimizer={"name": "adamw", "eps": 0}, train={"steps": 1}))

@@ -1,36 +1,53 @@
 """Buffers, which a forward pass may write to, such as BatchNorm's running statistics."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardtrain.distributed.world import World
-from shardtrain.training.batch_norm import RunningStatistics
+from shardtrain.training.cut.batch_norm import RunningStatistics
 
 
 class StepBuffers:
-    """Makes what a step writes to the buffers count once, on every rank, or not at all."""
+    """Makes what a step writes to buffers and extra state count once, on every rank, or not at all."""
 
     def __init__(self, model: nn.Module, world: World) -> None:
-        self._model = model
-        self._owners = [(name, module) for name, module in model.named_modules() if _saved_by(module)]
+        # What a library does not save is a cache, such as a mask or rotary frequencies, and may be large.
+        self._slots = [
+            (_joined(prefix, name), module, name)
+            for prefix, module in model.named_modules()
+            for name in (_saved_by(module) if _is_from_library(module) else module._buffers)
+        ]
+        self._stateful = list(with_extra_state(model).values())
         self._statistics = RunningStatistics(model, world.everyone)
         self._before: dict[str, Tensor | None] = {}
+        self._states: list[Any] = []
 
     def begin(self) -> None:
-        self._before = {
-            _joined(prefix, name): _cloned(module._buffers[name])
-            for prefix, module in self._owners
-            for name in _saved_by(module)
-        }
+        self._before = {key: _cloned(module._buffers[name]) for key, module, name in self._slots}
+        self._states = [copy.deepcopy(module.get_extra_state()) for module in self._stateful]
 
     def end(self, skipped: bool) -> None:
-        if skipped:
-            load_buffers(self._model, self._before)
-        else:
+        if not skipped:
             self._statistics.combine(self._before)
+            return
+        for key, module, name in self._slots:
+            _put_back(module, name, self._before[key])
+        for module, state in zip(self._stateful, self._states, strict=True):
+            module.set_extra_state(state)
+
+
+def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
+    """Modules that add to `state_dict()` through `get_extra_state`, by its key there."""
+    return {
+        _joined(name, "_extra_state"): module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if type(module).get_extra_state is not nn.Module.get_extra_state
+    }
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -43,16 +60,10 @@ def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def load_buffers(
-    model: nn.Module, values: Mapping[str, Tensor | None], device: torch.device | None = None
-) -> None:
-    buffers = saved_buffers(model)
-    for name, value in values.items():
-        if value is not None and name in buffers and buffers[name].shape == value.shape:
-            buffers[name].data.copy_(value)
-        else:  # the model makes or resizes this one as it runs
-            owner, _, attribute = name.rpartition(".")
-            model.get_submodule(owner).register_buffer(attribute, None if value is None else value.to(device))
+def load_buffers(model: nn.Module, values: Mapping[str, Tensor], device: torch.device | None = None) -> None:
+    for key, value in values.items():
+        owner, _, name = key.rpartition(".")
+        _put_back(model.get_submodule(owner), name, value.to(device))
 
 
 def average_buffers(model: nn.Module, world: World) -> dict[str, Tensor]:
@@ -81,6 +92,18 @@ def agreed_buffers(model: nn.Module, world: World) -> Iterator[None]:
     with buffers_restored(model):
         load_buffers(model, average_buffers(model, world))
         yield
+
+
+def _put_back(module: nn.Module, name: str, value: Tensor | None) -> None:
+    buffer = module._buffers.get(name)
+    if value is not None and buffer is not None and buffer.shape == value.shape:
+        buffer.data.copy_(value)
+    else:  # the model makes or resizes this one as it runs
+        module.register_buffer(name, value, persistent=name not in module._non_persistent_buffers_set)
+
+
+def _is_from_library(module: nn.Module) -> bool:
+    return type(module).__module__.startswith(("torch.", "transformers."))
 
 
 def _saved_by(module: nn.Module) -> list[str]:

@@ -1,6 +1,6 @@
 """Whether the result depends on how a batch is cut into micro-batches, and so maybe on the ranks.
 
-The first step is only watched, which leaves no trace in the run. sample_probe.py adds one experiment.
+The first step is only watched, which leaves no trace in the run. experiment.py adds one experiment.
 """
 
 import pickle
@@ -19,8 +19,8 @@ from shardtrain.config.batch import BatchSizes
 from shardtrain.config.problems import listed
 from shardtrain.distributed.world import World
 from shardtrain.terminal import log
-from shardtrain.training.batch_norm import batch_norms
-from shardtrain.training.buffers import saved_buffers
+from shardtrain.training.cut.batch_norm import batch_norms
+from shardtrain.training.cut.buffers import saved_buffers
 
 DRAWS = "it draws random numbers, as dropout does"
 _NAMED_BUFFERS = 3

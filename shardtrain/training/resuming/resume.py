@@ -17,9 +17,9 @@ from shardtrain.config.schema.recipe import BatchConfig, Recipe
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
-from shardtrain.training.identity import BATCH_SIZE, Identity, changes, with_defaults
-from shardtrain.training.output_dir import STARTED, is_users_recipe, recipe_file, set_aside
-from shardtrain.training.state import Component
+from shardtrain.training.resuming.identity import BATCH_SIZE, Identity, changes, with_defaults
+from shardtrain.training.resuming.output_dir import STARTED, is_users_recipe, recipe_file, set_aside
+from shardtrain.training.resuming.state import Component
 
 LOGS = ("metrics.jsonl", "trackers.json")
 
@@ -129,7 +129,7 @@ def make_room(output_dir: Path, checkpoint: Checkpoint | None, steps: int | None
         shutil.copy(output_dir / "metrics.jsonl", aside)
     (output_dir / STARTED).write_text("\n".join(_launch_ids()))
     if aside is not None:
-        log.info(f"Moved earlier results that this run does not continue to {aside}.")
+        log.info(f"Moved earlier results that this run would overwrite to {aside}.")
 
 
 def _launch_ids() -> tuple[str, str]:

@@ -60,7 +60,7 @@ def _code_beside(location: str) -> dict[str, str]:
 
 def _is_installed(file: str) -> bool:
     return "-packages" in file or file.startswith(
-        (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
+        (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]))
     )
 
 

@@ -29,7 +29,7 @@ from shardtrain.distributed.shard import Range, Shard
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
-from shardtrain.training.buffers import average_buffers, load_buffers, saved_buffers
+from shardtrain.training.cut.buffers import average_buffers, load_buffers, saved_buffers, with_extra_state
 from shardtrain.training.job import Job
 from shardtrain.update.local_optimizer import LocalOptimizer, ShardState
 
@@ -161,7 +161,10 @@ class ExtraState:
     world: World
 
     def save(self, snapshot: Snapshot) -> None:
-        ranges = {Range(name, 0, 1): module.get_extra_state() for name, module in self._modules().items()}
+        ranges = {
+            Range(name, 0, 1): module.get_extra_state()
+            for name, module in with_extra_state(self.model).items()
+        }
         try:
             if ranges:
                 snapshot.add_ranges(EXTRA_STATE, ranges, Placement())
@@ -170,17 +173,10 @@ class ExtraState:
 
     def load(self, checkpoint: Checkpoint) -> None:
         rank = self.world.rank if checkpoint.manifest.world_size == self.world.size else 0
-        modules = self._modules()
+        modules = with_extra_state(self.model)
         for name, state in checkpoint.read_tensors(EXTRA_STATE, rank).items():
             if name in modules:
                 modules[name].set_extra_state(tree_map_only(Tensor, lambda x: x.to(self.world.device), state))
-
-    def _modules(self) -> dict[str, nn.Module]:
-        return {
-            f"{name}._extra_state".removeprefix("."): module
-            for name, module in self.model.named_modules(remove_duplicate=False)
-            if type(module).get_extra_state is not nn.Module.get_extra_state
-        }
 
 
 class Stateful(Protocol):

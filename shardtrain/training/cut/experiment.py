@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset
 from shardtrain.data.sources import Data
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.tasks.base import Task
-from shardtrain.training.batch_cut import DRAWS, generator_states
+from shardtrain.training.cut.watch import DRAWS, generator_states
 
 SAMPLES = 8
 MOST_PARAMETERS = 500_000_000

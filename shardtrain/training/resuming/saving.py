@@ -19,9 +19,9 @@ from shardtrain.checkpoint.writer import CheckpointWriter
 from shardtrain.errors import UserError
 from shardtrain.terminal import format_bytes, log
 from shardtrain.training.health import Diverged
-from shardtrain.training.identity import Identity
 from shardtrain.training.job import Job
-from shardtrain.training.state import ExtraState, components
+from shardtrain.training.resuming.identity import Identity
+from shardtrain.training.resuming.state import ExtraState, components
 
 
 def open_checkpoints(job: Job, identity: Identity, output_dir: Path) -> "Checkpoints":
@@ -108,11 +108,15 @@ class Checkpoints:
             for reason in set(filter(None, self._world.everyone.gather(snapshot.unsaved))):
                 log.warning(f"Saving the weights without the optimizer: {reason}.")
             self._save(snapshot, progress, wait=True)
-        if self._health.is_stepping:
-            self._writer.prune(progress.step)
         self._writer.wait()
         self._world.everyone.barrier()
         return self._writer.folder.at(progress.step)
+
+    def prune_at_end(self, step: int) -> None:
+        """No later step will try these weights. After a stop, the first step of the resume does."""
+        if self._health.is_stepping:
+            self._writer.prune(step)
+            self._writer.wait()
 
     @contextmanager
     def kept_through_failure(self, patience_s: float) -> Iterator[None]:
