@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shardtrain.backends.lockstep import Lockstep
 from shardtrain.backends.objective import Objective
-from shardtrain.backends.write_guard import WriteGuard, refuse_renormalised_embeddings
+from shardtrain.backends.write_guard import ReplicaWriteGuard, WriteGuard, refuse_renormalised_embeddings
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
 from shardtrain.errors import UserError
@@ -63,6 +63,8 @@ class Engine(ABC):
         self._leaves = {name: p for name, p in objective.model.named_parameters() if p.requires_grad}
         if sharded or mesh.world.size > 1:
             refuse_renormalised_embeddings(objective.model)
+        if not sharded and mesh.world.size > 1:
+            self._guard_against_writes([])
 
     def train_pass(self, batch: Any, samples: int, weight: float, last: bool) -> tuple[Loss, set[str]]:
         try:
@@ -97,9 +99,12 @@ class Engine(ABC):
         self._publish()
 
     def _guard_against_writes(self, units: list[nn.Module], blind_to_units: bool = False) -> None:
-        if not self.objective.assumed.is_fixed:  # those are models whose code is known
-            self._checks.append(guard := WriteGuard(self.objective.model, units, blind_to_units))
-            self.objective.guard = guard.watching
+        model, ranks = self.objective.model, self.mesh.world.everyone
+        if self.objective.assumed.is_fixed:  # those are models whose code is known
+            return
+        guard = WriteGuard(model, units, blind_to_units) if self._sharded else ReplicaWriteGuard(model, ranks)
+        self._checks.append(guard)
+        self.objective.guard = guard.watching
 
     def _unused(self, loss: Tensor) -> set[str]:
         if self._always_unused is not None:

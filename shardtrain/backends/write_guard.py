@@ -1,4 +1,4 @@
-"""A sharded engine shows the model a copy of its weights, so what a pass writes to them is lost."""
+"""What a pass writes to the weights is lost on a sharded engine, and stays on one rank on the others."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 
 
@@ -42,7 +43,7 @@ class WriteGuard:
             if written:
                 return (
                     f"model: the forward pass or the loss writes to the parameter {name}. A sharded backend "
-                    "shows them a copy, so the write would be lost. Keep it in a buffer, or use ddp."
+                    "shows them a copy, so the write would be lost. Keep it in a buffer."
                 )
         return None
 
@@ -67,6 +68,34 @@ class WriteGuard:
 
     def _checksum(self, name: str) -> Tensor:
         return self._model.get_parameter(name).data.sum(dtype=torch.float32).nan_to_num()
+
+
+class ReplicaWriteGuard(WriteGuard):
+    """Where every rank has its own whole weights, a write is right if all of them make the same one."""
+
+    def __init__(self, model: nn.Module, ranks: Group) -> None:
+        super().__init__(model, [], blind_to_units=True)
+        self._ranks = ranks
+
+    def doubt(self) -> Tensor | int:
+        if not self._written:
+            return 0
+        return self._results().sum() * (1 if self._ranks.index else 1 - self._ranks.size)
+
+    def finding(self) -> str | None:
+        of_ranks = self._ranks.gather(self._results().tolist() if self._written else [])
+        for name, *results in zip(self._written, *of_ranks, strict=True):
+            if len(set(results)) > 1:
+                return (
+                    f"model: the forward pass or the loss writes to the parameter {name}, and each rank "
+                    "writes something else, so their copies of the model would differ. Keep it in a buffer."
+                )
+        return None
+
+    def _results(self) -> Tensor:
+        """The bits of each written parameter's checksum: whole numbers, which add up exactly."""
+        checksums = torch.stack([self._checksum(name) for name in self._written])
+        return checksums.view(torch.int32).double() * torch.stack(list(self._written.values()))
 
 
 def refuse_renormalised_embeddings(model: nn.Module) -> None:

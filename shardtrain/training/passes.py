@@ -88,9 +88,7 @@ def require_packing_support(job: Job) -> None:
     if leaks:
         raise UserError("data.pack: this model lets packed chats attend to each other. Set data.pack: false.")
     if leaks is None:
-        log.warning(
-            "data.pack: the model has no nn.Embedding, so whether it keeps chats apart is not checked."
-        )
+        log.warning("data.pack: whether this model keeps packed chats apart could not be checked.")
 
 
 def seed_pass(device: torch.device, seed: int, step: int, offset: int) -> None:

@@ -10,6 +10,10 @@ from torch import nn
 calls = []
 
 
+def _follow(layer, inputs):
+    layer.bias.data.lerp_(inputs[0].mean(0), 0.5)
+
+
 def _shrink(layer, _inputs):
     layer.weight.data.mul_(0.9)
 
@@ -27,6 +31,8 @@ class Model(nn.Module):
         )
         if habit == "shared-batch-norm":
             self.layers[1] = self.layers[2] = nn.BatchNorm1d(4)
+        if habit == "follows":
+            first.register_forward_pre_hook(_follow)
         if habit == "shrinks":
             self.layers[3][1].register_forward_pre_hook(_shrink)
 

@@ -128,6 +128,7 @@ MANY_PASSES = recipe(
     backend={"precision": "bf16"},
     train={"steps": 1},
 )
+REFUSED |= {f"follows-{label}": "layers.0.bias, and each rank writes something" for label in ("ddp", "zero0")}
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,8 @@ from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.cli import main
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.errors import RunError, UserError
-from shardtrain.training import job, output_dir
+from shardtrain.training import job
+from shardtrain.training.resuming import output_dir
 from shardtrain.training.resuming.identity import changes, run_identity, with_defaults
 from shardtrain.update import owners
 from tests.support.oracle import largest_gap
