@@ -33,15 +33,15 @@ def warm():
 LONGEST = (
     "training/test_launch.py",
     "training/test_owner_exchange.py",
+    "training/test_resume.py",
     "training/test_parity.py",
     "test_scripts.py",
-    "training/test_resume.py",
     "cuda/test_backends.py",
+    "test_recipes.py",
     "cuda/test_step.py",
     "cuda/test_gpu_check.py",
     "training/test_hugging_face.py",
     "training/test_demo.py",
-    "test_recipes.py",
 )
 
 

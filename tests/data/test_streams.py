@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from shardtrain.errors import RunError, UserError
 from tests.data.support import feed_of, own, real, steps_of
+from tests.support.forked import Forked, finish_all
 
 RANKS = 3
 WHOLE = own("stream", size=23, noisy=True) | {"batch": 7, "epochs": 2}
@@ -139,7 +140,8 @@ def run_cases(rank, folder):
 def on_ranks(tmp_path_factory):
     """Each case's result on every rank, from one launch."""
     folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(run_cases, (folder,), nprocs=RANKS)
+    statuses, output = finish_all([Forked(run_cases, rank, folder) for rank in range(RANKS)])
+    assert statuses == [0] * RANKS, output
     results = [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(RANKS)]
     return {case: [of_rank[case] for of_rank in results] for case in results[0]}
 

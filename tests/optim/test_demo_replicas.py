@@ -1,17 +1,16 @@
 """DeMo on real gloo ranks. One launch runs every scenario; the tests read what each rank saved."""
 
-import time
 from datetime import timedelta
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 
 from shardtrain.optim import DeMo
 from tests.optim import naive
 from tests.optim.support import assert_identical, assert_near, load_cases, random_grads, random_tensors, train
+from tests.support.forked import Forked, finish_all
 
 pytestmark = pytest.mark.slow
 
@@ -65,15 +64,8 @@ def run_rank(rank, folder):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
-    # Importing torch is most of the cost of a rank. A fork server does it once.
-    mp.set_forkserver_preload(["torch._dynamo", __name__])
-    ranks = mp.start_processes(run_rank, (folder,), RANKS, join=False, daemon=True, start_method="forkserver")
-    deadline = time.monotonic() + TIMEOUT_S
-    while not ranks.join(timeout=1):
-        if time.monotonic() > deadline:
-            for process in ranks.processes:
-                process.kill()
-            pytest.fail(f"The ranks were still running after {TIMEOUT_S} s.")
+    statuses, output = finish_all([Forked(run_rank, rank, folder) for rank in range(RANKS)], TIMEOUT_S)
+    assert statuses == [0] * RANKS, output
     return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
 
 

@@ -175,9 +175,9 @@ def test_a_resume_keeps_a_micro_batch_that_matters(on_three, train_here):
     ("habit", "micro", "advice"),
     [("negatives", None, "set batch.micro_batch_size"), ("spectral", 2, "keeps state")],
 )
-def test_verify_compares_with_one_rank(tmp_path, habit, micro, advice):
+def test_verify_compares_with_one_rank(tmp_path, warm, habit, micro, advice):
     status, output = shardtrain(
-        "verify", write_recipe(tmp_path, having(habit, micro)), "--nproc=2", "--backend=ddp"
+        "verify", write_recipe(tmp_path, having(habit, micro)), "--nproc=2", "--backend=ddp", env=warm
     )
     assert status == 1 and "MISMATCH" in output and advice in output, output
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from importlib import import_module
 
 import psutil
 import pytest
@@ -179,7 +180,8 @@ def test_a_range_of_stacked_experts_is_all_that_is_read(tmp_path, stored_as):
 
 @pytest.mark.parametrize("dim", [0, 1])
 def test_a_stored_tensor_is_split_as_the_conversion_mapping_says(tmp_path, monkeypatch, dim):
-    loading = transformers.core_model_loading
+    loading = import_module("transformers.core_model_loading")
+    mapping = import_module("transformers.conversion_mapping")
     plain("llama").save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
     gate, up = (tensors.pop(f"model.layers.0.mlp.{name}_proj.weight") for name in ("gate", "up"))
@@ -187,7 +189,7 @@ def test_a_stored_tensor_is_split_as_the_conversion_mapping_says(tmp_path, monke
         tensors | {"model.layers.0.mlp.both": torch.cat([gate, up], dim)}, tmp_path / "model.safetensors"
     )
     split = loading.WeightConverter("both", ["gate_proj.weight", "up_proj.weight"], [loading.Chunk(dim)])
-    monkeypatch.setattr(transformers.conversion_mapping, "get_model_conversion_mapping", lambda _: [split])
+    monkeypatch.setattr(mapping, "get_model_conversion_mapping", lambda _: [split])
     weights = weights_of(build(hf=str(tmp_path)))
     assert torch.equal(weights["model.layers.0.mlp.gate_proj.weight"], gate)
     assert torch.equal(weights["model.layers.0.mlp.up_proj.weight"], up)

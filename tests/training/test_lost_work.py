@@ -136,9 +136,9 @@ def test_a_checkpoint_is_saved_before_an_evaluation_that_fails(train_here, tmp_p
 
 
 @pytest.mark.slow
-def test_a_dataset_that_fails_once_is_restarted(tmp_path):
+def test_a_dataset_that_fails_once_is_restarted(tmp_path, warm):
     content = recipe(BASE, data={"factory": f"{FAULTS}:Flaky", "args": {"marker": str(tmp_path / "failed")}})
-    status, output = shardtrain("run", write_recipe(tmp_path, content), "--max-restarts=3")
+    status, output = shardtrain("run", write_recipe(tmp_path, content), "--max-restarts=3", env=warm)
     assert status == 0 and "Input/output error" in output and "Restarting" in output, output
 
 

@@ -35,7 +35,10 @@ NOISY = recipe(
 WITH_BATCH_NORM = recipe(NOISY, model={"args": {"dropout": 0.2, "batch_norm": True}})
 
 SAME_LAYOUT = (
-    {f"{name}-ddp": recipe(WITH_BATCH_NORM, optimizer=optimizer) for name, optimizer in OPTIMIZERS.items()}
+    {
+        f"{name}-ddp": recipe(WITH_BATCH_NORM, optimizer=optimizer, batch={"micro_batch_size": 4})
+        for name, optimizer in OPTIMIZERS.items()
+    }
     | {f"adamw-{label}": recipe(WITH_BATCH_NORM, backend=backend) for label, backend in BACKENDS.items()}
     | {
         f"{name}-{label}-{precision}": recipe(
