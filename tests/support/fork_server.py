@@ -30,7 +30,9 @@ _PRETEND_DEVICE = ("PRETEND_CUDA_LIBRARY", "PRETEND_CUDA_BYTES", "CUDA_VISIBLE_D
 def fork(function, arguments, preload, env):
     """Returns a started process that has the modules of `preload`, and the pretend device if `env` asks."""
     device = {name: env[name] for name in _PRETEND_DEVICE} if "PRETEND_CUDA_LIBRARY" in env else {}
-    server = _server(preload, **device)
+    # Forks share their server's hash seed. With one server, ranks that each walk a set would agree by luck.
+    is_twin = preload == ENGINES and not device and env.get("RANK") == "1"
+    server = _server(preload, is_twin, **device)
     process = multiprocessing.get_context("forkserver").Process(target=function, args=arguments)
     # multiprocessing expects a single server.
     with mock.patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):
@@ -52,7 +54,7 @@ def begin_afresh(env, cwd, streams):
 
 
 @cache
-def _server(preload, **device):
+def _server(preload, is_twin, **device):
     if device:
         # The device reports only if it starts with a log. Each process then writes to its own.
         log = Path(_BEFORE_ANY_TEST["XDG_CACHE_HOME"], "events")

@@ -49,9 +49,9 @@ def warm_python(only_ranks=False):
 class _Handover(socketserver.StreamRequestHandler):
     def handle(self):
         _, streams, _, _ = socket.recv_fds(self.request, 1, 3)
-        orders = json.loads(self.rfile.readline())
+        arguments, env, cwd = json.loads(self.rfile.readline())
         with _ONE_AT_A_TIME:
-            process = fork(_run, ([_Sent(stream) for stream in streams], *orders), ENGINES, {})
+            process = fork(_run, ([_Sent(stream) for stream in streams], arguments, env, cwd), ENGINES, env)
         for stream in streams:
             os.close(stream)
         with suppress(ConnectionError):
