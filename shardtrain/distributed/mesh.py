@@ -33,5 +33,6 @@ class Mesh:
 
     def _group(self, name: str) -> Group:
         handle = self.devices.get_group(name)
-        handle.set_timeout(self.world.collective_timeout)  # a mesh gives its groups torch's default
+        if dist.get_backend(handle) != "fake":  # with which a benchmark plays one rank of many
+            handle.set_timeout(self.world.collective_timeout)  # a mesh gives its groups torch's default
         return Group(tuple(dist.get_process_group_ranks(handle)), handle.rank(), handle)

@@ -5,6 +5,7 @@ import hashlib
 import os
 import sys
 import sysconfig
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,10 +24,11 @@ class Sources:
 
     def __init__(self, recipe: Recipe) -> None:
         self._fingerprints: dict[str, str] = {}
-        for key, value in leaves(recipe.model_dump(mode="json")):
-            if key in _CODE and value:
-                self._fingerprints |= _code_beside(value.rpartition(":")[0])
-            elif key.startswith(_PATHS) and isinstance(value, str) and value and os.path.exists(value):  # noqa: PTH110
+        settings = dict(leaves(recipe.model_dump(mode="json")))
+        for location in dict.fromkeys(settings[key].rpartition(":")[0] for key in _CODE if settings.get(key)):
+            self._fingerprints |= _code_beside(location)
+        for key, value in settings.items():
+            if key.startswith(_PATHS) and isinstance(value, str) and value and os.path.exists(value):  # noqa: PTH110
                 self._fingerprints[f"what {key} names"] = _of_path(Path(value))
 
     def state_dict(self) -> dict[str, Any]:
@@ -67,9 +69,14 @@ def _is_installed(file: str) -> bool:
 def _of_code(path: Path) -> str:
     """Comments and layout do not count."""
     try:
-        return hashlib.sha256(ast.unparse(ast.parse(path.read_bytes())).encode()).hexdigest()
+        return _of_source(path.read_bytes())
     except (OSError, SyntaxError):  # it is being edited
         return ""
+
+
+@cache
+def _of_source(source: bytes) -> str:
+    return hashlib.sha256(ast.unparse(ast.parse(source)).encode()).hexdigest()
 
 
 def _of_path(path: Path) -> str:
