@@ -44,7 +44,9 @@ def _embed(
     model: nn.Module, run_pass: RunPass, ids: list[int], **fields: Tensor
 ) -> tuple[dict[nn.Module, Tensor], list[Tensor]]:
     """What each embedding returns for one row, and which of its tokens the last one's loss depends on."""
-    last = len(ids) - 1
+    embedding = getattr(model, "get_input_embeddings", lambda: None)()
+    vocabulary = getattr(embedding, "num_embeddings", max(ids) + 1)
+    ids, last = [token % vocabulary for token in ids], len(ids) - 1
     batch = {
         "input_ids": torch.tensor([ids]),
         "targets": torch.tensor([[IGNORED] * last + ids[:1]]),

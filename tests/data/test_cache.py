@@ -99,6 +99,7 @@ def test_a_cache_that_cannot_be_written_is_one_message(corpus):
 def test_without_a_terminal_progress_is_plain_lines(corpus, monkeypatch, capsys):
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
     monkeypatch.delenv("FORCE_COLOR", raising=False)
+    monkeypatch.setattr("shardtrain.terminal.log.handlers", [])  # a command in this process may have left one
     opened(corpus)
     assert capsys.readouterr() == ("", "Tokenizing data.train: 11 B of 11 B\n")
 

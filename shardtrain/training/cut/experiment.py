@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import fcntl
+import gc
 import math
 import multiprocessing
 import os
@@ -33,7 +34,9 @@ def why_the_cut_matters(blueprint: Blueprint, task: Task, data: Data) -> set[str
     context = multiprocessing.get_context("fork")
     answer, answering = context.Pipe(duplex=False)
     child = context.Process(target=_answer, args=(answering, blueprint, task, data))
+    gc.disable()  # in the child, freeing something that owns threads, such as a process group, would crash
     child.start()
+    gc.enable()
     answering.close()
     try:
         return answer.recv() if answer.poll(PATIENCE_S) else None
