@@ -12,6 +12,7 @@ from shardtrain.distributed.world import Group
 
 # (a parameter's name, start, stop) -> that range of its flattened elements, in fp32 on the host
 WeightSource = Callable[[str, int, int], torch.Tensor]
+WORTH_SHARING = 2**16  # elements; fewer are read sooner than a collective returns
 
 
 def sliced(read_whole: Callable[[str], torch.Tensor]) -> WeightSource:
@@ -55,10 +56,10 @@ class Blueprint:
         dtype: torch.dtype = torch.float32,
         readers: Group | None = None,
     ) -> None:
-        """Give parameters their whole values. `readers` that all do so read a share each, and swap them."""
+        """Give parameters their whole values. `readers` that all do so read a share of each large one."""
         for name, parameter in self._unfilled(parameters):
             length = parameter.numel()
-            if readers is None or readers.size == 1:
+            if readers is None or readers.size == 1 or length < WORTH_SHARING:
                 value = self.read_range(name, 0, length).to(device, dtype).contiguous()
             else:
                 start, stop = even_range(length, readers.index, readers.size)

@@ -13,12 +13,14 @@ from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import detect_ranks
 from shardtrain.distributed.session import rank_session
 from shardtrain.errors import ShardtrainError
+from shardtrain.models import blueprint
 from shardtrain.terminal import log
 from shardtrain.training.run import RunOptions, run_recipe
 
 
 def main(orders):
     results = {}
+    blueprint.WORTH_SHARING = 50  # so that tiny models have tensors on both sides of it
     log.setLevel(logging.INFO)
     log.propagate = False
     with rank_session(timeout_s=120) as world:
