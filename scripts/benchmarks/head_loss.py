@@ -36,11 +36,11 @@ def measure(settings: Settings) -> Figures:
                 started = time.perf_counter()
                 task.loss(batch, rows).total.backward()
                 figures.setdefault(f"{name}, s", []).append(time.perf_counter() - started)
-            figures.setdefault(f"{name}, MB", []).append(_peak_bytes(profiler) / 1e6)
+            figures.setdefault(f"{name}, MB", []).append(peak_bytes(profiler) / 1e6)
     return figures
 
 
-def _peak_bytes(profiler: torch.profiler.profile) -> int:
+def peak_bytes(profiler: torch.profiler.profile) -> int:
     """Of what was allocated during the pass, gradients included."""
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]

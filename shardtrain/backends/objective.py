@@ -60,9 +60,9 @@ class Objective(nn.Module):
     def untied_ends(self) -> list[nn.Module]:
         """A language model's embedding and head, if each can be gathered alone."""
         ends, outside = self.assumed.self_contained, set(self.outside_blocks().values())
-        owned = [parameter for module in ends for parameter in module.parameters()]
-        uses = sum(p in set(owned) for _, p in self.model.named_parameters(remove_duplicate=False))
-        return list(ends) if uses == len(set(owned)) and outside.issuperset(owned) else []
+        owned = {parameter for module in ends for parameter in module.parameters()}
+        uses = sum(p in owned for _, p in self.model.named_parameters(remove_duplicate=False))
+        return list(ends) if uses == len(owned) and outside.issuperset(owned) else []
 
     def gathered_elements(self) -> int:
         """What a sharded engine must hold whole at once: all outside the blocks, a block, and the next."""

@@ -11,8 +11,7 @@ from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
 from shardtrain.distributed.world import World
 from shardtrain.stopwatch import Stopwatch
-
-Sum = Tensor | float
+from shardtrain.tasks.base import Sum
 
 
 @dataclass

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from scripts.benchmarks.head_loss import peak_bytes
 from shardtrain.backends.objective import Objective
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import detect_ranks
@@ -56,13 +57,7 @@ def test_weights_gradients_and_state_are_within_a_tenth_of_a_real_ranks(measured
 def peak_allocated(work):
     with torch.profiler.profile(profile_memory=True) as profiler:
         work()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return (
-        torch.tensor([event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())])
-        .cumsum(0)
-        .max()
-        .item()
-    )
+    return peak_bytes(profiler)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
