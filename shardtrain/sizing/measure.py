@@ -38,7 +38,7 @@ def size_job(plan: Plan, gpu_memory: int | None) -> JobSize:
     if precision == "auto" and (gpu_memory is not None or torch.cuda.is_available()):
         precision = "bf16"
     backend = recipe.backend.model_copy(update={"precision": precision, "compile": False})
-    objective = Objective(choose_task(recipe.model, blueprint.module), backend, host)
+    objective = Objective(choose_task(recipe, blueprint.module), backend, host)
     ends = objective.untied_ends() if backend.blocks is None else []
     resharded = {parameter for embedding in ends[:1] for parameter in embedding.parameters()}
     stays = sum(p.numel() for p in objective.outside_blocks().values() if p not in resharded)

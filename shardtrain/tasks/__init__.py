@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from shardtrain.config.schema.model import ModelConfig
+from shardtrain.config.schema.recipe import Recipe
 from shardtrain.factories import load_factory
 from shardtrain.tasks.base import Task
 from shardtrain.tasks.causal_lm import CausalLM
@@ -15,7 +15,11 @@ from shardtrain.tasks.models_own import ModelsOwnLoss
 BUILT_IN: tuple[type[Task], ...] = (Classification, ModelsOwnLoss, CausalLM)
 
 
-def choose_task(config: ModelConfig, model: nn.Module) -> Task:
-    if config.loss is not None:
-        return UsersLoss(model, load_factory(config.loss, "model.loss"))
+def choose_task(recipe: Recipe, model: nn.Module) -> Task:
+    if recipe.model.loss is not None:
+        return UsersLoss(model, load_factory(recipe.model.loss, "model.loss"))
+    return inferred_task(model)
+
+
+def inferred_task(model: nn.Module) -> Task:
     return Inferred(model, [task(model) for task in BUILT_IN])

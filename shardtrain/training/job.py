@@ -115,7 +115,7 @@ def build_job(
     options = group_options(blueprint.module, recipe.optimizer)
     token_flops = flops_per_token(blueprint, recipe.data.seq_len)
 
-    task, cut = choose_task(recipe.model, blueprint.module), BatchCut(plan.batch)
+    task, cut = choose_task(recipe, blueprint.module), BatchCut(plan.batch)
     has_users_code = recipe.model.factory or recipe.model.loss or recipe.data.collate
     if world.is_first and follows_from_ranks(plan.batch) and has_users_code:
         cut.note_experiment(why_the_cut_matters(blueprint, task, data))

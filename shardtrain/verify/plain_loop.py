@@ -95,7 +95,7 @@ def _mean_gradient(
     dtype: torch.dtype,
 ) -> Tensor:
     """Leaves the gradient of total / count in the model, and returns those two."""
-    task = choose_task(plan.recipe.model, model)
+    task = choose_task(plan.recipe, model)
     total = count = 0.0
     for micro in micro_batches:
         seed_pass(device, plan.recipe.seed, step, micro.offset)

@@ -8,9 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from shardtrain.backends.objective import Objective
 from shardtrain.config.schema.backend import BackendConfig
-from shardtrain.config.schema.model import ModelConfig
 from shardtrain.models.attention import MasklessAttention, sample_starts
-from shardtrain.tasks import choose_task, head_loss
+from shardtrain.tasks import head_loss, inferred_task
 from shardtrain.tasks.packing_probe import leaks_between_samples
 
 transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
@@ -125,7 +124,7 @@ def by_transformers(model, samples):
 
 def tuned(model, **backend):
     model = copy.deepcopy(model)
-    return Objective(choose_task(ModelConfig(), model), BackendConfig(**backend), CPU)
+    return Objective(inferred_task(model), BackendConfig(**backend), CPU)
 
 
 def total_of(objective, batch):

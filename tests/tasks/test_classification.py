@@ -5,9 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
-from shardtrain.tasks import choose_task
+from shardtrain.tasks import inferred_task
 
 
 class Echo(nn.Module):
@@ -16,7 +15,7 @@ class Echo(nn.Module):
 
 
 def mean_loss(batch):
-    loss = choose_task(ModelConfig(), Echo()).loss(batch, 2)
+    loss = inferred_task(Echo()).loss(batch, 2)
     return loss.total / loss.units
 
 

@@ -72,7 +72,7 @@ def test_activations_are_within_a_tenth_of_the_allocators_peak(tmp_path, recompu
     data, blueprint = open_task(plan.recipe)
     blueprint.fill(blueprint.module.parameters(), torch.device("cpu"))
     objective = Objective(
-        choose_task(plan.recipe.model, blueprint.module), plan.recipe.backend, torch.device("cpu")
+        choose_task(plan.recipe, blueprint.module), plan.recipe.backend, torch.device("cpu")
     )
     batch = data.collate([data.train[index] for index in range(16)])
     objective(batch, 16, 1.0)[0].backward()  # so that the gradients exist already

@@ -4,7 +4,7 @@ Written beside another kind, such a key is an error. Inherited from under a laye
 it is dropped with a warning. These rules read raw values, so that they also speak when other keys are wrong.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -14,6 +14,7 @@ from shardtrain.config.problems import Problem, listed
 from shardtrain.config.schema.data import FORMAT_KEYS
 from shardtrain.config.schema.optimizer import OPTIMIZERS, optimizer_kind
 from shardtrain.config.schema.recipe import SECTIONS
+from shardtrain.config.schema.task import TASK_KEYS, default_task
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,18 @@ class Needs:
         if self.other_switch and document.get(dotted(self.section, self.other_switch)) is not None:
             return True
         value = document.get(dotted(self.section, self.switch), _default(self.section, self.switch))
+        if value is None and self.section == "task":
+            value = default_task(str(document.get("data.format")).strip().lower())
         return str(value).strip().lower() in self.choices if self.choices else value is not None
 
     def __str__(self) -> str:
         switches = listed(dotted(self.section, name) for name in (self.switch, self.other_switch) if name)
         return switches + (f": {listed(self.choices)}" if self.choices else "")
+
+
+def _of_some_kinds(section: str, switch: str, kinds: Mapping[str, tuple[str, ...]]) -> Iterator[Needs]:
+    for key in dict.fromkeys(chain(*kinds.values())):
+        yield Needs(section, (key,), switch, tuple(name for name, keys in kinds.items() if key in keys))
 
 
 MODEL_KINDS = Rivals("model", ("name", "architecture", "hf", "factory"), required=True)
@@ -64,10 +72,8 @@ NEEDS = (
     Needs("model", ("lora",), "hf", other_switch="architecture"),
     Needs("data", ("train", "mixture", "eval", "cache_dir"), "format"),
     Needs("data", ("args", "already_sharded"), "factory"),
-    *(
-        Needs("data", (key,), "format", tuple(name for name, keys in FORMAT_KEYS.items() if key in keys))
-        for key in dict.fromkeys(chain(*FORMAT_KEYS.values()))
-    ),
+    *_of_some_kinds("data", "format", FORMAT_KEYS),
+    *_of_some_kinds("task", "name", TASK_KEYS),
     Needs("backend", ("stage", "deepspeed"), "name", ("deepspeed",)),
     Needs("backend", ("reshard_after_forward", "reduce_dtype"), "name", ("fsdp",)),
     Needs("backend", ("loss_scale",), "precision", ("fp16",)),

@@ -4,15 +4,17 @@ from collections.abc import Iterator
 
 from shardtrain.config.checks.deepspeed_keys import pass_through_problems
 from shardtrain.config.checks.model_types import model_types
+from shardtrain.config.checks.task_rules import task_problems
 from shardtrain.config.checks.validation import validate
 from shardtrain.config.files.document import dotted
 from shardtrain.config.problems import Problem, did_you_mean, listed, nearest, warning
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.config.schema.base import Section
-from shardtrain.config.schema.data import TOKEN_FORMATS, DataConfig
+from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.model import BUILT_IN_ARGS, GptArgs, ModelConfig
 from shardtrain.config.schema.optimizer import BaseOptimizerConfig, DeMoConfig, FactoryConfig, SGDConfig
 from shardtrain.config.schema.recipe import ScheduleConfig, TrainConfig
+from shardtrain.config.schema.task import TaskConfig
 
 _NOT_FOR_GROUPS = {"name", "factory", "args", "needs", *BaseOptimizerConfig.model_fields}
 
@@ -22,8 +24,11 @@ def rule_problems(sections: dict[str, Section]) -> Iterator[Problem]:
     model, data, backend, optimizer, schedule, train = (
         sections.get(name) for name in ("model", "data", "backend", "optimizer", "schedule", "train")
     )
+    task = sections.get("task")
     if isinstance(model, ModelConfig):
         yield from _model(model, data if isinstance(data, DataConfig) else None)
+    if isinstance(model, ModelConfig) and isinstance(data, DataConfig) and isinstance(task, TaskConfig):
+        yield from task_problems(task, model, data)
     if isinstance(data, DataConfig):
         yield from _data(data, train if isinstance(train, TrainConfig) else None)
     if isinstance(backend, BackendConfig):
@@ -35,10 +40,6 @@ def rule_problems(sections: dict[str, Section]) -> Iterator[Problem]:
 
 
 def _model(model: ModelConfig, data: DataConfig | None) -> Iterator[Problem]:
-    if data and data.format and not model.factory and not data.collate:
-        formats = ("images",) if model.name == "convnet" else TOKEN_FORMATS
-        if data.format not in formats and (named := model.name or model.architecture or model.hf):
-            yield Problem("data.format", f"{named} trains on {listed(formats)}, not {data.format}.")
     if model.architecture is not None:
         yield from _architecture(model.architecture)
         if model.lora:
@@ -69,7 +70,7 @@ def _architecture(name: str) -> Iterator[Problem]:
 
 
 def _data(data: DataConfig, train: TrainConfig | None) -> Iterator[Problem]:
-    for name in ("seq_len", "tokenizer") if data.format not in (None, *TOKEN_FORMATS) else ():
+    for name in ("seq_len", "tokenizer") if data.format == "images" else ():
         if getattr(data, name) != DataConfig.model_fields[name].default:
             yield Problem(f"data.{name}", f"has no effect on {data.format}. Remove it.")
     if train and train.eval_every and data.format and not (data.eval or data.eval_fraction):

@@ -55,6 +55,7 @@ def _path_keys(document: Document) -> Iterator[tuple[str, Callable[[str, Path], 
     for key in ("model.factory", "model.loss", "data.factory", "data.collate", "optimizer.factory"):
         yield key, _reference
     yield "model.hf", _folder_or_hub_id
+    yield "task.teacher", _folder_or_hub_id
     if document.get("data.tokenizer") != "bytes":
         yield "data.tokenizer", _folder_or_hub_id
     if not is_jinja(str(document.get("data.chat_template"))):

@@ -9,6 +9,7 @@ from shardtrain.config.schema.base import AnyCase, Auto, Count, Natural, Number,
 # A path or glob; `hf:ID`, `hf:ID:SPLIT` or `hf:ID:SUBSET:SPLIT` for `datasets`; `builtin:python-stdlib`.
 Files = str | Annotated[list[str], Field(min_length=1)]
 
+Format = Literal["text", "chat", "tokens", "images", "labelled", "pairs", "preferences"]
 TOKEN_FORMATS = ("text", "chat", "tokens")  # what a language model can train on
 
 # The keys that have an effect in only some formats.
@@ -37,7 +38,7 @@ class MixtureSource(Section):
 class DataConfig(Section):
     """What to train on. Give `format` or `factory`."""
 
-    format: Annotated[Literal["text", "chat", "tokens", "images"] | None, AnyCase] = None
+    format: Annotated[Format | None, AnyCase] = None
     """How to read `train` and `eval`."""
     train: Files | None = None
     """A path, a glob or a list; `hf:ID[[:SUBSET]:SPLIT]` for `datasets`; or `builtin:python-stdlib`."""

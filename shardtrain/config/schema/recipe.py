@@ -18,6 +18,7 @@ from shardtrain.config.schema.base import (
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.optimizer import AdamWConfig, OptimizerConfig
+from shardtrain.config.schema.task import TaskConfig, default_task
 
 
 class BatchConfig(Section):
@@ -93,6 +94,7 @@ class Recipe(RunConfig):
     """A training run."""
 
     model: ModelConfig
+    task: TaskConfig = TaskConfig()
     data: DataConfig
     batch: BatchConfig = BatchConfig()
     backend: BackendConfig = BackendConfig()
@@ -101,9 +103,14 @@ class Recipe(RunConfig):
     train: TrainConfig
     logging: LoggingConfig = LoggingConfig()
 
+    @property
+    def task_name(self) -> str | None:
+        return self.task.name or default_task(self.data.format)
+
 
 SECTIONS: dict[str, type[Section]] = {
     "model": ModelConfig,
+    "task": TaskConfig,
     "data": DataConfig,
     "batch": BatchConfig,
     "backend": BackendConfig,

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map
 
 import shardtrain
 from shardtrain.config.schema.recipe import Recipe
+from shardtrain.config.schema.task import default_task
 from shardtrain.distributed.rendezvous import name_ranks
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
@@ -31,11 +32,14 @@ def run_identity(recipe: Recipe, train_batch_size: int, data_fingerprint: str) -
 def _deciding_keys(recipe: Recipe) -> Identity:
     sections = {
         "model": recipe.model.model_dump(mode="json"),
+        "task": recipe.task.model_dump(mode="json"),
         "data": recipe.data.model_dump(mode="json", exclude=_NOT_THE_DATA),
         "optimizer": {"name": None}
         | recipe.optimizer.model_dump(mode="json", exclude={"metrics_log_interval"}),
         "schedule": recipe.schedule.model_dump(mode="json"),
     }
+    if recipe.task.name == default_task(recipe.data.format):  # spelling it out changes nothing
+        sections["task"]["name"] = None
     sections["data"]["mixture"] = [source.weight for source in recipe.data.mixture or []]
     identity = {
         f"{section}.{key}": tree_map(_without_folder, value)

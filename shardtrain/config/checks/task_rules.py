@@ -1,0 +1,24 @@
+"""Whether a task fits the recipe's data and model."""
+
+from collections.abc import Iterator
+
+from shardtrain.config.problems import Problem, listed
+from shardtrain.config.schema.data import DataConfig
+from shardtrain.config.schema.model import ModelConfig
+from shardtrain.config.schema.task import FORMAT_TASKS, TaskConfig, default_task
+
+_BUILT_IN_MODELS = {"gpt": ("text", "chat", "tokens", "preferences"), "convnet": ("images",)}
+
+
+def task_problems(task: TaskConfig, model: ModelConfig, data: DataConfig) -> Iterator[Problem]:
+    if task.name and data.format and task.name not in FORMAT_TASKS[data.format]:
+        formats = listed(name for name, tasks in FORMAT_TASKS.items() if task.name in tasks)
+        yield Problem("task.name", f"{task.name} trains on data.format {formats}, not {data.format}.")
+    elif model.name and data.format and not data.collate and data.format not in _BUILT_IN_MODELS[model.name]:
+        formats = listed(_BUILT_IN_MODELS[model.name])
+        yield Problem("data.format", f"{model.name} trains on {formats}, not {data.format}.")
+    elif model.name and task.name in ("masked_lm", "seq2seq", "contrastive"):
+        yield Problem("task.name", f"{model.name} cannot learn {task.name}. Name a model in model.hf.")
+
+    if (task.name or default_task(data.format)) == "distill" and task.teacher is None:
+        yield Problem("task.teacher", "is missing. Give the hub id or the folder of the model to learn from.")
