@@ -1,0 +1,65 @@
+"""Whether the ranks can form the groups that split tensors, sequences and experts."""
+
+from collections.abc import Iterator
+
+from shardtrain.config.parallel_dims import ParallelDims
+from shardtrain.config.problems import Problem, counted, listed, warning
+from shardtrain.config.ranks import Ranks
+from shardtrain.config.schema.backend import BackendConfig
+
+TENSORS, SEQUENCES, EXPERTS = (f"backend.{kind}_parallel" for kind in ("tensor", "context", "expert"))
+
+
+def split_problems(backend: BackendConfig, ranks: Ranks) -> Iterator[Problem]:
+    """Those that leave the batch without a meaning, and so come first."""
+    tp, cp, ep = backend.tensor_parallel, backend.context_parallel, backend.expert_parallel
+    for key, size in ((TENSORS, tp), (EXPERTS, ep)):
+        if size > 1 and backend.name != "fsdp":
+            yield Problem(key, f"{backend.name} cannot split weights this way. Set backend.name: fsdp.")
+    if ranks.size % tp:
+        yield _does_not_divide(TENSORS, tp, ranks.size, counted(ranks.size, "rank"))
+    elif tp > 1 and ranks.uneven_nodes:
+        message = "a tensor group must stay inside a node. Start the same number of ranks on each."
+        yield Problem(TENSORS, message)
+    elif ranks.per_node and ranks.per_node % tp:
+        node = f"a node's {counted(ranks.per_node, 'rank')}, and a tensor group must stay inside a node"
+        yield _does_not_divide(TENSORS, tp, ranks.per_node, node)
+    elif (groups := ranks.size // tp) % cp:
+        yield _does_not_divide(SEQUENCES, cp, groups, _ranks_or_groups(groups, tp))
+
+
+def replica_problems(backend: BackendConfig, ranks: Ranks, replicas: int, apart: bool) -> Iterator[Problem]:
+    """`apart`: each replica keeps its own gradient, and so needs its samples whole."""
+    tp, ep, size = backend.tensor_parallel, backend.expert_parallel, ranks.size // replicas
+    if size % (together := backend.ranks_per_sample if apart else tp):
+        message = (
+            f"a replica of {counted(size, 'rank')} cannot hold whole groups of the {together} that share "
+            f"a sample. Use {listed(_divisors(ranks.size // together))}."
+        )
+        yield Problem("backend.replicas", message)
+    elif backend.name == "fsdp" and (groups := size // tp) % ep:
+        yield _does_not_divide(EXPERTS, ep, groups, f"a replica's {_ranks_or_groups(groups, tp)}")
+    elif backend.context_parallel > 1 and ranks.per_node and ranks.per_node % backend.ranks_per_sample:
+        message = "its groups straddle nodes, so every attention layer waits for the network."
+        yield warning(SEQUENCES, message)
+
+
+def describe_splits(dims: ParallelDims) -> list[tuple[str, str]]:
+    parts = [
+        dims.tp > 1 and f"each tensor over {dims.tp} ranks",
+        dims.cp > 1 and f"each sequence over {dims.cp} ranks",
+        dims.ep > 1 and f"each layer's experts over {dims.ep} ranks",
+    ]
+    return [("splits", ", ".join(part for part in parts if part))] if any(parts) else []
+
+
+def _does_not_divide(key: str, size: int, whole: int, described: str) -> Problem:
+    return Problem(key, f"{size} does not divide {described}. Use {listed(_divisors(whole))}.")
+
+
+def _ranks_or_groups(count: int, tp: int) -> str:
+    return counted(count, "rank") if tp == 1 else f"{counted(count, 'tensor group')} of {tp} ranks"
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, min(number, 4096) + 1) if number % divisor == 0]
