@@ -13,6 +13,7 @@ from shardtrain.config.plan import Plan
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.world import World
+from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.tasks.base import Task
 
@@ -21,7 +22,11 @@ LARGE_MODEL = 200_000_000  # parameters; below this, the page faults cost more t
 
 def build_backend(plan: Plan, blueprint: Blueprint, task: Task, world: World) -> Backend:
     config = plan.recipe.backend
+    if config.context_parallel > 1:
+        raise UserError("backend.context_parallel: this release cannot split sequences. Use 1.")
     mesh = Mesh.of(world, plan.dims)
+    if config.tensor_parallel > 1 or config.expert_parallel > 1:
+        raise UserError("backend: this release cannot split tensors or experts. Use 1.")
     blueprint.move_buffers(world.device)
     objective = Objective(task, config, world.device)
     is_large = sum(map(torch.numel, objective.parameters())) > LARGE_MODEL

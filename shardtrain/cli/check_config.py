@@ -83,6 +83,8 @@ def _check_recipe(
 ) -> _Findings:
     plan = plan_recipe(file, overrides, ranks)
     findings = _Findings(plan.describe(), _numbers("recipe", ranks, plan.batch, plan.replicas), plan.warnings)
+    dims = plan.dims
+    findings.numbers |= {"tensor_parallel": dims.tp, "context_parallel": dims.cp, "expert_parallel": dims.ep}
     if plan.recipe.train.steps:
         findings.numbers["steps"] = plan.recipe.train.steps
     if deep:

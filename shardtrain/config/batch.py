@@ -15,18 +15,25 @@ class BatchSizes:
     train: int
     micro: int
     accumulation: int
-    ranks: int
+    ranks: int  # that take samples of their own: a group that shares them counts as one
     given: BatchConfig
+    sharing: int = 1  # ranks in such a group
+
+    @property
+    def takers(self) -> str:
+        if self.sharing == 1:
+            return counted(self.ranks, "rank")
+        return f"{counted(self.ranks, 'group')} of {self.sharing} ranks"
 
     @property
     def even(self) -> bool:
         return self.train == self.micro * self.accumulation * self.ranks
 
     def describe(self, names: Names = RECIPE_KEYS) -> list[tuple[str, str]]:
-        given = self.given
+        given, taker = self.given, "rank" if self.sharing == 1 else "group of ranks"
         meanings = (
             (self.train, given.train_batch_size, "sample", "in one optimizer step, over all ranks"),
-            (self.micro, given.micro_batch_size, "sample", "in one forward pass, on one rank"),
+            (self.micro, given.micro_batch_size, "sample", f"in one forward pass, on one {taker}"),
             (self.accumulation, given.grad_accum_steps, "forward pass", "on each rank, in one step"),
         )
         rows = [
@@ -36,21 +43,23 @@ class BatchSizes:
             )
             for name, (size, stated, unit, words) in zip(names, meanings, strict=True)
         ]
-        product = f"{self.micro} × {self.accumulation} × {counted(self.ranks, 'rank')}"
+        product = f"{self.micro} × {self.accumulation} × {self.takers}"
         if self.even:
             return [*rows, ("", f"{self.train} = {product}")]
         return [*rows, ("", f"uneven: {self.train} < {product}, so the last passes are short or empty")]
 
 
-def resolve_batch(given: BatchConfig, ranks: int, names: Names = RECIPE_KEYS) -> BatchSizes:
+def resolve_batch(given: BatchConfig, ranks: int, names: Names = RECIPE_KEYS, sharing: int = 1) -> BatchSizes:
     """`names` are the three keys as the user's file spells them."""
     train, micro, accumulation = given.train_batch_size, given.micro_batch_size, given.grad_accum_steps
     if train is None:
         if micro is None:
             raise refusal(None, f"is missing. Give it, or {names[1]}, or both.", names[0])
-        return BatchSizes(micro * (accumulation or 1) * ranks, micro, accumulation or 1, ranks, given)
+        return BatchSizes(
+            micro * (accumulation or 1) * ranks, micro, accumulation or 1, ranks, given, sharing
+        )
     size = micro or _ceil_div(train, ranks * (accumulation or 1))
-    sizes = BatchSizes(train, size, _ceil_div(train, size * ranks), ranks, given)
+    sizes = BatchSizes(train, size, _ceil_div(train, size * ranks), ranks, given, sharing)
     as_given = accumulation in (None, sizes.accumulation)
     if (sizes.even and as_given) or (given.uneven and (as_given or micro is None)):
         return sizes
@@ -66,8 +75,8 @@ def _why_not(sizes: BatchSizes, names: Names) -> str:
         if sizes.even or sizes.given.uneven:
             fixes.append(f"set {names[2]} to {sizes.accumulation}")
         if train % (micro * accumulation) == 0:
-            fixes.append(f"run on {counted(train // (micro * accumulation), 'rank')}")
-        product = f"{micro} × {accumulation} × {counted(ranks, 'rank')}"
+            fixes.append(f"run on {counted(train // (micro * accumulation) * sizes.sharing, 'rank')}")
+        product = f"{micro} × {accumulation} × {sizes.takers}"
         return (
             f"{train} is not micro-batch × accumulation × ranks, which is {product}.\n{', or '.join(fixes)}."
         )
@@ -75,7 +84,7 @@ def _why_not(sizes: BatchSizes, names: Names) -> str:
     below = train - train % unit
     nearest_sizes = listed(size for size in (below, below + unit) if size)
     uneven = ", or set batch.uneven: true" if names == RECIPE_KEYS else ""
-    return f"{train} cannot be split over {counted(ranks, 'rank')}{how}.\nUse {nearest_sizes}{uneven}."
+    return f"{train} cannot be split over {sizes.takers}{how}.\nUse {nearest_sizes}{uneven}."
 
 
 def _ceil_div(numerator: int, denominator: int) -> int:

@@ -14,6 +14,7 @@ from shardtrain.config.replicas import demo_warnings, resolve_replicas
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.config.schema.optimizer import DeMoConfig, FactoryConfig, optimizer_kind
 from shardtrain.config.schema.recipe import SECTIONS, BatchConfig, Recipe
+from shardtrain.config.splits import describe_splits, replica_problems, split_problems
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,11 @@ class Plan:
 
     @property
     def dims(self) -> ParallelDims:
+        backend = self.recipe.backend
+        tp, cp, ep = backend.tensor_parallel, backend.context_parallel, backend.expert_parallel
         dp_outer = self.replicas if self.local_gradients else 1
-        dp_shard = self.world_size // self.replicas if self.recipe.backend.is_sharded else 1
-        return ParallelDims(dp_outer, self.world_size // dp_outer // dp_shard, dp_shard)
+        dp_shard = self.world_size // tp // self.replicas if backend.is_sharded else 1
+        return ParallelDims(dp_outer, self.world_size // tp // dp_outer // dp_shard, dp_shard, tp, cp, ep)
 
     def resolved_recipe(self) -> Recipe:
         """The recipe with its batch pinned. Accumulation stays auto, to absorb a change in the ranks."""
@@ -73,6 +76,7 @@ class Plan:
                 ("ranks", str(self.ranks)),
                 *self.batch.describe(),
                 ("backend", self._describe_backend()),
+                *describe_splits(self.dims),
                 ("optimizer", f"{name}{rate}, {self.recipe.schedule.name} schedule"),
                 (
                     "clipping",
@@ -137,33 +141,39 @@ def _lay_out(
     batch: BatchConfig | None, backend: BackendConfig | None, demo: bool, ranks: Ranks, kept: int | None
 ) -> tuple[BatchSizes | None, int | None, list[Problem]]:
     sizes, replicas = None, None
-    problems: list[Problem] = []
+    problems = [] if backend is None else list(split_problems(backend, ranks))
+    if problems:
+        return sizes, replicas, problems
     if batch is not None:
         try:
-            sizes, problems = _resolve_kept_batch(batch, ranks.size, kept)
+            sharing = 1 if backend is None else backend.ranks_per_sample
+            sizes, problems = _resolve_kept_batch(batch, ranks.size // sharing, sharing, kept)
         except InvalidConfig as invalid:
             problems += invalid.errors
     if backend is not None:
         try:
             replicas = resolve_replicas(backend, demo, ranks)
+            problems += replica_problems(backend, ranks, replicas, demo)
             problems += demo_warnings(replicas, ranks) if demo else ()
         except InvalidConfig as invalid:
             problems += invalid.errors
     return sizes, replicas, problems
 
 
-def _resolve_kept_batch(batch: BatchConfig, ranks: int, kept: int | None) -> tuple[BatchSizes, list[Problem]]:
-    sizes = resolve_batch(batch, ranks)
+def _resolve_kept_batch(
+    batch: BatchConfig, ranks: int, sharing: int, kept: int | None
+) -> tuple[BatchSizes, list[Problem]]:
+    sizes = resolve_batch(batch, ranks, sharing=sharing)
     notes = []
     if kept is not None and batch.train_batch_size is None and sizes.train != kept:
         implied = sizes.train
         sizes = resolve_batch(
-            BatchConfig(train_batch_size=kept, micro_batch_size=sizes.micro, uneven=True), ranks
+            BatchConfig(train_batch_size=kept, micro_batch_size=sizes.micro, uneven=True),
+            ranks,
+            sharing=sharing,
         )
         split = "" if sizes.even else ", split unevenly"
-        message = (
-            f"keeping the checkpoint's {kept}{split}; on {counted(ranks, 'rank')} the recipe gives {implied}."
-        )
+        message = f"keeping the checkpoint's {kept}{split}; on {sizes.takers} the recipe gives {implied}."
         notes.append(warning("batch.train_batch_size", message))
     elif batch.grad_accum_steps not in (None, sizes.accumulation):
         message = (

@@ -13,7 +13,8 @@ _KEY = "backend.replicas"
 
 def resolve_replicas(backend: BackendConfig, demo: bool, ranks: Ranks) -> int:
     never_shards = not backend.is_sharded and backend.zero_stage is None
-    replicas = backend.replicas or (ranks.size if never_shards else ranks.nodes if demo else 1)
+    most = ranks.size // backend.ranks_per_sample if demo else ranks.size
+    replicas = backend.replicas or (most if never_shards else min(most, ranks.nodes) if demo else 1)
     if never_shards and not demo and replicas != ranks.size:
         advice = f"Use auto or {ranks.size}, or shard with fsdp or deepspeed."
         message = f"under {backend.name} every rank is a replica. {advice}"

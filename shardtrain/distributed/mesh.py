@@ -1,24 +1,38 @@
 """This rank's place in the job's one `DeviceMesh`."""
 
-from dataclasses import asdict
-
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.distributed.world import Group, World
 
 
 class Mesh:
-    """A group for each of `ParallelDims`. With all three of size 2, rank 5's are 1 and 5 (`dp_outer`),
-    5 and 7 (`dp_replicate`), and 4 and 5 (`dp_shard`)."""
+    """A group for each of `ParallelDims`. With the first three of size 2, rank 5's are 1 and 5 (`dp_outer`),
+    5 and 7 (`dp_replicate`), and 4 and 5 (`dp_shard`).
+
+    `replica` is `dp_shard` × `tp`, which holds each element once. `expert_shard` is what `ep` leaves of
+    `dp_shard`: the ranks that have the same experts.
+    """
 
     def __init__(self, world: World, dims: ParallelDims) -> None:
         self.world, self.dims = world, dims
-        sizes = asdict(dims)
-        self.devices = init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        self.dp_outer, self.dp_replicate, self.dp_shard = map(self._group, sizes)
+        outer = {"dp_outer": dims.dp_outer, "dp_replicate": dims.dp_replicate}
+        self.devices = self.expert_devices = self._view(**outer, dp_shard=dims.dp_shard, tp=dims.tp)
+        self.dp_outer, self.dp_replicate, self.dp_shard, self.tp = (
+            self._group(self.devices, name) for name in (*outer, "dp_shard", "tp")
+        )
+        self.replica, self.expert_shard, self.cp, self.ep = self.dp_shard, self.dp_shard, self.tp, self.tp
+        if dims.tp > 1:
+            self.replica = self._group(self._view(**outer, replica=dims.replica), "replica")
+        if dims.tp > 1 or dims.cp > 1:  # otherwise `tp`, this rank alone, stands in
+            by_sequence = self._view(data=world.size // dims.ranks_per_sample, cp=dims.cp, tp=dims.tp)
+            self.cp = self._group(by_sequence, "cp")
+        if dims.tp > 1 or dims.ep > 1:
+            inner = {"expert_shard": dims.dp_shard // dims.ep, "ep": dims.ep}
+            self.expert_devices = self._view(**outer, **inner, tp=dims.tp)
+            self.expert_shard, self.ep = (self._group(self.expert_devices, name) for name in inner)
 
     @classmethod
     def of(cls, world: World, dims: ParallelDims) -> "Mesh":
@@ -27,12 +41,20 @@ class Mesh:
             world.meshes[dims] = cls(world, dims)
         return world.meshes[dims]
 
+    @property
+    def counts_samples(self) -> bool:
+        """Ranks that share samples each come to their whole loss, and the first of them reports it."""
+        return self.world.rank % self.dims.ranks_per_sample == 0
+
     def sum_over_dp_(self, tensor: Tensor) -> Tensor:
         """Over the ranks that average their gradients."""
         return self.dp_replicate.sum_(self.dp_shard.sum_(tensor))
 
-    def _group(self, name: str) -> Group:
-        handle = self.devices.get_group(name)
+    def _view(self, **sizes: int) -> DeviceMesh:
+        return init_device_mesh(self.world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+    def _group(self, devices: DeviceMesh, name: str) -> Group:
+        handle = devices.get_group(name)
         if dist.get_backend(handle) != "fake":  # with which a benchmark plays one rank of many
             handle.set_timeout(self.world.collective_timeout)  # a mesh gives its groups torch's default
         return Group(tuple(dist.get_process_group_ranks(handle)), handle.rank(), handle)

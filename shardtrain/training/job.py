@@ -74,9 +74,9 @@ def open_feed(
     plan: Plan, data: Data, rank: int, device: torch.device, resumed: Manifest | None = None
 ) -> tuple[Feed, int | None]:
     """A rank's batches, and how many steps the run has."""
-    recipe = plan.recipe
+    recipe, batch = plan.recipe, plan.batch
     layout = BatchLayout(
-        plan.train_batch_size, plan.micro_batch_size, rank, plan.world_size, parts=plan.dims.dp_outer
+        batch.train, batch.micro, rank // batch.sharing, batch.ranks, plan.dims.dp_outer, batch.sharing
     )
     feed = Feed(data, recipe.data, layout, seed=recipe.seed, device=device, epochs=recipe.train.epochs)
     if resumed is not None:

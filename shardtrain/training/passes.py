@@ -54,6 +54,7 @@ def evaluate(job: Job) -> Metrics:
             loss = job.backend.eval_pass(objective.task.to_device(micro.data, world.device), micro.samples)
             world.tick()
             tally.add(loss.total.double(), loss.units, loss.metrics, micro.samples)
+    tally = tally.counted_once(job.backend.mesh)
     total, count, samples, *sums = sum_over_ranks(
         [tally.total, tally.count, tally.samples, *tally.metric_sums()], world
     )

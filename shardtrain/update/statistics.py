@@ -1,7 +1,7 @@
 """Step statistics: one all-reduce of the loss, the gradient norm, unused parameters and the stop flag."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import torch
@@ -39,6 +39,13 @@ class Tally:
             self.total, self.count = total, count
         self.samples += samples
 
+    def counted_once(self, mesh: Mesh) -> "Tally":
+        """Without the sums, if another rank reports the same samples."""
+        if mesh.counts_samples:
+            return self
+        metrics: dict[str, tuple[Sum, Sum]] = dict.fromkeys(self.metrics, (0.0, 0.0))
+        return replace(self, total=0.0, count=0.0, metrics=metrics, samples=0, tokens=0)
+
     def metric_sums(self) -> list[Sum]:
         return [value for pair in self.metrics.values() for value in pair]
 
@@ -64,7 +71,7 @@ class Statistics:
 
 
 def reduce_statistics(shards: list[Shard], tally: Tally, mesh: Mesh, stopwatch: Stopwatch) -> Statistics:
-    world, replicas = mesh.world, mesh.dp_outer.size
+    world, replicas, tally = mesh.world, mesh.dp_outer.size, tally.counted_once(mesh)
     # Ranks that hold the same shards have equal gradients, so they share the work and each counts once.
     mine = shards[mesh.dp_replicate.index :: mesh.dp_replicate.size]
     square = _sum_of_squares([shard.grad for shard in mine if shard.grad is not None])

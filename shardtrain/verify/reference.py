@@ -84,7 +84,7 @@ def reference_batches(plan: Plan, data: Data, feed: Feed, steps: int, world: Wor
     held_out = [] if isinstance(data.eval, IterableDataset) else list(feed_of(0, 1).evaluation())
     streamed = [] if feed.order else draw(feed)
     if streamed and (replicas > 1 or streamed[0].position["sharded"]):
-        drawn, width = world.everyone.gather(streamed), world.size // replicas
+        drawn, width = world.everyone.gather(streamed)[:: plan.batch.sharing], plan.batch.ranks // replicas
     else:
         drawn, width = [draw(feed_of(replica, replicas)) for replica in range(replicas)], 1
     of_replicas = [

@@ -25,6 +25,12 @@ class BackendConfig(Section):
     """`deepspeed` only. The ZeRO stage. Default: 2."""
     replicas: Annotated[Count | None, Auto] = None
     """Copies of the model. `auto`: every rank under `ddp`, else 1 (with `demo`: one on each node)."""
+    tensor_parallel: Count = 1
+    """`fsdp` only. Ranks of one node that split each layer's weights, and share their samples."""
+    context_parallel: Count = 1
+    """Ranks that split each sequence of a language model, and share their samples."""
+    expert_parallel: Count = 1
+    """`fsdp` only. Ranks that a layer's experts are spread over. Each takes its own samples."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = "auto"
     """Of the passes; weights and optimizer state stay fp32. `auto`: bf16 on a GPU that has it, else fp32."""
     loss_scale: Annotated[float, Field(ge=1), Number] = 4096.0
@@ -56,6 +62,10 @@ class BackendConfig(Section):
     def label(self) -> str:
         """Its key in `BACKENDS`."""
         return self.name if self.zero_stage is None else f"zero{self.zero_stage}"
+
+    @property
+    def ranks_per_sample(self) -> int:
+        return self.tensor_parallel * self.context_parallel
 
     @property
     def gathers_weights(self) -> bool:

@@ -195,7 +195,8 @@ class Stream:
         cuts = layout.micro_batches(range(len(samples)))
         if 0 in counts:  # a rank whose stream has ended borrows something to fill its passes with
             lent = [samples[: layout.micro_batch_size]]
-            dist.broadcast_object_list(lent, src=counts.index(max(counts)), device=torch.device("cpu"))
+            lender = counts.index(max(counts)) * layout.sharing
+            dist.broadcast_object_list(lent, src=lender, device=torch.device("cpu"))
             samples = samples or lent[0]
         filler = Cut(0, min(len(samples), layout.micro_batch_size), filler=True)
         passes = len(layout.micro_batches(range(max(counts))))
@@ -203,12 +204,19 @@ class Stream:
 
     def _gather(self, count: int, hashed: int) -> tuple[list[int], list[int]]:
         """Every rank's count, and every rank's hash."""
-        if self._layout.world_size == 1:
+        ranks, sharing = self._layout.world_size, self._layout.sharing
+        if ranks * sharing == 1:
             return [count], [hashed]
-        table = torch.zeros(2, self._layout.world_size, dtype=torch.int64, device="cpu")
-        table[0, self._layout.rank], table[1, self._layout.rank] = count, hashed
+        table = torch.zeros(2, ranks, sharing, dtype=torch.int64, device="cpu")
+        place = self._layout.rank, dist.get_rank() % sharing
+        table[0][place], table[1][place] = count, hashed
         dist.all_reduce(table)
-        counts, hashes = table.tolist()
+        if (table != table[..., :1]).any():
+            raise UserError(
+                f"data.factory: each {sharing} consecutive ranks split the same samples, but their streams "
+                f"differ. Return the whole stream on every rank, or shard it by rank // {sharing}."
+            )
+        counts, hashes = table[..., 0].tolist()
         return counts, hashes
 
     def _too_little(self, epoch: int) -> str:

@@ -49,6 +49,8 @@ class BatchLayout:
     world_size: int
     parts: int = 1
     """Runs of ranks that each train on their own consecutive part of the batch: DeMo's replicas."""
+    sharing: int = 1
+    """Consecutive processes that take the same samples. `rank` and `world_size` count them as one."""
 
     def cuts(self, samples: int) -> list[Cut]:
         """This rank's passes over a global batch of `samples`.

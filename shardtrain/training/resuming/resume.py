@@ -55,7 +55,7 @@ def replan(plan: Plan, checkpoint: Checkpoint) -> Plan:
     if not cut or not cut["matters"] or given.micro_batch_size is not None:
         return plan
     micro = cut["micro_batch_size"]
-    if micro != plan.micro_batch_size and (given.grad_accum_steps or -(-size // micro) < plan.world_size):
+    if micro != plan.micro_batch_size and (given.grad_accum_steps or -(-size // micro) < plan.batch.ranks):
         log.warning(
             f"batch.micro_batch_size: the result depends on it, and it was {micro} and is now "
             f"{plan.micro_batch_size}. Set it to {micro}, with batch.uneven: true, to go on as before."
