@@ -13,6 +13,7 @@ from shardtrain.config.ranks import Ranks
 from shardtrain.distributed.session import rank_session
 from shardtrain.distributed.world import World
 from shardtrain.training.loop import train_steps
+from shardtrain.training.ongoing import Run
 from shardtrain.training.reporter import Reporter
 from shardtrain.training.resuming.saving import open_checkpoints
 from shardtrain.training.run import RunOptions, prepare
@@ -32,13 +33,11 @@ class OurLoop:
         )
         self.job, identity, self.progress = prepare(plan, world, RunOptions(), output_dir)
         self.checkpoints = open_checkpoints(self.job, identity, output_dir)
-        self._reporter, self._stop = Reporter(self.job, output_dir, 0), StopRequest(None)
+        reporter = Reporter(self.job, output_dir, 0)
+        self._run = Run(self.job, self.progress, output_dir, reporter, self.checkpoints, StopRequest(None))
 
     def __call__(self, steps: int) -> None:
-        job, progress = self.job, self.progress
-        train_steps(
-            job, progress, progress.step + steps, self._reporter, self.checkpoints, self._stop, job.world.tick
-        )
+        train_steps(self._run, self.progress.step + steps, self.job.world.tick)
 
 
 def interleave(

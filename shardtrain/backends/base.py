@@ -46,6 +46,9 @@ class Backend(Protocol):
     def commit(self) -> None:
         """After the update, or in its place: make the model compute with the shards' weights."""
 
+    def refresh(self) -> None:
+        """The same between two steps, after a write to the trainable shards."""
+
 
 class Engine(ABC):
     """What the three real backends share."""
@@ -96,6 +99,9 @@ class Engine(ABC):
             shard.grad = None
         for check in self._checks:
             check.clear()
+        self._publish()
+
+    def refresh(self) -> None:
         self._publish()
 
     def _guard_against_writes(self, units: list[nn.Module], blind_to_units: bool = False) -> None:

@@ -84,6 +84,10 @@ class DeepSpeedBackend(Engine):
             shard.grad = grad
         return self._trainable
 
+    def refresh(self) -> None:
+        if self._stage:  # the engine's `step` needs gradients
+            zero_internals.publish_weights(self._deepspeed.optimizer, self._stage)
+
     def _backward(self, weighted: Tensor, unused: set[str], last: bool) -> None:
         if self._same_parameters is not None:
             self._same_parameters.require(unused)

@@ -65,6 +65,18 @@ def set_partition(parameter: Any, values: Tensor) -> None:
         parameter.ds_tensor.data.zero_()[: len(values)] = values
 
 
+def publish_weights(optimizer: Any, stage: int) -> None:
+    """The part of `step` that casts the fp32 ranges, and hands them to the passes."""
+    with _private_names():
+        if stage < 3:
+            optimizer.update_lp_params()
+            return
+        optimizer._partition_all_parameters()
+        for sub_group in range(len(optimizer.fp16_groups)):
+            optimizer._reassign_or_swap_out_partitioned_parameters(sub_group)
+        optimizer._post_step(timer_names=set())
+
+
 def gather_as_one(block: nn.Module) -> None:
     """Stage 3 gathers each layer's weights in hooks on that layer, and every hook breaks a compiled graph."""
     deepspeed = require("deepspeed", "deepspeed")

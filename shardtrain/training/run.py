@@ -1,26 +1,24 @@
 """One rank's part in a run, from an empty or half-finished `output_dir` to `final/`."""
 
-import math
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from shardtrain.checkpoint.export import Export
 from shardtrain.checkpoint.folder import CheckpointFolder
 from shardtrain.checkpoint.manifest import Progress
-from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.checkpoint.shared_export import SharedExport
 from shardtrain.config.loading import dump_recipe
 from shardtrain.config.plan import Plan
 from shardtrain.distributed.world import World
 from shardtrain.errors import RunError
 from shardtrain.terminal import log
+from shardtrain.training import ending
 from shardtrain.training.job import Job, build_job, describe_model, open_task
-from shardtrain.training.loop import evaluation_is_due, train_steps
+from shardtrain.training.loop import train_steps
 from shardtrain.training.memory_advice import advise_on_memory
-from shardtrain.training.passes import evaluate, require_packing_support
+from shardtrain.training.ongoing import Run
+from shardtrain.training.passes import require_packing_support
 from shardtrain.training.profiling import profile_steps
 from shardtrain.training.reporter import Reporter
 from shardtrain.training.resuming import resume
@@ -102,61 +100,43 @@ def _take_over(output_dir: Path, job: Job) -> None:
 def _train(
     job: Job, identity: Identity, progress: Progress, options: RunOptions, output_dir: Path, stop: StopRequest
 ) -> bool:
-    world, first_step, timeout_s = job.world, progress.step, job.plan.recipe.backend.timeout_s
-    checkpoints = open_checkpoints(job, identity, output_dir)
-    last_step = min(filter(None, (job.steps, options.stop_after)), default=None)
-    with checkpoints.kept_through_failure(timeout_s), ExitStack() as stack:
-        reporter = Reporter(job, output_dir, progress.step, partial(_take_over, output_dir, job))
-        stack.enter_context(closing(reporter))
-        after_step: Callable[[], None] = world.tick
-        if options.profile:
-            steps_left = last_step and last_step - progress.step
-            after_step = stack.enter_context(profile_steps(output_dir / "profile", world.rank, steps_left))
-        with world.expect_progress(timeout_s):
-            if (
-                0 < first_step != job.steps
-                and evaluation_is_due(job, first_step)
-                and reporter.lacks_evaluation()
-            ):
-                reporter.evaluation(first_step, evaluate(job))  # the last attempt ended before it
-            undisturbed = train_steps(job, progress, last_step, reporter, checkpoints, stop, after_step)
+    checkpoints, first_step = open_checkpoints(job, identity, output_dir), progress.step
+    with (
+        checkpoints.kept_through_failure(job.plan.recipe.backend.timeout_s),
+        closing(Reporter(job, output_dir, first_step, partial(_take_over, output_dir, job))) as reporter,
+    ):
+        run = Run(job, progress, output_dir, reporter, checkpoints, stop)
+        run.start(hooks=[])
+        undisturbed = _take_steps(run, options)
         reporter.begin()  # if there was no step left to take
-        paused = options.stop_after is not None and options.stop_after <= progress.step != job.steps
-        checkpoint = checkpoints.save_now(progress)  # before an evaluation that may fail
-        was_due = evaluation_is_due(job, progress.step) and progress.step > first_step
-        if paused and was_due:
-            _evaluate(job, reporter, progress.step)
-        if paused or not undisturbed:
-            log.info(
-                f"Stopped after step {progress.step} and saved {checkpoint}. {_how_to_go_on(options, paused)}"
-            )
-            return undisturbed
-
-        job.health.require_good_end(progress.step)
-        final = output_dir / "final"
-        export = SharedExport(Export(Checkpoint(checkpoint)), final, world.everyone)
-        just_evaluated = was_due and progress.step != last_step  # the loop did not know that a stream ended
-        # A run that is back only to finish `final/` must not spend its time on the same evaluation.
-        evaluates = job.data.eval is not None and not just_evaluated and not export.is_begun
-        if not evaluates or _evaluate(job, reporter, progress.step):
-            checkpoints.prune_at_end(progress.step)
-    job.health.require_finite_weights(progress.step)  # an earlier release may have saved them
-    if finished := export.write(lambda: bool(stop)):
-        log.info(f"Done. The weights are in {final}.")
+        paused = options.stop_after is not None and options.stop_after <= progress.step
+        if (paused or not undisturbed) and not run.is_over:
+            ending.pause(run, evaluates=paused and run.evaluation_is_due and progress.step > first_step)
+        exports = ending.conclude(run) if run.is_over or (undisturbed and not paused) else None
+    advice = _how_to_go_on(options, paused and not run.is_over)
+    if exports is None:
+        saved = checkpoints.folder.at(progress.step)
+        log.info(f"Stopped after step {progress.step} and saved {saved}. {advice}")
     else:
-        log.info(f"Stopped while writing {final}; {checkpoint} is whole. {_how_to_go_on(options, paused)}")
-    return finished
+        undisturbed = ending.write_weights(run, exports, advice)
+    for hook in run.hooks:
+        hook.at_end(finished=undisturbed and exports is not None)
+    return undisturbed
 
 
-def _evaluate(job: Job, reporter: Reporter, step: int) -> bool:
-    """Outside the loop. Returns whether the loss is finite."""
-    with job.world.expect_progress(job.plan.recipe.backend.timeout_s):
-        reporter.evaluation(step, results := evaluate(job))
-    if not (is_finite := math.isfinite(results["eval_loss"])):
-        log.warning(
-            "The held-out loss is not finite. Unless that data is at fault, these weights are ruined."
-        )
-    return is_finite
+def _take_steps(run: Run, options: RunOptions) -> bool:
+    """Returns False if a signal or the time limit stopped them."""
+    job, world = run.job, run.job.world
+    last_step = min(filter(None, (job.steps, options.stop_after)), default=None)
+    ticking: AbstractContextManager[Callable[[], None]] = nullcontext(world.tick)
+    if options.profile:
+        steps_left = last_step and last_step - run.progress.step
+        ticking = profile_steps(run.output_dir / "profile", world.rank, steps_left)
+    with ticking as tick, world.expect_progress(job.plan.recipe.backend.timeout_s):
+        is_due = run.evaluation_is_due and not run.is_over
+        if is_due and (run.hooks_await_evaluation or run.reporter.lacks_evaluation()):
+            run.evaluate()  # the checkpoint was saved before it
+        return train_steps(run, last_step, tick)
 
 
 def _how_to_go_on(options: RunOptions, paused: bool) -> str:

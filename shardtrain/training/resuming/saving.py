@@ -19,6 +19,7 @@ from shardtrain.checkpoint.writer import CheckpointWriter
 from shardtrain.errors import UserError
 from shardtrain.terminal import format_bytes, log
 from shardtrain.training.health import Diverged
+from shardtrain.training.hooks import Hook
 from shardtrain.training.job import Job
 from shardtrain.training.resuming.identity import Identity
 from shardtrain.training.resuming.state import ExtraState, components
@@ -71,6 +72,8 @@ class Checkpoints:
         self, job: Job, manifest: Manifest, writer: CheckpointWriter, saved_step: int | None
     ) -> None:
         self._components, self._manifest, self._writer = components(job), manifest, writer
+        self.folder = writer.folder
+        self.hooks: list[Hook] = []
         self._health, self._world = job.health, job.world
         self._every, self._last_step = job.plan.recipe.train.checkpoint_every, job.steps
         self._rehearsed = False
@@ -110,7 +113,7 @@ class Checkpoints:
             self._save(snapshot, progress, wait=True)
         self._writer.wait()
         self._world.everyone.barrier()
-        return self._writer.folder.at(progress.step)
+        return self.folder.at(progress.step)
 
     def prune_at_end(self, step: int) -> None:
         """No later step will try these weights. After a stop, the first step of the resume does."""
@@ -126,7 +129,7 @@ class Checkpoints:
         except Exception as error:
             if not isinstance(error, dist.DistError) and "gloo" not in str(error):  # or a writer is dead
                 self._writer.let_finish(self._saved_step or 0, patience_s)
-            good = [path for step, path in self._writer.folder.published().items() if step <= self._good_step]
+            good = [path for step, path in self.folder.published().items() if step <= self._good_step]
             if isinstance(error, Diverged) and good:
                 raise Diverged(f"{error}\nThe last good checkpoint is {good[-1]}.") from None
             raise
@@ -137,9 +140,11 @@ class Checkpoints:
         self._writer.save(snapshot, manifest, wait)
         self._saved_step = progress.step
         self._unproved = True
+        for hook in self.hooks:
+            hook.after_checkpoint()
 
     def _snapshot(self) -> Snapshot:
         snapshot = Snapshot(self._world.rank, self._world.size)
-        for component in self._components:
+        for component in (*self._components, *self.hooks):
             component.save(snapshot)
         return snapshot
