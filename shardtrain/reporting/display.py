@@ -6,14 +6,16 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from shardtrain.config.problems import counted
+from shardtrain.metric_names import HELD_OUT, is_ours
 from shardtrain.reporting.metrics import Metrics
-from shardtrain.terminal import log
+from shardtrain.terminal import log, printable
 
 SECONDS_BETWEEN_LINES = 10.0
 
 
 def summarise(metrics: Metrics) -> str:
-    parts = [f"loss {metrics['loss']:.4f}", f"grad norm {metrics['grad_norm']:.3g}"]
+    parts = [f"loss {metrics['loss']:.4f}", *_of_the_task(metrics), f"grad norm {metrics['grad_norm']:.3g}"]
     if metrics["lr"] is not None:
         parts.append(f"lr {metrics['lr']:.2e}")
     unit = "tokens" if "tokens_per_s" in metrics else "samples"
@@ -21,6 +23,20 @@ def summarise(metrics: Metrics) -> str:
     if "mfu" in metrics:
         parts.append(f"MFU {metrics['mfu']:.0%}")
     return "  ".join(parts)
+
+
+def summarise_evaluation(results: Metrics) -> str:
+    samples = counted(results["eval_samples"], "sample")
+    return "  ".join([f"held-out loss {results['eval_loss']:.4f}", *_of_the_task(results), f"on {samples}"])
+
+
+def _of_the_task(metrics: Metrics) -> list[str]:
+    named = {key.removeprefix(HELD_OUT): value for key, value in metrics.items() if not is_ours(key)}
+    return [
+        f"{printable(name)} {value:{'.2%' if name == 'accuracy' and 0 <= value <= 1 else '.4g'}}"
+        for name, value in named.items()
+        if isinstance(value, float)
+    ]
 
 
 class PlainLines:
@@ -45,7 +61,7 @@ class LiveBar:
             MofNCompleteColumn(),
             BarColumn(None),
             TimeRemainingColumn(),
-            TextColumn("{task.description}"),
+            TextColumn("{task.description}", markup=False),
         )
         self._progress = Progress(
             *columns, console=Console(stderr=True, soft_wrap=True), refresh_per_second=4

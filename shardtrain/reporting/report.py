@@ -15,6 +15,7 @@ from shardtrain.config.files.document import leaves
 from shardtrain.config.files.yaml_io import read_yaml
 from shardtrain.errors import UserError
 from shardtrain.extras import require
+from shardtrain.metric_names import HELD_OUT, is_ours
 
 MAX_POINTS = 600
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Further runs repeat them in dashes.
@@ -23,7 +24,6 @@ DASHES = ("solid", "dashed", "dotted")
 CHARTS = {
     "loss": "Training loss",
     "eval_loss": "Held-out loss",
-    "eval_accuracy": "Held-out accuracy",
     "grad_norm": "Gradient norm, before clipping",
     "lr": "Learning rate",
     "samples_per_s": "Samples a second",
@@ -43,7 +43,9 @@ class Run:
     series: dict[str, dict[int, float]]  # metric -> step -> value
     settings: dict[str, Any]  # the recipe, by dotted key
 
-    def summary(self) -> dict[str, float | None]:
+    def summary(self, held_out: Sequence[str] = ()) -> dict[str, float | None]:
+        """`held_out`: further metrics to give the last value of."""
+
         def last(metric: str) -> float | None:
             return self.series[metric][max(self.series[metric])] if metric in self.series else None
 
@@ -56,6 +58,7 @@ class Run:
             "Last loss": last("loss"),
             "Last held-out loss": last("eval_loss"),
             "Best held-out loss": min(values("eval_loss"), default=None),
+            **{f"Last held-out {metric.removeprefix(HELD_OUT)}": last(metric) for metric in held_out},
             "Median samples/s": statistics.median(rates) if (rates := values("samples_per_s")) else None,
             "Time in steps, s": sum(values("step_time_s")) or None,
         }
@@ -95,6 +98,9 @@ def render_report(runs: Sequence[Run]) -> str:
         for key in sorted(keys, key=lambda key: key.split(".")[0])
     }
     differing = {key: row for key, row in values.items() if any(value != row[0] for value in row)}
+    logged = dict.fromkeys(metric for run in runs for metric in run.series)
+    of_tasks = [metric for metric in logged if not is_ours(metric)]
+    charted = dict.fromkeys(["loss", "eval_loss", *of_tasks, *CHARTS])
     environment = require("jinja2", "plots").Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
@@ -102,11 +108,8 @@ def render_report(runs: Sequence[Run]) -> str:
     template = resources.files(__package__).joinpath("templates/report.html").read_text(encoding="utf-8")
     return environment.from_string(template).render(
         runs=list(zip(runs, styles, strict=True)),
-        charts={
-            title: _chart(metric, runs, styles)
-            for metric, title in CHARTS.items()
-            if any(metric in run.series for run in runs)
-        },
+        held_out=[metric for metric in of_tasks if metric.startswith(HELD_OUT)],
+        charts={_title(metric): _chart(metric, runs, styles) for metric in charted if metric in logged},
         differing=differing,
         shared={key: row[0] for key, row in values.items() if key not in differing},
         max_points=MAX_POINTS,
@@ -121,6 +124,11 @@ def thinned(series: dict[int, float]) -> tuple[list[float], list[float], list[fl
     values = [[series[step] for step in window] for window in windows]
     mean = statistics.fmean
     return [*map(mean, windows)], [*map(mean, values)], [*map(min, values)], [*map(max, values)]
+
+
+def _title(metric: str) -> str:
+    split = "Held-out" if metric.startswith(HELD_OUT) else "Training"
+    return CHARTS.get(metric, f"{split} {metric.removeprefix(HELD_OUT)}")
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

@@ -1,12 +1,18 @@
-"""`model.loss`."""
+"""`model.loss`, and `model.predict` with `model.score`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
-from shardtrain.tasks.base import Loss, Task
+from shardtrain.factories import blame, load_factory
+from shardtrain.metric_names import HELD_OUT, OF_AN_EVALUATION, is_ours
+from shardtrain.models.attention import IMPLEMENTATION, MasklessAttention
+from shardtrain.tasks.base import Compiler, Forward, Loss, Rows, Sum, Task
 
 
 class UsersLoss(Task):
@@ -14,12 +20,106 @@ class UsersLoss(Task):
         super().__init__(model)
         self._function = function
 
+    def tune(self, device: torch.device, compiler: Compiler) -> Forward:
+        return Forward(leaves_model_as_is=True)
+
     def loss(self, batch: Any, samples: int) -> Loss:
-        match self._function(self.model, batch):
-            case Tensor() as mean if mean.numel() == 1:
-                return Loss(mean.reshape(()).float() * samples, samples)
-            case (Tensor() as total, count) if total.numel() == 1:
-                return Loss(total.reshape(()).float(), count)
-            case other:
-                found = f"shape {list(other.shape)}" if isinstance(other, Tensor) else type(other).__name__
-                raise UserError(f"model.loss must return a scalar tensor or (total, count), not {found}.")
+        result = self._function(self.model, batch)
+        if isinstance(result, Mapping) and "loss" not in result:
+            raise UserError(f"model.loss: its mapping needs the `loss` to minimise, and has {list(result)}.")
+        named = result if isinstance(result, Mapping) else {"loss": result}
+        total, count = _summed(named["loss"], samples) or (None, 0)
+        if not isinstance(total, Tensor):
+            raise UserError(
+                "model.loss must return a scalar tensor or (total, count), alone or as `loss` in a mapping, "
+                f"not {described(named['loss'])}."
+            )
+        return Loss(total, count, {key: _metric(key, named[key], samples) for key in named if key != "loss"})
+
+
+class UsersScores:
+    """Beside any task."""
+
+    def __init__(self, model: nn.Module, predict: str, score: str) -> None:
+        self._model: Any = model
+        self._predict, self._score = (
+            load_factory(predict, "model.predict"),
+            load_factory(score, "model.score"),
+        )
+        self._score_reference = score
+
+    @classmethod
+    def of(cls, config: ModelConfig, model: nn.Module) -> "UsersScores | None":
+        return cls(model, config.predict, config.score) if config.predict and config.score else None
+
+    def predict(self, batch: Any, samples: int) -> Loss:
+        """Runs in place of a task's `loss`."""
+        _let_masks_count(self._model)
+        return Loss(
+            torch.zeros(()), 0, rows=as_rows(self._predict(self._model, batch), samples, "model.predict")
+        )
+
+    def score(self, *rows: Tensor) -> Mapping[str, float]:
+        with blame("model.score", self._score_reference):
+            scores = self._score(*rows)
+        if not isinstance(scores, Mapping):
+            raise UserError(
+                f"model.score must return a mapping of names to numbers, not {described(scores)}."
+            )
+        for name, value in scores.items():
+            if not isinstance(name, str) or HELD_OUT + name.removeprefix(HELD_OUT) in OF_AN_EVALUATION:
+                raise UserError(f"model.score: {name!r} is not free as a metric's name. Give it another.")
+            if _scalar(value) is None:
+                raise UserError(f"model.score: {name} must be one number, not {described(value)}.")
+        return {name.removeprefix(HELD_OUT): float(value) for name, value in scores.items()}
+
+
+def as_rows(result: Any, samples: int, key: str) -> Rows:
+    """What the user's function `key` returned. A filler pass has rows too, though it counts no samples."""
+    tensors = tuple(result) if isinstance(result, tuple | list) else (result,)
+    for tensor in tensors or [result]:
+        if not isinstance(tensor, Tensor) or tensor.ndim == 0 or 0 < samples != len(tensor):
+            raise UserError(
+                f"{key} must return a tensor, or a tuple of them, with a row for each sample of the "
+                f"micro-batch{f' ({samples})' if samples else ''}, not {described(tensor)}."
+            )
+    return tensors
+
+
+def described(value: Any) -> str:
+    return f"shape {list(value.shape)}" if hasattr(value, "shape") else type(value).__name__
+
+
+def _metric(name: Any, value: Any, samples: int) -> tuple[Sum, Sum]:
+    if not isinstance(name, str) or is_ours(name) or name.startswith(HELD_OUT):
+        raise UserError(f"model.loss: {name!r} is not free as a metric's name. Give it another.")
+    if (summed := _summed(value, samples)) is None:
+        raise UserError(
+            f"model.loss: the metric {name} must be a scalar or (total, count), not {described(value)}."
+        )
+    total, count = (part.detach() if isinstance(part, Tensor) else part for part in summed)
+    return total, count
+
+
+def _summed(value: Any, samples: int) -> tuple[Sum, Sum] | None:
+    """A mean over the samples, or a total and a count, as the latter."""
+    is_pair = isinstance(value, tuple | list) and len(value) == 2
+    total, count = map(_scalar, value if is_pair else (value, samples))
+    if total is None or count is None:
+        return None
+    total = total.float() if isinstance(total, Tensor) else total
+    return total if is_pair else total * samples, count
+
+
+def _scalar(value: Any) -> Sum | None:
+    if isinstance(value, Tensor):
+        return value.reshape(()) if value.numel() == 1 else None
+    return float(value) if isinstance(value, Real) or getattr(value, "shape", None) == () else None
+
+
+def _let_masks_count(model: Any) -> None:
+    """A tuned loss leaves the model attending without a mask, and switches that on again when it needs it."""
+    if hasattr(config := getattr(model, "config", None), "get_text_config"):
+        config = model.config.get_text_config()
+    if getattr(config, "_attn_implementation", None) == IMPLEMENTATION:
+        MasklessAttention(config).use(False)

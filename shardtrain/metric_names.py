@@ -1,0 +1,14 @@
+"""Which keys of metrics.jsonl are the trainer's own. Any other is a metric of the task, or of the user."""
+
+HELD_OUT = "eval_"
+
+OF_A_STEP = frozenset(
+    {"step", "epoch", "loss", "grad_norm", "lr", "samples", "sync_bytes", "loss_scale", "skipped"}
+    | {"samples_per_s", "tokens_per_s", "mfu", "peak_memory_mb"}
+    | {f"{phase}_time_s" for phase in ("step", "data", "passes", "exchange", "optimizer")}
+)
+OF_AN_EVALUATION = frozenset({"eval_loss", "eval_samples"})
+
+
+def is_ours(key: str) -> bool:
+    return key in OF_A_STEP or key in OF_AN_EVALUATION

@@ -1,0 +1,99 @@
+"""The held-out loss and metrics, in which every sample counts once."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardtrain.distributed.world import World
+from shardtrain.errors import ShardtrainError, UserError
+from shardtrain.metric_names import HELD_OUT
+from shardtrain.reporting.metrics import Metrics
+from shardtrain.seeds import seed_pass
+from shardtrain.tasks.base import Rows, copied, warn_once
+from shardtrain.training.cut.buffers import agreed_buffers
+from shardtrain.training.job import Job
+from shardtrain.update.statistics import Tally, sum_over_ranks
+
+
+def evaluate(job: Job) -> Metrics:
+    """Every rank must call it, and gets the same figures."""
+    world, backend, users = job.world, job.backend, job.users_scores
+    objective, task = backend.objective, backend.objective.task
+    tally, of_task, of_user = Tally(), HeldOutRows("task"), HeldOutRows("model.predict")
+    with evaluating(objective.model), agreed_buffers(objective.model, world):
+        for micro in job.feed.evaluation():
+            if users is not None:
+                seed_pass(world.device, job.plan.recipe.seed, 0, micro.offset)
+                with objective.running(users.predict):
+                    rows = backend.eval_pass(copied(micro.data, world.device), micro.samples).rows
+                of_user.add(rows, micro.offset, micro.samples)
+            seed_pass(world.device, job.plan.recipe.seed, 0, micro.offset)
+            loss = backend.eval_pass(task.to_device(micro.data, world.device), micro.samples)
+            world.tick()
+            tally.add(loss.total.double(), loss.units, loss.metrics, micro.samples)
+            of_task.add(loss.rows, micro.offset, micro.samples)
+    tally = tally.counted_once(backend.mesh)
+    total, count, samples, *sums = sum_over_ranks(
+        [tally.total, tally.count, tally.samples, *tally.metric_sums()], world
+    )
+    metrics: Metrics = {"loss": total / count if count else torch.nan, "samples": int(samples)}
+    metrics |= tally.metric_means(sums, world)
+    metrics |= of_task.scored(task.score, world)
+    scores = of_user.scored(users.score, world) if users else {}
+    for name in sorted(scores.keys() & metrics.keys()):
+        warn_once(f"model.score: its {name} is logged in place of the task's.")
+    return {HELD_OUT + name: value for name, value in (metrics | scores).items()}
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    yield
+    for module, mode in modes.items():  # a user may have left some layers in evaluation mode on purpose
+        module.training = mode
+
+
+class HeldOutRows:
+    """They wait in host memory, and only the first rank ever holds them all."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._by_offset: dict[int, Rows] = {}  # so ranks that share samples count them once
+
+    def add(self, rows: Rows, offset: int, samples: int) -> None:
+        if rows and samples:
+            self._by_offset[offset] = tuple(map(_on_host, rows))
+
+    def scored(self, score: Callable[..., Mapping[str, float]], world: World) -> dict[str, float]:
+        of_ranks: list[Any] = [self._by_offset] * world.size
+        if world.size > 1:
+            dist.gather_object(self._by_offset, of_ranks if world.is_first else None)
+        outcome: dict[str, float] | ShardtrainError = {}
+        if world.is_first and (by_offset := {key: rows[key] for rows in of_ranks for key in rows}):
+            try:
+                outcome = dict(score(*self._joined([by_offset[offset] for offset in sorted(by_offset)])))
+            except ShardtrainError as error:  # the others are waiting
+                outcome = error
+        if isinstance(outcome := world.everyone.gather(outcome)[0], ShardtrainError):
+            raise outcome
+        return outcome
+
+    def _joined(self, passes: list[Rows]) -> Rows:
+        first, *others = ([list(tensor.shape[1:]) for tensor in rows] for rows in passes)
+        if (other := next((shapes for shapes in others if shapes != first), None)) is not None:
+            raise UserError(
+                f"{self._source}: a sample's rows have the shapes {first} in one micro-batch and {other} in "
+                "another. Pad them to one shape."
+            )
+        return tuple(torch.cat(column) for column in zip(*passes, strict=True))
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy, since a view would keep all that it views. NumPy has no bf16."""
+    is_16_bit = tensor.dtype in (torch.bfloat16, torch.float16)
+    return tensor.detach().to("cpu", torch.float32 if is_16_bit else tensor.dtype, copy=True)
