@@ -17,3 +17,10 @@ def seed_host(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
+
+
+def seed_pass(device: torch.device, seed: int, step: int, offset: int) -> None:
+    """Dropout depends on a micro-batch's place in the run, not on the rank that gets it."""
+    seed_host(derived := derive_seed(seed, "pass", step, offset))
+    if device.type == "cuda":
+        torch.cuda.manual_seed(derived)

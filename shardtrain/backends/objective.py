@@ -1,7 +1,7 @@
 """The module that an engine wraps: a model together with its task."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,6 @@ from shardtrain.backends.recomputation import recomputed
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.models.blocks import find_blocks
 from shardtrain.tasks.base import Compiler, Loss, Task
-from shardtrain.tasks.custom import UsersLoss
 
 
 class Objective(nn.Module):
@@ -35,10 +34,10 @@ class Objective(nn.Module):
                 module.flatten_parameters = lambda: None  # type: ignore[method-assign]
         compiler = _compiler(config.compile)
         self.assumed = task.tune(device, compiler)
-        self._loss = task.loss
+        self._loss: Callable[[Any, int], Loss] = task.loss
         recomputes = config.activation_checkpointing
-        if recomputes and not self.blocks and not isinstance(task, UsersLoss):
-            # Ours alter the model for the time of their call, so it cannot be recomputed outside of one.
+        if recomputes and not self.blocks and not self.assumed.leaves_model_as_is:
+            # The model is altered for the time of the loss's call, so it cannot be recomputed outside of one.
             self._loss, recomputes = recomputed(task.loss, model), False
         # Replacing `forward` keeps the parameters' names, and keeps the engines' hooks outside.
         for block in self.blocks or [model]:
@@ -51,7 +50,16 @@ class Objective(nn.Module):
         """What to differentiate, and the loss as it is to be reported."""
         with self.guard(), self._autocast():
             loss = self._loss(batch, samples)
-        return loss.total * weight, Loss(loss.total.detach(), loss.units, loss.metrics)
+        return loss.total * weight, loss._replace(total=loss.total.detach())
+
+    @contextmanager
+    def running(self, function: Callable[[Any, int], Loss]) -> Iterator[None]:
+        """Inside, passes call `function` in place of the task's loss."""
+        usual, self._loss = self._loss, function
+        try:
+            yield
+        finally:
+            self._loss = usual
 
     def outside_blocks(self) -> dict[str, nn.Parameter]:
         inside = {id(parameter) for block in self.blocks for parameter in block.parameters()}

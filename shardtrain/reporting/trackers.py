@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+import re
 import textwrap
 import threading
 import time
@@ -23,6 +24,7 @@ from shardtrain.terminal import log
 EXTRAS = {"tensorboard": "plots", "wandb": "wandb", "mlflow": "mlflow"}
 MAX_BACKLOG = 10_000  # lines that wait for one tracker
 CLOSE_TIMEOUT_S = 30.0
+_NOT_FOR_MLFLOW = re.compile(r"[^\w./ -]")
 _ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
 
 
@@ -110,6 +112,8 @@ class _Sender(threading.Thread):
             for step, numbers in iter(self._lines.get, None):
                 if self.name == "wandb":  # its own counter refuses the steps that a resumed run repeats
                     tracker.log({"step": step} | numbers)
+                elif self.name == "mlflow":  # it refuses a name such as recall@5
+                    tracker.log({_NOT_FOR_MLFLOW.sub("_", key): n for key, n in numbers.items()}, step=step)
                 else:
                     tracker.log(numbers, step=step)
             tracker.finish()

@@ -1,5 +1,6 @@
 """What the trainer may ask of a task."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -14,6 +15,7 @@ from shardtrain.terminal import log
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 Sum = Tensor | float
+Rows = tuple[Tensor, ...]  # each with a row for each sample
 
 
 class Loss(NamedTuple):
@@ -22,6 +24,7 @@ class Loss(NamedTuple):
     total: Tensor
     units: Sum  # the count: how many tokens, boxes or samples `total` sums
     metrics: Mapping[str, tuple[Sum, Sum]] = MappingProxyType({})  # other totals and counts, for the log
+    rows: Rows = ()  # in evaluation: for `Task.score`
 
 
 class Forward(NamedTuple):
@@ -29,6 +32,7 @@ class Forward(NamedTuple):
 
     is_fixed: bool = False  # it runs the same modules in the same order, whatever the batch
     self_contained: tuple[nn.Module, ...] = ()  # besides blocks: their weights are read only in their calls
+    leaves_model_as_is: bool = False  # the loss does not alter the model for the time of its call
 
 
 class Task(ABC):
@@ -37,7 +41,12 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, batch: Any, samples: int) -> Loss:
-        """Every rank must return the same names of metrics."""
+        """The names of its metrics may differ between passes and ranks."""
+
+    def score(self, *rows: Tensor) -> Mapping[str, float]:
+        """Metrics that are no ratio of sums, from the `Loss.rows` of every held-out sample, once each and in
+        the data's order. It runs on the first rank, on the host."""
+        return {}
 
     def accepts(self, batch: Any) -> bool:
         return True
@@ -48,6 +57,17 @@ class Task(ABC):
 
     def to_device(self, batch: Any, device: torch.device) -> Any:
         return batch if device.type == "cpu" else tree_map(lambda leaf: _move(leaf, device), batch)
+
+
+def copied(batch: Any, device: torch.device) -> Any:
+    """On the device, for code that may take the batch apart while another pass still needs it."""
+
+    def copy_of(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.to(device, non_blocking=True, copy=True)
+        return _move(copy.deepcopy(leaf), device)
+
+    return tree_map(copy_of, batch)
 
 
 def tokens_in(batch: Any) -> int:

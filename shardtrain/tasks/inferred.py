@@ -1,5 +1,6 @@
 """Without `model.loss`, the form of a batch says what is to be learnt."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,9 +14,14 @@ class Inferred(Task):
     def __init__(self, model: nn.Module, candidates: list[Task]) -> None:
         super().__init__(model)
         self._candidates = candidates
+        self._latest = candidates[0]
 
     def loss(self, batch: Any, samples: int) -> Loss:
-        return self._task_for(batch).loss(batch, samples)
+        self._latest = self._task_for(batch)
+        return self._latest.loss(batch, samples)
+
+    def score(self, *rows: torch.Tensor) -> Mapping[str, float]:
+        return self._latest.score(*rows)
 
     def tune(self, device: torch.device, compiler: Compiler) -> Forward:
         tuned = [task.tune(device, compiler) for task in self._candidates]

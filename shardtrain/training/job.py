@@ -1,6 +1,6 @@
 """Everything that a run is made of, built from its plan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -19,6 +19,7 @@ from shardtrain.models.build import build_blueprint
 from shardtrain.models.data_shape import DataShape
 from shardtrain.reporting.throughput import flops_per_token
 from shardtrain.tasks import choose_task
+from shardtrain.tasks.custom import UsersScores
 from shardtrain.training.cut.buffers import StepBuffers
 from shardtrain.training.cut.experiment import why_the_cut_matters
 from shardtrain.training.cut.watch import BatchCut, follows_from_ranks
@@ -47,6 +48,8 @@ class Job:
     health: Health
     sources: Sources
     resumed: Checkpoint | None
+    users_scores: UsersScores | None
+    metric_names: list[str] = field(default_factory=list)  # that the steps have had so far
 
 
 def open_task(recipe: Recipe, shapes_only: bool = False) -> tuple[Data, Blueprint]:
@@ -151,4 +154,5 @@ def build_job(
         health=health,
         sources=Sources(recipe),
         resumed=resumed,
+        users_scores=UsersScores.of(recipe.model, blueprint.module),
     )

@@ -9,7 +9,7 @@ from shardtrain.config.plan import aligned
 from shardtrain.config.problems import counted
 from shardtrain.config.schema.optimizer import FactoryConfig
 from shardtrain.data.feed import StepBatch
-from shardtrain.reporting.display import open_display
+from shardtrain.reporting.display import open_display, summarise_evaluation
 from shardtrain.reporting.metrics import Metrics, MetricsLog
 from shardtrain.reporting.throughput import Throughput
 from shardtrain.reporting.trackers import Trackers
@@ -98,9 +98,7 @@ class Reporter:
     def evaluation(self, step: int, results: Metrics) -> None:
         if self._job.world.is_first:
             self._record({"step": step} | results)
-            accuracy = f"  accuracy {results['eval_accuracy']:.2%}" if "eval_accuracy" in results else ""
-            samples = counted(results["eval_samples"], "sample")
-            log.info(f"step {step}  held-out loss {results['eval_loss']:.4f}{accuracy}  on {samples}")
+            log.info(f"step {step}  {summarise_evaluation(results)}")
 
     def lacks_evaluation(self) -> bool:
         """Of the step that the run resumes from. Every rank must ask."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ class Tally:
     total: Sum = 0.0
     count: Sum = 0.0
     metrics: dict[str, tuple[Sum, Sum]] = field(default_factory=dict)
+    agreed_names: list[str] = field(default_factory=list)  # of metrics: the same on every rank, and it grows
     samples: int = 0
     tokens: int = 0
     unused: set[str] = field(default_factory=set)  # parameters that none of the passes reached
@@ -28,11 +29,10 @@ class Tally:
     doubt: Sum = 0.0  # the backend's: it adds up to 0 over the ranks if the gradients can be trusted
 
     def add(self, total: Sum, count: Sum, metrics: Mapping[str, tuple[Sum, Sum]], samples: int) -> None:
-        """A pass with no samples adds nothing, but every rank must know the metrics' names."""
-        for name, (more, counted) in metrics.items():
-            so_far, counted_so_far = self.metrics.setdefault(name, (0.0, 0.0))
-            if samples:
-                self.metrics[name] = so_far + more, counted_so_far + counted
+        """A pass with no samples adds nothing."""
+        for name, (more, counted) in metrics.items() if samples else ():
+            so_far, counted_so_far = self.metrics.get(name, (0.0, 0.0))
+            self.metrics[name] = so_far + more, counted_so_far + counted
         if samples and self.samples:
             self.total, self.count = self.total + total, self.count + count
         elif samples:
@@ -43,15 +43,20 @@ class Tally:
         """Without the sums, if another rank reports the same samples."""
         if mesh.counts_samples:
             return self
-        metrics: dict[str, tuple[Sum, Sum]] = dict.fromkeys(self.metrics, (0.0, 0.0))
-        return replace(self, total=0.0, count=0.0, metrics=metrics, samples=0, tokens=0)
+        return replace(self, total=0.0, count=0.0, metrics={}, samples=0, tokens=0)
 
     def metric_sums(self) -> list[Sum]:
-        return [value for pair in self.metrics.values() for value in pair]
+        """As many numbers on every rank: how many of its names are new, then the sums of the agreed ones."""
+        pairs = (self.metrics.get(name, (0.0, 0.0)) for name in self.agreed_names)
+        return [len(self.metrics.keys() - set(self.agreed_names)), *chain.from_iterable(pairs)]
 
-    def metric_means(self, sums: list[float]) -> dict[str, float]:
-        """From the ranks' `metric_sums`, added up."""
-        pairs = zip(self.metrics, sums[::2], sums[1::2], strict=True)
+    def metric_means(self, sums: list[float], world: World) -> dict[str, float]:
+        """From the ranks' `metric_sums`, added up. A name that is new costs two more collectives, once."""
+        if sums[0]:
+            met = world.everyone.gather(list(self.metrics))
+            self.agreed_names[:] = dict.fromkeys(chain(self.agreed_names, *met))
+            sums = sum_over_ranks(self.metric_sums(), world)
+        pairs = zip(self.agreed_names, sums[1::2], sums[2::2], strict=True)
         return {name: total / count for name, total, count in pairs if count}
 
 
@@ -75,22 +80,23 @@ def reduce_statistics(shards: list[Shard], tally: Tally, mesh: Mesh, stopwatch: 
     # Ranks that hold the same shards have equal gradients, so they share the work and each counts once.
     mine = shards[mesh.dp_replicate.index :: mesh.dp_replicate.size]
     square = _sum_of_squares([shard.grad for shard in mine if shard.grad is not None])
+    metric_sums = tally.metric_sums()
     values: list[Sum] = [0.0] * (3 * replicas)
     values[mesh.dp_outer.index :: replicas] = tally.total, tally.count, square
-    values += tally.samples, tally.tokens, tally.wants_stop, tally.doubt, *tally.metric_sums()
+    values += tally.samples, tally.tokens, tally.wants_stop, tally.doubt, *metric_sums
     # A function that runs its own backward pass hides parameters from the graph, but not their gradients.
     values += (shard.name in tally.unused and (shard.grad is None or ~shard.grad.any()) for shard in shards)
 
     sums = iter(sum_over_ranks(values, world, stopwatch))
     totals, counts, squares, (samples, tokens, stops, doubt), metrics = (
-        list(islice(sums, length)) for length in (replicas, replicas, replicas, 4, 2 * len(tally.metrics))
+        list(islice(sums, length)) for length in (replicas, replicas, replicas, 4, len(metric_sums))
     )
     idle = {shard.name for shard, ranks in zip(shards, sums, strict=True) if ranks == world.size}
     return Statistics(
         totals,
         counts,
         squares,
-        tally.metric_means(metrics),
+        tally.metric_means(metrics, world),
         int(samples),
         int(tokens),
         idle,

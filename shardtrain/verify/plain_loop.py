@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from shardtrain.config.plan import Plan
 from shardtrain.data.feed import MicroBatch
 from shardtrain.models.blueprint import Blueprint
+from shardtrain.seeds import seed_pass
 from shardtrain.tasks import choose_task
 from shardtrain.training.cut.buffers import saved_buffers
-from shardtrain.training.passes import seed_pass, seed_update
+from shardtrain.training.passes import seed_update
 from shardtrain.update.groups import group_options
 from shardtrain.update.methods import choose_method
 from shardtrain.update.schedule import lr_scale

@@ -70,6 +70,8 @@ RIVALS = (
 NEEDS = (
     Needs("model", ("pretrained", "trust_remote_code"), "hf"),
     Needs("model", ("lora",), "hf", other_switch="architecture"),
+    Needs("model", ("predict",), "score"),
+    Needs("model", ("score",), "predict"),
     Needs("data", ("train", "mixture", "eval", "cache_dir"), "format"),
     Needs("data", ("args", "already_sharded"), "factory"),
     *_of_some_kinds("data", "format", FORMAT_KEYS),

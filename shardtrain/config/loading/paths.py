@@ -9,6 +9,7 @@ from pathlib import Path
 from shardtrain.config.files.document import Document, dotted
 from shardtrain.config.problems import Problem, did_you_mean, shown, warning
 from shardtrain.config.schema.data import is_jinja
+from shardtrain.config.schema.model import CODE_KEYS
 
 BUILT_IN_DATA = "builtin:python-stdlib"
 _DATASETS_ID = re.compile(r"\w[\w-]*/\w[\w-]*")
@@ -52,7 +53,7 @@ def _path_keys(document: Document) -> Iterator[tuple[str, Callable[[str, Path], 
 
     for files in ["data.train", "data.eval", *(f"{source}.train" for source in items("data.mixture"))]:
         yield from ((key, _data) for key in items(files))
-    for key in ("model.factory", "model.loss", "data.factory", "data.collate", "optimizer.factory"):
+    for key in (*CODE_KEYS, "data.factory", "data.collate", "optimizer.factory"):
         yield key, _reference
     yield "model.hf", _folder_or_hub_id
     yield "task.teacher", _folder_or_hub_id

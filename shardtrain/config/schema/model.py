@@ -7,6 +7,8 @@ from pydantic import Field, ValidationError, ValidationInfo, field_validator
 
 from shardtrain.config.schema.base import AnyCase, Count, Fraction, Positive, Reference, Section
 
+CODE_KEYS = tuple(f"model.{name}" for name in ("factory", "loss", "predict", "score"))
+
 
 class GptArgs(Section):
     """`model.args` of the built-in `gpt`."""
@@ -70,7 +72,12 @@ class ModelConfig(Section):
     args: dict[str, Any] = Field(default_factory=dict)
     """Arguments of the built-in model or the factory; for `architecture` and `hf`, keys of its config."""
     loss: Reference | None = None
-    """Your own `loss(model, batch)`: a mean over the samples, or `(total, count)`. Default: cross-entropy."""
+    """Your own `loss(model, batch)`: a mean over the samples, `(total, count)`, or a mapping of `loss` and
+    other metrics to either. Default: the task's."""
+    predict: Reference | None = None
+    """Your own `predict(model, batch)`: a tensor, or a tuple of them, with a row for each held-out sample."""
+    score: Reference | None = None
+    """Your own `score(*tensors)`: from all the rows of `predict`, a mapping of names to numbers."""
     pretrained: bool = True
     """`hf` only. False takes the architecture and starts from random weights."""
     trust_remote_code: bool = False

@@ -31,7 +31,7 @@ def run_identity(recipe: Recipe, train_batch_size: int, data_fingerprint: str) -
 
 def _deciding_keys(recipe: Recipe) -> Identity:
     sections = {
-        "model": recipe.model.model_dump(mode="json"),
+        "model": recipe.model.model_dump(mode="json", exclude={"predict", "score"}),
         "task": recipe.task.model_dump(mode="json"),
         "data": recipe.data.model_dump(mode="json", exclude=_NOT_THE_DATA),
         "optimizer": {"name": None}

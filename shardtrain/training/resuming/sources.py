@@ -11,10 +11,11 @@ from types import ModuleType
 from typing import Any
 
 from shardtrain.config.files.document import leaves
+from shardtrain.config.schema.model import CODE_KEYS
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.terminal import log
 
-_CODE = ("model.factory", "model.loss", "data.factory", "data.collate", "optimizer.factory")
+_CODE = (*CODE_KEYS, "data.factory", "data.collate", "optimizer.factory")
 _PATHS = ("model.hf", "model.args.", "data.args.", "optimizer.args.")
 _HASHED_BYTES = 2**24  # at each end of a file
 
