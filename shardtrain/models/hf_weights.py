@@ -1,32 +1,42 @@
 """A pretrained model's weights, read from its files a range at a time."""
 
 import copy
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardtrain.config.problems import counted
+from shardtrain.config.problems import counted, listed
 from shardtrain.errors import UserError
 from shardtrain.models.hf_conversion import locate
 from shardtrain.models.hf_files import open_weights
+from shardtrain.models.hf_heads import class_parameters, head_modules
 from shardtrain.models.hf_init import SeededWeights
-from shardtrain.models.stored import Stored
+from shardtrain.models.stored import Stored, joined
 from shardtrain.terminal import log
 
 _ELEMENTS_AT_ONCE = 2**22
 
 
 class PretrainedWeights:
-    """Nothing is downloaded until a weight is asked for."""
+    """Nothing is downloaded until a weight is asked for.
 
-    def __init__(self, model: Any, source: str, seed: int) -> None:
+    A classifier gets a new head where the files have none that fits. `class_order` gives each of its
+    classes' places in the stored one.
+    """
+
+    def __init__(
+        self, model: Any, source: str, seed: int, classifies: bool, class_order: list[int] | None
+    ) -> None:
         self._twin = copy.deepcopy(model)  # it stays weightless and unwrapped when an engine takes the model
         self._source, self._seed = source, seed
         persistent = model.state_dict().keys()
         self._buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
         self._token_rows = token_rows(model).keys()
+        self._heads = tuple(f"{name}." for name in head_modules(model)) if classifies else ()
+        self._class_order = class_order
         self._tied_to = {name: names for names in _names_by_parameter(model) for name in names}
 
     def __call__(self, name: str, start: int, stop: int) -> Tensor:
@@ -38,6 +48,10 @@ class PretrainedWeights:
         mean = _mean_row(stored)  # a new token starts as the average one, so no prediction changes much
         added = mean[torch.arange(max(start, held), stop) % len(mean)]
         return torch.cat([stored.read(min(start, held), held).float(), added])
+
+    def new_modules(self) -> list[str]:
+        """Those that the files have no weights for."""
+        return _modules_of(name for name in self._tied_to if name not in self._checked)
 
     def untie_what_differs(self, model: Any) -> None:
         """Where the config says tied and the files hold two tensors, transformers goes by the files."""
@@ -74,9 +88,13 @@ class PretrainedWeights:
                 f"model.hf: cannot load the weights of {self._source}: it has no model.safetensors or "
                 "pytorch_model.bin for this model. Set model.pretrained: false to start from random weights."
             )
+        if self._heads:
+            self._fit_head(found)
         for name, stored in found.items():
             self._require_shape(name, stored.shape, self._twin.get_parameter(name).shape)
-        if missing := [name for name in self._tied_to if name not in found]:
+        if missing := [
+            name for name in self._tied_to if name not in found and not name.startswith(self._heads)
+        ]:
             log.warning(
                 f"{self._source} lacks {counted(len(missing), 'parameter')}, such as {missing[0]}. "
                 "They start from random values."
@@ -86,6 +104,21 @@ class PretrainedWeights:
             self._require_shape(name, stored.shape, buffer.shape)
             buffer.copy_(stored.whole())
         return found
+
+    def _fit_head(self, found: dict[str, Stored]) -> None:
+        replaced = ""
+        for name in class_parameters(self._twin):
+            if (stored := found.get(name)) is None:
+                continue
+            if stored.shape[0] != self._twin.config.num_labels:
+                replaced = f", in place of the {counted(stored.shape[0], 'output')} of {self._source}"
+                del found[name]
+            elif self._class_order:
+                row = stored.shape[1:]
+                rows = [stored.part(place * row.numel(), row) for place in self._class_order]
+                found[name] = joined(stored.shape, rows)
+        if new := [name for name in self._tied_to if name not in found and name.startswith(self._heads)]:
+            log.info(f"model: a new head starts from the seed{replaced}: {listed(_modules_of(new), 'and')}.")
 
     @cached_property
     def _new_weights(self) -> SeededWeights:
@@ -102,9 +135,15 @@ class PretrainedWeights:
 
 def token_rows(model: Any) -> dict[str, nn.Parameter]:
     """The parameters that have a row for each token, under all of their names."""
+    if getattr(model, "main_input_name", "input_ids") != "input_ids":
+        return {}
     layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
     own = {id(parameter) for layer in layers for parameter in layer.parameters()}
     return {name: p for name, p in model.named_parameters(remove_duplicate=False) if id(p) in own}
+
+
+def _modules_of(parameters: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(name.rpartition(".")[0] for name in parameters))
 
 
 def _names_by_parameter(model: nn.Module) -> list[list[str]]:

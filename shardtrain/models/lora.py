@@ -1,9 +1,11 @@
 """LoRA adapters, through peft."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,29 +14,47 @@ from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
 from shardtrain.extras import require
 from shardtrain.models.blueprint import Adapter, Blueprint
+from shardtrain.models.hf_heads import IMAGE_CLASSIFIER, TEXT_CLASSIFIER, Kind, head_modules
 from shardtrain.models.recording import writes_of
 from shardtrain.models.seeded import draw_range
 
 
-def add_lora(base: Blueprint, config: ModelConfig, seed: int, also_trained: list[nn.Parameter]) -> Blueprint:
+def add_lora(
+    base: Blueprint,
+    config: ModelConfig,
+    seed: int,
+    kind: Kind | None,
+    new_modules: Sequence[str] = (),
+    also_trained: Sequence[nn.Parameter] = (),
+) -> Blueprint:
+    """A classifier's head, and modules that have no pretrained weights, are trained whole."""
     peft, conv1d = require("peft", "hf"), require("transformers.pytorch_utils", "hf").Conv1D
     assert config.lora is not None
     model = base.module
+    heads = head_modules(model) if kind in (TEXT_CLASSIFIER, IMAGE_CLASSIFIER) else []
+    whole = _outermost([*heads, *new_modules, *_named_modules(model, config.lora.modules_to_save)])
     settings = peft.LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=kind and kind.peft_task,
         base_model_name_or_path=config.hf,
         r=config.lora.r,
         lora_alpha=config.lora.alpha,
         lora_dropout=config.lora.dropout,
         target_modules=config.lora.target_modules,
+        exclude_modules="|".join(map(re.escape, _not_adapted(model, whole))) or None,
         fan_in_fan_out=any(isinstance(module, conv1d) for module in model.modules()),
     )
     try:
         peft.inject_adapter_in_model(settings, model)
     except ValueError as error:
         raise UserError(f"model.lora.target_modules: {error}") from error
-    for parameter in also_trained:
-        parameter.requires_grad_(True)
+    for part in (*also_trained, *map(model.get_submodule, whole)):
+        part.requires_grad_(True)
+    settings.modules_to_save = whole or None  # only now, or peft would keep a frozen copy of each
+    if settings.task_type is None:
+        settings.auto_mapping = {
+            "base_model_class": type(model).__name__,
+            "parent_library": type(model).__module__,
+        }
     model.disable_adapter = partial(_adapters_disabled, model)  # type: ignore[assignment]
 
     parameters = dict(model.named_parameters())
@@ -65,11 +85,34 @@ def add_lora(base: Blueprint, config: ModelConfig, seed: int, also_trained: list
     save_base_config = base.save_config  # not `base`, which would keep its files open
 
     def save_config(folder: Path) -> None:
-        assert save_base_config is not None
-        save_base_config(folder)
+        if save_base_config is not None:
+            save_base_config(folder)
         settings.save_pretrained(str(folder))
 
     return Blueprint(model, read_range, base.attention_width, adapters, save_config)
+
+
+def _named_modules(model: nn.Module, names: list[str]) -> Iterator[str]:
+    """By the end of their paths, as peft matches them."""
+    for name in names:
+        if not (found := [path for path, _ in model.named_modules() if f".{path}".endswith(f".{name}")]):
+            children = ", ".join(child for child, _ in model.named_children())
+            raise UserError(
+                f"model.lora.modules_to_save: no module is named {name}. The model has {children}."
+            )
+        yield from found
+
+
+def _outermost(paths: list[str]) -> list[str]:
+    inside = tuple(f"{path}." for path in paths)
+    return [path for path in dict.fromkeys(paths) if path and not path.startswith(inside)]
+
+
+def _not_adapted(model: Any, whole: list[str]) -> list[str]:
+    """Also the layer whose weight torch's attention reads without calling it: its adapter would never run."""
+    inner = [path for name in whole for path, _ in model.get_submodule(name).named_modules(prefix=name)]
+    attention = (path for path, layer in model.named_modules() if isinstance(layer, nn.MultiheadAttention))
+    return inner + [f"{path}.out_proj" for path in attention]
 
 
 @contextmanager

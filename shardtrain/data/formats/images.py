@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from shardtrain.config.schema.data import DataConfig, Files
-from shardtrain.data.formats.base import Format
+from shardtrain.data.formats.base import Format, Purpose
 from shardtrain.data.preparing.cache import ArrayFile, Writer, cached
 from shardtrain.data.preparing.files import (
     OTHER_KIND,
@@ -68,8 +68,8 @@ class ImageFormat(Format):
     holds_tokens = False
     classes: list[str]
 
-    def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
-        super().__init__(config, tokenizer)
+    def __init__(self, config: DataConfig, tokenizer: Tokenizer, purpose: Purpose) -> None:
+        super().__init__(config, tokenizer, purpose)
         self._class_of: dict[str, dict[Path, str]] = {}
 
     def select(self, files: Files, key: str) -> Selection:

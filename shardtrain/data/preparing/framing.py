@@ -1,0 +1,112 @@
+"""Texts as whole inputs: between the special tokens that their model expects, and cut to fit."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardtrain.data.preparing.tokenizer import PretrainedTokenizer
+from shardtrain.errors import UserError
+from shardtrain.extras import require
+
+_BYTES_SPECIALS = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "mask_token": "<mask>"}
+
+
+class Framed(NamedTuple):
+    ids: np.ndarray
+    types: np.ndarray
+    """Which text of a pair each token is of. All zero unless the tokenizer tells them apart."""
+    was_cut: bool
+
+
+class FramingTokenizer(PretrainedTokenizer):
+    """It always has a padding token. Here `bytes` has special tokens too, after its 256."""
+
+    def __init__(self, name: str | None, trust_remote_code: bool) -> None:
+        super().__init__(name or "bytes", None, trust_remote_code)
+
+    @property
+    def special_tokens(self) -> dict[str, int | None]:
+        """Under the names that a model's config has for them."""
+        return {key: getattr(self._loaded, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+
+    @property
+    def pad_id(self) -> int:
+        return self._loaded.pad_token_id
+
+    @property
+    def mask_id(self) -> int:
+        if self._loaded.mask_token_id is None:
+            raise UserError(f"data.tokenizer: masked_lm needs a mask token, and {self._name} has none.")
+        return self._loaded.mask_token_id
+
+    @property
+    def special_ids(self) -> list[int]:
+        return self._loaded.all_special_ids
+
+    @cached_property
+    def frame(self) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens that go before a text, and after it."""
+        encoded = self._loaded("a", return_special_tokens_mask=True)
+        ids, own = (
+            self._array(encoded["input_ids"]),
+            np.flatnonzero(np.equal(encoded["special_tokens_mask"], 0)),
+        )
+        return ids[: own[0]], ids[own[-1] + 1 :]
+
+    def identity(self) -> Any:
+        return "bytes with special tokens" if self._name == "bytes" else super().identity()
+
+    def framed(
+        self, texts: list[str], limit: int, seconds: list[str] | None = None, as_targets: bool = False
+    ) -> list[Framed]:
+        """Each text, or each pair of a text and a second one, in at most `limit` tokens."""
+        if limit <= (added := self._loaded.num_special_tokens_to_add(pair=seconds is not None)):
+            raise UserError(f"data.seq_len: {limit} leaves no room beside {added} special tokens. Raise it.")
+
+        def encode(places: Any, **options: Any) -> list[tuple[list[int], list[int] | None]]:
+            chosen = {"text_target" if as_targets else "text": [texts[place] for place in places]}
+            if seconds is not None:
+                chosen["text_pair"] = [seconds[place] for place in places]
+            encoded = self._loaded(**chosen, return_attention_mask=False, verbose=False, **options)
+            types = encoded.get("token_type_ids") or [None] * len(places)
+            return list(zip(encoded["input_ids"], types, strict=True))
+
+        whole = encode(range(len(texts)))
+        long = [place for place, (ids, _) in enumerate(whole) if len(ids) > limit]
+        cut = dict(zip(long, encode(long, truncation=True, max_length=limit), strict=True)) if long else {}
+        fitting = (cut.get(place, encoded) for place, encoded in enumerate(whole))
+        return [
+            Framed(self._array(ids), np.array(types or [0] * len(ids), np.uint8), place in cut)
+            for place, (ids, types) in enumerate(fitting)
+        ]
+
+    @cached_property
+    def _loaded(self) -> Any:
+        tokenizer = _bytes_with_special_tokens() if self._name == "bytes" else super()._loaded
+        if tokenizer.pad_token is None:
+            if (spare := tokenizer.eos_token or tokenizer.unk_token) is None:
+                raise UserError(f"data.tokenizer: {self._name} has no padding or end token to pad with.")
+            tokenizer.pad_token = spare
+        return tokenizer
+
+
+def _bytes_with_special_tokens() -> Any:
+    tokenizers, transformers = require("tokenizers", "hf"), require("transformers", "hf")
+    tokens = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *_BYTES_SPECIALS.values()]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A </s>",
+        pair="<s> $A </s> $B </s>",
+        special_tokens=[(token, vocabulary[token]) for token in ("<s>", "</s>")],
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        model_input_names=["input_ids", "attention_mask"],
+        clean_up_tokenization_spaces=False,
+        unk_token=None,
+        **_BYTES_SPECIALS,
+    )

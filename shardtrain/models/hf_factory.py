@@ -1,0 +1,47 @@
+"""A model that a user's factory took from transformers."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from shardtrain.errors import UserError
+from shardtrain.models.byte_tokenizer import save_byte_tokenizer
+from shardtrain.models.data_shape import DataShape
+from shardtrain.models.hf_heads import IMAGE_CLASSIFIER, TEXT_CLASSIFIER, kind_of, name_classes
+
+
+def is_from_transformers(model: Any) -> bool:
+    modelling = sys.modules.get("transformers.modeling_utils")
+    return modelling is not None and isinstance(model, modelling.PreTrainedModel)
+
+
+def adopt(model: Any, data: DataShape) -> Callable[[Path], None]:
+    """Fits the model's config to the data. Returns what writes it, so that the export loads."""
+    config, kind = model.config, kind_of(model)
+    if kind in (TEXT_CLASSIFIER, IMAGE_CLASSIFIER) and (data.classes or data.regression):
+        wanted = len(data.classes) or 1
+        if config.num_labels == wanted:
+            if name_classes(config, data) is not None:
+                raise UserError(
+                    "model.factory: the model knows these classes in another order. Name it in model.hf, "
+                    f"which reorders its head, or build it with the order {', '.join(data.classes)}."
+                )
+        elif data.regression or config.num_labels < wanted:
+            raise UserError(
+                f"model.factory: the data needs {wanted} outputs, and the model has {config.num_labels}. "
+                f"Build it with num_labels={wanted}."
+            )
+    if data.special_tokens and getattr(config.get_text_config(), "pad_token_id", None) is None:
+        config.get_text_config().pad_token_id = data.special_tokens["pad_token_id"]
+    config.architectures = [type(model).__name__]
+    generation = getattr(model, "generation_config", None) if model.can_generate() else None
+
+    def save_config(folder: Path) -> None:
+        config.to_json_file(folder / "config.json")
+        if generation is not None:
+            generation.to_json_file(folder / "generation_config.json")
+        if data.has_plain_bytes:
+            save_byte_tokenizer(folder, data.chat_template)
+
+    return save_config
