@@ -18,6 +18,8 @@ import torch
 
 from scripts.benchmarks.common import ROOT, Figures, Ratio, Settings
 from shardtrain.config.schema.data import DataConfig
+from shardtrain.config.schema.model import ModelConfig
+from shardtrain.config.schema.task import TaskConfig
 from shardtrain.data.feed import BatchLayout, Feed
 from shardtrain.data.sources import open_data
 
@@ -61,7 +63,7 @@ def read_as_a_rank(corpus: Path) -> dict[str, float]:
     config = DataConfig(format="text", train=str(corpus), cache_dir=str(corpus.parent / "cache"))
     layout = BatchLayout(train_batch_size=8, micro_batch_size=8, rank=0, world_size=1)
     started = time.perf_counter()
-    data = open_data(config, seed=0, default_tokenizer=None, trust_remote_code=False)
+    data = open_data(config, ModelConfig(), TaskConfig(), seed=0)
     peak = megabytes_of("VmHWM")
     steps = Feed(data, config, layout, seed=0, device=torch.device("cpu"), epochs=None).train()
     next(steps)

@@ -30,13 +30,7 @@ def show_data(
     from shardtrain.data.sources import open_data
 
     with redirect_stdout(sys.stderr):  # users' factories print as they load
-        model = recipe.model
-        data = open_data(
-            recipe.data,
-            seed=recipe.seed,
-            default_tokenizer=model.hf,
-            trust_remote_code=model.trust_remote_code,
-        )
+        data = open_data(recipe.data, recipe.model, recipe.task, seed=recipe.seed)
         if held_out and data.eval is None:
             raise UserError("--eval: the recipe has no held-out data. Give data.eval or data.eval_fraction.")
         shown = list(previews(data, recipe.data, recipe.seed, held_out=held_out, count=samples))

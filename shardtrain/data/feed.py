@@ -36,8 +36,9 @@ class Feed:
     ) -> None:
         self._data, self._config, self._layout, self._epochs = data, config, layout, epochs
         self._on_gpu = torch.device(device).type == "cuda"
-        self._train = Loader(data.train, data.collate, config, seed, pin=self._on_gpu)
-        self._eval = Loader(data.eval, data.eval_collate or data.collate, config, seed, pin=self._on_gpu)
+        loader = partial(Loader, config=config, seed=seed, pin=self._on_gpu, draws=data.draws)
+        self._train = loader(data.train, data.collate)
+        self._eval = loader(data.eval, data.eval_collate or data.collate)
         self.order: Order | None = None
         if not isinstance(data.train, IterableDataset):
             self._order_of = partial(

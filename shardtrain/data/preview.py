@@ -32,7 +32,8 @@ def previews(data: Data, config: DataConfig, seed: int, *, held_out: bool, count
     """Samples spread evenly over a split, or the first of a stream, each collated as a batch of one."""
     dataset = data.eval if held_out else data.train
     collate = (data.eval_collate if held_out else None) or data.collate
-    loader, epoch = Loader(dataset, collate, config, seed, pin=False), EVALUATION if held_out else 1
+    loader = Loader(dataset, collate, config, seed, pin=False, draws=data.draws)
+    epoch = EVALUATION if held_out else 1
     batches: Iterator[Any]
     if isinstance(dataset, IterableDataset):
         samples = StreamReader(loader, Workers(0), epoch, ahead=count).take(count)

@@ -7,7 +7,10 @@ from typing import Any
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, default_collate
 
 from shardtrain.config.schema.data import DataConfig, Files
-from shardtrain.data.formats import FORMATS, Format
+from shardtrain.config.schema.model import ModelConfig
+from shardtrain.config.schema.task import TaskConfig
+from shardtrain.data.formats import FOR_TASKS, FORMATS
+from shardtrain.data.formats.base import Format, Purpose
 from shardtrain.data.loading import user
 from shardtrain.data.order.holdout import hold_out_spread
 from shardtrain.data.order.mixture import Mixture
@@ -47,6 +50,12 @@ class Data:
     """The ids that the model learns to end a reply with, at which generation should stop."""
     counts: dict[str, dict[str, int]] = field(default_factory=dict)
     """For people: what each key's files hold."""
+    files_format: Format | None = None
+    """What read the files, and knows more of them."""
+
+    @property
+    def draws(self) -> bool:
+        return self.files_format is not None and self.files_format.draws
 
     def with_held_out_limit(self, samples: int | None) -> "Data":
         """A stream has no first samples that are the same on any number of ranks, and stays whole."""
@@ -63,14 +72,16 @@ class Data:
             log.warning(f"{folder} gets no tokenizer. {error}")
 
 
-def open_data(
-    config: DataConfig, *, seed: int, default_tokenizer: str | None, trust_remote_code: bool
-) -> Data:
+def open_data(config: DataConfig, model: ModelConfig, task: TaskConfig, *, seed: int) -> Data:
     """Read, check and prepare the data. Any number of processes may call this at once."""
-    tokenizer = open_tokenizer(config.tokenizer or default_tokenizer, config.chat_template, trust_remote_code)
+    tokenizer = open_tokenizer(config.tokenizer or model.hf, config.chat_template, model.trust_remote_code)
     if config.tokenizer:
         tokenizer.identity()  # a wrong name fails now, also where it is needed only to save the model
-    data = _open_factory(config, tokenizer, seed) if config.factory else _open_files(config, tokenizer)
+    if config.format is None:
+        data = _open_factory(config, tokenizer, seed)
+    else:
+        kind = FOR_TASKS.get((config.format, task.name)) or FORMATS[config.format]
+        data = _open_files(config, kind(config, tokenizer, Purpose(model, task)))
     if config.collate:
         data = replace(data, collate=load_factory(config.collate, "data.collate"), eval_collate=None)
     return data
@@ -108,7 +119,7 @@ def _open_factory(config: DataConfig, tokenizer: Tokenizer, seed: int) -> Data:
     )
 
 
-def _open_files(config: DataConfig, tokenizer: Tokenizer) -> Data:
+def _open_files(config: DataConfig, files_format: Format) -> Data:
     if config.mixture:
         training = {
             f"data.mixture.{index}.train": source.train for index, source in enumerate(config.mixture)
@@ -116,16 +127,14 @@ def _open_files(config: DataConfig, tokenizer: Tokenizer) -> Data:
     else:
         training = {"data.train": config.train or []}
 
-    assert config.format is not None
-    files_format = FORMATS[config.format](config, tokenizer)
     selections = _select(files_format, training, config.eval)
     files_format.survey([selections[key] for key in training])
     corpora = {key: files_format.open(selection) for key, selection in selections.items()}
 
     splits = [_split(files_format, corpora[key], config.eval_fraction) for key in training]
-    trained, held_out = zip(*splits, strict=True)
+    trained, held_out = [files_format.augmented(train) for train, _ in splits], [rest for _, rest in splits]
     if config.eval:
-        held_out = _split(files_format, corpora["data.eval"], None)[:1]
+        held_out = [_split(files_format, corpora["data.eval"], None)[0]]
     evaluated = [samples for samples in held_out if samples is not None]
 
     weights = [source.weight for source in config.mixture or []]
@@ -143,7 +152,8 @@ def _open_files(config: DataConfig, tokenizer: Tokenizer) -> Data:
         tokenized=files_format.tokenizes,
         stop_tokens=tuple(dict.fromkeys(token for key in training for token in corpora[key].stop_tokens)),
         counts={key: corpus.counts for key, corpus in corpora.items()},
-        tokenizer=tokenizer if files_format.holds_tokens else None,
+        files_format=files_format,
+        tokenizer=files_format.tokenizer if files_format.holds_tokens else None,
         tokens_per_sample=config.seq_len if files_format.holds_tokens else None,
     )
 

@@ -16,6 +16,9 @@ from shardtrain.models.convnet import ConvNet
 from shardtrain.models.data_shape import DataShape
 from shardtrain.models.gpt import GPT
 from shardtrain.models.hf import hf_blueprint
+from shardtrain.models.hf_factory import adopt, is_from_transformers
+from shardtrain.models.hf_heads import kind_of
+from shardtrain.models.lora import add_lora
 from shardtrain.models.recording import writes_of
 from shardtrain.models.seeded import draw_range
 from shardtrain.seeds import seed_host
@@ -30,7 +33,7 @@ def build_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only
     elif config.name == "convnet":
         blueprint = _from_module(_convnet(ConvnetArgs(**config.args), data))
     else:
-        blueprint = _from_module(_call_factory(config, shapes_only))
+        blueprint = _from_factory(config, data, seed, shapes_only)
     _freeze(blueprint.module, config.freeze)
     if config.factory is None and data.largest_token is not None:
         _check_tokens_fit(blueprint.module, data.largest_token, data.seq_len)
@@ -66,10 +69,18 @@ def _initialise_gpt_weight(name: str, layers: int, weight: torch.Tensor) -> None
 
 
 def _convnet(args: ConvnetArgs, data: DataShape) -> nn.Module:
-    classes = args.classes or data.classes or 10
-    if classes < (data.classes or 0):
-        raise UserError(f"model.args.classes: the data has {data.classes} classes, not {classes}.")
+    classes = args.classes or len(data.classes) or 10
+    if classes < len(data.classes):
+        raise UserError(f"model.args.classes: the data has {len(data.classes)} classes, not {classes}.")
     return ConvNet(args.width, args.stages, args.channels, classes)
+
+
+def _from_factory(config: ModelConfig, data: DataShape, seed: int, shapes_only: bool) -> Blueprint:
+    model = _call_factory(config, shapes_only)
+    blueprint, kind = _from_module(model), None
+    if is_from_transformers(model):
+        blueprint.save_config, kind = adopt(model, data), kind_of(model)
+    return add_lora(blueprint, config, seed, kind) if config.lora else blueprint
 
 
 def _call_factory(config: ModelConfig, shapes_only: bool) -> nn.Module:

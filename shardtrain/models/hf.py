@@ -1,4 +1,4 @@
-"""Causal language models from transformers, built without weights."""
+"""Models from transformers, built without weights."""
 
 import json
 from pathlib import Path
@@ -13,21 +13,32 @@ from shardtrain.hub import hub_turn
 from shardtrain.models.blueprint import Blueprint, WeightSource
 from shardtrain.models.byte_tokenizer import save_byte_tokenizer
 from shardtrain.models.data_shape import DataShape
-from shardtrain.models.hf_config import SPECIAL_TOKENS, new_config, resize_vocabulary, stored_config, unusable
+from shardtrain.models.hf_config import (
+    SPECIAL_TOKENS,
+    fit_to_data,
+    new_config,
+    resize_vocabulary,
+    stored_config,
+    unusable,
+)
 from shardtrain.models.hf_files import fetch
+from shardtrain.models.hf_heads import CAUSAL_LM, MASKED_LM, Kind, kind_for, require_fit
 from shardtrain.models.hf_init import SeededWeights
 from shardtrain.models.hf_weights import PretrainedWeights, token_rows
 from shardtrain.models.lora import add_lora
 
 _GENERATION_CONFIG = "generation_config.json"
-_MASKED_LM = "For masked-language modelling, give model.factory and model.loss."
+_MASKED_LM = "For masked-language modelling, set task.name: masked_lm."
 
 
 def hf_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: bool = False) -> Blueprint:
     architecture = stored_config(config) if config.hf else new_config(config, data)
+    kind = kind_for(data, architecture)
+    _require_fit(kind, architecture, config)
     grows = config.hf is not None and resize_vocabulary(architecture, config, data)
-    model = _weightless_model(architecture, config)
-    if config.loss is None and sees_later_tokens(model):
+    class_order = fit_to_data(architecture, config, data)
+    model = _weightless_model(kind, architecture, config)
+    if kind is CAUSAL_LM and config.loss is None and sees_later_tokens(model):
         switch = "Set model.args.is_decoder: true to train it left to right. "
         raise UserError(
             f"{_named(config)} is an encoder: each token sees those after it, so predicting the next one "
@@ -36,13 +47,17 @@ def hf_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: b
 
     weights: WeightSource
     generation: dict[str, Any] = {}
+    new: list[str] = []
     if config.hf and config.pretrained:
-        weights = pretrained = PretrainedWeights(model, config.hf, seed)
+        weights = pretrained = PretrainedWeights(
+            model, config.hf, seed, data.task == "classification", class_order
+        )
         if not shapes_only or Path(config.hf).is_dir():  # an estimate is not worth a download
             pretrained.untie_what_differs(model)
+            new = pretrained.new_modules() if config.lora else []
         with hub_turn(config.hf, _GENERATION_CONFIG) as local_files_only:
             path = fetch(config.hf, _GENERATION_CONFIG, local_files_only)
-        generation = json.loads(path.read_bytes()) if path else {}
+        generation = json.loads(path.read_bytes()) if path and model.can_generate() else {}
     else:
         weights = SeededWeights(model, seed)
     if data.stop_tokens:
@@ -50,7 +65,7 @@ def hf_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: b
 
     def save_config(folder: Path) -> None:
         architecture.save_pretrained(folder)
-        if data.tokenizer == "bytes":
+        if data.has_plain_bytes:
             save_byte_tokenizer(folder, data.chat_template)
         if generation:
             (folder / _GENERATION_CONFIG).write_text(json.dumps(generation, indent=2), encoding="utf-8")
@@ -60,19 +75,22 @@ def hf_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: b
     blueprint = Blueprint(model, weights, attention_width=width, save_config=save_config)
     if config.lora is None:
         return blueprint
-    return add_lora(blueprint, config, seed, also_trained=list(token_rows(model).values()) if grows else [])
+    return add_lora(blueprint, config, seed, kind, new, list(token_rows(model).values()) if grows else [])
 
 
-def _weightless_model(architecture: Any, config: ModelConfig) -> Any:
+def _require_fit(kind: Kind, architecture: Any, config: ModelConfig) -> None:
+    if config.trust_remote_code:
+        return
+    if kind is CAUSAL_LM and not kind.takes(architecture) and MASKED_LM.takes(architecture):
+        raise UserError(f"{_named(config)} is an encoder, not a causal language model. {_MASKED_LM}")
+    require_fit(kind, architecture, _named(config))
+
+
+def _weightless_model(kind: Kind, architecture: Any, config: ModelConfig) -> Any:
     transformers, accelerate = require("transformers", "hf"), require("accelerate", "hf")
-    if not config.trust_remote_code and type(architecture) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        if type(architecture) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
-            raise UserError(f"{_named(config)} is an encoder, not a causal language model. {_MASKED_LM}")
-        if config.architecture:
-            raise UserError(f"{_named(config)} is not a causal language model.")
     with accelerate.init_empty_weights():  # buffers stay real: no file holds the rotary frequencies
         try:
-            model = transformers.AutoModelForCausalLM.from_config(
+            model = getattr(transformers, kind.auto_class).from_config(
                 architecture, dtype=torch.float32, trust_remote_code=config.trust_remote_code
             )
         except Exception as error:  # a layer rejects sizes that do not fit in any way that it likes

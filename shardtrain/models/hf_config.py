@@ -14,6 +14,7 @@ from shardtrain.errors import UserError
 from shardtrain.extras import require
 from shardtrain.hub import hub_turn
 from shardtrain.models.data_shape import DataShape
+from shardtrain.models.hf_heads import name_classes
 from shardtrain.terminal import log
 
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -31,7 +32,7 @@ def new_config(config: ModelConfig, data: DataShape) -> Any:
         raise UserError(f"model.architecture: transformers has no model type {config.architecture}.{hint}")
     kind = transformers.CONFIG_MAPPING[config.architecture]
     _require_known_keys(kind, config.args, "model.args")
-    tokens = _token_settings(config, data)
+    tokens = _token_settings(config, data) | ({"image_size": data.image_size} if data.image_size else {})
     if "text_config" in kind.sub_configs:
         args = config.args | {"text_config": tokens | config.args.get("text_config", {})}
     else:
@@ -87,6 +88,29 @@ def resize_vocabulary(architecture: Any, config: ModelConfig, data: DataShape) -
     return True
 
 
+def fit_to_data(architecture: Any, config: ModelConfig, data: DataShape) -> list[int] | None:
+    """Sets the classes and the padding. Returns what `name_classes` does."""
+    outputs = 1 if data.regression else len(data.classes)
+    if outputs and config.args.keys() & {"num_labels", "id2label"} and architecture.num_labels != outputs:
+        raise UserError(
+            f"model.args: gives the model {architecture.num_labels} outputs, and the data needs {outputs}. "
+            "Remove num_labels and id2label: they follow from the data."
+        )
+    if data.special_tokens:  # a decoder classifies at the last token that is no padding
+        architecture.get_text_config().pad_token_id = pad = data.special_tokens["pad_token_id"]
+        if data.task == "seq2seq" and getattr(architecture, "decoder_start_token_id", None) is None:
+            architecture.decoder_start_token_id = pad
+    own = getattr(architecture, "image_size", None)
+    if (
+        data.image_size
+        and isinstance(own, int)
+        and own != data.image_size
+        and hasattr(architecture, "patch_size")
+    ):
+        raise UserError(f"data.image_size: the model takes images of {own} pixels, not {data.image_size}.")
+    return name_classes(architecture, data) if outputs else None
+
+
 def unusable(config: ModelConfig, error: Exception) -> UserError:
     if "trust_remote_code" in str(error):
         return UserError(
@@ -96,11 +120,14 @@ def unusable(config: ModelConfig, error: Exception) -> UserError:
     reason = str(error).strip().partition("\n")[0]
     if config.architecture:
         return UserError(f"model.architecture: cannot build {config.architecture} from model.args: {reason}")
-    return UserError(f"model.hf: cannot open {config.hf} as a causal language model: {reason}")
+    return UserError(f"model.hf: cannot open {config.hf}: {reason}")
 
 
 def _token_settings(config: ModelConfig, data: DataShape) -> dict[str, Any]:
     """A model type's default ids belong to its makers' tokenizer, and mean nothing in another."""
+    if ids := data.special_tokens:
+        ends = {"decoder_start_token_id": ids["pad_token_id"], "forced_eos_token_id": ids["eos_token_id"]}
+        return ids | ends | {"vocab_size": data.vocab_size}
     if data.tokenizer not in (None, "bytes"):
         tokenizer = _load_tokenizer(config, data)
         ids = {key: getattr(tokenizer, key) for key in SPECIAL_TOKENS}

@@ -54,23 +54,29 @@ class Job:
 
 def open_task(recipe: Recipe, shapes_only: bool = False) -> tuple[Data, Blueprint]:
     """The data and the weightless model: all that needs no other rank."""
-    model = recipe.model
-    data = open_data(
-        recipe.data, seed=recipe.seed, default_tokenizer=model.hf, trust_remote_code=model.trust_remote_code
-    )
-    classes = len(data.classes) if data.classes else None
-    tokenizer = recipe.data.tokenizer or model.hf or ("bytes" if data.tokenized else None)
-    template = data.tokenizer.chat_template if data.tokenizer and tokenizer == "bytes" else None
-    shape = DataShape(
+    data = open_data(recipe.data, recipe.model, recipe.task, seed=recipe.seed)
+    return data, build_blueprint(recipe.model, shape_of(data, recipe), recipe.seed, shapes_only)
+
+
+def shape_of(data: Data, recipe: Recipe) -> DataShape:
+    files = data.files_format
+    special_tokens = files.special_tokens if files else {}
+    tokenizer = recipe.data.tokenizer or recipe.model.hf or ("bytes" if data.tokenized else None)
+    chats_in_bytes = data.tokenizer if tokenizer == "bytes" and not special_tokens else None
+    return DataShape(
         recipe.data.seq_len,
         data.vocab_size,
         data.largest_token,
-        classes,
+        tuple(data.classes or ()),
         tokenizer,
-        template,
+        chats_in_bytes.chat_template if chats_in_bytes else None,
         stop_tokens=data.stop_tokens,
+        task=recipe.task_name,
+        regression=files.regression if files else bool(recipe.task.regression),
+        special_tokens=special_tokens,
+        images=recipe.data.format == "images",
+        image_size=files.image_size if files else None,
     )
-    return data, build_blueprint(model, shape, recipe.seed, shapes_only)
 
 
 def open_feed(

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 
 from shardtrain.config.schema.data import DataConfig
+from shardtrain.config.schema.model import ModelConfig
+from shardtrain.config.schema.task import TaskConfig
 from shardtrain.data.feed import BatchLayout, Feed
 from shardtrain.data.sources import open_data
 
@@ -18,7 +20,7 @@ def config_of(**keys):
 
 
 def data_of(seed=0, **keys):
-    return open_data(config_of(**keys), seed=seed, default_tokenizer=None, trust_remote_code=False)
+    return open_data(config_of(**keys), ModelConfig(), TaskConfig(), seed=seed)
 
 
 def feed_of(batch=4, micro=2, rank=0, ranks=1, *, parts=1, epochs=1, seed=0, **keys):

@@ -37,10 +37,10 @@ class Needs:
     names: tuple[str, ...]
     switch: str
     choices: tuple[str, ...] = ()
-    other_switch: str | None = None  # setting this does as well
+    other_switches: tuple[str, ...] = ()  # setting one of these does as well
 
     def met(self, document: Document) -> bool:
-        if self.other_switch and document.get(dotted(self.section, self.other_switch)) is not None:
+        if any(document.get(dotted(self.section, name)) is not None for name in self.other_switches):
             return True
         value = document.get(dotted(self.section, self.switch), _default(self.section, self.switch))
         if value is None and self.section == "task":
@@ -48,7 +48,7 @@ class Needs:
         return str(value).strip().lower() in self.choices if self.choices else value is not None
 
     def __str__(self) -> str:
-        switches = listed(dotted(self.section, name) for name in (self.switch, self.other_switch) if name)
+        switches = listed(dotted(self.section, name) for name in (self.switch, *self.other_switches))
         return switches + (f": {listed(self.choices)}" if self.choices else "")
 
 
@@ -69,7 +69,7 @@ RIVALS = (
 )
 NEEDS = (
     Needs("model", ("pretrained", "trust_remote_code"), "hf"),
-    Needs("model", ("lora",), "hf", other_switch="architecture"),
+    Needs("model", ("lora",), "hf", other_switches=("architecture", "factory")),
     Needs("model", ("predict",), "score"),
     Needs("model", ("score",), "predict"),
     Needs("data", ("train", "mixture", "eval", "cache_dir"), "format"),

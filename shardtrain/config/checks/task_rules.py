@@ -20,5 +20,11 @@ def task_problems(task: TaskConfig, model: ModelConfig, data: DataConfig) -> Ite
     elif model.name and task.name in ("masked_lm", "seq2seq", "contrastive"):
         yield Problem("task.name", f"{model.name} cannot learn {task.name}. Name a model in model.hf.")
 
+    if data.negative_field and task.name != "contrastive":
+        yield Problem("data.negative_field", "has an effect only with task.name: contrastive.")
+    if task.regression and data.format == "images":
+        yield Problem(
+            "task.regression", "the folders of `images` are classes. For numbers, give data.factory."
+        )
     if (task.name or default_task(data.format)) == "distill" and task.teacher is None:
         yield Problem("task.teacher", "is missing. Give the hub id or the folder of the model to learn from.")

@@ -57,6 +57,7 @@ def _path_keys(document: Document) -> Iterator[tuple[str, Callable[[str, Path], 
         yield key, _reference
     yield "model.hf", _folder_or_hub_id
     yield "task.teacher", _folder_or_hub_id
+    yield "data.image_processor", _folder_or_hub_id
     if document.get("data.tokenizer") != "bytes":
         yield "data.tokenizer", _folder_or_hub_id
     if not is_jinja(str(document.get("data.chat_template"))):

@@ -17,7 +17,9 @@ FORMAT_KEYS = {
     "text": ("text_field", "add_bos"),
     "chat": ("chat_template", "split_chats", "pack", "overlong"),
     "tokens": ("token_dtype",),
-    "images": ("image_size",),
+    "images": ("image_size", "image_processor", "augment"),
+    "labelled": ("text_field", "text_pair_field", "label_field"),
+    "pairs": ("source_field", "target_field", "negative_field", "source_prefix"),
 }
 
 
@@ -49,11 +51,23 @@ class DataConfig(Section):
     eval_fraction: Annotated[float, Field(gt=0, lt=1), Number] | None = None
     """Hold out this share of the training data, in place of `eval`."""
     seq_len: Count = 128
-    """Tokens in a sample: exactly, for `text` and `tokens`; at most, for `chat`."""
+    """Tokens in a sample: exactly, for `text` and `tokens`; at most, for the other formats."""
     tokenizer: str | None = None
     """`bytes`, a hub id or a folder. Default: the `hf` model's own, else `bytes`."""
     text_field: str = "text"
-    """`text` only. The column that holds the text in .jsonl, .csv and .parquet files."""
+    """`text` and `labelled` only. The column that holds the text in .jsonl, .csv and .parquet files."""
+    text_pair_field: str | None = None
+    """`labelled` only. The column of a second text. Default: `text_pair`, where there is one."""
+    label_field: str = "label"
+    """`labelled` only. The column that holds the class, or the number to predict."""
+    source_field: str | None = None
+    """`pairs` only. Default: `source`, `anchor`, `query`, `input`, `prompt` or `question`."""
+    target_field: str | None = None
+    """`pairs` only. Default: `target`, `positive`, `output`, `completion` or `answer`."""
+    negative_field: str | None = None
+    """`pairs` for `contrastive` only. A hard negative or a list of them. Default: `negative(s)`, if any."""
+    source_prefix: str = ""
+    """`pairs` only. Goes before each source, such as `"summarize: "` for T5."""
     add_bos: bool | None = None
     """`text` only. Start each document with BOS. Unset: no, with a warning if the tokenizer would."""
     token_dtype: Annotated[Literal["uint16", "uint32"], AnyCase] = "uint16"
@@ -67,7 +81,11 @@ class DataConfig(Section):
     overlong: Annotated[Literal["cut", "drop"], AnyCase] = "cut"
     """`chat` only. What to do with a chat longer than `seq_len`."""
     image_size: Count = 32
-    """`images` only. Images are resized to a square of this side."""
+    """`images` without a processor only. Images are resized to a square of this side."""
+    image_processor: str | None = None
+    """`images` only. A hub id or a folder whose preprocessing to use. Default: the `hf` model's own."""
+    augment: list[Literal["crop", "flip"]] = Field(default_factory=list)
+    """`images` only. Random changes to training images: a crop of at least half, a left-right flip."""
     shuffle: bool = True
     """Draw a new order for each epoch."""
     drop_last: bool = False

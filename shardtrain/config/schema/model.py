@@ -46,7 +46,7 @@ BUILT_IN_ARGS: dict[str, type[Section]] = {"gpt": GptArgs, "convnet": ConvnetArg
 
 
 class LoraConfig(Section):
-    """Train low-rank adapters on a frozen transformers model."""
+    """Train low-rank adapters on a frozen model."""
 
     r: Count = 8
     """Rank of each adapter."""
@@ -56,6 +56,8 @@ class LoraConfig(Section):
     """Dropout on an adapter's input."""
     target_modules: str | list[str] = "all-linear"
     """The layers to adapt, as peft names them."""
+    modules_to_save: list[str] = Field(default_factory=list)
+    """Modules to train whole beside the adapters. A transformers classifier's head always is."""
 
 
 class ModelConfig(Section):
@@ -66,7 +68,7 @@ class ModelConfig(Section):
     architecture: str | None = None
     """A transformers model type, such as `qwen3` or `llama`, with new weights. Nothing is downloaded."""
     hf: str | None = None
-    """A causal language model: a Hugging Face hub id or a folder."""
+    """A Hugging Face hub id or a folder. It is loaded with the head that the task needs."""
     factory: Reference | None = None
     """Your own model: `build(**args) -> nn.Module`, as `file.py:build` or `package.module:build`."""
     args: dict[str, Any] = Field(default_factory=dict)
@@ -83,7 +85,7 @@ class ModelConfig(Section):
     trust_remote_code: bool = False
     """`hf` only. Run Python code that comes with the model."""
     lora: LoraConfig | None = None
-    """`hf` and `architecture` only. Train adapters in place of the weights."""
+    """Not for a built-in model. Train adapters in place of the weights."""
     freeze: list[str] = Field(default_factory=list)
     """Parameters to leave untrained, as shell patterns of their names."""
 

@@ -21,6 +21,7 @@ FORMAT_TASKS: dict[str, tuple[Name, ...]] = {
 
 # The keys that have an effect in only some tasks.
 TASK_KEYS = {
+    "classification": ("regression",),
     "masked_lm": ("mask_probability",),
     "dpo": ("beta",),
     "distill": ("teacher", "temperature", "alpha"),
@@ -33,6 +34,9 @@ class TaskConfig(Section):
 
     name: Annotated[Name | None, AnyCase] = None
     """Default: follows from `data.format`."""
+
+    regression: bool | None = None
+    """`classification` only. Predict the label as a number. Default: if some label has a fraction."""
 
     mask_probability: Annotated[float, Field(gt=0, le=1), Number] = 0.15
     """`masked_lm` only. The share of the tokens that are to be predicted."""

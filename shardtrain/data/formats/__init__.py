@@ -3,6 +3,7 @@
 from shardtrain.data.formats.base import Format
 from shardtrain.data.formats.chat.format import ChatFormat
 from shardtrain.data.formats.images import ImageFormat
+from shardtrain.data.formats.pairs import Seq2SeqFormat
 from shardtrain.data.formats.text import TextFormat
 from shardtrain.data.formats.tokens import TokenFormat
 
@@ -11,4 +12,7 @@ FORMATS: dict[str, type[Format]] = {
     "chat": ChatFormat,
     "tokens": TokenFormat,
     "images": ImageFormat,
+    "pairs": Seq2SeqFormat,
 }
+# Where a task makes other samples of the same files.
+FOR_TASKS: dict[tuple[str, str | None], type[Format]] = {}

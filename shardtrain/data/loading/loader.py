@@ -33,6 +33,7 @@ class Loader(Job):
     config: DataConfig
     seed: int
     pin: bool
+    draws: bool = False  # a built-in format's masks or augmentation
 
     def load(self, requests: Iterable[Request], workers: Workers, *, ahead: int) -> Iterator[Any]:
         if workers.count:
@@ -61,6 +62,8 @@ class Loader(Job):
         if self.config.factory:
             with self.blame():
                 samples = [seeded_sample(self.dataset, index, self.seed, epoch) for index in indices]
+        elif self.draws:
+            samples = [seeded_sample(self.dataset, index, self.seed, epoch) for index in indices]
         else:
             samples = [self.dataset[index] for index in indices]
         return self.collated(samples, epoch, indices[0])

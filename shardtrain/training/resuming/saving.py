@@ -61,6 +61,8 @@ def _save_assets(job: Job, assets: Path) -> None:
     if job.blueprint.save_config is not None:
         job.blueprint.save_config(assets)
     job.data.save_tokenizer(assets)
+    if job.data.files_format:
+        job.data.files_format.save_preprocessing(assets)
     if job.data.classes:
         (assets / "classes.txt").write_text("\n".join(job.data.classes) + "\n", encoding="utf-8")
     if not any(assets.iterdir()):
