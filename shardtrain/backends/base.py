@@ -91,7 +91,7 @@ class Engine(ABC):
 
     def refuse(self) -> NoReturn:
         mine = [check.finding() for check in self._checks]
-        findings = chain.from_iterable(self.mesh.world.everyone.gather(mine))
+        findings = chain.from_iterable(self.mesh.in_step.gather(mine))
         raise UserError(next(filter(None, findings)))
 
     def commit(self) -> None:
@@ -105,7 +105,7 @@ class Engine(ABC):
         self._publish()
 
     def _guard_against_writes(self, units: list[nn.Module], blind_to_units: bool = False) -> None:
-        model, ranks = self.objective.model, self.mesh.world.everyone
+        model, ranks = self.objective.model, self.mesh.in_step
         if self.objective.assumed.is_fixed:  # those are models whose code is known
             return
         guard = WriteGuard(model, units, blind_to_units) if self._sharded else ReplicaWriteGuard(model, ranks)

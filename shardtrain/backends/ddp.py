@@ -19,7 +19,7 @@ class DDPBackend(Engine):
     def __init__(self, objective: Objective, blueprint: Blueprint, mesh: Mesh) -> None:
         super().__init__(objective, mesh, sharded=False)
         device = mesh.world.device
-        blueprint.fill(objective.parameters(), device, readers=mesh.world.everyone)
+        blueprint.fill(objective.parameters(), device, readers=mesh.in_step)
         self.shards = [whole_shard(name, p) for name, p in objective.model.named_parameters()]
         self._trainable = [shard for shard in self.shards if shard.trainable]
         self._engine = objective

@@ -52,7 +52,7 @@ class DeepSpeedBackend(Engine):
         if self._stage == 3:
             self._partition(deepspeed, blueprint, config, dtype, groups)
         else:
-            blueprint.fill(objective.parameters(), device, dtype, mesh.world.everyone)
+            blueprint.fill(objective.parameters(), device, dtype, mesh.in_step)
         self._deepspeed, *_ = deepspeed.initialize(
             model=objective,
             optimizer=_Idle(list(self._leaves.values()), {"lr": 0.0}),

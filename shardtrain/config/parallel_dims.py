@@ -16,6 +16,7 @@ class ParallelDims:
     tp: int = 1  # these split each tensor, and share their samples
     cp: int = 1  # of `dp`: these split each sequence, and share their samples
     ep: int = 1  # of `dp_shard`: these split each layer's experts, and have tokens of their own
+    independent: bool = False  # whether those along `dp_outer` take steps without waiting for each other
 
     @property
     def dp(self) -> int:

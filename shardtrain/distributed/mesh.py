@@ -13,7 +13,8 @@ class Mesh:
     5 and 7 (`dp_replicate`), and 4 and 5 (`dp_shard`).
 
     `replica` is `dp_shard` × `tp`, which holds each element once. `expert_shard` is what `ep` leaves of
-    `dp_shard`: the ranks that have the same experts.
+    `dp_shard`: the ranks that have the same experts. `in_step` is all that a collective in a step may wait
+    for: every rank, or one replica's where they are `independent`.
     """
 
     def __init__(self, world: World, dims: ParallelDims) -> None:
@@ -33,6 +34,10 @@ class Mesh:
             inner = {"expert_shard": dims.dp_shard // dims.ep, "ep": dims.ep}
             self.expert_devices = self._view(**outer, **inner, tp=dims.tp)
             self.expert_shard, self.ep = (self._group(self.expert_devices, name) for name in inner)
+        self.in_step = world.everyone
+        if dims.independent and dims.dp_outer > 1:
+            by_replica = self._view(dp_outer=dims.dp_outer, in_step=world.size // dims.dp_outer)
+            self.in_step = self._group(by_replica, "in_step")
 
     @classmethod
     def of(cls, world: World, dims: ParallelDims) -> "Mesh":

@@ -12,6 +12,7 @@ from shardtrain.config.plan import Plan
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.data.feed import BatchLayout, Feed
 from shardtrain.data.sources import Data, open_data
+from shardtrain.distributed.shard import Shard
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
@@ -50,6 +51,11 @@ class Job:
     resumed: Checkpoint | None
     users_scores: UsersScores | None
     metric_names: list[str] = field(default_factory=list)  # that the steps have had so far
+
+    @property
+    def shared_shards(self) -> list[Shard]:
+        """The weights that the run stands for, which all replicas agree on."""
+        return self.backend.shards
 
 
 def open_task(recipe: Recipe, shapes_only: bool = False) -> tuple[Data, Blueprint]:
@@ -141,7 +147,7 @@ def build_job(
         max_grad_norm=recipe.train.max_grad_norm,
         expected_count=plan.train_batch_size * (data.tokens_per_sample or 1),
     )
-    buffers = StepBuffers(blueprint.module, world)
+    buffers = StepBuffers(blueprint.module, backend.mesh.in_step)
     health = Health(backend.shards, updater.loss_scale, recipe.train.max_skipped_steps, world)
     return Job(
         plan=plan,

@@ -41,7 +41,7 @@ def accumulate(job: Job, micro_batches: list[MicroBatch], step: int) -> Tally:
             tally.unused &= unused
             tally.tokens += tokens_in(batch)
     if not job.cut.is_known:
-        job.cut.conclude(job.world)
+        job.cut.conclude(backend.mesh.in_step)
     return tally
 
 

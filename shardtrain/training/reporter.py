@@ -127,7 +127,8 @@ class Reporter:
     def _warn_of_pooled_statistics(self) -> None:
         """Instances that each saw some tensors, and came to different numbers, needed to see them all."""
         job = self._job
-        of_ranks = job.world.everyone.gather([local.pooled_statistics() for local in job.updater.optimizers])
+        mine = [local.pooled_statistics() for local in job.updater.optimizers]
+        of_ranks = job.backend.mesh.in_step.gather(mine)
         first, *others = (statistics for of_rank in of_ranks for statistics in of_rank)
         if differing := {
             key for theirs in others for key in first if theirs.get(key, first[key]) != first[key]
@@ -140,7 +141,7 @@ class Reporter:
     def _report_optimizer(self) -> None:
         """Optimizers make their state in the first step, so it is measured after that one."""
         job = self._job
-        held = job.world.everyone.gather(sum(optimizer.state_bytes() for optimizer in job.updater.optimizers))
+        held = job.backend.mesh.in_step.gather(sum(local.state_bytes() for local in job.updater.optimizers))
         if len(held) <= 8:
             sizes = ", ".join(f"rank {rank}: {format_bytes(size)}" for rank, size in enumerate(held))
         else:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
-from shardtrain.distributed.world import World
+from shardtrain.distributed.world import Group, World
 from shardtrain.stopwatch import Stopwatch
 from shardtrain.tasks.base import Sum
 
@@ -50,24 +50,32 @@ class Tally:
         pairs = (self.metrics.get(name, (0.0, 0.0)) for name in self.agreed_names)
         return [len(self.metrics.keys() - set(self.agreed_names)), *chain.from_iterable(pairs)]
 
-    def metric_means(self, sums: list[float], world: World) -> dict[str, float]:
+    def metric_pairs(self, sums: list[float], world: World, ranks: Group) -> dict[str, tuple[float, float]]:
         """From the ranks' `metric_sums`, added up. A name that is new costs two more collectives, once."""
         if sums[0]:
-            met = world.everyone.gather(list(self.metrics))
+            met = ranks.gather(list(self.metrics))
             self.agreed_names[:] = dict.fromkeys(chain(self.agreed_names, *met))
-            sums = sum_over_ranks(self.metric_sums(), world)
+            sums = sum_over_ranks(self.metric_sums(), world, ranks=ranks)
         pairs = zip(self.agreed_names, sums[1::2], sums[2::2], strict=True)
-        return {name: total / count for name, total, count in pairs if count}
+        return {name: (total, count) for name, total, count in pairs if count}
+
+    def metric_means(self, sums: list[float], world: World) -> dict[str, float]:
+        return means(self.metric_pairs(sums, world, world.everyone))
+
+
+def means(pairs: Mapping[str, tuple[float, float]]) -> dict[str, float]:
+    return {name: total / count for name, (total, count) in pairs.items()}
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """The tallies of all ranks. The lists have an entry for each replica that keeps its own gradient."""
+    """The tallies of `mesh.in_step`. The lists have an entry for each replica that keeps its own gradient."""
 
+    own: int  # the entry of this rank's replica
     totals: list[float]
     counts: list[float]
     squares: list[float]  # of the gradient as the engine left it, which is still scaled
-    metrics: dict[str, float]
+    metrics: dict[str, tuple[float, float]]  # each one's total and count
     samples: int
     tokens: int
     idle: set[str]  # parameters that no rank used
@@ -76,27 +84,29 @@ class Statistics:
 
 
 def reduce_statistics(shards: list[Shard], tally: Tally, mesh: Mesh, stopwatch: Stopwatch) -> Statistics:
-    world, replicas, tally = mesh.world, mesh.dp_outer.size, tally.counted_once(mesh)
+    world, in_step, tally = mesh.world, mesh.in_step, tally.counted_once(mesh)
+    own, replicas = (0, 1) if mesh.dims.independent else (mesh.dp_outer.index, mesh.dp_outer.size)
     # Ranks that hold the same shards have equal gradients, so they share the work and each counts once.
     mine = shards[mesh.dp_replicate.index :: mesh.dp_replicate.size]
     square = _sum_of_squares([shard.grad for shard in mine if shard.grad is not None])
     metric_sums = tally.metric_sums()
     values: list[Sum] = [0.0] * (3 * replicas)
-    values[mesh.dp_outer.index :: replicas] = tally.total, tally.count, square
+    values[own::replicas] = tally.total, tally.count, square
     values += tally.samples, tally.tokens, tally.wants_stop, tally.doubt, *metric_sums
     # A function that runs its own backward pass hides parameters from the graph, but not their gradients.
     values += (shard.name in tally.unused and (shard.grad is None or ~shard.grad.any()) for shard in shards)
 
-    sums = iter(sum_over_ranks(values, world, stopwatch))
+    sums = iter(sum_over_ranks(values, world, stopwatch, in_step))
     totals, counts, squares, (samples, tokens, stops, doubt), metrics = (
         list(islice(sums, length)) for length in (replicas, replicas, replicas, 4, len(metric_sums))
     )
-    idle = {shard.name for shard, ranks in zip(shards, sums, strict=True) if ranks == world.size}
+    idle = {shard.name for shard, ranks in zip(shards, sums, strict=True) if ranks == in_step.size}
     return Statistics(
+        own,
         totals,
         counts,
         squares,
-        tally.metric_means(metrics, world),
+        tally.metric_pairs(metrics, world, in_step),
         int(samples),
         int(tokens),
         idle,
@@ -105,18 +115,21 @@ def reduce_statistics(shards: list[Shard], tally: Tally, mesh: Mesh, stopwatch: 
     )
 
 
-def sum_over_ranks(values: list[Sum], world: World, stopwatch: Stopwatch | None = None) -> list[float]:
-    """A step's only wait for the device."""
+def sum_over_ranks(
+    values: list[Sum], world: World, stopwatch: Stopwatch | None = None, ranks: Group | None = None
+) -> list[float]:
+    """A step's only wait for the device. `ranks`: by default, all."""
+    ranks = ranks or world.everyone
     on_gpu = {index: v for index, v in enumerate(values) if isinstance(v, Tensor) and not v.is_cpu}
     numbers = [0.0 if index in on_gpu else float(value) for index, value in enumerate(values)]
     sums = None
-    if on_gpu or world.size > 1:
+    if on_gpu or ranks.size > 1:
         sums = torch.tensor(numbers, dtype=torch.float64)
         if world.device.type == "cuda":
             sums = sums.pin_memory().to(world.device, non_blocking=True)
         for index, value in on_gpu.items():
             sums[index].copy_(value.reshape(()))
-        world.everyone.sum_(sums)
+        ranks.sum_(sums)
     if stopwatch is not None:
         stopwatch.lap("passes", awaited=sums is not None)
     return numbers if sums is None else sums.tolist()

@@ -17,7 +17,7 @@ from shardtrain.update.groups import Options
 from shardtrain.update.local_optimizer import LocalOptimizer
 from shardtrain.update.loss_scale import LossScale
 from shardtrain.update.methods import Method, choose_method
-from shardtrain.update.statistics import Statistics
+from shardtrain.update.statistics import Statistics, means
 
 
 @dataclass(frozen=True)
@@ -93,13 +93,12 @@ class Updater:
             self.loss_scale.record_skipped_step(math.isfinite(loss))
         else:
             self.loss_scale.record_good_step()
-            replica = self._mesh.dp_outer.index
-            clip = min(1.0, self._max_norm / (norms[replica] + 1e-6)) if self._max_norm else 1.0
-            _scale_gradients(shards, corrections[replica] * clip)
+            clip = min(1.0, self._max_norm / (norms[sums.own] + 1e-6)) if self._max_norm else 1.0
+            _scale_gradients(shards, corrections[sums.own] * clip)
             stopwatch.lap("optimizer")
             self._stepper.step(sums.idle, lr_scale, stopwatch)
         lr = None if self._lr is None else self._lr * lr_scale
-        return Outcome(loss, fmean(norms), lr, sums.samples, sums.tokens, skipped, sums.metrics)
+        return Outcome(loss, fmean(norms), lr, sums.samples, sums.tokens, skipped, means(sums.metrics))
 
     def bytes_between_replicas(self) -> int | None:
         return self._agreement.bytes_sent(self.optimizers)

@@ -94,7 +94,7 @@ def test_batch_norm_under_two_names_is_not_taken_for_another_buffer(train_here):
 def _combine_from_different_statistics():
     world, layer = join_world(timeout_s=60), nn.BatchNorm1d(2)
     layer.running_mean.fill_(world.rank)
-    buffers = StepBuffers(layer, world)
+    buffers = StepBuffers(layer, world.everyone)
     for _ in range(40):
         buffers.begin()
         layer(torch.tensor([[1.0, 2.0], [3.0, 6.0]]))

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardtrain.distributed.world import World
+from shardtrain.distributed.world import Group, World
 from shardtrain.training.cut.batch_norm import RunningStatistics
 
 
 class StepBuffers:
     """Makes what a step writes to buffers and extra state count once, on every rank, or not at all."""
 
-    def __init__(self, model: nn.Module, world: World) -> None:
+    def __init__(self, model: nn.Module, ranks: Group) -> None:
         # What a library does not save is a cache, such as a mask or rotary frequencies, and may be large.
         self._slots = [
             (_joined(prefix, name), module, name)
@@ -23,7 +23,7 @@ class StepBuffers:
             for name in (_saved_by(module) if _is_from_library(module) else module._buffers)
         ]
         self._stateful = list(with_extra_state(model).values())
-        self._statistics = RunningStatistics(model, world.everyone)
+        self._statistics = RunningStatistics(model, ranks)
         self._before: dict[str, Tensor | None] = {}
         self._states: list[Any] = []
 

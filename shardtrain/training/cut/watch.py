@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from shardtrain.checkpoint.format import StoredBatchCut
 from shardtrain.config.batch import BatchSizes
 from shardtrain.config.problems import listed
-from shardtrain.distributed.world import World
+from shardtrain.distributed.world import Group
 from shardtrain.terminal import log
 from shardtrain.training.cut.batch_norm import batch_norms
 from shardtrain.training.cut.buffers import saved_buffers
@@ -62,10 +62,10 @@ class BatchCut:
         after = _unaccounted_buffers(model)
         self.written |= {name for name, buffer in after.items() if not _equal(buffer, before.get(name))}
 
-    def conclude(self, world: World) -> None:
+    def conclude(self, ranks: Group) -> None:
         """After the first step's passes. Every rank must."""
         self.is_known = True
-        of_ranks = world.everyone.gather((self.causes, self.written))
+        of_ranks = ranks.gather((self.causes, self.written))
         causes, written = (sorted(set().union(*found)) for found in zip(*of_ranks, strict=True))
         if written:
             more = [f"{len(written) - _NAMED_BUFFERS} more"] if len(written) > _NAMED_BUFFERS else []
