@@ -30,7 +30,7 @@ def upgrade_manifest(content: Any, version: int) -> StoredManifest:
     return content
 
 
-def _manifest_from_1(old: Any) -> StoredManifest:
+def _manifest_from_1(old: Any) -> Any:
     model, progress = old["model"], old["progress"]
     return {
         "progress": {"step": progress["step"], "data_position": progress["data_position"]},
@@ -48,7 +48,12 @@ def _manifest_from_1(old: Any) -> StoredManifest:
     }
 
 
-_MANIFEST_STEPS: dict[int, Callable[[Any], Any]] = {1: _manifest_from_1}
+def _manifest_from_2(old: Any) -> StoredManifest:
+    """It stored every weight."""
+    return old | {"model": old["model"] | {"base": None}}
+
+
+_MANIFEST_STEPS: dict[int, Callable[[Any], Any]] = {1: _manifest_from_1, 2: _manifest_from_2}
 
 
 def index_of_format_1(folder: Path, world_size: int) -> StoredIndex:

@@ -1,0 +1,39 @@
+"""Finding the frozen weights that a LoRA checkpoint or an adapter refers to."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from shardtrain.checkpoint.format import MANIFEST
+from shardtrain.distributed.world import Group
+from shardtrain.errors import UserError
+from shardtrain.models.frozen_base import FrozenBase, files_of, hash_files
+
+
+def describe_base(source: str, ranks: Group | None = None) -> FrozenBase:
+    """`source` is a hub id, a folder of weights, or a checkpoint, whose manifest stands for all of it."""
+    manifest = Path(source, MANIFEST)
+    if not (files := files_of(source) or ([manifest] if manifest.is_file() else [])):
+        raise UserError(f"{source} has no weights.")
+    return FrozenBase(source, str(files[0].parent.absolute()), hash_files(files, ranks))
+
+
+def find_base(base: FrozenBase, places: Iterable[str | None], ranks: Group | None) -> FrozenBase | None:
+    """The first of these folders and hub ids that has the very same files."""
+    for place in dict.fromkeys(filter(None, places)):
+        with suppress(UserError):
+            if (found := describe_base(place, ranks)).sha256 == base.sha256:
+                return replace(found, borrowed=base.borrowed)
+    return None
+
+
+def require_base(base: FrozenBase, of: Path, moved_to: str | None, ranks: Group | None = None) -> FrozenBase:
+    # The snapshot goes before the hub id, which may have been updated, but is no source to pass on.
+    if (found := find_base(base, [moved_to, base.folder, base.source], ranks)) is None:
+        tried = f", and {moved_to} does not have them" if moved_to not in (None, base.source) else ""
+        raise UserError(
+            f"{of} was trained on the frozen weights of {base.source}, which are gone or have changed"
+            f"{tried}. Put them back, or say where they are: with model.hf in a recipe, or else with --base."
+        )
+    return replace(found, source=base.source) if found.source == base.folder else found

@@ -1,0 +1,193 @@
+"""Trained weights from a run, a checkpoint or an exported folder, all in one form."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtrain.checkpoint.adapters import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILE,
+    ADAPTER_PREFIX,
+    factor_names,
+    fold_,
+    is_in_plain_model,
+    plain_name,
+)
+from shardtrain.checkpoint.checksums import Damaged
+from shardtrain.checkpoint.description import describe, read_configs, read_description, read_json
+from shardtrain.checkpoint.folder import CheckpointFolder
+from shardtrain.checkpoint.format import ASSETS, BUFFER, EXTRA_STATE, INDEX, MANIFEST, StoredDescription
+from shardtrain.checkpoint.manifest import AdapterRecord, read_base
+from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.distributed.world import Group
+from shardtrain.errors import UserError
+from shardtrain.models.frozen_base import FrozenBase, files_of, tensors_in
+from shardtrain.models.stored import Stored, computed
+from shardtrain.terminal import log
+
+_BEYOND_PLAIN_LORA = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "target_parameters")
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    record: AdapterRecord
+    up: Stored
+    down: Stored
+
+    def folded_into(self, weight: Stored) -> Stored:
+        def read(start: int, stop: int) -> Tensor:
+            up, down = self.up.whole().float(), self.down.whole().float()
+            return fold_(weight.read(start, stop).float(), start, weight.shape, up, down, self.record)
+
+        return Stored(weight.shape, read)
+
+
+@dataclass(frozen=True)
+class SavedWeights:
+    """Names are those of the model without adapters."""
+
+    path: Path
+    tensors: dict[str, Stored]
+    assets: Path  # the folder with the tokenizer and the classes
+    settings: dict[str, Any]  # a few keys of the recipe that trained it, if they are known
+    configs: dict[str, Any]  # transformers', by the name of their file
+    step: int | None = None
+    extra_state: dict[str, Any] = field(default_factory=dict)
+    adapters: dict[str, SavedAdapter] = field(default_factory=dict)  # by the weight that each adapts
+    base: FrozenBase | None = None
+    lacks_base: bool = False  # `tensors` has only what was trained beside the adapters
+    base_name: str | None = None  # as peft recorded it, with no hash
+
+
+def open_saved(path: Path, ranks: Group | None = None) -> SavedWeights:
+    """`ranks`, which all call this, share the checking of a checkpoint."""
+    if not path.is_dir():
+        problem = "is not a folder" if path.exists() else "does not exist"
+        raise UserError(f"{path} {problem}. Name a run, a checkpoint or an exported folder.")
+    if (path / ADAPTER_FILE).is_file():
+        return _from_adapter(path)
+    if files := files_of(str(path)):
+        return _from_export(path, files)
+    if (path / MANIFEST).exists() or (path / INDEX).exists():
+        return _from_checkpoint(path, ranks)
+    return _from_run(path, ranks)
+
+
+def _from_run(path: Path, ranks: Group | None) -> SavedWeights:
+    """Its checkpoint stands in for a `final/` that lacks something: a base model, or a description."""
+    final, published = path / "final", CheckpointFolder(path).published()
+    if ranks is not None:  # the run may be writing
+        published = ranks.gather(published)[0]
+    if final.is_dir():
+        saved = open_saved(final, ranks)
+        if not published or (saved.settings and not saved.lacks_base):
+            return replace(saved, step=max(published, default=None))
+    elif published:
+        log.warning(f"{path} has not finished. Taking its newest checkpoint, of step {max(published)}.")
+    else:
+        raise UserError(f"{path} has no weights. Name a run, a checkpoint or an exported folder.")
+    return _from_checkpoint(published[max(published)], ranks)
+
+
+def _from_checkpoint(path: Path, ranks: Group | None) -> SavedWeights:
+    checkpoint = open_verified(path, ranks)
+    manifest, model = checkpoint.manifest, checkpoint.manifest.model
+    tensors = {
+        name: Stored(torch.Size(model.shapes[stored]), partial(checkpoint.read_range, stored))
+        for name, stored in ({name: name for name in model.shapes} | model.aliases).items()
+        if stored not in model.borrowed
+    }
+    tensors |= {name: computed(x.shape, x.detach) for name, x in checkpoint.read_tensors(BUFFER).items()}
+    adapters = {
+        plain_name(record.weight): SavedAdapter(record, *(tensors[name] for name in factor_names(layer)))
+        for layer, record in model.adapters.items()
+    }
+    if adapters:
+        tensors = {plain_name(name): tensor for name, tensor in tensors.items() if is_in_plain_model(name)}
+    return SavedWeights(
+        path,
+        tensors,
+        assets=path / ASSETS,
+        settings=describe(manifest, path, with_adapters=False)["settings"],
+        configs=read_configs(path / ASSETS),
+        step=manifest.progress.step,
+        extra_state=checkpoint.read_tensors(EXTRA_STATE),
+        adapters=adapters,
+        base=model.base,
+        lacks_base=bool(model.borrowed),
+    )
+
+
+def open_verified(path: Path, ranks: Group | None) -> Checkpoint:
+    """All ranks share the checking, and get the same answer."""
+    damage = None
+    try:
+        checkpoint = Checkpoint(path)
+        checkpoint.verify(*((ranks.index, ranks.size) if ranks else ()))
+    except Damaged as error:
+        damage = str(error)
+    for message in filter(None, ranks.gather(damage) if ranks else [damage]):
+        raise Damaged(message)
+    return checkpoint
+
+
+def _from_export(path: Path, files: list[Path]) -> SavedWeights:
+    tensors, description = tensors_in(files), read_description(files[0])
+    extra_state = {
+        name: tensors.pop(name).whole() for name in list(tensors) if name.split(".")[-1] == "_extra_state"
+    }
+    if (others := path / "extra_state.pt").exists():
+        try:
+            extra_state |= torch.load(others, map_location="cpu", weights_only=True)
+        except Exception as error:  # torch's reader and its unpickler each have their own types
+            raise UserError(
+                f"{others} holds more than tensors and plain values. Name a checkpoint."
+            ) from error
+    settings = description["settings"] if description else {}
+    return SavedWeights(path, tensors, path, settings, read_configs(path), extra_state=extra_state)
+
+
+def _from_adapter(path: Path) -> SavedWeights:
+    tensors = {key.removeprefix(ADAPTER_PREFIX): x for key, x in tensors_in([path / ADAPTER_FILE]).items()}
+    config = read_json(path / ADAPTER_CONFIG)
+    description = read_description(path / ADAPTER_FILE) or _describe_as_peft(path, config, tensors)
+    adapters = {}
+    for layer, stored in description["adapters"].items():
+        factors = [tensors.pop(name.replace(".default.", ".")) for name in factor_names(layer)]
+        record = AdapterRecord(stored["scale"], stored["transposed"], stored["weight"])
+        adapters[plain_name(record.weight)] = SavedAdapter(record, *factors)
+    return SavedWeights(
+        path,
+        {plain_name(name): tensor for name, tensor in tensors.items()},
+        assets=path,
+        settings=description["settings"],
+        configs=description["configs"],
+        adapters=adapters,
+        base=read_base(description["base"]),
+        lacks_base=True,
+        base_name=config.get("base_model_name_or_path"),
+    )
+
+
+def _describe_as_peft(path: Path, config: dict[str, Any], tensors: dict[str, Stored]) -> StoredDescription:
+    beyond = ["peft_type"] if config.get("peft_type") != "LORA" else []
+    if beyond := beyond + [key for key in _BEYOND_PLAIN_LORA if config.get(key)]:
+        raise UserError(
+            f"{path / ADAPTER_CONFIG} sets {beyond[0]}, and only plain LoRA can be read. Merge the adapter "
+            "into its model first, with peft's merge_and_unload or shardtrain export --merge."
+        )
+    scale, transposed = config["lora_alpha"] / config["r"], config.get("fan_in_fan_out", False)
+    layers = [name.removesuffix(".lora_A.weight") for name in tensors if name.endswith(".lora_A.weight")]
+    return {
+        "format": 1,
+        "settings": {},
+        "adapters": {
+            name: {"scale": scale, "transposed": transposed, "weight": f"{name}.weight"} for name in layers
+        },
+        "base": None,
+        "configs": {},
+    }

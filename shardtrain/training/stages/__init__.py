@@ -1,0 +1,1 @@
+"""Weights of an earlier run: starting from them, evaluating them, and writing text with them."""

@@ -1,0 +1,124 @@
+"""A LoRA run refers to its frozen weights by their hash. peft is the oracle for what its weights mean."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from shardtrain.cli.export import export
+from shardtrain.errors import UserError
+from tests.support.oracle import largest_gap
+from tests.support.ranks import BACKENDS, recipe, train_all
+
+peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+pytestmark = pytest.mark.slow
+
+OLD = Path(__file__).parents[1] / "fixtures" / "format-1"
+STILL = {"name": "sgd", "lr": 0.0}
+
+
+@pytest.fixture
+def lora(tmp_path):
+    return {
+        "model": {"hf": str(shutil.copytree(OLD / "llama", tmp_path / "llama")), "lora": {"r": 2}},
+        "data": {"format": "tokens", "train": str(OLD / "tokens.npy"), "seq_len": 6, "tokenizer": "bytes"},
+        "batch": {"train_batch_size": 4},
+        "optimizer": {"lr": 0.01},
+        "train": {"steps": 3},
+    }
+
+
+def adapter_of(run):
+    assert run.error is None, run.error
+    return load_file(run.folder / "final" / "adapter_model.safetensors")
+
+
+def merged_by_peft(folder):
+    base = json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    return peft.PeftModel.from_pretrained(model, folder).merge_and_unload().state_dict()
+
+
+def starting_from(source, content, **model):
+    return recipe(content, model={"init_from": str(source)} | model, optimizer=STILL, train={"steps": 1})
+
+
+def alter(folder):
+    weights = load_file(file := Path(folder, "model.safetensors"))
+    weights["model.norm.weight"][-1] += 1
+    save_file({name: weight.clone() for name, weight in weights.items()}, file, {"format": "pt"})
+
+
+def test_a_checkpoint_holds_no_frozen_weight_and_resumes_on_other_layouts(lora, tmp_path):
+    def leg(backend, stop_after):
+        more = {"backend": BACKENDS[backend], "options": {"stop_after": stop_after}}
+        return lora | more | {"output_dir": str(tmp_path / "legs")}
+
+    runs = train_all(
+        tmp_path, 2, {"whole": lora, "a": leg("fsdp", 1), "b": leg("zero3", 2), "c": leg("ddp", None)}
+    )
+    assert largest_gap(adapter_of(runs["c"]), adapter_of(runs["whole"])) < 1e-5
+    keys = [key for file in tmp_path.glob("legs/checkpoints/*/rank-*") for key in load_file(file)]
+    weights = [key for key in keys if key.startswith("weight/")]
+    assert weights and all(".lora_" in key for key in weights)
+
+
+def test_a_resume_refuses_other_frozen_weights_and_follows_moved_ones(lora, train_here, tmp_path):
+    whole = train_here(lora, "whole")
+    train_here(lora, stop_after=1)
+    moved = shutil.copytree(lora["model"]["hf"], tmp_path / "elsewhere" / "llama")
+    alter(lora["model"]["hf"])
+    with pytest.raises(UserError, match=r"model.hf: .* does not have the frozen weights"):
+        train_here(lora, allow_changes=True)
+    resumed = train_here(recipe(lora, model={"hf": str(moved)}))
+    assert "Resuming after step 1" in resumed.log
+    assert largest_gap(adapter_of(resumed), adapter_of(whole)) == 0
+
+
+def test_a_merged_export_reads_the_base_wherever_it_is(lora, train_here, tmp_path):
+    run = train_here(lora)
+    expected = merged_by_peft(run.folder / "final")
+    moved = shutil.copytree(lora["model"]["hf"], tmp_path / "moved")
+    alter(lora["model"]["hf"])
+    with pytest.raises(UserError, match=r"gone or have changed.*--base"):
+        export(run.folder, tmp_path / "merged", merge=True)
+    export(run.folder, tmp_path / "merged", merge=True, base=str(moved))
+    assert largest_gap(load_file(tmp_path / "merged" / "model.safetensors"), expected) < 1e-6
+
+
+@pytest.mark.parametrize("part", [".", "final", "checkpoints/step-00000003", "by-peft"])
+def test_a_stage_folds_the_adapters_in_or_goes_on_with_them(lora, train_here, part):
+    first = train_here(lora, "first")
+    shutil.copytree(first.folder / "final", first.folder / "by-peft")
+    save_file(adapter_of(first), first.folder / "by-peft" / "adapter_model.safetensors")  # with no metadata
+    whole = train_here(starting_from(first.folder / part, lora, lora=None), "whole")
+    assert largest_gap(whole.weights, merged_by_peft(first.folder / "final")) < 1e-6
+    again = train_here(starting_from(first.folder / part, lora), "again")
+    assert largest_gap(adapter_of(again), adapter_of(first)) == 0
+    with pytest.raises(UserError, match="alpha / r is 8 there, and 2 in the model"):
+        train_here(starting_from(first.folder / part, lora, lora={"r": 2, "alpha": 4}), "other")
+
+
+@pytest.mark.parametrize("part", [".", "checkpoints/step-00000003"])
+def test_adapters_on_an_earlier_stage_have_that_as_their_base(lora, train_here, part):
+    first = train_here(recipe(lora, model={"lora": None}), "first")
+    second = recipe(lora, model={"init_from": str(first.folder / part)})
+    train_here(second, "second", stop_after=1)
+    final = train_here(second, "second").folder / "final"
+    base = transformers.AutoModelForCausalLM.from_pretrained(first.folder / "final")
+    expected = peft.PeftModel.from_pretrained(base, final).merge_and_unload().state_dict()
+    assert str(first.folder) in (final / "adapter_config.json").read_text()
+    for name, source in {"a": final, "b": final.parent}.items():
+        assert largest_gap(train_here(starting_from(source, lora, lora=None), name).weights, expected) < 1e-6
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_old_checkpoint_is_a_start(lora, train_here, tmp_path, version):
+    old = OLD.with_name(f"format-{version}") / "lora"
+    export(old, tmp_path / "adapter")
+    base = transformers.AutoModelForCausalLM.from_pretrained(OLD / "llama")
+    expected = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload().state_dict()
+    alter(lora["model"]["hf"])  # it has all of its weights
+    assert largest_gap(train_here(starting_from(old, lora, lora=None)).weights, expected) < 1e-6
