@@ -10,14 +10,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from shardtrain.checkpoint.adapters import (
+    ADAPTER_FILE,
+    ADAPTER_PREFIX,
+    TRAINED_COPY,
+    factor_names,
+    fold_,
+    is_in_plain_model,
+    plain_name,
+)
+from shardtrain.checkpoint.description import as_metadata, describe
 from shardtrain.checkpoint.folder import publish
 from shardtrain.checkpoint.format import ASSETS, BUFFER, EXTRA_STATE
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.tensor_file import Entry, TensorFile
 from shardtrain.errors import RunError, UserError
-
-# peft keeps a module that it trains whole beside the frozen original, under these names.
-_TRAINED_COPY, _ORIGINAL = ".modules_to_save.default.", ".original_module."
 
 
 class Export:
@@ -37,10 +44,11 @@ class Export:
         self._extra = checkpoint.read_tensors(EXTRA_STATE)
         self._adapter_only = bool(self._model.adapters) and not merge
         if self._adapter_only:
-            self._entries = {"adapter_model.safetensors": self._adapter_entries()}
+            self._entries = {ADAPTER_FILE: self._adapter_entries()}
         else:
             self._entries = _split(self._model_entries(), file_bytes)
-        self.files = {name: TensorFile(entries) for name, entries in self._entries.items()}
+        metadata = as_metadata(describe(checkpoint.manifest, checkpoint.path, self._adapter_only))
+        self.files = {name: TensorFile(entries, metadata) for name, entries in self._entries.items()}
 
     def write(self, target: Path) -> None:
         """Create the folder `target`, in this process alone."""
@@ -76,17 +84,13 @@ class Export:
         entries |= {name: Entry.of(state) for name, state in self._extra.items() if isinstance(state, Tensor)}
         if not model.adapters:
             return entries
-        return {
-            name.replace(".base_layer", "").replace(_TRAINED_COPY, "."): entry
-            for name, entry in entries.items()
-            if ".lora_" not in name and _ORIGINAL not in name
-        }
+        return {plain_name(name): entry for name, entry in entries.items() if is_in_plain_model(name)}
 
     def _adapter_entries(self) -> dict[str, Entry]:
         """The adapters, and whatever else was trained, such as a head."""
         trained = set(self.checkpoint.manifest.trained)
         return {
-            f"base_model.model.{name.replace(_TRAINED_COPY, '.').replace('.default.', '.')}": Entry(
+            f"{ADAPTER_PREFIX}{name.replace(TRAINED_COPY, '.').replace('.default.', '.')}": Entry(
                 shape, self._dtype, partial(self.checkpoint.read_range, name)
             )
             for name, shape in self._model.shapes.items()
@@ -97,17 +101,8 @@ class Export:
         weight = self.checkpoint.read_range(name, start, stop)
         if (layer := self._adapter_of.get(name)) is None:
             return weight
-        adapter, (*stack, height, width) = self._model.adapters[layer], self._model.shapes[name]
-        up, down = (self.checkpoint.read_weight(f"{layer}.lora_{half}.default.weight") for half in "BA")
-        experts, size = stack[0] if stack else 1, height * width
-        for expert in range(start // size, -(-stop // size)):  # as peft lays out their factors
-            own_up, own_down = up[:, expert::experts], down.chunk(experts)[expert]
-            left, right = (own_down.T, own_up.T) if adapter.transposed else (own_up, own_down)
-            low, high = max(start - expert * size, 0), min(stop - expert * size, size)
-            rows = left[low // width : -(-high // width)] @ right
-            target = weight.narrow(0, expert * size + low - start, high - low)
-            target.add_(rows.view(-1).narrow(0, low % width, high - low), alpha=adapter.scale)
-        return weight
+        up, down = map(self.checkpoint.read_weight, factor_names(layer))
+        return fold_(weight, start, self._model.shapes[name], up, down, self._model.adapters[layer])
 
     def _copy_assets(self, folder: Path) -> None:
         left_out = (

@@ -5,11 +5,13 @@ To change one: write fixtures with the last release, raise `VERSION`, and add a 
 
 from typing import Any, NotRequired, TypedDict
 
-VERSION = 2
+VERSION = 3
+DESCRIPTION_VERSION = 1
 
 MANIFEST = "manifest.json"
 INDEX = "index.json"
 ASSETS = "assets"  # a Hugging Face config and tokenizer, so that an export needs no hub
+DESCRIPTION = "shardtrain"  # a key in the metadata of exported safetensors files
 
 # Sections of the index. A component may add one, as it may add a key to `values`, with no new version.
 WEIGHT = "weight"
@@ -46,10 +48,28 @@ class StoredAdapter(TypedDict):
     weight: NotRequired[str]  # without it, the layer's `base_layer.weight`
 
 
+class StoredBase(TypedDict):
+    """The files of the frozen weights under LoRA's adapters."""
+
+    source: str
+    folder: str
+    sha256: str
+    borrowed: dict[str, str]  # parameters that are not stored, and their names in the base
+
+
 class StoredModel(TypedDict):
     shapes: dict[str, list[int]]
     aliases: dict[str, str]
     adapters: dict[str, StoredAdapter]
+    base: StoredBase | None
+
+
+class StoredDescription(TypedDict):
+    format: int
+    settings: dict[str, Any]  # by the recipe's dotted keys
+    adapters: NotRequired[dict[str, StoredAdapter]]  # these three are for an adapter's file
+    base: NotRequired[StoredBase | None]
+    configs: NotRequired[dict[str, Any]]  # transformers', by the name of their file
 
 
 class StoredManifest(TypedDict):

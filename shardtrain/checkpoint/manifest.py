@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from shardtrain.checkpoint.checksums import Damaged
-from shardtrain.checkpoint.format import MANIFEST, VERSION, StoredFile, StoredManifest
+from shardtrain.checkpoint.format import MANIFEST, VERSION, StoredBase, StoredFile, StoredManifest
 from shardtrain.checkpoint.upgrades import upgrade_manifest
 from shardtrain.errors import UserError
+from shardtrain.models.frozen_base import FrozenBase
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,12 @@ class ModelRecord:
     shapes: dict[str, list[int]]  # of the parameters
     aliases: dict[str, str]  # other names of tied parameters
     adapters: dict[str, AdapterRecord]
+    base: FrozenBase | None = None
+
+    @property
+    def borrowed(self) -> dict[str, str]:
+        """The parameters that are not stored."""
+        return self.base.borrowed if self.base else {}
 
 
 @dataclass
@@ -47,10 +54,10 @@ class Manifest:
     @property
     def digest(self) -> str:
         """Stands for the whole checkpoint, since it covers the other files' checksums."""
-        return _digest(self._stored())
+        return _digest(self.stored())
 
     def write(self, folder: Path) -> None:
-        document = {"format": VERSION, "sha256": self.digest, "content": self._stored()}
+        document = {"format": VERSION, "sha256": self.digest, "content": self.stored()}
         (folder / MANIFEST).write_text(json.dumps(document, indent=1), encoding="utf-8")
 
     @classmethod
@@ -68,7 +75,7 @@ class Manifest:
         except (ValueError, KeyError, TypeError, RecursionError):
             raise Damaged.at(path, "cannot be read") from None
 
-    def _stored(self) -> StoredManifest:
+    def stored(self) -> StoredManifest:
         return {
             "progress": {"step": self.progress.step, "data_position": self.progress.data_position},
             "values": self.values,
@@ -84,6 +91,7 @@ class Manifest:
                     }
                     for layer, adapter in self.model.adapters.items()
                 },
+                "base": stored_base(self.model.base),
             },
             "trained": self.trained,
             "world_size": self.world_size,
@@ -102,7 +110,7 @@ class Manifest:
         }
         return cls(
             identity=stored["identity"],
-            model=ModelRecord(model["shapes"], model["aliases"], adapters),
+            model=ModelRecord(model["shapes"], model["aliases"], adapters, read_base(model["base"])),
             trained=stored["trained"],
             world_size=stored["world_size"],
             progress=Progress(progress["step"], progress["data_position"]),
@@ -111,6 +119,18 @@ class Manifest:
             files=stored["files"],
             version=version,
         )
+
+
+def stored_base(base: FrozenBase | None) -> StoredBase | None:
+    if base is None:
+        return None
+    return {"source": base.source, "folder": base.folder, "sha256": base.sha256, "borrowed": base.borrowed}
+
+
+def read_base(stored: StoredBase | None) -> FrozenBase | None:
+    if stored is None:
+        return None
+    return FrozenBase(stored["source"], stored["folder"], stored["sha256"], stored["borrowed"])
 
 
 def _digest(content: Any) -> str:

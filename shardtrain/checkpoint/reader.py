@@ -13,19 +13,23 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from shardtrain.checkpoint.base_files import require_base
 from shardtrain.checkpoint.checksums import Damaged, share_of_blocks, verify_blocks
-from shardtrain.checkpoint.format import INDEX, MANIFEST, WEIGHT, rank_file
+from shardtrain.checkpoint.format import ASSETS, INDEX, MANIFEST, WEIGHT, rank_file
 from shardtrain.checkpoint.index import SectionIndex, StoredRange
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.checkpoint.tensor_file import DTYPES, bytes_of
 from shardtrain.checkpoint.trees import decode, tensor_keys
 from shardtrain.checkpoint.upgrades import index_of_format_1
+from shardtrain.models.frozen_base import FrozenBase, open_borrowed
+from shardtrain.models.stored import Stored
 
 
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = Manifest.read(path)
+        self.base: FrozenBase | None = None  # once the files that it refers to are found, and checked
         self._files = _RankFiles(path)
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
@@ -54,6 +58,8 @@ class Checkpoint:
         """A tensor, or whatever tree the section has for a range. With no `replica`, the replicas' mean."""
         if start >= stop:
             return torch.empty(0)
+        if section == WEIGHT and name in self.manifest.model.borrowed:
+            return self._borrowed[name].read(start, stop).float()
         replicas = range(self.replicas(section)) if replica is None else [replica]
         trees = (self._read_joined(section, name, start, stop, source) for source in replicas)
         total = next(trees)
@@ -104,6 +110,16 @@ class Checkpoint:
     def _read_into(self, target: memoryview, stored: StoredRange, key: str, skip: int = 0) -> None:
         offset = stored.holder["offset"] + stored.tensors[key]["offset"] + skip
         self._files.read_into(target, stored.holder["rank"], offset)
+
+    def find_base(self, moved_to: str | None = None) -> FrozenBase | None:
+        if self.base is None and (base := self.manifest.model.base) and base.borrowed:
+            self.base = require_base(base, self.path, moved_to)
+        return self.base
+
+    @cached_property
+    def _borrowed(self) -> dict[str, Stored]:
+        base = self.find_base()
+        return open_borrowed(base, self.path / ASSETS) if base else {}
 
     @cached_property
     def _index(self) -> dict[str, SectionIndex]:

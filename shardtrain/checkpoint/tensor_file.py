@@ -61,11 +61,11 @@ class Entry:
 
 
 class TensorFile:
-    def __init__(self, entries: Mapping[str, Entry]) -> None:
+    def __init__(self, entries: Mapping[str, Entry], metadata: Mapping[str, str] | None = None) -> None:
         keys = sorted(entries, key=lambda key: -entries[key].dtype.itemsize)  # keeps every tensor aligned
         self._entries = [entries[key] for key in keys]
         bounds = list(accumulate((entry.size for entry in self._entries), initial=0))
-        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
         for key, entry, offset in zip(keys, self._entries, bounds, strict=False):
             offsets = [offset, offset + entry.size]
             header[key] = {"dtype": CODES[entry.dtype], "shape": entry.shape, "data_offsets": offsets}

@@ -4,6 +4,10 @@ from typing import Annotated
 
 import typer
 
+Base = Annotated[
+    str | None,
+    typer.Option(metavar="PATH", help="For LoRA: where the frozen weights are, if they have moved."),
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(

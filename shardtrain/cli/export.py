@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from shardtrain.cli.arguments import Base
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
 
@@ -23,6 +24,7 @@ def export(
     dtype: Annotated[Dtype, typer.Option(case_sensitive=False, help="Of the written weights.")] = Dtype.fp32,
     merge: Annotated[bool, typer.Option("--merge", help="Fold LoRA adapters into the model.")] = False,
     max_file_size: Annotated[str, typer.Option(help="Split the weights into files of this size.")] = "5GB",
+    base: Base = None,
 ) -> None:
     """Write a checkpoint's weights as safetensors, in one process."""
     try:
@@ -38,5 +40,7 @@ def export(
 
     source = Checkpoint(locate_checkpoint(checkpoint))
     source.verify()
+    if merge:
+        source.find_base(base)
     Export(source, DTYPES[dtype], merge, file_bytes).write(output.absolute())
     log.info(f"Wrote the weights of step {source.manifest.progress.step} to {output}.")

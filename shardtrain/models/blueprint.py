@@ -9,6 +9,7 @@ from torch import nn
 
 from shardtrain.distributed.shard import even_range
 from shardtrain.distributed.world import Group
+from shardtrain.models.frozen_base import FrozenBase
 
 # (a parameter's name, start, stop) -> that range of its flattened elements, in fp32 on the host
 WeightSource = Callable[[str, int, int], torch.Tensor]
@@ -41,6 +42,7 @@ class Blueprint:
     attention_width: int = 0  # layers × width, for counting FLOPs; 0 where unknown
     adapters: dict[str, Adapter] = field(default_factory=dict)
     save_config: Callable[[Path], None] | None = None
+    base: FrozenBase | None = None  # the files of the weights under the adapters
 
     def __post_init__(self) -> None:
         self._names = {id(parameter): name for name, parameter in self.module.named_parameters()}

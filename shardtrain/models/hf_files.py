@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from contextlib import nullcontext
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -14,6 +15,8 @@ from shardtrain.models.stored import Stored, open_tensors
 
 def fetch(source: str, name: str, local_files_only: bool) -> Path | None:
     """A file of a folder or a hub id, or None if it has none."""
+    if Path(source).is_dir():
+        return file if (file := Path(source, name)).is_file() else None
     path = require("transformers.utils", "hf").cached_file(
         source,
         name,
@@ -27,12 +30,16 @@ def fetch(source: str, name: str, local_files_only: bool) -> Path | None:
 def open_weights(source: str) -> dict[str, Stored]:
     """Every stored tensor by its key; nothing if there are no weight files."""
     try:
-        with hub_turn(source, "weights") as local_files_only:
-            paths = _weight_files(source, local_files_only)
-        return {key: tensor for path in paths for key, tensor in open_tensors(path).items()}
+        return {key: tensor for path in weight_files(source) for key, tensor in open_tensors(path).items()}
     except (OSError, ValueError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"model.hf: cannot load the weights of {source}: {reason}") from error
+
+
+def weight_files(source: str) -> list[Path]:
+    """A folder's are found without transformers."""
+    with nullcontext(True) if Path(source).is_dir() else hub_turn(source, "weights") as local_files_only:
+        return _weight_files(source, local_files_only)
 
 
 def _weight_files(source: str, local_files_only: bool) -> list[Path]:

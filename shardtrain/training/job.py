@@ -27,6 +27,7 @@ from shardtrain.training.cut.watch import BatchCut, follows_from_ranks
 from shardtrain.training.health import Health
 from shardtrain.training.resuming.identity import BATCH_SIZE
 from shardtrain.training.resuming.sources import Sources
+from shardtrain.training.stages.start import Start
 from shardtrain.update.groups import Options, group_options
 from shardtrain.update.updater import Updater
 
@@ -58,10 +59,13 @@ class Job:
         return self.backend.shards
 
 
-def open_task(recipe: Recipe, shapes_only: bool = False) -> tuple[Data, Blueprint]:
+def open_task(
+    recipe: Recipe, shapes_only: bool = False, start: Start | None = None
+) -> tuple[Data, Blueprint]:
     """The data and the weightless model: all that needs no other rank."""
     data = open_data(recipe.data, recipe.model, recipe.task, seed=recipe.seed)
-    return data, build_blueprint(recipe.model, shape_of(data, recipe), recipe.seed, shapes_only)
+    blueprint = build_blueprint(recipe.model, shape_of(data, recipe), recipe.seed, shapes_only)
+    return data, blueprint if shapes_only else (start or Start(recipe.model)).apply(blueprint)
 
 
 def shape_of(data: Data, recipe: Recipe) -> DataShape:
@@ -117,6 +121,7 @@ def describe_model(blueprint: Blueprint) -> ModelRecord:
             alias: names[id(parameter)] for alias, parameter in every_name if alias != names[id(parameter)]
         },
         adapters={name: AdapterRecord(**vars(adapter)) for name, adapter in blueprint.adapters.items()},
+        base=blueprint.base,
     )
 
 

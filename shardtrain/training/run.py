@@ -26,6 +26,7 @@ from shardtrain.training.resuming.identity import Identity, require_agreement, r
 from shardtrain.training.resuming.output_dir import claim, recipe_file, write_recipe
 from shardtrain.training.resuming.saving import open_checkpoints, require_saveable
 from shardtrain.training.resuming.state import components
+from shardtrain.training.stages.start import start_of
 from shardtrain.training.stopping import StopRequest
 
 
@@ -63,7 +64,7 @@ def prepare(
                 log.warning(problem)
     log.info("\n".join(plan.describe()))
 
-    data, blueprint = open_task(plan.recipe)
+    data, blueprint = open_task(plan.recipe, start=start_of(plan.recipe, world.everyone, checkpoint))
     data = data.with_held_out_limit(options.held_out_limit)
     identity = run_identity(plan.recipe, plan.train_batch_size, data.fingerprint)
     require_agreement(plan.recipe, plan.micro_batch_size, identity, world)

@@ -39,9 +39,10 @@ def test_a_format_2_checkpoint_still_resumes(resume_old, name):
 
 
 @pytest.mark.slow
-def test_a_format_1_checkpoint_of_lora_still_resumes(resume_old):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_lora_with_all_its_weights_still_resumes(resume_old, version):
     pytest.importorskip("peft")
-    assert resume_old("lora")[1] < 1e-5
+    assert resume_old("lora", version)[1] < 1e-5
 
 
 def test_a_format_1_checkpoint_in_fp16_keeps_the_loss_scale_that_it_came_down_to(resume_old):

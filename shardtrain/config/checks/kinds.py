@@ -72,6 +72,7 @@ NEEDS = (
     Needs("model", ("lora",), "hf", other_switches=("architecture", "factory")),
     Needs("model", ("predict",), "score"),
     Needs("model", ("score",), "predict"),
+    Needs("model", ("init_except",), "init_from"),
     Needs("data", ("train", "mixture", "eval", "cache_dir"), "format"),
     Needs("data", ("args", "already_sharded"), "factory"),
     *_of_some_kinds("data", "format", FORMAT_KEYS),

@@ -37,6 +37,8 @@ def anchor_paths(document: Document) -> Iterator[Problem]:
             yield Problem(key, str(missing))
             continue
         document.set(key, anchored)
+        if anchor is _earlier_run and not is_dir(anchored):
+            yield warning(key, f"there is no folder {anchored}, so the run could resume, but not start.")
         if anchor is _data and _DATASETS_ID.fullmatch(anchored) and is_dir((origin.folder / written).parent):
             yield warning(key, f"there is no {origin.folder / written}, so it is taken for a datasets id.")
 
@@ -56,6 +58,7 @@ def _path_keys(document: Document) -> Iterator[tuple[str, Callable[[str, Path], 
     for key in (*CODE_KEYS, "data.factory", "data.collate", "optimizer.factory"):
         yield key, _reference
     yield "model.hf", _folder_or_hub_id
+    yield "model.init_from", _earlier_run
     yield "task.teacher", _folder_or_hub_id
     yield "data.image_processor", _folder_or_hub_id
     if document.get("data.tokenizer") != "bytes":
@@ -67,6 +70,12 @@ def _path_keys(document: Document) -> Iterator[tuple[str, Callable[[str, Path], 
 
 def _absolute(written: str, folder: Path) -> str:
     return os.path.normpath(folder / expand_user(written))
+
+
+def _earlier_run(written: str, folder: Path) -> str:
+    """Also from the working folder, as the `output_dir` that it names was. It may be yet to come, or gone."""
+    beside, here = _absolute(written, folder), _absolute(written, Path.cwd())
+    return here if exists(here) and not exists(beside) else beside
 
 
 def _data(written: str, folder: Path) -> str:

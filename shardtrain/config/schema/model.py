@@ -80,6 +80,10 @@ class ModelConfig(Section):
     """Your own `predict(model, batch)`: a tensor, or a tuple of them, with a row for each held-out sample."""
     score: Reference | None = None
     """Your own `score(*tensors)`: from all the rows of `predict`, a mapping of names to numbers."""
+    init_from: str | None = None
+    """Start from the weights of a run, a checkpoint or an exported folder. Nothing else carries over."""
+    init_except: list[str] = Field(default_factory=list)
+    """Tensors not to take from `init_from`, such as a head of another size, as shell patterns."""
     pretrained: bool = True
     """`hf` only. False takes the architecture and starts from random weights."""
     trust_remote_code: bool = False

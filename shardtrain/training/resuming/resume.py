@@ -12,6 +12,7 @@ from shardtrain.checkpoint.folder import CheckpointFolder, locate_checkpoint
 from shardtrain.checkpoint.format import BATCH_CUT
 from shardtrain.checkpoint.manifest import ModelRecord
 from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.checkpoint.saved import open_verified
 from shardtrain.config.plan import Plan, resolve
 from shardtrain.config.schema.recipe import BatchConfig, Recipe
 from shardtrain.distributed.world import World
@@ -41,10 +42,14 @@ def find_checkpoint(resume: str, restarted: bool, output_dir: Path, world: World
     if resume == "auto" or world.everyone.gather(started)[0]:
         for path in reversed(world.everyone.gather(CheckpointFolder(output_dir).published())[0].values()):
             try:
-                return _open_whole(path, world)
+                return open_verified(path, world.everyone)
             except Damaged as damage:
                 log.warning(f"{damage} Skipping it.")
-    return None if resume in ("auto", "never") else _open_whole(locate_checkpoint(Path(resume)), world)
+    return (
+        None
+        if resume in ("auto", "never")
+        else open_verified(locate_checkpoint(Path(resume)), world.everyone)
+    )
 
 
 def replan(plan: Plan, checkpoint: Checkpoint) -> Plan:
@@ -139,15 +144,3 @@ def _launch_ids() -> tuple[str, str]:
 
 def _has_content(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
-
-
-def _open_whole(path: Path, world: World) -> Checkpoint:
-    damage = None
-    try:
-        checkpoint = Checkpoint(path)
-        checkpoint.verify(world.rank, world.size)
-    except Damaged as error:
-        damage = str(error)
-    for message in filter(None, world.everyone.gather(damage)):
-        raise Damaged(message)
-    return checkpoint

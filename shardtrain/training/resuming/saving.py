@@ -48,7 +48,9 @@ def require_saveable(job: Job, output_dir: Path) -> None:
         room = shutil.disk_usage(folder)
     except OSError as error:
         raise UserError(f"output_dir: cannot write checkpoints in {folder}: {error.strerror}.") from error
-    weights = 4 * sum(map(prod, job.record.shapes.values()))
+    weights = 4 * sum(
+        prod(shape) for name, shape in job.record.shapes.items() if name not in job.record.borrowed
+    )
     if room.free < weights and room.total:  # some file systems report nothing
         raise UserError(
             f"output_dir: {folder} has {format_bytes(room.free)} free, and the weights in one checkpoint "

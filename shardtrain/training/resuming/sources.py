@@ -16,7 +16,7 @@ from shardtrain.config.schema.recipe import Recipe
 from shardtrain.terminal import log
 
 _CODE = (*CODE_KEYS, "data.factory", "data.collate", "optimizer.factory")
-_PATHS = ("model.hf", "model.args.", "data.args.", "optimizer.args.")
+_PATHS = ("model.hf", "model.init_from", "model.args.", "data.args.", "optimizer.args.")
 _HASHED_BYTES = 2**24  # at each end of a file
 
 

@@ -49,7 +49,7 @@ def components(job: Job, with_optimizer: bool = True) -> list[Component]:
     weights = _placement(mesh, replicas_differ=False, has_owners=False)
     state = _placement(mesh, replicas_differ=True, has_owners=not elementwise)
     return [
-        Weights(job.backend.shards, weights),
+        Weights([shard for shard in job.backend.shards if shard.name not in job.record.borrowed], weights),
         *([Optimizers(updater.optimizers, elementwise, state)] if with_optimizer else []),
         Buffers(job.backend.objective.model, job.world),
         ExtraState(job.backend.objective.model, job.world),
