@@ -24,6 +24,7 @@ def cluster_to_start(
     node_rank: int = 0,
     rendezvous: str | None = None,
     restarts: bool = False,
+    min_nodes: int | None = None,
 ) -> Cluster | None:
     """None if this process is to be a rank itself. A launcher's variables win, then the flags, then Slurm."""
     if is_launched():
@@ -36,9 +37,25 @@ def cluster_to_start(
     if not (nnodes or node_rank or rendezvous) and (task := slurm_task()):
         return _cluster_under_srun(task, nproc, restarts)
     count, nodes = nproc or visible_gpus() or 1, nnodes or 1
+    if min_nodes is not None:
+        if node_rank:
+            raise UserError("--node-rank: with --nnodes MIN:MAX, nodes are numbered as they join. Remove it.")
+        return Cluster(count, nodes, 0, *_parse_rendezvous(rendezvous, nodes, 0), min_nodes)
     if count == nodes == 1 and not restarts:
         return None
     return Cluster(count, nodes, node_rank, *_parse_rendezvous(rendezvous, nodes, node_rank))
+
+
+def parse_nodes(text: str | None) -> tuple[int | None, int | None]:
+    """`--nnodes`: the fewest nodes, if it is a range, and the most."""
+    if text is None:
+        return None, None
+    match [int(part) if part.strip().isdecimal() else 0 for part in text.split(":")]:
+        case [nodes] if nodes > 0:
+            return None, nodes
+        case [fewest, most] if 0 < fewest <= most:
+            return (fewest if fewest < most else None), most
+    raise UserError(f"--nnodes must be a number of nodes, or MIN:MAX such as 2:4, not {text!r}.")
 
 
 def plan_quietly(recipe: Path, overrides: Sequence[str], ranks: Ranks) -> Plan:

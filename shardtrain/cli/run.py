@@ -12,8 +12,9 @@ from typing import Annotated
 import typer
 
 from shardtrain.cli.arguments import Overrides
-from shardtrain.cli.ranks import NprocOption, cluster_to_start, plan_quietly
-from shardtrain.config.ranks import detect_ranks, local_rank
+from shardtrain.cli.ranks import NprocOption, cluster_to_start, parse_nodes, plan_quietly
+from shardtrain.config.elastic import elastic_overrides
+from shardtrain.config.ranks import Cluster, detect_ranks, local_rank
 from shardtrain.distributed import stopped_in_set_up
 from shardtrain.errors import RunError, ShardtrainError, Stopped
 
@@ -38,8 +39,10 @@ def run(
         bool, typer.Option("--profile", help="Write a profiler trace of a few steps.")
     ] = False,
     nnodes: Annotated[
-        int | None,
-        typer.Option(min=1, help="Nodes, each running this command. Default: those of srun, else 1."),
+        str | None,
+        typer.Option(
+            metavar="N|MIN:MAX", help="Nodes, each running this command. Default: those of srun, else 1."
+        ),
     ] = None,
     node_rank: Annotated[int, typer.Option(min=0, help="This node's number, from 0.")] = 0,
     rendezvous: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where node 0 listens.")] = None,
@@ -49,11 +52,9 @@ def run(
     overrides = overrides or []
     if "SHARDTRAIN_LAUNCHER" not in os.environ:  # which speaks for its ranks
         _fail_on_time_warning()
-    if cluster := cluster_to_start(nproc, nnodes, node_rank, rendezvous, restarts=max_restarts > 0):
-        plan_quietly(recipe, overrides, cluster.ranks)
-        from shardtrain.distributed.launch import launch
-
-        raise typer.Exit(launch(sys.argv[1:], cluster, max_restarts))
+    min_nodes, nodes = parse_nodes(nnodes)
+    if cluster := cluster_to_start(nproc, nodes, node_rank, rendezvous, max_restarts > 0, min_nodes):
+        raise typer.Exit(_launch(recipe, overrides, cluster, max_restarts))
 
     plan = plan_quietly(recipe, overrides, detect_ranks(None if "RANK" in os.environ else nproc, "--nproc"))
     from shardtrain.distributed.rendezvous import restart_count
@@ -81,6 +82,18 @@ def run(
             atexit.register(sys.stdout.flush)
     if not undisturbed:
         raise Stopped
+
+
+def _launch(recipe: Path, overrides: list[str], cluster: Cluster, max_restarts: int) -> int:
+    plan = plan_quietly(recipe, overrides, cluster.ranks)
+    if cluster.min_nodes is None:
+        from shardtrain.distributed.launch import launch
+
+        return launch(sys.argv[1:], cluster, max_restarts)
+    arguments = [*sys.argv[1:], *elastic_overrides(recipe, overrides, plan, cluster)]
+    from shardtrain.distributed.elastic import launch_elastic
+
+    return launch_elastic(arguments, cluster, max_restarts, plan.recipe.backend.timeout_s)
 
 
 def _fail_on_time_warning() -> None:

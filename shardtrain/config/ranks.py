@@ -45,6 +45,7 @@ class Cluster:
     node_rank: int = 0
     host: str = "127.0.0.1"
     port: int = 0  # 0: any free one, which only a single node can use
+    min_nodes: int | None = None  # if nodes come and go; `nodes` is then the most
 
     @property
     def ranks(self) -> Ranks:

@@ -16,7 +16,8 @@ ECHO_S = 2.0  # a terminal and a launcher may both pass on one Ctrl-C
 
 class StopRequest:
     def __init__(self, time_limit_s: float | None) -> None:
-        self._deadline = psutil.Process().create_time() + (time_limit_s or float("inf"))
+        started = float(os.environ.get("SHARDTRAIN_LAUNCHED_AT") or psutil.Process().create_time())
+        self._deadline = started + (time_limit_s or float("inf"))
         self._signalled_at: float | None = None
 
     def __bool__(self) -> bool:

@@ -15,6 +15,7 @@ from shardtrain.distributed import flight_recorder
 from shardtrain.distributed.session import rank_session
 from shardtrain.reporting import trackers
 from tests.support.forked import command_line
+from tests.support.tasks import token_loss
 
 
 def endless_set_up():
@@ -76,3 +77,10 @@ def run_with_a_hung_tracker(*arguments):
         command_line(*arguments)
     finally:
         atexit._run_exitfuncs()  # a forked process would skip them
+
+
+def paced_loss(model, batch):
+    """Slow enough for a node to come or go between steps, until the file $HURRY exists."""
+    if not Path(os.environ["HURRY"]).exists():
+        time.sleep(0.5)
+    return token_loss(model, batch)

@@ -139,7 +139,8 @@ def make_room(output_dir: Path, checkpoint: Checkpoint | None, steps: int | None
 
 def _launch_ids() -> tuple[str, str]:
     """One that is the same for every attempt that a launcher makes, and one for every turn of a Slurm job."""
-    return f"{socket.gethostname()} {os.getppid()}", f"slurm {os.environ.get('SLURM_JOB_ID')}"
+    launcher = os.environ.get("SHARDTRAIN_LAUNCHER") or f"{socket.gethostname()} {os.getppid()}"
+    return launcher, f"slurm {os.environ.get('SLURM_JOB_ID')}"
 
 
 def _has_content(path: Path) -> bool:

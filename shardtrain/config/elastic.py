@@ -1,0 +1,36 @@
+"""A recipe on a number of nodes that changes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from shardtrain.config.plan import Plan, plan_recipe
+from shardtrain.config.problems import InvalidConfig, counted
+from shardtrain.config.ranks import Cluster
+from shardtrain.errors import UserError
+from shardtrain.terminal import log
+
+
+def elastic_overrides(recipe: Path, overrides: Sequence[str], largest: Plan, cluster: Cluster) -> list[str]:
+    """Overrides that keep the batch sizes of the most nodes on any fewer. Each count is checked with them."""
+    pinned = [
+        f"batch.train_batch_size={largest.train_batch_size}",
+        f"batch.micro_batch_size={largest.micro_batch_size}",
+        "batch.grad_accum_steps=auto",
+        "batch.uneven=true",
+    ]
+    replicas = {largest.dims.dp_outer}
+    for nodes in range(cluster.min_nodes or cluster.nodes, cluster.nodes):
+        try:
+            plan = plan_recipe(recipe, [*overrides, *pinned], replace(cluster, nodes=nodes).ranks)
+        except InvalidConfig as invalid:
+            raise UserError(
+                f"--nnodes: the recipe cannot run on {counted(nodes, 'node')}.\n{invalid}"
+            ) from None
+        replicas.add(plan.dims.dp_outer)
+    if len(replicas) > 1:
+        log.warning(
+            f"backend.replicas: it follows the nodes, from {min(replicas)} to {max(replicas)}, and the "
+            "result depends on it. Set it to a number, to train the same model on any of them."
+        )
+    return pinned

@@ -1,0 +1,168 @@
+"""`--nnodes MIN:MAX`: a job whose nodes come and go.
+
+torch's elastic rendezvous decides who is in each round. Its agent is not used: it leaves ranks 30 s to save
+before a new node is taken in, and counts a lost node as a failure of the job.
+"""
+
+import json
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from datetime import timedelta
+from uuid import uuid4
+
+import torch.distributed as dist
+from torch.distributed.elastic import rendezvous
+from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import create_backend
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import create_handler
+
+from shardtrain.config.problems import counted
+from shardtrain.config.ranks import Cluster
+from shardtrain.distributed import STOP_SIGNALS
+from shardtrain.distributed.device import raise_open_files_limit
+from shardtrain.distributed.node import Node
+from shardtrain.errors import RunError, Stopped, UserError
+from shardtrain.terminal import log
+
+PULSE_S = 1
+SILENCE_S = 15  # after which a node is taken for lost
+LAST_CALL_S = 5  # how long a round with enough nodes waits for more
+
+_LOST_STORE = (rendezvous.RendezvousError, dist.DistError)
+
+
+@dataclass
+class Member:
+    """What a node brings to a round. All nodes draw the same conclusions from these."""
+
+    name: str
+    ranks: int
+    attempt: int = 0
+    restarts: int = 0
+    peers: list[str] = field(default_factory=list)  # in its last round
+    failure: int | None = None  # its ranks' exit status, unless a change of the nodes explains it
+
+
+def launch_elastic(arguments: Sequence[str], cluster: Cluster, max_restarts: int, timeout_s: float) -> int:
+    """Take part in the job until it ends or this node is told to leave. Returns the exit status."""
+    raise_open_files_limit()
+    try:
+        return _take_part(arguments, cluster, max_restarts, timeout_s)
+    except rendezvous.RendezvousTimeoutError:
+        raise RunError(
+            f"Gave up waiting for a job of {cluster.min_nodes} to {cluster.nodes} nodes with room for this "
+            f"one, after {timeout_s:g} s (backend.timeout_s)."
+        ) from None
+    except _LOST_STORE:
+        raise RunError(
+            f"No job answers at {cluster.host}:{cluster.port}: it has ended, or that node is lost. "
+            "The same command on every node resumes it."
+        ) from None
+
+
+def _take_part(arguments: Sequence[str], cluster: Cluster, max_restarts: int, timeout_s: float) -> int:
+    store, handler = _connect(cluster, timeout_s)
+    launch_id = store.compare_set("launch", "", uuid4().hex).decode()
+    me = Member(uuid4().hex, cluster.ranks_per_node)
+    while True:
+        joined = handler.next_rendezvous()
+        try:
+            members = _meet(joined, me)
+        except dist.DistStoreError:  # one was lost between the rendezvous and here
+            continue
+        if len(sizes := {member.ranks for member in members}) > 1:
+            raise UserError(f"--nproc: the nodes must start equal numbers of ranks, not {sorted(sizes)}.")
+        names = [member.name for member in members]
+        attempt, restarts = max(m.attempt for m in members), max(m.restarts for m in members)
+        if failed := [m.failure for m in members if m.failure and set(m.peers) <= set(names)]:
+            if (restarts := restarts + 1) > max_restarts:
+                return _leave(failed[0])
+            log.warning(f"Restarting from the last checkpoint ({restarts} of {max_restarts}).")
+        log.info(f"{'Going on' if attempt else 'Starting'} with {counted(len(members), 'node')}.")
+
+        place = replace(cluster, nodes=joined.world_size, node_rank=joined.rank)
+        node = Node(arguments, place, attempt, launch_id)
+        status, regroups = _supervise(node, joined, handler)
+        is_over = status in (0, UserError.exit_status) or (status == Stopped.exit_status and not regroups)
+        if is_over or node.told_to_stop:
+            return _leave(status)
+        me = Member(me.name, me.ranks, attempt + 1, restarts, names, None if regroups else status)
+        for number in (*STOP_SIGNALS, signal.SIGQUIT, signal.SIGHUP):  # between rounds, nothing is unsaved
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _connect(cluster: Cluster, timeout_s: float) -> tuple[dist.Store, rendezvous.RendezvousHandler]:
+    """The first launcher on the endpoint's host serves the store."""
+    host = f"[{cluster.host}]" if ":" in cluster.host else cluster.host
+    parameters = rendezvous.RendezvousParameters(
+        "c10d",
+        f"{host}:{cluster.port}",
+        "shardtrain",
+        cluster.min_nodes or cluster.nodes,
+        cluster.nodes,
+        read_timeout=max(1, int(timeout_s)),
+        join_timeout=max(2 * SILENCE_S, int(timeout_s)),
+        last_call_timeout=LAST_CALL_S,
+        keep_alive_interval=PULSE_S * 3,
+        keep_alive_max_attempt=SILENCE_S // 3,
+    )
+    backend, store = create_backend(parameters)
+    return store, create_handler(store, backend, parameters)
+
+
+def _meet(joined: rendezvous.RendezvousInfo, me: Member) -> list[Member]:
+    keys = [f"member/{rank}" for rank in range(joined.world_size)]
+    joined.store.set(keys[joined.rank], json.dumps(asdict(me)))
+    joined.store.wait(keys, timedelta(seconds=SILENCE_S))
+    return [Member(**json.loads(joined.store.get(key))) for key in keys]
+
+
+def _supervise(
+    node: Node, joined: rendezvous.RendezvousInfo, handler: rendezvous.RendezvousHandler
+) -> tuple[int, bool]:
+    """Until the ranks end. Returns their exit status, and whether a change of the nodes ended them."""
+    store, pulse, has_asked = joined.store, _Pulse(joined), False
+    while (status := node.wait(PULSE_S)) is None:
+        with suppress(*_LOST_STORE):  # the ranks notice that too, and end
+            if pulse.finds_a_loss():  # the ranks would wait for it until backend.timeout_s
+                store.set("regroup", "")
+                node.send(signal.SIGKILL)
+            elif not has_asked and (node.told_to_stop or handler.num_nodes_waiting()):
+                store.set("regroup", "")
+                node.send(signal.SIGTERM)  # they save the step that they are in
+                has_asked = True
+    with suppress(*_LOST_STORE):
+        pulse.end()
+        if node.told_to_stop:
+            store.set("regroup", "")
+        elif status == Stopped.exit_status and not has_asked:
+            time.sleep(PULSE_S)  # for a node that is leaving to say so
+        return status, store.check(["regroup"])
+    return status, False
+
+
+class _Pulse:
+    """Each launcher listens to the next one."""
+
+    def __init__(self, joined: rendezvous.RendezvousInfo) -> None:
+        self._store, self._me, self._next = joined.store, joined.rank, (joined.rank + 1) % joined.world_size
+        self._beats, self._beat_at = 0, time.monotonic()
+
+    def finds_a_loss(self) -> bool:
+        self._store.add(f"beats/{self._me}", 1)
+        if (beats := self._store.add(f"beats/{self._next}", 0)) != self._beats:
+            self._beats, self._beat_at = beats, time.monotonic()
+        elif time.monotonic() - self._beat_at > SILENCE_S and not self._store.check([f"ended/{self._next}"]):
+            self._store.set("lost", "")
+        return self._store.check(["lost"])
+
+    def end(self) -> None:
+        self._store.set(f"ended/{self._me}", "")
+
+
+def _leave(status: int) -> int:
+    """This node may serve the store, which the others read once more when their ranks end."""
+    time.sleep(2 * PULSE_S)
+    return status
