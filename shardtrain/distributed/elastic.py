@@ -5,6 +5,7 @@ before a new node is taken in, and counts a lost node as a failure of the job.
 """
 
 import json
+import os
 import signal
 import time
 from collections.abc import Sequence
@@ -108,6 +109,8 @@ def _connect(cluster: Cluster, timeout_s: float) -> tuple[dist.Store, rendezvous
         keep_alive_interval=PULSE_S * 3,
         keep_alive_max_attempt=SILENCE_S // 3,
     )
+    # With a second store, the old nodes keep its address to themselves, and a new one waits for it for ever.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     backend, store = create_backend(parameters)
     return store, create_handler(store, backend, parameters)
 
@@ -130,6 +133,7 @@ def _supervise(
                 store.set("regroup", "")
                 node.send(signal.SIGKILL)
             elif not has_asked and (node.told_to_stop or handler.num_nodes_waiting()):
+                log.info("The nodes are changing.")
                 store.set("regroup", "")
                 node.send(signal.SIGTERM)  # they save the step that they are in
                 has_asked = True

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
 from itertools import groupby
-from uuid import uuid4
 
 import torch
 import torch.distributed as dist
@@ -58,7 +57,8 @@ def _connect(rank: int, size: int, timeout_s: float) -> dist.Store:
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     except KeyError as error:
         raise UserError(f"WORLD_SIZE is {size} but {error} is not set. Use --nproc or a launcher.") from None
-    hosts_store = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    is_launchers = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    hosts_store = rank == 0 and not is_launchers
     if not hosts_store:
         _wait_for_host(host, port, timeout_s)
     store = dist.TCPStore(
@@ -66,29 +66,7 @@ def _connect(rank: int, size: int, timeout_s: float) -> dist.Store:
     )
     forget_dump_signal(store)
     # A launcher's store outlives a restart, and with it the addresses of the ranks that died.
-    is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
-    attempt = _agree_on_attempt(store, rank, size, timeout_s) if is_torchrun else restart_count()
-    return dist.PrefixStore(f"attempt-{attempt}", store)
-
-
-def _agree_on_attempt(store: dist.Store, rank: int, size: int, timeout_s: float) -> str:
-    """torchrun's count of restarts differs between its nodes, and stays the same when one joins."""
-    name, patience = uuid4().hex, _Patience(timeout_s, speaks=local_rank() == 0)
-    store.append("callers", f"{name} ")  # type: ignore[attr-defined]
-    if rank > 0:
-        while not store.check([f"answer/{name}"]):
-            patience.wait(f"rank 0 of {size}")
-        attempt = store.get(f"answer/{name}").decode()
-        store.append(f"answered/{attempt}", f"{rank} ")  # type: ignore[attr-defined]
-        return attempt
-    answered: set[str] = set()  # those of earlier attempts too, who no longer listen
-    store.append(f"answered/{name}", "0 ")  # type: ignore[attr-defined]
-    while missing := set(range(size)) - set(map(int, store.get(f"answered/{name}").split())):
-        for caller in set(store.get("callers").decode().split()) - answered:
-            store.set(f"answer/{caller}", name)
-            answered.add(caller)
-        patience.wait(f"{name_ranks(missing)} of {size}")
-    return name
+    return dist.PrefixStore(f"attempt-{restart_count()}", store) if is_launchers else store
 
 
 def _wait_for_host(host: str, port: int, timeout_s: float) -> None:

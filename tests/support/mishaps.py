@@ -84,3 +84,7 @@ def paced_loss(model, batch):
     if not Path(os.environ["HURRY"]).exists():
         time.sleep(0.5)
     return token_loss(model, batch)
+
+
+def failing_loss(model, batch):
+    raise ValueError("in every attempt")

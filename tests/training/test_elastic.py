@@ -101,7 +101,8 @@ def test_torchrun_takes_in_a_node(tmp_path):
         "--rdzv-conf=last_call_timeout=1",
         "--local-addr=127.0.0.1",
     ]
-    with job([*command, "--max-restarts=2", "-m", "shardtrain", "run", path], tmp_path) as start_node:
+    env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    with job([*command, "--max-restarts=2", "-m", "shardtrain", "run", path], tmp_path, env) as start_node:
         first = start_node()
         wait_for_checkpoint_of(1, tmp_path, first)
         second = start_node()
@@ -114,7 +115,7 @@ def test_torchrun_takes_in_a_node(tmp_path):
 
 @pytest.mark.slow
 def test_a_failure_that_no_lost_node_explains_ends_the_job(tmp_path):
-    path = write_recipe(tmp_path, recipe(PLAIN, model={"loss": "builtins:divmod"}))
+    path = write_recipe(tmp_path, recipe(PLAIN, model={"loss": "tests.support.mishaps:failing_loss"}))
     flags = "--nnodes=1:2", f"--rendezvous=127.0.0.1:{free_port()}"
     status, output = shardtrain("run", path, *flags)
     assert status == 1
