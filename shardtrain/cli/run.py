@@ -13,7 +13,7 @@ import typer
 
 from shardtrain.cli.arguments import Overrides
 from shardtrain.cli.ranks import NprocOption, cluster_to_start, parse_nodes, plan_quietly
-from shardtrain.config.elastic import elastic_overrides
+from shardtrain.config.elastic import plan_elastic
 from shardtrain.config.ranks import Cluster, detect_ranks, local_rank
 from shardtrain.distributed import stopped_in_set_up
 from shardtrain.errors import RunError, ShardtrainError, Stopped
@@ -85,15 +85,15 @@ def run(
 
 
 def _launch(recipe: Path, overrides: list[str], cluster: Cluster, max_restarts: int) -> int:
-    plan = plan_quietly(recipe, overrides, cluster.ranks)
     if cluster.min_nodes is None:
+        plan_quietly(recipe, overrides, cluster.ranks)
         from shardtrain.distributed.launch import launch
 
         return launch(sys.argv[1:], cluster, max_restarts)
-    arguments = [*sys.argv[1:], *elastic_overrides(recipe, overrides, plan, cluster)]
+    plan, pinned = plan_elastic(recipe, overrides, cluster)
     from shardtrain.distributed.elastic import launch_elastic
 
-    return launch_elastic(arguments, cluster, max_restarts, plan.recipe.backend.timeout_s)
+    return launch_elastic([*sys.argv[1:], *pinned], cluster, max_restarts, plan.recipe.backend.timeout_s)
 
 
 def _fail_on_time_warning() -> None:

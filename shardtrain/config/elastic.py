@@ -11,8 +11,9 @@ from shardtrain.errors import UserError
 from shardtrain.terminal import log
 
 
-def elastic_overrides(recipe: Path, overrides: Sequence[str], largest: Plan, cluster: Cluster) -> list[str]:
-    """Overrides that keep the batch sizes of the most nodes on any fewer. Each count is checked with them."""
+def plan_elastic(recipe: Path, overrides: Sequence[str], cluster: Cluster) -> tuple[Plan, list[str]]:
+    """The plan for the most nodes, and overrides that keep its batch sizes. Every count is checked."""
+    largest = plan_recipe(recipe, [*overrides, "batch.uneven=true"], cluster.ranks)
     pinned = [
         f"batch.train_batch_size={largest.train_batch_size}",
         f"batch.micro_batch_size={largest.micro_batch_size}",
@@ -33,4 +34,4 @@ def elastic_overrides(recipe: Path, overrides: Sequence[str], largest: Plan, clu
             f"backend.replicas: it follows the nodes, from {min(replicas)} to {max(replicas)}, and the "
             "result depends on it. Set it to a number, to train the same model on any of them."
         )
-    return pinned
+    return largest, pinned
