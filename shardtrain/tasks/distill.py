@@ -1,0 +1,40 @@
+"""Learning a teacher's distribution over the next token."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardtrain.config.schema.task import TaskConfig
+from shardtrain.tasks.base import Loss
+from shardtrain.tasks.causal_lm import CausalLM, targets_of
+from shardtrain.tasks.cross_entropy import IGNORED
+from shardtrain.tasks.frozen import Frozen
+from shardtrain.tasks.token_scores import Teacher, token_scores
+
+
+class Distill(CausalLM):
+    """For each token, `alpha × T² × KL(teacher ‖ model) + (1 - alpha) × cross-entropy`."""
+
+    frozen: Frozen
+
+    def __init__(self, model: nn.Module, teacher: Frozen, config: TaskConfig) -> None:
+        super().__init__(model)
+        self.frozen, self._alpha, self._temperature = teacher, config.alpha, config.temperature
+
+    def to_device(self, batch: Any, device: torch.device) -> Any:
+        # Each model attends in its own way, and may need other things worked out on the host.
+        return {**super().to_device(batch, device), "teacher": self.frozen.to_device(batch, device)}
+
+    def loss(self, batch: Mapping[str, Any], samples: int) -> Loss:
+        taught = self.frozen.consult(
+            batch.get("teacher", batch),
+            lambda logits, _: logits.in_compute_dtype(copy=self.frozen.is_sharded),
+        )
+        scores, extra = self.score(batch, partial(token_scores, teacher=Teacher(taught, self._temperature)))
+        (plain, divergence), count = scores.sum(1), (targets_of(batch) != IGNORED).sum()
+        total = self._alpha * self._temperature**2 * divergence + (1 - self._alpha) * plain
+        metrics = {"divergence": (divergence.detach(), count), "plain_loss": (plain.detach(), count)}
+        return self.with_extra_terms(Loss(total, count, metrics), extra)

@@ -1,0 +1,77 @@
+"""Direct preference optimization."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shardtrain.errors import UserError
+from shardtrain.tasks.base import Loss
+from shardtrain.tasks.causal_lm import CausalLM
+from shardtrain.tasks.frozen import Frozen
+from shardtrain.tasks.token_scores import token_scores
+
+
+class DPO(CausalLM):
+    """Takes a language model's batch whose first half are the chosen replies, and the rest the rejected.
+
+    With no `reference`, that is the model without its adapters.
+    """
+
+    frozen: Frozen | None
+    counts_tokens = False
+
+    def __init__(self, model: nn.Module, reference: Frozen | None, beta: float) -> None:
+        super().__init__(model)
+        assert reference is not None or hasattr(model, "disable_adapter")
+        self.frozen, self._beta = reference, beta
+        _turn_dropout_off(model)
+
+    def to_device(self, batch: Any, device: torch.device) -> Any:
+        if not self.accepts(batch) or len(batch["input_ids"]) % 2 or not {"targets", "labels"} & batch.keys():
+            raise UserError(
+                "data: dpo takes a mapping of `input_ids` and `labels`, with a row for each chosen reply "
+                "and then one for each rejected reply."
+            )
+        moved = super().to_device(batch, device)
+        if "samples" in moved:  # a pair's share of the loss does not grow with its length
+            moved = {**moved, "samples": [sample._replace(targets=1) for sample in moved["samples"]]}
+        return moved
+
+    def loss(self, batch: Mapping[str, Tensor], samples: int) -> Loss:
+        reference = self._reference_scores(batch)  # first, while no activations are held
+        scores, extra = self.score(batch, token_scores)
+        # Subtracted token by token, since two long sums would cancel most of each other's digits.
+        chosen, rejected = self._beta * _sum_rows((reference - scores)[0], batch).view(2, -1)
+        margins, pairs = chosen - rejected, len(chosen)
+        sums = {
+            "reward_margin": margins,
+            "reward_accuracy": margins > 0,
+            "reward_chosen": chosen,
+            "reward_rejected": rejected,
+        }
+        metrics = {name: (values.detach().sum(), pairs) for name, values in sums.items()}
+        return self.with_extra_terms(Loss(-F.logsigmoid(margins).sum(), pairs, metrics), extra)
+
+    @torch.no_grad()
+    def _reference_scores(self, batch: Mapping[str, Tensor]) -> Tensor:
+        if self.frozen is not None:
+            return self.frozen.consult(batch, token_scores)
+        with self.model.disable_adapter():
+            return self.score(batch, token_scores)[0]
+
+
+def _sum_rows(values_N: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
+    shape = batch["input_ids"].shape
+    if "scored" in batch:
+        values_N = values_N.new_zeros(shape.numel()).index_put((batch["scored"],), values_N)
+    return values_N.view(shape).sum(1)
+
+
+def _turn_dropout_off(model: nn.Module) -> None:
+    """Against a reference that has none, it would be noise in every reward. An adapter's is asked for."""
+    for name, module in model.named_modules():
+        if "lora_dropout" not in name and not isinstance(module, nn.RNNBase):  # cuDNN's could not train
+            module.training = False
