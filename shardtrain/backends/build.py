@@ -6,6 +6,7 @@ import platform
 import torch
 
 from shardtrain.backends.base import Backend
+from shardtrain.backends.frozen import WholeFrozenBackend, frozen_config
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.offload import HostShards
 from shardtrain.config.batch import BatchSizes
@@ -16,12 +17,24 @@ from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.tasks.base import Task
+from shardtrain.tasks.frozen import Frozen
 
 LARGE_MODEL = 200_000_000  # parameters; below this, the page faults cost more than the memory is worth
 
 
 def build_backend(plan: Plan, blueprint: Blueprint, task: Task, world: World) -> Backend:
     config = plan.recipe.backend
+    if frozen := task.frozen:
+        frozen.is_sharded, own = config.gathers_weights, frozen_config(config, plan.recipe.task_name == "dpo")
+        frozen.engine = _build(plan, own, frozen.blueprint, frozen, world)
+        frozen.blueprint.forget_weights()
+    backend = _build(plan, config, blueprint, task, world)
+    zero_offloads_itself = bool(config.zero_stage)
+    return HostShards(backend) if config.offload == "optimizer" and not zero_offloads_itself else backend
+
+
+def _build(plan: Plan, config: BackendConfig, blueprint: Blueprint, task: Task, world: World) -> Backend:
+    """A frozen model comes this way too."""
     if config.context_parallel > 1:
         raise UserError("backend.context_parallel: this release cannot split sequences. Use 1.")
     mesh = Mesh.of(world, plan.dims)
@@ -32,16 +45,17 @@ def build_backend(plan: Plan, blueprint: Blueprint, task: Task, world: World) ->
     is_large = sum(map(torch.numel, objective.parameters())) > LARGE_MODEL
     if config.gathers_weights and world.device.type == "cpu" and is_large:
         _return_freed_tensors_to_the_system()
-    backend = _start_engine(objective, blueprint, mesh, config, plan.batch)
-    zero_offloads_itself = bool(config.zero_stage)
-    return HostShards(backend) if config.offload == "optimizer" and not zero_offloads_itself else backend
+    return _start_engine(objective, blueprint, mesh, config, plan.batch)
 
 
 def _start_engine(
     objective: Objective, blueprint: Blueprint, mesh: Mesh, config: BackendConfig, batch: BatchSizes
 ) -> Backend:
     """Each engine takes a second or more to import, so only the chosen one is."""
-    match config.name:
+    is_frozen = isinstance(objective.task, Frozen)
+    if is_frozen and not config.gathers_weights:
+        return WholeFrozenBackend(objective, blueprint, mesh, config)
+    match "fsdp" if is_frozen else config.name:  # also beside ZeRO-3, which needs something to train
         case "ddp":
             from shardtrain.backends.ddp import DDPBackend
 

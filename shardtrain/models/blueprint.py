@@ -43,6 +43,7 @@ class Blueprint:
     adapters: dict[str, Adapter] = field(default_factory=dict)
     save_config: Callable[[Path], None] | None = None
     base: FrozenBase | None = None  # the files of the weights under the adapters
+    frozen: "Blueprint | None" = None  # a reference or a teacher, which the task consults
 
     def __post_init__(self) -> None:
         self._names = {id(parameter): name for name, parameter in self.module.named_parameters()}

@@ -60,6 +60,8 @@ def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pass
     if label not in formulas:
         return None
     weights, gradients, buffers = formulas[label]
+    weights += model.frozen.weights(backend, dp_shard, width)
+    buffers += model.frozen.buffers(backend, width)
     state, owner_buffers = _owners_share(model, dims, backend.exchange_bucket_mb)
 
     offloaded = 0
@@ -67,7 +69,7 @@ def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pass
         offloaded = state + owner_buffers + (master if backend.zero_stage else 0)
     if offload == "all":
         offloaded = state + owner_buffers + weights + gradients
-    sent = bytes_sent(model, backend, dims, passes)
+    sent = bytes_sent(model, backend, dims, passes) + model.frozen.sent(backend, dp_shard, width, passes)
     return Footprint(weights, gradients, state, buffers + owner_buffers, offloaded, sent)
 
 

@@ -16,6 +16,7 @@ from shardtrain.config.plan import Plan
 from shardtrain.data.sources import Data
 from shardtrain.errors import ShardtrainError
 from shardtrain.sizing.activations import Activations, estimate_activations
+from shardtrain.sizing.frozen import include_frozen
 from shardtrain.sizing.model_size import ModelSize, with_measured_state
 from shardtrain.sizing.summary import JobSize
 from shardtrain.tasks import choose_task
@@ -38,11 +39,13 @@ def size_job(plan: Plan, gpu_memory: int | None) -> JobSize:
     if precision == "auto" and (gpu_memory is not None or torch.cuda.is_available()):
         precision = "bf16"
     backend = recipe.backend.model_copy(update={"precision": precision, "compile": False})
-    objective = Objective(choose_task(recipe, blueprint.module), backend, host)
+    objective = Objective(choose_task(recipe, blueprint.module, blueprint.frozen), backend, host)
     ends = objective.untied_ends() if backend.blocks is None else []
     resharded = {parameter for embedding in ends[:1] for parameter in embedding.parameters()}
     stays = sum(p.numel() for p in objective.outside_blocks().values() if p not in resharded)
-    model = ModelSize(shapes, options, objective.gathered_elements(), stays, method, objective.dtype.itemsize)
+    frozen = include_frozen(objective, backend, recipe.task_name == "dpo")
+    width = objective.dtype.itemsize
+    model = ModelSize(shapes, options, objective.gathered_elements(), stays, method, width, frozen)
     samples = feed.order.samples_seen(steps) if feed.order and steps else 0
     tokens = samples * (data.tokens_per_sample or 0) or None
     micro = plan.micro_batch_size
@@ -59,7 +62,7 @@ def _try_activations(objective: Objective, data: Data, sizes: list[int]) -> dict
         # The unsharded engines keep fp32 weights, and a pass holds autocast's copies of them.
         unsharded = sharded = estimate(torch.float32)
         if objective.dtype != torch.float32:
-            keep_norms_in_fp32(objective.model, torch.device("cpu"))
+            keep_norms_in_fp32(objective, torch.device("cpu"))
             sharded = estimate(objective.dtype)
         return {False: unsharded, True: sharded}
     except ShardtrainError:

@@ -1,13 +1,14 @@
 """What the estimates need to know of a model and its optimizer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod
 
 import torch
 
 from shardtrain.distributed.shard import Shard
+from shardtrain.sizing.frozen import FrozenSize
 from shardtrain.update.groups import Options
 from shardtrain.update.local_optimizer import LocalOptimizer
 from shardtrain.update.methods import Method, Shape
@@ -23,6 +24,7 @@ class ModelSize:
     stays_gathered: int  # those of them that FSDP keeps from the forward pass to the backward one
     method: Method
     width: int  # bytes of an element in the passes
+    frozen: FrozenSize = field(default_factory=FrozenSize)  # a reference or a teacher
 
     @property
     def elements(self) -> int:

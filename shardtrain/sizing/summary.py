@@ -40,6 +40,7 @@ class JobSize:
         known = {
             "parameters": self.model.elements,
             "trainable_parameters": self.model.trainable,
+            "frozen_model_parameters": self.model.frozen.elements or None,
             "steps": self.steps,
             "steps_per_epoch": self.steps_per_epoch,
             "tokens": self.tokens,
@@ -51,6 +52,9 @@ class JobSize:
     def lines(self) -> list[str]:
         facts, model = self.as_json(), self.model
         rows = [("parameters", describe_parameters(model.shapes, model.options, model.method.name))]
+        if model.frozen.elements:
+            role = "teacher" if self.plan.recipe.task.teacher else "reference"
+            rows.append((role, f"{model.frozen.elements:,} more, frozen and counted among the weights"))
         groups = Counter[str]()
         for name, own in model.options.items():
             groups[", ".join(f"{key} {value}" for key, value in own.items())] += prod(model.shapes[name])

@@ -4,10 +4,14 @@ from torch import nn
 
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.factories import load_factory
+from shardtrain.models.blueprint import Blueprint
 from shardtrain.tasks.base import Task
 from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.classification import Classification
 from shardtrain.tasks.custom import UsersLoss
+from shardtrain.tasks.distill import Distill
+from shardtrain.tasks.dpo import DPO
+from shardtrain.tasks.frozen import Frozen
 from shardtrain.tasks.inferred import Inferred
 from shardtrain.tasks.models_own import ModelsOwnLoss
 
@@ -15,9 +19,14 @@ from shardtrain.tasks.models_own import ModelsOwnLoss
 BUILT_IN: tuple[type[Task], ...] = (Classification, ModelsOwnLoss, CausalLM)
 
 
-def choose_task(recipe: Recipe, model: nn.Module) -> Task:
+def choose_task(recipe: Recipe, model: nn.Module, frozen: Blueprint | None = None) -> Task:
     if recipe.model.loss is not None:
         return UsersLoss(model, load_factory(recipe.model.loss, "model.loss"))
+    if recipe.task_name == "dpo":
+        return DPO(model, Frozen(frozen) if frozen else None, recipe.task.beta)
+    if recipe.task_name == "distill":
+        assert frozen is not None
+        return Distill(model, Frozen(frozen), recipe.task)
     return inferred_task(model)
 
 

@@ -36,6 +36,9 @@ class Forward(NamedTuple):
 
 
 class Task(ABC):
+    frozen: Any = None  # a `Frozen` model that it consults, which needs an engine too
+    counts_tokens = True  # where the samples have tokens; otherwise its loss counts the samples
+
     def __init__(self, model: nn.Module) -> None:
         self.model: Any = model
 

@@ -1,6 +1,6 @@
 """Predicting the next token."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +17,7 @@ from shardtrain.tasks.base import Compiler, Forward, Loss, Task, logits_of, warn
 from shardtrain.tasks.cross_entropy import IGNORED, cross_entropy_sum
 from shardtrain.tasks.deferred_head import DeferredHead, DeferredLogits
 from shardtrain.tasks.extra_terms import extra_terms_alone, find_samples, has_extra_terms
+from shardtrain.tasks.token_scores import Logits, Result, at_the_head
 
 _READ_HERE = {"input_ids", "targets", "labels", "scored", "samples"}
 _ALWAYS_PASSED = {"position_ids", "attention_mask", "sample_starts"}
@@ -75,23 +76,43 @@ class CausalLM(Task):
             starts = sample_starts(batch["position_ids"], batch["input_ids"].shape)
             batch = batch if starts is None else {**batch, "sample_starts": starts.pin_memory()}
         moved = super().to_device(batch, device)
-        return {**moved, "samples": find_samples(batch, _targets(batch))} if self._has_extra_terms else moved
+        return (
+            {**moved, "samples": find_samples(batch, targets_of(batch))} if self._has_extra_terms else moved
+        )
 
     def loss(self, batch: Mapping[str, Tensor], samples: int) -> Loss:
-        model, ids, targets = self.model, batch["input_ids"], _targets(batch).flatten()
-        arguments, count, scored = self._arguments(batch), (targets != IGNORED).sum(), batch.get("scored")
+        targets, (logits, extra) = targets_of(batch).flatten(), self._forward(batch)
+        total = _cross_entropy(logits, targets, batch.get("scored"))
+        return self.with_extra_terms(Loss(total, (targets != IGNORED).sum()), extra)
+
+    def score(
+        self, batch: Mapping[str, Tensor], use: Callable[[Logits, Tensor], Result]
+    ) -> tuple[Result, Tensor | None]:
+        """For other losses: what `use` makes of the scored logits and their targets, and the extra terms."""
+        logits, extra = self._forward(batch)
+        return at_the_head(logits, targets_of(batch).flatten(), batch.get("scored"), use), extra
+
+    @staticmethod
+    def with_extra_terms(loss: Loss, mean: Tensor | None) -> Loss:
+        if mean is None:
+            return loss
+        extra = mean * loss.units
+        return Loss(
+            loss.total + extra, loss.units, {**loss.metrics, "aux_loss": (extra.detach(), loss.units)}
+        )
+
+    def _forward(self, batch: Mapping[str, Tensor]) -> tuple[Tensor | DeferredLogits, Tensor | None]:
+        model, ids, scored = self.model, batch["input_ids"], batch.get("scored")
+        arguments = self._arguments(batch)
         with self._head.standing_in() if self._head else _head_on_scored_positions(model, ids, scored):
             if not self._has_extra_terms:
                 output = model(ids, **arguments)
             else:
                 with extra_terms_alone(self._base, batch):
                     output = model(ids, labels=ids, **arguments)
-        total = _cross_entropy(logits_of(output), targets, scored)
         if not self._has_extra_terms:
             warn_of_unused_losses(output)
-            return Loss(total, count)
-        extra = output.loss * count
-        return Loss(total + extra, count, {"aux_loss": (extra.detach(), count)})
+        return logits_of(output), output.loss if self._has_extra_terms else None
 
     def _arguments(self, batch: Mapping[str, Tensor]) -> dict[str, Any]:
         arguments: dict[str, Any] = {key: batch[key] for key in batch if key in self._passed}
@@ -103,7 +124,7 @@ class CausalLM(Task):
         return arguments
 
     def _check_targets(self, batch: Mapping[str, Tensor]) -> None:
-        ids, targets = batch["input_ids"], _targets(batch)
+        ids, targets = batch["input_ids"], targets_of(batch)
         if targets.shape != ids.shape or not (is_scored := targets[..., :-1] != IGNORED).any():
             return
         are_next_tokens = (targets[..., :-1] == ids[..., 1:])[is_scored].all()
@@ -145,7 +166,7 @@ def _cross_entropy(logits: Tensor | DeferredLogits, targets: Tensor, scored: Ten
     )
 
 
-def _targets(batch: Mapping[str, Tensor]) -> Tensor:
+def targets_of(batch: Mapping[str, Tensor]) -> Tensor:
     if "targets" in batch:
         return batch["targets"]
     labels = batch.get("labels", batch["input_ids"])

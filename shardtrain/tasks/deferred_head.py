@@ -25,10 +25,15 @@ class DeferredHead:
         kernel = compiler(chunk_loss)
 
         # The loss runs inside a call of the head, because that is when an engine has gathered its weights.
-        def forward(hidden: Tensor, targets: Tensor | None = None, squash: Squash = Squash()) -> Tensor:  # noqa: B008
+        def forward(
+            hidden: Tensor,
+            targets: Tensor | None = None,
+            squash: Squash = Squash(),  # noqa: B008
+            score: Callable[..., Any] = head_loss,
+        ) -> Any:
             if targets is None:
                 return nn.Linear.forward(head, hidden)
-            return head_loss(hidden, head.weight, head.bias, targets, squash, kernel)
+            return score(hidden, head.weight, head.bias, targets, squash, kernel)
 
         head.forward = forward  # type: ignore[method-assign, assignment]
 

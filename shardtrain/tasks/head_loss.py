@@ -96,7 +96,7 @@ class _Sweep(NamedTuple):
         if weight_VD.is_cuda and (padding := -vocabulary % ALIGNMENT):
             weight_VD = F.pad(weight_VD, (0, 0, 0, padding))
             bias_V = None if bias_V is None else F.pad(bias_V, (0, padding))
-        rows = _chunk_rows(len(hidden_ND), vocabulary)
+        rows = chunk_rows(len(hidden_ND), vocabulary)
         grad_hidden = torch.empty_like(hidden_ND) if wanted[0] else None
         grad_weight = weight_VD.new_zeros(weight_VD.shape, dtype=torch.float32) if wanted[1] else None
         grad_bias = weight_VD.new_zeros(len(weight_VD), dtype=torch.float32) if wanted[2] else None
@@ -149,6 +149,6 @@ def _scaled(grad: Tensor, factor: Tensor) -> Tensor:
     return grad.float().mul_(factor)  # a 16-bit product would round the factor first
 
 
-def _chunk_rows(tokens: int, vocabulary: int) -> int:
+def chunk_rows(tokens: int, vocabulary: int) -> int:
     logits = min(max(tokens * vocabulary // CHUNKS, FEW_LOGITS), MOST_LOGITS)
     return -(-max(1, logits // vocabulary) // 8) * 8

@@ -18,6 +18,7 @@ from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.models.build import build_blueprint
 from shardtrain.models.data_shape import DataShape
+from shardtrain.models.frozen import with_frozen_model
 from shardtrain.reporting.throughput import flops_per_token
 from shardtrain.tasks import choose_task
 from shardtrain.tasks.custom import UsersScores
@@ -64,8 +65,13 @@ def open_task(
 ) -> tuple[Data, Blueprint]:
     """The data and the weightless model: all that needs no other rank."""
     data = open_data(recipe.data, recipe.model, recipe.task, seed=recipe.seed)
-    blueprint = build_blueprint(recipe.model, shape_of(data, recipe), recipe.seed, shapes_only)
-    return data, blueprint if shapes_only else (start or Start(recipe.model)).apply(blueprint)
+    shape, start = shape_of(data, recipe), start or Start(recipe.model)
+
+    def build() -> Blueprint:
+        blueprint = build_blueprint(recipe.model, shape, recipe.seed, shapes_only)
+        return blueprint if shapes_only else start.apply(blueprint)
+
+    return data, with_frozen_model(recipe, shape, build, shapes_only)
 
 
 def shape_of(data: Data, recipe: Recipe) -> DataShape:
@@ -135,7 +141,7 @@ def build_job(
     options = group_options(blueprint.module, recipe.optimizer)
     token_flops = flops_per_token(blueprint, recipe.data.seq_len)
 
-    task, cut = choose_task(recipe, blueprint.module), BatchCut(plan.batch)
+    task, cut = choose_task(recipe, blueprint.module, blueprint.frozen), BatchCut(plan.batch)
     has_users_code = recipe.model.factory or recipe.model.loss or recipe.data.collate
     if world.is_first and follows_from_ranks(plan.batch) and has_users_code:
         cut.note_experiment(why_the_cut_matters(blueprint, task, data))
@@ -150,7 +156,7 @@ def build_job(
         optimizer=recipe.optimizer,
         backend=recipe.backend,
         max_grad_norm=recipe.train.max_grad_norm,
-        expected_count=plan.train_batch_size * (data.tokens_per_sample or 1),
+        expected_count=plan.train_batch_size * ((task.counts_tokens and data.tokens_per_sample) or 1),
     )
     buffers = StepBuffers(blueprint.module, backend.mesh.in_step)
     health = Health(backend.shards, updater.loss_scale, recipe.train.max_skipped_steps, world)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from shardtrain.backends.base import Backend
 from shardtrain.config.plan import Plan
 from shardtrain.config.schema.optimizer import FactoryConfig
 from shardtrain.data.feed import MicroBatch
@@ -46,7 +47,13 @@ def accumulate(job: Job, micro_batches: list[MicroBatch], step: int) -> Tally:
 
 
 def require_packing_support(job: Job) -> None:
-    backend, objective = job.backend, job.backend.objective
+    _probe_packing(job, job.backend, "this model")
+    if frozen := job.backend.objective.task.frozen:
+        _probe_packing(job, frozen.engine, "the teacher")
+
+
+def _probe_packing(job: Job, backend: Backend, model: str) -> None:
+    objective = backend.objective
 
     def run_pass(batch: Any) -> None:
         backend.train_pass(objective.task.to_device(batch, job.world.device), 1, 1.0, last=True)
@@ -59,9 +66,9 @@ def require_packing_support(job: Job) -> None:
     with uncompiled, evaluating(objective.model), buffers_restored(objective.model):
         leaks = leaks_between_samples(objective.model, run_pass)
     if leaks:
-        raise UserError("data.pack: this model lets packed chats attend to each other. Set data.pack: false.")
+        raise UserError(f"data.pack: {model} lets packed chats attend to each other. Set data.pack: false.")
     if leaks is None:
-        log.warning("data.pack: whether this model keeps packed chats apart could not be checked.")
+        log.warning(f"data.pack: whether {model} keeps packed chats apart could not be checked.")
 
 
 def seed_update(plan: Plan, device: torch.device, step: int) -> None:

@@ -22,7 +22,7 @@ from shardtrain.training.passes import require_packing_support
 from shardtrain.training.profiling import profile_steps
 from shardtrain.training.reporter import Reporter
 from shardtrain.training.resuming import resume
-from shardtrain.training.resuming.identity import Identity, require_agreement, run_identity
+from shardtrain.training.resuming.identity import Identity, frozen_identity, require_agreement, run_identity
 from shardtrain.training.resuming.output_dir import claim, recipe_file, write_recipe
 from shardtrain.training.resuming.saving import open_checkpoints, require_saveable
 from shardtrain.training.resuming.state import components
@@ -68,6 +68,7 @@ def prepare(
     data = data.with_held_out_limit(options.held_out_limit)
     identity = run_identity(plan.recipe, plan.train_batch_size, data.fingerprint)
     require_agreement(plan.recipe, plan.micro_batch_size, identity, world)
+    identity |= frozen_identity(blueprint.frozen, world)
     if checkpoint is None:
         job, progress = build_job(plan, world, data, blueprint), Progress()
     else:

@@ -67,7 +67,7 @@ def train_plainly(
         sums, replica_norms = torch.zeros(2, dtype=torch.float64), []
         for replica, micro_batches in enumerate(replicas):
             model.zero_grad()
-            sums += _mean_gradient(plan, model, micro_batches, step, device, dtype)
+            sums += _mean_gradient(plan, blueprint, micro_batches, step, device, dtype)
             limit = recipe.train.max_grad_norm or float("inf")
             replica_norms.append(nn.utils.clip_grad_norm_(model.parameters(), limit).item())
             if isinstance(optimizer, SimulatedDeMo):
@@ -82,21 +82,23 @@ def train_plainly(
     buffers = {name: buffer.to("cpu", copy=True) for name, buffer in saved_buffers(model).items()}
     if not batches.held_out:
         return Trajectory(losses, norms, weights, buffers, None)
+    model.eval()
     with torch.no_grad():
-        total, count = _mean_gradient(plan, model.eval(), batches.held_out, 0, device, dtype)
+        total, count = _mean_gradient(plan, blueprint, batches.held_out, 0, device, dtype)
     return Trajectory(losses, norms, weights, buffers, (total / count).item())
 
 
 def _mean_gradient(
     plan: Plan,
-    model: nn.Module,
+    blueprint: Blueprint,
     micro_batches: Sequence[MicroBatch],
     step: int,
     device: torch.device,
     dtype: torch.dtype,
 ) -> Tensor:
     """Leaves the gradient of total / count in the model, and returns those two."""
-    task = choose_task(plan.recipe, model)
+    model = blueprint.module
+    task = choose_task(plan.recipe, model, blueprint.frozen)
     total = count = 0.0
     for micro in micro_batches:
         seed_pass(device, plan.recipe.seed, step, micro.offset)

@@ -26,5 +26,9 @@ def task_problems(task: TaskConfig, model: ModelConfig, data: DataConfig) -> Ite
         yield Problem(
             "task.regression", "the folders of `images` are classes. For numbers, give data.factory."
         )
+    if task.name in ("dpo", "distill") and model.loss:
+        yield Problem(
+            "model.loss", f"would take the place of the loss of {task.name}. Remove one of the two."
+        )
     if (task.name or default_task(data.format)) == "distill" and task.teacher is None:
         yield Problem("task.teacher", "is missing. Give the hub id or the folder of the model to learn from.")

@@ -16,6 +16,7 @@ TOKEN_FORMATS = ("text", "chat", "tokens")  # what a language model can train on
 FORMAT_KEYS = {
     "text": ("text_field", "add_bos"),
     "chat": ("chat_template", "split_chats", "pack", "overlong"),
+    "preferences": ("chat_template", "overlong"),
     "tokens": ("token_dtype",),
     "images": ("image_size", "image_processor", "augment"),
     "labelled": ("text_field", "text_pair_field", "label_field"),
@@ -73,13 +74,13 @@ class DataConfig(Section):
     token_dtype: Annotated[Literal["uint16", "uint32"], AnyCase] = "uint16"
     """`tokens` only. The type of an id in a .bin file."""
     chat_template: str | None = None
-    """`chat` only. A Jinja template, or the path of a file that holds one. Default: the tokenizer's own."""
+    """`chat` and `preferences`. A Jinja template, or the path of one. Default: the tokenizer's own."""
     split_chats: bool = True
     """`chat` only. If the template drops earlier replies' reasoning, learn those in further samples."""
     pack: bool = False
     """`chat` only. Fill each sample of `seq_len` tokens with several chats that do not see each other."""
     overlong: Annotated[Literal["cut", "drop"], AnyCase] = "cut"
-    """`chat` only. What to do with a chat longer than `seq_len`."""
+    """`chat` and `preferences`. What to do with a chat longer than `seq_len`."""
     image_size: Count = 32
     """`images` without a processor only. Images are resized to a square of this side."""
     image_processor: str | None = None

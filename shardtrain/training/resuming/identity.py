@@ -14,6 +14,8 @@ from shardtrain.config.schema.task import default_task
 from shardtrain.distributed.rendezvous import name_ranks
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
+from shardtrain.models.blueprint import Blueprint
+from shardtrain.models.frozen import fingerprint
 
 Identity = dict[str, Any]
 Section = TypeVar("Section", bound=BaseModel)
@@ -21,12 +23,18 @@ Section = TypeVar("Section", bound=BaseModel)
 # The fingerprint stands for what these point to, and the rest do not touch the samples.
 _NOT_THE_DATA = {"train", "eval", "tokenizer", "cache_dir", "workers"}
 _FINGERPRINT = "data (its fingerprint)"
+_FROZEN = "task (the weights of its reference or teacher)"
 BATCH_SIZE = "batch.train_batch_size"
 
 
 def run_identity(recipe: Recipe, train_batch_size: int, data_fingerprint: str) -> Identity:
     """Dotted keys whose values decide the trained weights. Files may move without changing any."""
     return _deciding_keys(recipe) | {_FINGERPRINT: data_fingerprint, BATCH_SIZE: train_batch_size}
+
+
+def frozen_identity(frozen: Blueprint | None, world: World) -> Identity:
+    """No checkpoint holds a reference or a teacher, so a resume must find the same one. All ranks ask."""
+    return {} if frozen is None else {_FROZEN: fingerprint(frozen, world.everyone)}
 
 
 def _deciding_keys(recipe: Recipe) -> Identity:

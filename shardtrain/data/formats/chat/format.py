@@ -32,7 +32,7 @@ _FIELDS_NAMED = 12
 
 
 @dataclass
-class _Findings:
+class Findings:
     counts: Counter[str] = field(default_factory=Counter)
     unread: dict[str, tuple[int, str]] = field(default_factory=dict)
     """For each field that is not read: in how many rows, and the first of them."""
@@ -83,12 +83,12 @@ class ChatFormat(Format):
         return collate_packs if self.config.pack else collate_chats
 
     def _build(self, selection: Selection, writer: Writer) -> dict[str, Any]:
-        renderer, findings = Renderer(self.tokenizer, self.config.split_chats), _Findings()
+        renderer, findings = Renderer(self.tokenizer, self.config.split_chats), Findings()
         counts, largest = findings.counts, 0
         writer.append("edges", np.array([0]))
         with progress(f"Tokenizing {selection.key}", bytes_to_read(selection.sources)) as advance:
             rows = (row for source in selection.sources for row in read_rows(source, COLUMNS, advance))
-            for samples in self._tokenize(_render(row, renderer, findings) for row in rows):
+            for samples in self._tokenize(render_row(row, renderer, findings) for row in rows):
                 for place, (tokens, in_reply) in enumerate(self._fit(samples, counts)):
                     if place:
                         writer.append("continuations", np.array([counts["kept"]]))
@@ -112,7 +112,7 @@ class ChatFormat(Format):
             texts = [text for chat in some for text, _ in chat]
             encoded = iter(self.tokenizer.encode_with_ends(texts) if texts else [])
             for chat in some:
-                yield [_with_loss(text, *next(encoded)) for text in chat]
+                yield [with_loss(text, *next(encoded)) for text in chat]
 
     def _fit(self, samples: list[Chat], counts: Counter[str]) -> Iterator[Chat]:
         """Cut or drop the samples that are longer than `seq_len`, and count them."""
@@ -131,7 +131,7 @@ class ChatFormat(Format):
                 yield Chat(tokens[:seq_len], in_reply[:seq_len])
 
 
-def _render(row: Row, renderer: Renderer, findings: _Findings) -> list[Text]:
+def render_row(row: Row, renderer: Renderer, findings: Findings) -> list[Text]:
     try:
         conversation = read_conversation(row)
     except RecursionError:
@@ -154,7 +154,7 @@ def _render(row: Row, renderer: Renderer, findings: _Findings) -> list[Text]:
     return texts
 
 
-def _with_loss(text: Text, tokens: np.ndarray, ends: np.ndarray) -> Chat:
+def with_loss(text: Text, tokens: np.ndarray, ends: np.ndarray) -> Chat:
     in_reply = np.zeros(len(tokens), bool)
     # By where a token ends, since a reply's first word often takes in the space before it.
     for start, stop in text.trained:
@@ -189,6 +189,20 @@ def _report(key: str, seq_len: int, facts: dict[str, Any]) -> dict[str, int]:
     if losses:
         total = f"{read + counts['added']:,} samples" if counts["split"] else f"{read:,} chats"
         log.warning(f"{key}: of {total}, {losses}.{' A larger data.seq_len keeps more.' * too_short}")
+    warn_of_findings(key, facts)
+    if counts["empty"]:
+        log.warning(
+            f"{key}: {counts['empty']:,} of the replies are empty, and teach the model to say nothing."
+        )
+    if not facts["replies_end"]:
+        log.warning(f"{key}: nothing ends a reply in the chat template, so the model does not learn to stop.")
+
+    sizes = {"chats": read, "tokens": counts["tokens"], "tokens with a loss": counts["trained"]}
+    cuts = {outcome: count for outcome, count in outcomes.items() if count or outcome.startswith("cut")}
+    return sizes | cuts
+
+
+def warn_of_findings(key: str, facts: dict[str, Any]) -> None:
     if unread := list(facts["unread"].items()):
         names = ", ".join(
             f"'{name}' ({counted(count, 'row')})" for name, (count, _) in unread[:_FIELDS_NAMED]
@@ -201,13 +215,3 @@ def _report(key: str, seq_len: int, facts: dict[str, Any]) -> dict[str, int]:
         log.warning(
             f"{key}: the chat template leaves out {what} in {counted(count, 'chat')}, first at {first}."
         )
-    if counts["empty"]:
-        log.warning(
-            f"{key}: {counts['empty']:,} of the replies are empty, and teach the model to say nothing."
-        )
-    if not facts["replies_end"]:
-        log.warning(f"{key}: nothing ends a reply in the chat template, so the model does not learn to stop.")
-
-    sizes = {"chats": read, "tokens": counts["tokens"], "tokens with a loss": counts["trained"]}
-    cuts = {outcome: count for outcome, count in outcomes.items() if count or outcome.startswith("cut")}
-    return sizes | cuts
