@@ -12,7 +12,8 @@ from shardtrain.errors import UserError
 from shardtrain.factories import blame, load_factory
 from shardtrain.metric_names import HELD_OUT, OF_AN_EVALUATION, is_ours
 from shardtrain.models.attention import IMPLEMENTATION, MasklessAttention
-from shardtrain.tasks.base import Compiler, Forward, Loss, Rows, Sum, Task
+from shardtrain.tasks.base import Compiler, Forward, Loss, Sum, Task
+from shardtrain.tasks.rows import as_rows, described
 
 
 class UsersLoss(Task):
@@ -24,17 +25,7 @@ class UsersLoss(Task):
         return Forward(leaves_model_as_is=True)
 
     def loss(self, batch: Any, samples: int) -> Loss:
-        result = self._function(self.model, batch)
-        if isinstance(result, Mapping) and "loss" not in result:
-            raise UserError(f"model.loss: its mapping needs the `loss` to minimise, and has {list(result)}.")
-        named = result if isinstance(result, Mapping) else {"loss": result}
-        total, count = _summed(named["loss"], samples) or (None, 0)
-        if not isinstance(total, Tensor):
-            raise UserError(
-                "model.loss must return a scalar tensor or (total, count), alone or as `loss` in a mapping, "
-                f"not {described(named['loss'])}."
-            )
-        return Loss(total, count, {key: _metric(key, named[key], samples) for key in named if key != "loss"})
+        return as_loss(self._function(self.model, batch), samples, "model.loss")
 
 
 class UsersScores:
@@ -74,28 +65,28 @@ class UsersScores:
         return {name.removeprefix(HELD_OUT): float(value) for name, value in scores.items()}
 
 
-def as_rows(result: Any, samples: int, key: str) -> Rows:
-    """What the user's function `key` returned. A filler pass has rows too, though it counts no samples."""
-    tensors = tuple(result) if isinstance(result, tuple | list) else (result,)
-    for tensor in tensors or [result]:
-        if not isinstance(tensor, Tensor) or tensor.ndim == 0 or 0 < samples != len(tensor):
-            raise UserError(
-                f"{key} must return a tensor, or a tuple of them, with a row for each sample of the "
-                f"micro-batch{f' ({samples})' if samples else ''}, not {described(tensor)}."
-            )
-    return tensors
+def as_loss(result: Any, samples: int, key: str) -> Loss:
+    """What the user's function `key` returned."""
+    if isinstance(result, Mapping) and "loss" not in result:
+        raise UserError(f"{key}: its mapping needs the `loss` to minimise, and has {list(result)}.")
+    named = result if isinstance(result, Mapping) else {"loss": result}
+    total, count = _summed(named["loss"], samples) or (None, 0)
+    if not isinstance(total, Tensor):
+        raise UserError(
+            f"{key} must return a scalar tensor or (total, count), alone or as `loss` in a mapping, "
+            f"not {described(named['loss'])}."
+        )
+    return Loss(
+        total, count, {name: _metric(name, named[name], samples, key) for name in named if name != "loss"}
+    )
 
 
-def described(value: Any) -> str:
-    return f"shape {list(value.shape)}" if hasattr(value, "shape") else type(value).__name__
-
-
-def _metric(name: Any, value: Any, samples: int) -> tuple[Sum, Sum]:
+def _metric(name: Any, value: Any, samples: int, key: str) -> tuple[Sum, Sum]:
     if not isinstance(name, str) or is_ours(name) or name.startswith(HELD_OUT):
-        raise UserError(f"model.loss: {name!r} is not free as a metric's name. Give it another.")
+        raise UserError(f"{key}: {name!r} is not free as a metric's name. Give it another.")
     if (summed := _summed(value, samples)) is None:
         raise UserError(
-            f"model.loss: the metric {name} must be a scalar or (total, count), not {described(value)}."
+            f"{key}: the metric {name} must be a scalar or (total, count), not {described(value)}."
         )
     total, count = (part.detach() if isinstance(part, Tensor) else part for part in summed)
     return total, count

@@ -9,11 +9,12 @@ import torch.distributed as dist
 from torch import nn
 
 from shardtrain.distributed.world import World
-from shardtrain.errors import ShardtrainError, UserError
+from shardtrain.errors import ShardtrainError
 from shardtrain.metric_names import HELD_OUT
 from shardtrain.reporting.metrics import Metrics
 from shardtrain.seeds import seed_pass
 from shardtrain.tasks.base import Rows, copied, warn_once
+from shardtrain.tasks.rows import joined, widened
 from shardtrain.training.cut.buffers import agreed_buffers
 from shardtrain.training.job import Job
 from shardtrain.update.statistics import Tally, sum_over_ranks
@@ -23,7 +24,11 @@ def evaluate(job: Job) -> Metrics:
     """Every rank must call it, and gets the same figures."""
     world, backend, users = job.world, job.backend, job.users_scores
     objective, task = backend.objective, backend.objective.task
-    tally, of_task, of_user = Tally(), HeldOutRows("task"), HeldOutRows("model.predict")
+    tally, of_task, of_user = (
+        Tally(),
+        HeldOutRows(task.rows_from, task.has_ragged_rows),
+        HeldOutRows("model.predict"),
+    )
     with evaluating(objective.model), agreed_buffers(objective.model, world):
         for micro in job.feed.evaluation():
             if users is not None:
@@ -42,6 +47,7 @@ def evaluate(job: Job) -> Metrics:
     )
     metrics: Metrics = {"loss": total / count if count else torch.nan, "samples": int(samples)}
     metrics |= tally.metric_means(sums, world)
+    seed_pass(world.device, job.plan.recipe.seed, 0, offset=-1)  # scoring may draw, too
     metrics |= of_task.scored(task.score, world)
     scores = of_user.scored(users.score, world) if users else {}
     for name in sorted(scores.keys() & metrics.keys()):
@@ -61,13 +67,13 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 class HeldOutRows:
     """They wait in host memory, and only the first rank ever holds them all."""
 
-    def __init__(self, source: str) -> None:
-        self._source = source
+    def __init__(self, source: str, ragged: bool = False) -> None:
+        self._source, self._ragged = source, ragged
         self._by_offset: dict[int, Rows] = {}  # so ranks that share samples count them once
 
     def add(self, rows: Rows, offset: int, samples: int) -> None:
-        if rows and samples:
-            self._by_offset[offset] = tuple(map(_on_host, rows))
+        if rows and samples:  # copied, since a view would keep all that it views
+            self._by_offset[offset] = tuple(widened(tensor).to("cpu", copy=True) for tensor in rows)
 
     def scored(self, score: Callable[..., Mapping[str, float]], world: World) -> dict[str, float]:
         of_ranks: list[Any] = [self._by_offset] * world.size
@@ -76,24 +82,10 @@ class HeldOutRows:
         outcome: dict[str, float] | ShardtrainError = {}
         if world.is_first and (by_offset := {key: rows[key] for rows in of_ranks for key in rows}):
             try:
-                outcome = dict(score(*self._joined([by_offset[offset] for offset in sorted(by_offset)])))
+                passes = [by_offset[offset] for offset in sorted(by_offset)]
+                outcome = dict(score(*joined(passes, self._source, self._ragged)))
             except ShardtrainError as error:  # the others are waiting
                 outcome = error
         if isinstance(outcome := world.everyone.gather(outcome)[0], ShardtrainError):
             raise outcome
         return outcome
-
-    def _joined(self, passes: list[Rows]) -> Rows:
-        first, *others = ([list(tensor.shape[1:]) for tensor in rows] for rows in passes)
-        if (other := next((shapes for shapes in others if shapes != first), None)) is not None:
-            raise UserError(
-                f"{self._source}: a sample's rows have the shapes {first} in one micro-batch and {other} in "
-                "another. Pad them to one shape."
-            )
-        return tuple(torch.cat(column) for column in zip(*passes, strict=True))
-
-
-def _on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy, since a view would keep all that it views. NumPy has no bf16."""
-    is_16_bit = tensor.dtype in (torch.bfloat16, torch.float16)
-    return tensor.detach().to("cpu", torch.float32 if is_16_bit else tensor.dtype, copy=True)

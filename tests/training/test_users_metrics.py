@@ -10,7 +10,8 @@ from torch.utils.data import default_collate
 from shardtrain.errors import UserError
 from shardtrain.metric_names import is_ours
 from shardtrain.reporting.report import read_run, render_report
-from shardtrain.tasks.custom import UsersLoss, as_rows
+from shardtrain.tasks.custom import UsersLoss
+from shardtrain.tasks.rows import as_rows
 from tests.support import scored, tasks
 from tests.support.oracle import largest_gap, plain_loop
 from tests.support.ranks import AWKWARD, BACKENDS, recipe, train_all

@@ -1,0 +1,32 @@
+"""The `pairs` format for `contrastive`: anchors, and the texts that they are to find or to pass over."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from shardtrain.data.formats.pairs import PairFormat
+from shardtrain.data.formats.tables import model_inputs, padded
+from shardtrain.data.samples import Collate, content_hash
+
+
+class RetrievalFormat(PairFormat):
+    @property
+    def collate(self) -> Collate:
+        return partial(collate_retrieval, pad_id=self.tokenizer.pad_id)
+
+
+def collate_retrieval(pairs: list[list[np.ndarray]], pad_id: int) -> dict[str, Any]:
+    """`places` and `keys` have a row for each pair, and a column for its positive and for each negative.
+
+    A place is the text's row in `candidates`. Equal texts have equal keys, and a key of 0 is padding.
+    """
+    candidates = [text for pair in pairs for text in pair[1:]]
+    ends = np.cumsum([len(pair) - 1 for pair in pairs])[:-1]
+    keys = np.array([content_hash(text) | 1 for text in candidates])
+    return {
+        "anchors": model_inputs([pair[0] for pair in pairs], pad_id),
+        "candidates": model_inputs(candidates, pad_id),
+        "places": padded(np.split(np.arange(len(candidates)), ends), 0),
+        "keys": padded(np.split(keys, ends), 0),
+    }

@@ -1,0 +1,170 @@
+"""A step whose loss takes the whole global batch, in the memory of one pass plus the encoded rows.
+
+Every pass first runs without gradients. The ranks share the rows, and each works out the loss and its
+gradient by the rows. Then every pass runs again, with the same random draws and buffers, and carries its
+rows' gradient back through the model. Where a rank has only one pass, the sharing happens inside that one.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardtrain.data.feed import MicroBatch
+from shardtrain.distributed.world import Group
+from shardtrain.errors import UserError
+from shardtrain.seeds import drawing_apart, seed_pass
+from shardtrain.tasks.base import Loss, Rows, copied
+from shardtrain.tasks.rows import Shapes, common_shapes, padded_to, shapes_of, widened
+from shardtrain.tasks.whole_batch import WholeBatchTask
+from shardtrain.training.cut.buffers import buffers_restored
+from shardtrain.training.job import Job
+
+
+class _Pass(NamedTuple):
+    """What the other ranks are told of one."""
+
+    offset: int
+    samples: int
+    shapes: Shapes
+
+
+class _Solution(NamedTuple):
+    loss: Loss  # of the whole batch
+    rows: Rows
+    gradients: Sequence[Tensor | None]  # None where the loss does not depend on the rows
+    starts: dict[int, int]  # a pass's first row, by its offset
+
+
+class WholeBatch:
+    """One step's. Every rank of `mesh.in_step` must make the same calls."""
+
+    def __init__(self, job: Job, task: WholeBatchTask, micro_batches: list[MicroBatch], step: int) -> None:
+        self._job, self._task, self._step = job, task, step
+        self._solution: _Solution | None = None
+        self._is_one_pass = len(micro_batches) == 1
+        self._is_checked = not self._is_one_pass and not job.cut.is_known  # a process's first step
+        self._drifts: list[Tensor] = []
+        if not self._is_one_pass:
+            self._solution = self._solve([(micro, self._rehearse(micro)) for micro in micro_batches])
+            job.buffers.rewind()
+
+    @classmethod
+    def of(cls, job: Job, micro_batches: list[MicroBatch], step: int) -> "WholeBatch | None":
+        task = job.backend.objective.task
+        return cls(job, task, micro_batches, step) if isinstance(task, WholeBatchTask) else None
+
+    def replaying(self, micro: MicroBatch) -> AbstractContextManager[None]:
+        """Around the training pass over `micro`."""
+        return self._job.backend.objective.running(partial(self._replay, micro))
+
+    def require_same_rows(self) -> None:
+        """After the passes. Gradients that were worked out for other rows are wrong."""
+        if not self._is_checked:
+            return
+        allowed = max(1e-3, 8 * torch.finfo(self._job.backend.objective.dtype).eps)
+        if any(self._job.backend.mesh.in_step.gather(any(drift > allowed for drift in self._drifts))):
+            raise UserError(
+                f"{self._task.rows_from}: a micro-batch gave other rows when it was run again with the same "
+                "seed and buffers. Draw only from the global generators of torch, NumPy and Python, keep "
+                "state in buffers, and try without backend.compile. With one pass on each rank, nothing "
+                "is run twice."
+            )
+
+    def _rehearse(self, micro: MicroBatch) -> Rows:
+        job, backend = self._job, self._job.backend
+        seed_pass(job.world.device, job.plan.recipe.seed, self._step, micro.offset)
+        with (
+            backend.objective.running(self._task.rows_alone),
+            nullcontext() if micro.samples else buffers_restored(self._task.model),
+        ):
+            rows = backend.eval_pass(copied(micro.data, job.world.device), micro.samples).rows
+        job.world.tick()
+        return tuple(tensor.clone() for tensor in rows)  # a view would keep all that it views
+
+    def _solve(self, encoded: list[tuple[MicroBatch, Rows]]) -> _Solution | None:
+        """None if there is no sample, as for an independent replica in an epoch's short last batch."""
+        job, mesh = self._job, self._job.backend.mesh
+        mine = {micro.offset: rows for micro, rows in encoded if micro.samples and mesh.counts_samples}
+        rows, starts = _shared(mine, encoded[0][1], self._task, mesh.in_step, job.world.device)
+        if not starts:
+            return None
+        leaves = [tensor.requires_grad_() for tensor in rows if tensor.is_floating_point()]
+        with (
+            drawing_apart(job.world.device, job.plan.recipe.seed, self._step),
+            torch.autocast(job.world.device.type, enabled=False),
+        ):
+            loss = self._task.batch_loss(*rows)
+            if not loss.total.requires_grad:
+                raise UserError(
+                    "model.batch_loss: its result does not depend on the rows of model.encode. "
+                    "Where there is nothing to learn, return them times zero."
+                )
+            found = iter(torch.autograd.grad(loss.total, leaves, allow_unused=True))
+        gradients = [next(found) if tensor.is_floating_point() else None for tensor in rows]
+        job.world.tick()
+        return _Solution(
+            loss._replace(total=loss.total.detach()), tuple(map(Tensor.detach, rows)), gradients, starts
+        )
+
+    def _replay(self, micro: MicroBatch, batch: Any, samples: int) -> Loss:
+        """This pass's share of the loss, with the gradient that the whole loss has by its rows."""
+        rows = self._task.encode(batch, samples)
+        if self._is_one_pass:
+            self._solution = self._solve([(micro, tuple(map(Tensor.detach, rows)))])
+        solution, carrier = self._solution, rows[0].new_zeros((), dtype=torch.float32)
+        for index, tensor in enumerate(map(widened, rows)):
+            if solution is not None and solution.gradients[index] is None:
+                continue
+            if solution is None or not samples:  # a filler reaches the same parameters, with zeros
+                carrier = carrier + tensor[:0].sum()
+                continue
+            start = solution.starts[micro.offset]
+            own = (slice(start, start + samples), *map(slice, tensor.shape[1:]))
+            carrier = carrier + _Carry.apply(tensor, solution.gradients[index][own])  # type: ignore[index]
+            if self._is_checked:
+                before = solution.rows[index][own]
+                self._drifts.append((tensor.detach() - before).norm() / before.norm())
+        if solution is None:
+            return Loss(carrier, 0)
+        loss, share = solution.loss, samples / len(solution.rows[0])
+        metrics = {name: (total * share, count * share) for name, (total, count) in loss.metrics.items()}
+        return Loss(carrier + loss.total * share, loss.units * share, metrics)
+
+
+class _Carry(torch.autograd.Function):
+    """Zero, with a given gradient by `rows`."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(gradient)
+        return rows.new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, *weight: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0] * weight[0], None
+
+
+def _shared(
+    mine: dict[int, Rows], like: Rows, task: WholeBatchTask, ranks: Group, device: torch.device
+) -> tuple[Rows, dict[int, int]]:
+    """Every rank's rows in the batch's order, and the first row of each pass by its offset."""
+    told = ranks.gather([_Pass(offset, len(rows[0]), shapes_of(rows)) for offset, rows in mine.items()])
+    if not (passes := sorted(each for of_rank in told for each in of_rank)):
+        return (), {}
+    *firsts, samples = accumulate((each.samples for each in passes), initial=0)
+    starts = {each.offset: first for each, first in zip(passes, firsts, strict=True)}
+    shapes = common_shapes([each.shapes for each in passes], task.rows_from, task.has_ragged_rows)
+    wholes = []
+    for index, (example, shape) in enumerate(zip(map(widened, like), shapes, strict=True)):
+        # A sum with zeros is exact, and unlike an all-gather takes shares of any size.
+        dtype = example.dtype if example.is_floating_point() else torch.int64
+        whole = torch.zeros(samples, *shape, dtype=dtype, device=device)
+        for offset, rows in mine.items():
+            whole[starts[offset] : starts[offset] + len(rows[index])] = padded_to(rows[index], shape)
+        wholes.append(ranks.sum_(whole).to(example.dtype))
+    return tuple(wholes), starts
