@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -24,3 +26,14 @@ def seed_pass(device: torch.device, seed: int, step: int, offset: int) -> None:
     seed_host(derived := derive_seed(seed, "pass", step, offset))
     if device.type == "cuda":
         torch.cuda.manual_seed(derived)
+
+
+@contextmanager
+def drawing_apart(device: torch.device, seed: int, step: int) -> Iterator[None]:
+    """Inside, every rank draws the same. Afterwards the generators are where they were."""
+    python, numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        seed_pass(device, seed, step, offset=-2)
+        yield
+    random.setstate(python)
+    np.random.set_state(numpy)

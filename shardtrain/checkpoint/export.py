@@ -109,7 +109,9 @@ class Export:
             ("config.json", "generation_config.json") if self._adapter_only else ("adapter_config.json",)
         )
         if (assets := self.checkpoint.path / ASSETS).is_dir():
-            shutil.copytree(assets, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*left_out))
+            shutil.copytree(assets, folder, dirs_exist_ok=True)
+        for name in left_out:  # but not a subfolder's, such as the pooling's config.json
+            (folder / name).unlink(missing_ok=True)
         if (path := folder / "config.json").exists():
             config = json.loads(path.read_bytes()) | {"dtype": str(self._dtype).removeprefix("torch.")}
             path.write_text(json.dumps(config, indent=2), encoding="utf-8")

@@ -21,6 +21,7 @@ from shardtrain.models.hf_heads import kind_of
 from shardtrain.models.lora import add_lora
 from shardtrain.models.recording import writes_of
 from shardtrain.models.seeded import draw_range
+from shardtrain.models.sentence_modules import export_as_sentence_model
 from shardtrain.seeds import seed_host
 
 
@@ -34,6 +35,8 @@ def build_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only
         blueprint = _from_module(_convnet(ConvnetArgs(**config.args), data))
     else:
         blueprint = _from_factory(config, data, seed, shapes_only)
+    if data.task == "contrastive" and not (config.loss or config.encode):
+        export_as_sentence_model(blueprint, config, data.seq_len)
     _freeze(blueprint.module, config.freeze)
     if config.factory is None and data.largest_token is not None:
         _check_tokens_fit(blueprint.module, data.largest_token, data.seq_len)

@@ -5,15 +5,18 @@ from torch import nn
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.factories import load_factory
 from shardtrain.models.blueprint import Blueprint
+from shardtrain.models.sentence_modules import sentence_modules
 from shardtrain.tasks.base import Task
 from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.classification import Classification
+from shardtrain.tasks.contrastive import Contrastive
 from shardtrain.tasks.custom import UsersLoss
 from shardtrain.tasks.distill import Distill
 from shardtrain.tasks.dpo import DPO
 from shardtrain.tasks.frozen import Frozen
 from shardtrain.tasks.inferred import Inferred
 from shardtrain.tasks.models_own import ModelsOwnLoss
+from shardtrain.tasks.whole_batch import UsersBatchLoss
 
 # Without `model.loss`, the first of these that accepts a batch gets it.
 BUILT_IN: tuple[type[Task], ...] = (Classification, ModelsOwnLoss, CausalLM)
@@ -22,6 +25,10 @@ BUILT_IN: tuple[type[Task], ...] = (Classification, ModelsOwnLoss, CausalLM)
 def choose_task(recipe: Recipe, model: nn.Module, frozen: Blueprint | None = None) -> Task:
     if recipe.model.loss is not None:
         return UsersLoss(model, load_factory(recipe.model.loss, "model.loss"))
+    if recipe.model.encode and recipe.model.batch_loss:
+        return UsersBatchLoss(model, recipe.model.encode, recipe.model.batch_loss)
+    if recipe.task_name == "contrastive":
+        return Contrastive(model, sentence_modules(recipe.model, model).modes, recipe.task.scale)
     if recipe.task_name == "dpo":
         return DPO(model, Frozen(frozen) if frozen else None, recipe.task.beta)
     if recipe.task_name == "distill":

@@ -38,6 +38,8 @@ class Forward(NamedTuple):
 class Task(ABC):
     frozen: Any = None  # a `Frozen` model that it consults, which needs an engine too
     counts_tokens = True  # where the samples have tokens; otherwise its loss counts the samples
+    rows_from = "task"  # what a message about `Loss.rows` names
+    has_ragged_rows = False  # whether passes may differ in their rows' shapes, which zeros then pad
 
     def __init__(self, model: nn.Module) -> None:
         self.model: Any = model

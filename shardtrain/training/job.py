@@ -22,6 +22,7 @@ from shardtrain.models.frozen import with_frozen_model
 from shardtrain.reporting.throughput import flops_per_token
 from shardtrain.tasks import choose_task
 from shardtrain.tasks.custom import UsersScores
+from shardtrain.tasks.whole_batch import WholeBatchTask
 from shardtrain.training.cut.buffers import StepBuffers
 from shardtrain.training.cut.experiment import why_the_cut_matters
 from shardtrain.training.cut.watch import BatchCut, follows_from_ranks
@@ -142,7 +143,9 @@ def build_job(
     token_flops = flops_per_token(blueprint, recipe.data.seq_len)
 
     task, cut = choose_task(recipe, blueprint.module, blueprint.frozen), BatchCut(plan.batch)
-    has_users_code = recipe.model.factory or recipe.model.loss or recipe.data.collate
+    if isinstance(task, WholeBatchTask):
+        task.batch_size = plan.train_batch_size
+    has_users_code = recipe.model.factory or recipe.model.loss or recipe.model.encode or recipe.data.collate
     if world.is_first and follows_from_ranks(plan.batch) and has_users_code:
         cut.note_experiment(why_the_cut_matters(blueprint, task, data))
 

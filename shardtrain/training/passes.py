@@ -18,6 +18,7 @@ from shardtrain.training.cut.buffers import buffers_restored
 from shardtrain.training.evaluation import evaluate as evaluate
 from shardtrain.training.evaluation import evaluating
 from shardtrain.training.job import Job
+from shardtrain.training.whole_batch import WholeBatch
 from shardtrain.update.statistics import Tally
 
 
@@ -26,6 +27,7 @@ def accumulate(job: Job, micro_batches: list[MicroBatch], step: int) -> Tally:
     tally = Tally(unused=set(job.options), agreed_names=job.metric_names)
     model = backend.objective.model
     job.buffers.begin()
+    whole = WholeBatch.of(job, micro_batches, step)
     for index, micro in enumerate(micro_batches, 1):
         seed_pass(device, job.plan.recipe.seed, step, micro.offset)
         batch, last = backend.objective.task.to_device(micro.data, device), index == len(micro_batches)
@@ -34,6 +36,7 @@ def accumulate(job: Job, micro_batches: list[MicroBatch], step: int) -> Tally:
         with (
             nullcontext() if micro.samples else buffers_restored(model),
             nullcontext() if job.cut.is_known else job.cut.watching(model, device),
+            whole.replaying(micro) if whole else nullcontext(),
         ):
             loss, unused = backend.train_pass(batch, micro.samples, weight, last)
         job.world.tick()
@@ -41,6 +44,8 @@ def accumulate(job: Job, micro_batches: list[MicroBatch], step: int) -> Tally:
         if micro.samples:
             tally.unused &= unused
             tally.tokens += tokens_in(batch)
+    if whole:
+        whole.require_same_rows()
     if not job.cut.is_known:
         job.cut.conclude(backend.mesh.in_step)
     return tally

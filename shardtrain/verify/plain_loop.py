@@ -17,12 +17,14 @@ from shardtrain.data.feed import MicroBatch
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.seeds import seed_pass
 from shardtrain.tasks import choose_task
+from shardtrain.tasks.whole_batch import WholeBatchTask
 from shardtrain.training.cut.buffers import saved_buffers
 from shardtrain.training.passes import seed_update
 from shardtrain.update.groups import group_options
 from shardtrain.update.methods import choose_method
 from shardtrain.update.schedule import lr_scale
 from shardtrain.verify.plain_demo import SimulatedDeMo
+from shardtrain.verify.plain_whole_batch import whole_batch_gradient
 
 Step = Sequence[Sequence[MicroBatch]]  # each DeMo replica's micro-batches; otherwise just one list
 
@@ -67,7 +69,8 @@ def train_plainly(
         sums, replica_norms = torch.zeros(2, dtype=torch.float64), []
         for replica, micro_batches in enumerate(replicas):
             model.zero_grad()
-            sums += _mean_gradient(plan, blueprint, micro_batches, step, device, dtype)
+            beside = [micro for other in replicas if other is not micro_batches for micro in other]
+            sums += _mean_gradient(plan, blueprint, micro_batches, step, device, dtype, beside)
             limit = recipe.train.max_grad_norm or float("inf")
             replica_norms.append(nn.utils.clip_grad_norm_(model.parameters(), limit).item())
             if isinstance(optimizer, SimulatedDeMo):
@@ -95,10 +98,13 @@ def _mean_gradient(
     step: int,
     device: torch.device,
     dtype: torch.dtype,
+    beside: Sequence[MicroBatch] = (),
 ) -> Tensor:
     """Leaves the gradient of total / count in the model, and returns those two."""
     model = blueprint.module
     task = choose_task(plan.recipe, model, blueprint.frozen)
+    if isinstance(task, WholeBatchTask):
+        return whole_batch_gradient(plan, task, micro_batches, beside, step, device, dtype)
     total = count = 0.0
     for micro in micro_batches:
         seed_pass(device, plan.recipe.seed, step, micro.offset)

@@ -61,6 +61,7 @@ MODEL_KINDS = Rivals("model", ("name", "architecture", "hf", "factory"), require
 TRAINING_DATA = Rivals("data", ("train", "mixture"))
 RIVALS = (
     MODEL_KINDS,
+    Rivals("model", ("loss", "encode")),
     Rivals("data", ("format", "factory"), required=True),
     TRAINING_DATA,
     Rivals("data", ("eval", "eval_fraction")),
@@ -70,6 +71,8 @@ RIVALS = (
 NEEDS = (
     Needs("model", ("pretrained", "trust_remote_code"), "hf"),
     Needs("model", ("lora",), "hf", other_switches=("architecture", "factory")),
+    Needs("model", ("encode",), "batch_loss"),
+    Needs("model", ("batch_loss",), "encode"),
     Needs("model", ("predict",), "score"),
     Needs("model", ("score",), "predict"),
     Needs("model", ("init_except",), "init_from"),

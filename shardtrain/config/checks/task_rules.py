@@ -20,15 +20,22 @@ def task_problems(task: TaskConfig, model: ModelConfig, data: DataConfig) -> Ite
     elif model.name and task.name in ("masked_lm", "seq2seq", "contrastive"):
         yield Problem("task.name", f"{model.name} cannot learn {task.name}. Name a model in model.hf.")
 
+    if task.name == "contrastive" and (model.loss or model.encode):
+        if task.scale != TaskConfig().scale:
+            yield Problem("task.scale", "has no effect on a loss of your own. Remove it.")
+    elif task.name == "contrastive" and (data.factory or data.collate):
+        message = "contrastive takes data.format pairs as it is. For other batches, give model.encode."
+        yield Problem("data.collate" if data.collate else "data.factory", message)
     if data.negative_field and task.name != "contrastive":
         yield Problem("data.negative_field", "has an effect only with task.name: contrastive.")
     if task.regression and data.format == "images":
         yield Problem(
             "task.regression", "the folders of `images` are classes. For numbers, give data.factory."
         )
-    if task.name in ("dpo", "distill") and model.loss:
+    if task.name in ("dpo", "distill") and (model.loss or model.encode):
         yield Problem(
-            "model.loss", f"would take the place of the loss of {task.name}. Remove one of the two."
+            "model.loss" if model.loss else "model.encode",
+            f"would take the place of the loss of {task.name}. Remove one of the two.",
         )
     if (task.name or default_task(data.format)) == "distill" and task.teacher is None:
         yield Problem("task.teacher", "is missing. Give the hub id or the folder of the model to learn from.")

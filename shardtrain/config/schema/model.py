@@ -7,7 +7,7 @@ from pydantic import Field, ValidationError, ValidationInfo, field_validator
 
 from shardtrain.config.schema.base import AnyCase, Count, Fraction, Positive, Reference, Section
 
-CODE_KEYS = tuple(f"model.{name}" for name in ("factory", "loss", "predict", "score"))
+CODE_KEYS = tuple(f"model.{name}" for name in ("factory", "loss", "encode", "batch_loss", "predict", "score"))
 
 
 class GptArgs(Section):
@@ -76,6 +76,10 @@ class ModelConfig(Section):
     loss: Reference | None = None
     """Your own `loss(model, batch)`: a mean over the samples, `(total, count)`, or a mapping of `loss` and
     other metrics to either. Default: the task's."""
+    encode: Reference | None = None
+    """In place of `loss`, your own `encode(model, batch)`: tensors with a row for each sample."""
+    batch_loss: Reference | None = None
+    """Your own `batch_loss(*tensors)`: the loss of the rows that `encode` gave for the whole global batch."""
     predict: Reference | None = None
     """Your own `predict(model, batch)`: a tensor, or a tuple of them, with a row for each held-out sample."""
     score: Reference | None = None

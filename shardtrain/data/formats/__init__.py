@@ -5,6 +5,7 @@ from shardtrain.data.formats.chat.format import ChatFormat
 from shardtrain.data.formats.images import ImageFormat
 from shardtrain.data.formats.pairs import Seq2SeqFormat
 from shardtrain.data.formats.preferences import PreferenceFormat
+from shardtrain.data.formats.retrieval import RetrievalFormat
 from shardtrain.data.formats.text import TextFormat
 from shardtrain.data.formats.tokens import TokenFormat
 
@@ -17,4 +18,4 @@ FORMATS: dict[str, type[Format]] = {
     "pairs": Seq2SeqFormat,
 }
 # Where a task makes other samples of the same files.
-FOR_TASKS: dict[tuple[str, str | None], type[Format]] = {}
+FOR_TASKS: dict[tuple[str, str | None], type[Format]] = {("pairs", "contrastive"): RetrievalFormat}

@@ -32,13 +32,17 @@ class StepBuffers:
         self._states = [copy.deepcopy(module.get_extra_state()) for module in self._stateful]
 
     def end(self, skipped: bool) -> None:
-        if not skipped:
+        if skipped:
+            self.rewind()
+        else:
             self._statistics.combine(self._before)
-            return
+
+    def rewind(self) -> None:
+        """To how the step began."""
         for key, module, name in self._slots:
-            _put_back(module, name, self._before[key])
+            _put_back(module, name, _cloned(self._before[key]))
         for module, state in zip(self._stateful, self._states, strict=True):
-            module.set_extra_state(state)
+            module.set_extra_state(copy.deepcopy(state))
 
 
 def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:

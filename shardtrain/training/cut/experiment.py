@@ -18,6 +18,7 @@ from torch.utils.data import IterableDataset
 from shardtrain.data.sources import Data
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.tasks.base import Task
+from shardtrain.tasks.whole_batch import WholeBatchTask
 from shardtrain.training.cut.watch import DRAWS, generator_states
 
 SAMPLES = 8
@@ -76,6 +77,9 @@ def _causes(blueprint: Blueprint, task: Task, data: Data) -> set[str] | None:
 
     def total(some: list[object]) -> float:
         batch = task.to_device(data.collate(copy.deepcopy(some)), cpu)
+        if isinstance(task, WholeBatchTask):  # its samples are meant to meet, but only once they are rows
+            rows = task.encode(batch, len(some))
+            return sum(tensor.abs().sum().item() for tensor in rows if tensor.is_floating_point())
         return task.loss(batch, len(some)).total.item()
 
     half, generators = len(samples) // 2, generator_states(cpu)
