@@ -15,6 +15,7 @@ _PUBLISHED = re.compile(r"step-(\d{8,})")
 class CheckpointFolder:
     def __init__(self, output_dir: Path) -> None:
         self.path = output_dir / "checkpoints"
+        self.spared_step: int | None = None  # by pruning: the best one
 
     def published(self) -> dict[int, Path]:
         """By step, oldest first."""
@@ -37,14 +38,19 @@ class CheckpointFolder:
 
     def prune(self, keep: int, good_step: int) -> None:
         """Only checkpoints up to `good_step` count, so one that may be bad never displaces a good one."""
-        for step, path in [entry for entry in self.published().items() if entry[0] <= good_step][:-keep]:
-            try:
-                if path.is_symlink():  # what it leads to is the user's
-                    path.unlink()
-                else:
-                    shutil.rmtree(path.rename(self.draft(step)))
-            except OSError as error:
-                log.warning(f"train.keep_checkpoints: cannot remove {path}: {error.strerror}.")
+        for step in [step for step in self.published() if step <= good_step][:-keep]:
+            if step != self.spared_step:
+                self.remove(step)
+
+    def remove(self, step: int) -> None:
+        path = self.at(step)
+        try:
+            if path.is_symlink():  # what it leads to is the user's
+                path.unlink()
+            elif path.exists():
+                shutil.rmtree(path.rename(self.draft(step)))
+        except OSError as error:
+            log.warning(f"train.keep_checkpoints: cannot remove {path}: {error.strerror}.")
 
     def clear_drafts(self) -> None:
         for draft in self.path.glob(".writing-*"):

@@ -5,10 +5,12 @@ from pathlib import Path
 
 from shardtrain.checkpoint.manifest import Progress
 from shardtrain.reporting.metrics import Metrics
+from shardtrain.terminal import log
+from shardtrain.training.evaluation import evaluate
 from shardtrain.training.hooks import Hook
 from shardtrain.training.job import Job
-from shardtrain.training.passes import evaluate
 from shardtrain.training.reporter import Reporter
+from shardtrain.training.resuming.notes import note_early_stop
 from shardtrain.training.resuming.saving import Checkpoints
 from shardtrain.training.stopping import StopRequest
 
@@ -33,6 +35,16 @@ class Run:
             resumed.close()
         for hook in hooks:
             hook.at_start()
+
+    def end_early(self, reason: str) -> None:
+        """Make this step the last, also for a later attempt. It is noted before the step can be saved."""
+        if self.ends_early:
+            return
+        self.ends_early = True
+        self.reporter.begin()
+        if self.job.world.is_first:
+            note_early_stop(self.output_dir, self.job.plan.recipe, self.progress.step, reason)
+        log.info(f"Stopping early, after step {self.progress.step}: {reason}.")
 
     @property
     def is_over(self) -> bool:

@@ -89,6 +89,13 @@ class Order:
         """For going on with another batch size."""
         return Origin(step, *self._locate(step + 1), self.samples_seen(step))
 
+    def end_of(self, step: int) -> Origin:
+        """The same within a ramp, whose next size may fit into what this one would drop."""
+        epoch, place = self._locate(step)
+        if (place := place + self._batch_size) >= self._size:
+            epoch, place = epoch + 1, 0
+        return Origin(step, epoch, place, self.samples_seen(step))
+
     def indices(self, step: int) -> list[int]:
         """The global batch of `step`."""
         epoch, place = self._locate(step)

@@ -1,0 +1,28 @@
+"""The hooks that a recipe can ask for. A run that asks for none has none."""
+
+from shardtrain.config.schema.recipe import Recipe
+from shardtrain.factories import load_factory
+from shardtrain.training.hooks import Hook
+from shardtrain.training.ongoing import Run
+from shardtrain.training.steering.average import Average
+from shardtrain.training.steering.best import Best
+from shardtrain.training.steering.callbacks import Callbacks
+
+
+def import_steering_code(recipe: Recipe) -> None:
+    """Before the model is built, so that a wrong name costs no time."""
+    for key, reference in recipe.steering_code().items():
+        load_factory(reference, key)
+
+
+def choose_hooks(run: Run) -> list[Hook]:
+    """In an order in which each sees the metrics that the earlier ones add."""
+    recipe = run.job.plan.recipe
+    hooks: list[Hook] = []
+    if recipe.train.ema is not None:
+        hooks.append(Average(run.job, recipe.train.ema))
+    if recipe.callbacks:
+        hooks.append(Callbacks(run, recipe.callbacks))
+    if recipe.train.best is not None:
+        hooks.append(Best(run, recipe.train.best))
+    return hooks
