@@ -19,11 +19,15 @@ STATE = "state"  # the optimizer's
 BUFFER = "buffer"  # what the ranks agreed on
 OWN_BUFFER = "own-buffer"  # where a rank differed from that
 EXTRA_STATE = "extra-state"  # from modules' `get_extra_state`
+EMA = "ema"  # the average of the trainable weights
+CALLBACK_STATE = "callback-state"  # the first rank's, by each callback's name and its number among namesakes
 
 # Keys of `values`.
 LOSS_SCALE = "loss_scale"
 BATCH_CUT = "batch_cut"
 HEALTH = "health"
+BEST = "best"
+CALLBACKS = "callbacks"
 SOURCES = "sources"  # fingerprints of the user's code and files, by the words that a warning has for them
 
 
@@ -97,6 +101,21 @@ class StoredHealth(TypedDict):
 class StoredBatchCut(TypedDict):
     micro_batch_size: int
     matters: bool  # the result depends on it
+
+
+class StoredBest(TypedDict):
+    metric: str
+    mode: str
+    step: int  # 0 until there is one
+    value: float | None
+    only_for_best: bool  # that step would have no checkpoint otherwise
+    waited: int  # evaluations since
+    evaluated: int  # the step of the last one that counted
+
+
+class StoredCallbacks(TypedDict):
+    evaluated: int  # the step of the last evaluation that they saw
+    added: dict[str, float]  # to it
 
 
 class StoredState(TypedDict):

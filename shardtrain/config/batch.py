@@ -1,6 +1,8 @@
 """train_batch_size = micro_batch_size × grad_accum_steps × ranks, from any subset."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from math import gcd
 
 from shardtrain.config.files.document import refusal
 from shardtrain.config.problems import counted, listed
@@ -29,6 +31,10 @@ class BatchSizes:
     def even(self) -> bool:
         return self.train == self.micro * self.accumulation * self.ranks
 
+    @property
+    def ramp_is_even(self) -> bool:
+        return all(stage.train_batch_size % (self.micro * self.ranks) == 0 for stage in self.given.ramp)
+
     def describe(self, names: Names = RECIPE_KEYS) -> list[tuple[str, str]]:
         given, taker = self.given, "rank" if self.sharing == 1 else "group of ranks"
         meanings = (
@@ -44,13 +50,32 @@ class BatchSizes:
             for name, (size, stated, unit, words) in zip(names, meanings, strict=True)
         ]
         product = f"{self.micro} × {self.accumulation} × {self.takers}"
-        if self.even:
-            return [*rows, ("", f"{self.train} = {product}")]
-        return [*rows, ("", f"uneven: {self.train} < {product}, so the last passes are short or empty")]
+        short = f"uneven: {self.train} < {product}, so the last passes are short or empty"
+        rows.append(("", f"{self.train} = {product}" if self.even else short))
+        last_steps = accumulate(stage.steps for stage in given.ramp)
+        stages = (
+            f"{s.train_batch_size} up to step {last}" for s, last in zip(given.ramp, last_steps, strict=True)
+        )
+        return rows + ([("ramp", f"{', '.join(stages)}, then {self.train}")] if given.ramp else [])
 
 
 def resolve_batch(given: BatchConfig, ranks: int, names: Names = RECIPE_KEYS, sharing: int = 1) -> BatchSizes:
     """`names` are the three keys as the user's file spells them."""
+    sizes = _resolve_size(given, ranks, names, sharing)
+    is_micro_free = given.micro_batch_size is None and given.grad_accum_steps is None
+    for index, stage in enumerate(given.ramp):
+        micro = None if is_micro_free else sizes.micro
+        alone = BatchConfig(
+            train_batch_size=stage.train_batch_size, micro_batch_size=micro, uneven=given.uneven
+        )
+        _resolve_size(alone, ranks, names, sharing, key=f"batch.ramp.{index}.train_batch_size")
+    common = gcd(sizes.train, *(stage.train_batch_size for stage in given.ramp))
+    if is_micro_free and ranks > 1 and common % ranks == 0:  # so that no rank idles in the ramp
+        return replace(sizes, micro=common // ranks, accumulation=sizes.train // common)
+    return sizes
+
+
+def _resolve_size(given: BatchConfig, ranks: int, names: Names, sharing: int, key: str = "") -> BatchSizes:
     train, micro, accumulation = given.train_batch_size, given.micro_batch_size, given.grad_accum_steps
     if train is None:
         if micro is None:
@@ -63,7 +88,7 @@ def resolve_batch(given: BatchConfig, ranks: int, names: Names = RECIPE_KEYS, sh
     as_given = accumulation in (None, sizes.accumulation)
     if (sizes.even and as_given) or (given.uneven and (as_given or micro is None)):
         return sizes
-    raise refusal(None, _why_not(sizes, names), names[0])
+    raise refusal(None, _why_not(sizes, names), key or names[0])
 
 
 def _why_not(sizes: BatchSizes, names: Names) -> str:

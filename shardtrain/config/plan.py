@@ -63,12 +63,13 @@ class Plan:
         batch = BatchConfig(
             train_batch_size=self.train_batch_size,
             micro_batch_size=self.micro_batch_size,
-            uneven=self.recipe.batch.uneven or not self.batch.even,
+            uneven=self.recipe.batch.uneven or not (self.batch.even and self.batch.ramp_is_even),
+            ramp=self.recipe.batch.ramp,
         )
         return self.recipe.model_copy(update={"batch": batch})
 
     def describe(self) -> list[str]:
-        optimizer, train = self.recipe.optimizer, self.recipe.train
+        optimizer, schedule, train = self.recipe.optimizer, self.recipe.schedule, self.recipe.train
         name = optimizer.factory if isinstance(optimizer, FactoryConfig) else optimizer.name
         rate = "" if optimizer.lr is None else f", lr {optimizer.lr:g}"
         return aligned(
@@ -77,7 +78,7 @@ class Plan:
                 *self.batch.describe(),
                 ("backend", self._describe_backend()),
                 *describe_splits(self.dims),
-                ("optimizer", f"{name}{rate}, {self.recipe.schedule.name} schedule"),
+                ("optimizer", f"{name}{rate}, {schedule.factory or schedule.name} schedule"),
                 (
                     "clipping",
                     f"to a global norm of {train.max_grad_norm:g}" if train.max_grad_norm else "none",
@@ -168,7 +169,7 @@ def _resolve_kept_batch(
     if kept is not None and batch.train_batch_size is None and sizes.train != kept:
         implied = sizes.train
         sizes = resolve_batch(
-            BatchConfig(train_batch_size=kept, micro_batch_size=sizes.micro, uneven=True),
+            BatchConfig(train_batch_size=kept, micro_batch_size=sizes.micro, uneven=True, ramp=batch.ramp),
             ranks,
             sharing=sharing,
         )

@@ -15,6 +15,7 @@ from shardtrain.data.loading.streams import Stream
 from shardtrain.data.loading.user import warn_of_overrides
 from shardtrain.data.loading.workers import Workers
 from shardtrain.data.order.batches import BatchLayout, Cut, MicroBatch, StepBatch
+from shardtrain.data.order.ramp import RampedOrder
 from shardtrain.data.order.steps import Order, Origin
 from shardtrain.data.sources import Data
 
@@ -39,12 +40,12 @@ class Feed:
         loader = partial(Loader, config=config, seed=seed, pin=self._on_gpu, draws=data.draws)
         self._train = loader(data.train, data.collate)
         self._eval = loader(data.eval, data.eval_collate or data.collate)
-        self.order: Order | None = None
+        self.order: RampedOrder | None = None
         if not isinstance(data.train, IterableDataset):
             self._order_of = partial(
                 Order, data.train, seed=seed, shuffle=config.shuffle, drop_last=config.drop_last
             )
-            self.order = self._order_of(layout.train_batch_size)
+            self.order = self._order_from(Origin())
         self._begun: Generator[StepBatch, None, None] | None = None
         for split, loader in data.loaders.items():
             warn_of_overrides(split, loader, config, layout.micro_batch_size)
@@ -55,12 +56,12 @@ class Feed:
         return self.order.steps_per_epoch if self.order else None
 
     def resume(self, step: int, position: dict[str, Any], batch_size: int) -> None:
-        """Find the place at which batches of `batch_size` left off, so that a refusal comes at once."""
+        """Find the place at which `step`, of `batch_size`, left off, so that a refusal comes at once."""
         if self.order:
             before = self._order_of(batch_size, origin=Origin.from_stored(position))
             is_same = batch_size == self._layout.train_batch_size
             origin = before.origin if is_same else before.origin_after(step)
-            self.order = self._order_of(self._layout.train_batch_size, origin=origin)
+            self.order = self._order_from(before.end_of(step) if self._layout.ramp.sizes else origin)
         else:
             self._begun = self.train(step, position)
 
@@ -74,7 +75,7 @@ class Feed:
         workers = self._workers("train", self._data.train)
         if self.order:
             return self._steps(self.order, after_step, workers)
-        return Stream(self._train, workers, self._layout).train(self._epochs, position)
+        return Stream(self._train, workers, self._layout).train(self._epochs, position, after_step)
 
     def evaluation(self) -> Iterator[MicroBatch]:
         """This rank's share of the held-out samples, in as many passes as on every other rank."""
@@ -95,27 +96,33 @@ class Feed:
         layout = replace(self._layout, train_batch_size=one_pass_each, parts=1)
         return Stream(self._eval, self._workers("eval", self._data.eval), layout)
 
-    def _steps(self, order: Order, after_step: int, workers: Workers) -> Generator[StepBatch, None, None]:
-        cuts_of, position = cache(self._layout.cuts), order.origin.stored()
+    def _order_from(self, origin: Origin) -> RampedOrder:
+        return RampedOrder(self._order_of, self._layout.ramp, self._layout.train_batch_size, origin)
 
-        def plan() -> Iterator[tuple[int, list[int], list[Cut]]]:
+    def _steps(
+        self, orders: RampedOrder, after_step: int, workers: Workers
+    ) -> Generator[StepBatch, None, None]:
+        cuts_of = cache(self._layout.cuts)
+
+        def plan() -> Iterator[tuple[int, Order, list[int], list[Cut]]]:
             for step in itertools.count(after_step + 1):
+                order = orders.at(step)
                 if self._epochs is not None and order.epoch(step) > self._epochs:
                     return
                 indices = order.indices(step)
-                yield step, indices, cuts_of(len(indices))
+                yield step, order, indices, cuts_of(len(indices))
 
         # Workers are sent their requests ahead of the step that uses the results.
         upcoming, current = itertools.tee(plan())
         requests = (
             Request(order.epoch(step), indices[cut.start : cut.stop])
-            for step, indices, cuts in upcoming
+            for step, order, indices, cuts in upcoming
             for cut in cuts
         )
         batches = self._train.load(requests, workers, ahead=len(cuts_of(self._layout.train_batch_size)))
-        for step, _, cuts in current:
+        for step, order, _, cuts in current:
             micro_batches = [MicroBatch(next(batches), cut.samples, cut.start) for cut in cuts]
-            yield StepBatch(micro_batches, order.epoch(step), order.samples_seen(step), position)
+            yield StepBatch(micro_batches, order.epoch(step), order.samples_seen(step), order.origin.stored())
 
     def _workers(self, split: str, dataset: Any) -> Workers:
         theirs = self._data.loaders.get(split)

@@ -11,6 +11,7 @@ from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.plan import Plan
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.data.feed import BatchLayout, Feed
+from shardtrain.data.order.ramp import Ramp
 from shardtrain.data.sources import Data, open_data
 from shardtrain.distributed.shard import Shard
 from shardtrain.distributed.world import World
@@ -27,7 +28,7 @@ from shardtrain.training.cut.buffers import StepBuffers
 from shardtrain.training.cut.experiment import why_the_cut_matters
 from shardtrain.training.cut.watch import BatchCut, follows_from_ranks
 from shardtrain.training.health import Health
-from shardtrain.training.resuming.identity import BATCH_SIZE
+from shardtrain.training.resuming.identity import BATCH_SIZE, RAMP
 from shardtrain.training.resuming.sources import Sources
 from shardtrain.training.stages.start import Start
 from shardtrain.update.groups import Options, group_options
@@ -101,12 +102,15 @@ def open_feed(
 ) -> tuple[Feed, int | None]:
     """A rank's batches, and how many steps the run has."""
     recipe, batch = plan.recipe, plan.batch
+    ramp = Ramp.of(map(dict, recipe.batch.ramp))
     layout = BatchLayout(
-        batch.train, batch.micro, rank // batch.sharing, batch.ranks, plan.dims.dp_outer, batch.sharing
+        batch.train, batch.micro, rank // batch.sharing, batch.ranks, plan.dims.dp_outer, batch.sharing, ramp
     )
     feed = Feed(data, recipe.data, layout, seed=recipe.seed, device=device, epochs=recipe.train.epochs)
     if resumed is not None:
-        feed.resume(resumed.progress.step, resumed.progress.data_position, resumed.identity[BATCH_SIZE])
+        step, saved = resumed.progress.step, resumed.identity
+        size = Ramp.of(saved.get(RAMP, [])).size_at(step, saved[BATCH_SIZE])
+        feed.resume(step, resumed.progress.data_position, size)
     steps = recipe.train.steps
     if recipe.train.epochs is not None and feed.order is not None:
         steps = feed.order.last_step_of(recipe.train.epochs)

@@ -7,7 +7,7 @@ from shardtrain.stopwatch import Stopwatch
 from shardtrain.training.job import Job
 from shardtrain.training.ongoing import Run
 from shardtrain.training.passes import accumulate, seed_update
-from shardtrain.update.schedule import lr_scale
+from shardtrain.update.schedule import agreed_lr_scale
 from shardtrain.update.statistics import Statistics, Tally, reduce_statistics
 from shardtrain.update.updater import Outcome
 
@@ -27,6 +27,7 @@ def train_steps(run: Run, last_step: int | None, tick: Callable[[], None]) -> bo
             progress.step, progress.data_position = step, batch.position
             for hook in run.hooks:
                 hook.after_step(batch, outcome)
+                stopwatch.lap("hooks")
 
             run.reporter.step(step, batch, outcome, stopwatch.read())
             job.health.note(step, had_units=any(sums.counts))
@@ -50,7 +51,8 @@ def _update(job: Job, tally: Tally, step: int, stopwatch: Stopwatch) -> tuple[St
     if sums.doubted:
         backend.refuse()
     seed_update(job.plan, job.world.device, step)
-    outcome = job.updater.step(shards, sums, lr_scale(job.plan.recipe.schedule, step, job.steps), stopwatch)
+    lr_scale = agreed_lr_scale(job.plan.recipe.schedule, step, job.steps, job.world.everyone)
+    outcome = job.updater.step(shards, sums, lr_scale, stopwatch)
     backend.commit()
     job.buffers.end(outcome.skipped)
     stopwatch.lap("exchange")

@@ -23,10 +23,12 @@ from shardtrain.training.profiling import profile_steps
 from shardtrain.training.reporter import Reporter
 from shardtrain.training.resuming import resume
 from shardtrain.training.resuming.identity import Identity, frozen_identity, require_agreement, run_identity
+from shardtrain.training.resuming.notes import stopped_early
 from shardtrain.training.resuming.output_dir import claim, recipe_file, write_recipe
 from shardtrain.training.resuming.saving import open_checkpoints, require_saveable
 from shardtrain.training.resuming.state import components
 from shardtrain.training.stages.start import start_of
+from shardtrain.training.steering import choose_hooks, import_steering_code
 from shardtrain.training.stopping import StopRequest
 
 
@@ -64,6 +66,7 @@ def prepare(
                 log.warning(problem)
     log.info("\n".join(plan.describe()))
 
+    import_steering_code(plan.recipe)
     data, blueprint = open_task(plan.recipe, start=start_of(plan.recipe, world.everyone, checkpoint))
     data = data.with_held_out_limit(options.held_out_limit)
     identity = run_identity(plan.recipe, plan.train_batch_size, data.fingerprint)
@@ -79,6 +82,8 @@ def prepare(
         job = build_job(plan, world, data, blueprint, checkpoint)
         progress = replace(checkpoint.manifest.progress)
         resume.restore(components(job, with_optimizer=keeps_state), checkpoint, job.steps)
+        if stopped_early(checkpoint, plan.recipe, output_dir, world):
+            job = replace(job, steps=progress.step)
     if plan.recipe.data.pack:
         require_packing_support(job)
     if world.is_first:
@@ -108,7 +113,7 @@ def _train(
         closing(Reporter(job, output_dir, first_step, partial(_take_over, output_dir, job))) as reporter,
     ):
         run = Run(job, progress, output_dir, reporter, checkpoints, stop)
-        run.start(hooks=[])
+        run.start(choose_hooks(run))
         undisturbed = _take_steps(run, options)
         reporter.begin()  # if there was no step left to take
         paused = options.stop_after is not None and options.stop_after <= progress.step

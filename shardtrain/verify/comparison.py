@@ -17,6 +17,7 @@ from shardtrain.checkpoint.folder import locate_checkpoint
 from shardtrain.checkpoint.format import BUFFER
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.plan import Plan
+from shardtrain.config.problems import listed
 from shardtrain.config.schema.backend import BACKENDS
 from shardtrain.config.schema.recipe import LoggingConfig
 from shardtrain.distributed.world import World
@@ -62,6 +63,10 @@ class Comparison:
         self.notes = self._reference.notes if self._reference else []
         if data.eval is not None and not batches.held_out:
             self.notes.append("The held-out data is a stream, so the held-out loss is not compared.")
+        train = plan.recipe.train
+        steering = {"train.ema": train.ema, "train.best": train.best, "callbacks": plan.recipe.callbacks}
+        if left_out := [key for key, value in steering.items() if value]:
+            self.notes.append(f"These steps run without {listed(left_out, 'and')}.")
 
     def check(self, *backends: str) -> Finding:
         """Train on a backend. Several share the steps, and each resumes the one before."""
@@ -128,9 +133,15 @@ def _enough_steps(plan: Plan) -> int:
 
 
 def _scratch_run(plan: Plan, folder: Path, eval_every: int | None) -> Plan:
-    quiet = {"eval_every": eval_every, "checkpoint_every": None, "time_limit_s": None}
+    quiet = {
+        "eval_every": eval_every,
+        "checkpoint_every": None,
+        "time_limit_s": None,
+        "ema": None,
+        "best": None,
+    }
     train = plan.recipe.train.model_copy(update=quiet)
-    changes = {"output_dir": str(folder), "train": train, "logging": LoggingConfig()}
+    changes = {"output_dir": str(folder), "train": train, "logging": LoggingConfig(), "callbacks": []}
     return replace(plan, recipe=plan.recipe.model_copy(update=changes))
 
 

@@ -12,6 +12,7 @@ from shardtrain.backends.precision import compute_dtype
 from shardtrain.config.batch import resolve_batch
 from shardtrain.config.plan import Plan
 from shardtrain.data.feed import BatchLayout, Feed, MicroBatch, StepBatch
+from shardtrain.data.order.ramp import Ramp
 from shardtrain.data.sources import Data
 from shardtrain.distributed.world import World
 from shardtrain.models.blueprint import sliced
@@ -69,7 +70,14 @@ def reference_batches(plan: Plan, data: Data, feed: Feed, steps: int, world: Wor
     recipe, replicas = plan.recipe, plan.dims.dp_outer
 
     def feed_of(replica: int, replicas: int) -> Feed:
-        layout = BatchLayout(plan.train_batch_size, one_rank_micro_batch(plan), replica, replicas, replicas)
+        layout = BatchLayout(
+            plan.train_batch_size,
+            one_rank_micro_batch(plan),
+            replica,
+            replicas,
+            replicas,
+            ramp=Ramp.of(map(dict, recipe.batch.ramp)),
+        )
         return Feed(
             data, recipe.data, layout, seed=recipe.seed, device=world.device, epochs=recipe.train.epochs
         )

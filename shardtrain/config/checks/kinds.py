@@ -66,6 +66,7 @@ RIVALS = (
     TRAINING_DATA,
     Rivals("data", ("eval", "eval_fraction")),
     Rivals("optimizer", ("name", "factory")),
+    Rivals("schedule", ("name", "factory")),
     Rivals("train", ("steps", "epochs"), required=True),
 )
 NEEDS = (
@@ -83,6 +84,7 @@ NEEDS = (
     Needs("backend", ("stage", "deepspeed"), "name", ("deepspeed",)),
     Needs("backend", ("reshard_after_forward", "reduce_dtype"), "name", ("fsdp",)),
     Needs("backend", ("loss_scale",), "precision", ("fp16",)),
+    Needs("schedule", ("args",), "factory"),
     Needs("schedule", ("decay_steps",), "name", ("wsd",)),
     Needs("schedule", ("min_lr_ratio",), "name", ("cosine", "linear", "wsd")),
 )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from shardtrain.config.checks.deepspeed_keys import pass_through_problems
 from shardtrain.config.checks.model_types import model_types
+from shardtrain.config.checks.steering_rules import steering_problems
 from shardtrain.config.checks.task_rules import task_problems
 from shardtrain.config.checks.validation import validate
 from shardtrain.config.files.document import dotted
@@ -37,6 +38,7 @@ def rule_problems(sections: dict[str, Section]) -> Iterator[Problem]:
         yield from _optimizer(optimizer)
     if isinstance(schedule, ScheduleConfig) and isinstance(train, TrainConfig) and train.steps:
         yield from _schedule(schedule, train.steps)
+    yield from steering_problems(sections)
 
 
 def _model(model: ModelConfig, data: DataConfig | None) -> Iterator[Problem]:

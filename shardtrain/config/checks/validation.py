@@ -15,8 +15,15 @@ from shardtrain.config.schema.data import MixtureSource
 from shardtrain.config.schema.model import LoraConfig
 from shardtrain.config.schema.optimizer import OPTIMIZERS
 from shardtrain.config.schema.recipe import SECTIONS
+from shardtrain.config.schema.steering import BestConfig, CallbackConfig, RampStage
 
-_NESTED: dict[str, type[Section]] = {"model.lora": LoraConfig, "data.mixture": MixtureSource}
+_NESTED: dict[str, type[Section]] = {
+    "model.lora": LoraConfig,
+    "data.mixture": MixtureSource,
+    "batch.ramp": RampStage,
+    "train.best": BestConfig,
+    "callbacks": CallbackConfig,
+}
 _EXPECTED = {
     "bool_type": "true or false",
     "dict_type": "a mapping of `key: value`",

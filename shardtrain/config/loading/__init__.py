@@ -34,6 +34,8 @@ class Draft:
 def dump_recipe(recipe: Recipe) -> str:
     """YAML that loads back to an equal recipe from any folder. It spells out defaults, which may change."""
     values = recipe.model_dump(exclude_none=True)
+    if recipe.schedule.factory:
+        del values["schedule"]["name"]
     kind = {key: value for key, value in values["optimizer"].items() if key in ("name", "factory")}
     return dump_yaml(values | {"optimizer": kind | values["optimizer"]})
 

@@ -57,6 +57,8 @@ def _path_keys(document: Document) -> Iterator[tuple[str, Callable[[str, Path], 
         yield from ((key, _data) for key in items(files))
     for key in (*CODE_KEYS, "data.factory", "data.collate", "optimizer.factory"):
         yield key, _reference
+    for section in ("schedule", *items("callbacks")):
+        yield f"{section}.factory", _reference
     yield "model.hf", _folder_or_hub_id
     yield "model.init_from", _earlier_run
     yield "task.teacher", _folder_or_hub_id

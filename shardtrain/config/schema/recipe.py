@@ -1,6 +1,6 @@
 """A whole recipe, and its smaller sections."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -13,11 +13,13 @@ from shardtrain.config.schema.base import (
     Natural,
     NonNegative,
     Positive,
+    Reference,
     Section,
 )
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.optimizer import AdamWConfig, OptimizerConfig
+from shardtrain.config.schema.steering import BestConfig, CallbackConfig, RampStage
 from shardtrain.config.schema.task import TaskConfig, default_task
 
 
@@ -32,6 +34,8 @@ class BatchConfig(Section):
     """Forward passes that each rank makes for one optimizer step."""
     uneven: bool = False
     """Accept a `train_batch_size` that the ranks cannot split evenly, and train on exactly that many."""
+    ramp: list[RampStage] = Field(default_factory=list)
+    """The sizes of the first steps, in order. `train_batch_size` follows them."""
 
 
 class ScheduleConfig(Section):
@@ -39,6 +43,10 @@ class ScheduleConfig(Section):
 
     name: Annotated[Literal["constant", "cosine", "linear", "wsd"], AnyCase] = "constant"
     """The shape after the warm-up. `wsd` is constant, then falls linearly for `decay_steps`."""
+    factory: Reference | None = None
+    """Your own shape, in place of `name`: `rate(step, steps, **args)` returns the factor."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for `factory`."""
     warmup_steps: Natural = 0
     """Steps over which the rate rises linearly; the last of them has the full rate."""
     decay_steps: Count | None = None
@@ -66,6 +74,10 @@ class TrainConfig(Section):
     """Save and stop once the command has run for this many seconds."""
     max_skipped_steps: Count = 5
     """End the run after this many non-finite steps in a row that a lower loss scale cannot explain."""
+    ema: Annotated[Positive, Field(lt=1)] | None = None
+    """The decay of a moving average of the weights, which is evaluated too, and written to `ema/`."""
+    best: BestConfig | None = None
+    """Keep the best weights, and stop early."""
 
 
 class LoggingConfig(Section):
@@ -88,6 +100,8 @@ class RunConfig(Section):
     """Where the run writes, relative to the working folder. Default: `runs/<recipe name>`."""
     seed: Natural = 0
     """Decides the initial weights, the order of the data and all other randomness."""
+    callbacks: list[CallbackConfig] = Field(default_factory=list)
+    """Objects of yours that watch the run, and may add metrics or stop it."""
 
 
 class Recipe(RunConfig):
@@ -102,6 +116,11 @@ class Recipe(RunConfig):
     schedule: ScheduleConfig = ScheduleConfig()
     train: TrainConfig
     logging: LoggingConfig = LoggingConfig()
+
+    def steering_code(self) -> dict[str, str]:
+        """References to the user's schedule and callbacks, by their keys."""
+        code = {f"callbacks.{index}.factory": each.factory for index, each in enumerate(self.callbacks)}
+        return code | ({"schedule.factory": self.schedule.factory} if self.schedule.factory else {})
 
     @property
     def task_name(self) -> str | None:

@@ -11,6 +11,7 @@ from shardtrain.config.schema.data import MixtureSource
 from shardtrain.config.schema.model import BUILT_IN_ARGS, LoraConfig
 from shardtrain.config.schema.optimizer import OPTIMIZERS, BaseOptimizerConfig, GroupConfig
 from shardtrain.config.schema.recipe import SECTIONS, Recipe, RunConfig
+from shardtrain.config.schema.steering import BestConfig, CallbackConfig, RampStage
 
 Schema = dict[str, Any]
 
@@ -58,12 +59,15 @@ def reference_page() -> str:
         "`shardtrain schema --markdown` generates this page from the schema.",
         *_table("## Top level", RunConfig, about=""),
         f"| `extends` | text | | {_EXTENDS} |",
+        *_table("### callbacks", CallbackConfig),
     ]
     common = frozenset(BaseOptimizerConfig.model_fields)
     subsections: dict[str, dict[str, type[Section]]] = {
         "model": {f"model.args of {name}": args for name, args in BUILT_IN_ARGS.items()}
         | {"model.lora": LoraConfig},
         "data": {"data.mixture": MixtureSource},
+        "batch": {"batch.ramp": RampStage},
+        "train": {"train.best": BestConfig},
         "optimizer": {"optimizer.groups": GroupConfig}
         | {f"optimizer: {n}": kind for n, kind in OPTIMIZERS.items()},
     }

@@ -69,26 +69,28 @@ class Stream:
             )
             self._workers = replace(workers, count=1)
 
-    def train(self, epochs: int | None, saved: dict[str, Any] | None) -> Generator[StepBatch, None, None]:
+    def train(
+        self, epochs: int | None, saved: dict[str, Any] | None, after_step: int
+    ) -> Generator[StepBatch, None, None]:
         """It finds its place at once, and not at the first step."""
         reader, position = self._resume(Position.from_stored(saved)) if saved else self._start(epoch=1)
-        return self._steps(reader, position, epochs)
+        return self._steps(reader, position, epochs, after_step + 1)
 
     def _steps(
-        self, reader: StreamReader, position: Position, epochs: int | None
+        self, reader: StreamReader, position: Position, epochs: int | None, number: int
     ) -> Generator[StepBatch, None, None]:
         while epochs is None or position.epoch <= epochs:
-            while step := self._step(reader, position, self._config.drop_last):
-                micro_batches, position = step
+            while step := self._step(reader, position, self._layout.size_at(number), self._config.drop_last):
+                (micro_batches, position), number = step, number + 1
                 yield StepBatch(micro_batches, position.epoch, position.samples_seen, position.stored())
             if not any(position.read):
-                raise UserError(self._too_little(position.epoch))
+                raise UserError(self._too_little(position.epoch, self._layout.size_at(number)))
             position = replace(position, epoch=position.epoch + 1, read=[0] * len(position.read))
             reader = self._reader(position.epoch)
 
     def evaluation(self) -> Iterator[MicroBatch]:
         reader, position = self._start(EVALUATION)
-        while step := self._step(reader, position, drop_last=False):
+        while step := self._step(reader, position, self._layout.train_batch_size, drop_last=False):
             earlier = position.samples_seen
             micro_batches, position = step
             yield from (replace(batch, offset=earlier + batch.offset) for batch in micro_batches)
@@ -144,11 +146,11 @@ class Stream:
         return reader, position
 
     def _step(
-        self, reader: StreamReader, position: Position, drop_last: bool
+        self, reader: StreamReader, position: Position, size: int, drop_last: bool
     ) -> tuple[list[MicroBatch], Position] | None:
         """The next step's passes and the position after it, or None at the end of the epoch."""
         layout = self._layout
-        samples = reader.take(self._share() if position.sharded else layout.train_batch_size)
+        samples = reader.take(self._share(size) if position.sharded else size)
         counts, hashes = self._gather(len(samples), reader.last_hash)
         if not position.sharded:
             # A user who says that the stream is whole may have noise in it that differs by rank.
@@ -158,7 +160,7 @@ class Stream:
                     f"after {position.read[0]:,} samples. {_SAY_WHICH}"
                 )
             counts, hashes = counts[:1], hashes[:1]
-        if sum(counts) < (layout.train_batch_size if drop_last else 1):
+        if sum(counts) < (size if drop_last else 1):
             return None
 
         if position.sharded:
@@ -181,14 +183,14 @@ class Stream:
             last_samples=_summary(hashes),
         )
 
-    def _share(self) -> int:
+    def _share(self, size: int) -> int:
         layout = self._layout
-        if layout.train_batch_size < layout.world_size:
+        if size < layout.world_size:
             raise UserError(
-                f"batch.train_batch_size: in a batch of {layout.train_batch_size}, some of the "
+                f"batch.train_batch_size: in a batch of {size}, some of the "
                 f"{layout.world_size} ranks would never read their stream. Use {layout.world_size} or more."
             )
-        return len(even_share(layout.train_batch_size, layout.world_size, layout.rank))
+        return len(even_share(size, layout.world_size, layout.rank))
 
     def _cut_own_share(self, samples: list[Any], counts: list[int]) -> tuple[list[Any], list[Cut]]:
         layout = self._layout
@@ -219,7 +221,7 @@ class Stream:
         counts, hashes = table[..., 0].tolist()
         return counts, hashes
 
-    def _too_little(self, epoch: int) -> str:
+    def _too_little(self, epoch: int, size: int) -> str:
         if epoch > 1:
             return (
                 f"data.factory: the stream yields no batch in epoch {epoch}. "
@@ -227,7 +229,7 @@ class Stream:
             )
         if self._config.drop_last:
             return (
-                f"data.drop_last: the stream does not fill one batch of {self._layout.train_batch_size}. "
+                f"data.drop_last: the stream does not fill one batch of {size}. "
                 "Lower batch.train_batch_size, or set data.drop_last: false."
             )
         return "data.factory: the 'train' stream yields no sample."

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from shardtrain.data.order.ramp import Ramp
+
 
 @dataclass(frozen=True, slots=True)
 class MicroBatch:
@@ -51,6 +53,10 @@ class BatchLayout:
     """Runs of ranks that each train on their own consecutive part of the batch: DeMo's replicas."""
     sharing: int = 1
     """Consecutive processes that take the same samples. `rank` and `world_size` count them as one."""
+    ramp: Ramp = field(default_factory=Ramp)
+
+    def size_at(self, step: int) -> int:
+        return self.ramp.size_at(step, self.train_batch_size)
 
     def cuts(self, samples: int) -> list[Cut]:
         """This rank's passes over a global batch of `samples`.

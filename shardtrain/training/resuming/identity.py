@@ -25,6 +25,7 @@ _NOT_THE_DATA = {"train", "eval", "tokenizer", "cache_dir", "workers"}
 _FINGERPRINT = "data (its fingerprint)"
 _FROZEN = "task (the weights of its reference or teacher)"
 BATCH_SIZE = "batch.train_batch_size"
+RAMP = "batch.ramp"
 
 
 def run_identity(recipe: Recipe, train_batch_size: int, data_fingerprint: str) -> Identity:
@@ -54,7 +55,18 @@ def _deciding_keys(recipe: Recipe) -> Identity:
         for section, keys in sections.items()
         for key, value in keys.items()
     }
-    return identity | {"seed": recipe.seed, "train.max_grad_norm": recipe.train.max_grad_norm or None}
+    return identity | {
+        "seed": recipe.seed,
+        "train.max_grad_norm": recipe.train.max_grad_norm or None,
+        "train.ema": recipe.train.ema,
+        RAMP: [dict(stage) for stage in recipe.batch.ramp],
+    }
+
+
+def steering_keys(recipe: Recipe) -> Identity:
+    """These decide where a run ends, and not what a step does. They may change at a resume."""
+    plain = recipe.model_dump(mode="json", include={"train", "callbacks"})
+    return tree_map(_without_folder, {"train.best": plain["train"]["best"], "callbacks": plain["callbacks"]})
 
 
 def with_defaults(saved: Identity, recipe: Recipe) -> Identity:
@@ -93,6 +105,7 @@ def require_agreement(recipe: Recipe, micro_batch_size: int, identity: Identity,
         "batch.micro_batch_size": micro_batch_size,
         **{f"backend.{key}": value for key, value in recipe.backend},
         **{f"train.{key}": value for key, value in recipe.train},
+        **steering_keys(recipe),
         "the version of shardtrain": shardtrain.__version__,
         "the version of torch": str(torch.__version__),
     }

@@ -19,10 +19,13 @@ from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
 from shardtrain.training.resuming.identity import BATCH_SIZE, Identity, changes, with_defaults
+from shardtrain.training.resuming.notes import BEST_NOTE, EARLY_STOP_NOTE
 from shardtrain.training.resuming.output_dir import STARTED, is_users_recipe, recipe_file, set_aside
 from shardtrain.training.resuming.state import Component
 
 LOGS = ("metrics.jsonl", "trackers.json")
+OF_THE_END = ("final", "ema", EARLY_STOP_NOTE)
+OF_THE_BEST = ("best", BEST_NOTE)
 
 # Options that can change while the optimizer's state keeps its shape and meaning.
 _KEEPS_STATE = {
@@ -68,7 +71,7 @@ def replan(plan: Plan, checkpoint: Checkpoint) -> Plan:
         return plan
     if micro != plan.micro_batch_size:
         log.info(f"Keeping the checkpoint's micro_batch_size of {micro}, since the result depends on it.")
-    batch = BatchConfig(train_batch_size=size, micro_batch_size=micro, uneven=True)
+    batch = BatchConfig(train_batch_size=size, micro_batch_size=micro, uneven=True, ramp=given.ramp)
     return replace(
         resolve(plan.recipe.model_copy(update={"batch": batch}), plan.ranks), warnings=plan.warnings
     )
@@ -124,11 +127,14 @@ def make_room(output_dir: Path, checkpoint: Checkpoint | None, steps: int | None
     if checkpoint is not None and folder.holds(checkpoint.path):
         later = [path for step, path in published.items() if step > checkpoint.manifest.progress.step]
         if later or checkpoint.manifest.progress.step != steps:
-            in_the_way += [*later, output_dir / "final"]
+            in_the_way += [
+                *later,
+                *(output_dir / name for name in OF_THE_END + (OF_THE_BEST if later else ())),
+            ]
     elif (
         published or (output_dir / "final").exists() or any(_has_content(output_dir / name) for name in LOGS)
     ):
-        in_the_way = [folder.path, output_dir / "final", *(output_dir / name for name in LOGS), recipe]
+        in_the_way = [folder.path, *(output_dir / name for name in OF_THE_END + OF_THE_BEST + LOGS), recipe]
     aside = set_aside(output_dir, in_the_way)
     if aside is not None and later and (output_dir / "metrics.jsonl").exists():
         shutil.copy(output_dir / "metrics.jsonl", aside)

@@ -108,6 +108,10 @@ class Checkpoints:
             elif self._last_step is None or self._every < self._last_step:
                 self._writer.reserve(snapshot)
 
+    def has(self, step: int) -> bool:
+        """Whether this is the newest checkpoint in the run's own folder, or on its way there."""
+        return step == self._saved_step
+
     def save_now(self, progress: Progress) -> Path:
         """Returns once the checkpoint is published."""
         if progress.step != self._saved_step:

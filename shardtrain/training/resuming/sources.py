@@ -26,7 +26,8 @@ class Sources:
     def __init__(self, recipe: Recipe) -> None:
         self._fingerprints: dict[str, str] = {}
         settings = dict(leaves(recipe.model_dump(mode="json")))
-        for location in dict.fromkeys(settings[key].rpartition(":")[0] for key in _CODE if settings.get(key)):
+        code = [*(settings[key] for key in _CODE if settings.get(key)), *recipe.steering_code().values()]
+        for location in dict.fromkeys(reference.rpartition(":")[0] for reference in code):
             self._fingerprints |= _code_beside(location)
         for key, value in settings.items():
             if key.startswith(_PATHS) and isinstance(value, str) and value and os.path.exists(value):  # noqa: PTH110

@@ -45,11 +45,12 @@ class Component(Protocol):
 def components(job: Job, with_optimizer: bool = True) -> list[Component]:
     updater, mesh = job.updater, job.backend.mesh
     elementwise = updater.method.needs == "elements"
-    # Replicas have equal weights after every step, even under DeMo, where their optimizers differ.
-    weights = _placement(mesh, replicas_differ=False, has_owners=False)
     state = _placement(mesh, replicas_differ=True, has_owners=not elementwise)
     return [
-        Weights([shard for shard in job.backend.shards if shard.name not in job.record.borrowed], weights),
+        Weights(
+            [shard for shard in job.backend.shards if shard.name not in job.record.borrowed],
+            weight_placement(mesh),
+        ),
         *([Optimizers(updater.optimizers, elementwise, state)] if with_optimizer else []),
         Buffers(job.backend.objective.model, job.world),
         ExtraState(job.backend.objective.model, job.world),
@@ -58,6 +59,11 @@ def components(job: Job, with_optimizer: bool = True) -> list[Component]:
         Values(BATCH_CUT, job.cut),
         Values(SOURCES, job.sources),
     ]
+
+
+def weight_placement(mesh: Mesh) -> Placement:
+    """Replicas have equal weights after every step, even under DeMo, where their optimizers differ."""
+    return _placement(mesh, replicas_differ=False, has_owners=False)
 
 
 def _placement(mesh: Mesh, replicas_differ: bool, has_owners: bool) -> Placement:
