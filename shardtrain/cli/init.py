@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from shardtrain.cli.sample_data import sample_chats, sample_images
+from shardtrain.cli.sample_data import sample_chats, sample_images, sample_retrieval
 from shardtrain.config.problems import listed
 from shardtrain.errors import UserError
 from shardtrain.terminal import printable
@@ -20,6 +20,7 @@ class Kind(StrEnum):
     chat = "chat"
     lora = "lora"
     images = "images"
+    contrastive = "contrastive"
     custom = "custom"
 
 
@@ -58,6 +59,8 @@ def _companions(kind: Kind) -> dict[str, bytes]:
             return {"chats.jsonl": sample_chats()}
         case Kind.images:
             return {f"images/{name}": image for name, image in sample_images().items()}
+        case Kind.contrastive:
+            return {"retrieval.jsonl": sample_retrieval()}
         case Kind.custom:
             return {"task.py": _starter("task.py")}
     return {}

@@ -27,6 +27,23 @@ def sample_chats() -> bytes:
     return "".join(json.dumps({"messages": chat}) + "\n" for chat in chats).encode()
 
 
+def sample_retrieval() -> bytes:
+    """Each question has its answer and, as a hard negative, that for the same animal in another colour."""
+    chance, colours = random.Random(0), ["black", "brown", "green", "grey", "pink", "red", "white", "yellow"]
+    pairs = [
+        {
+            "anchor": chance.choice(_QUESTIONS).format(f"{size} {colour} {animal}"),
+            "positive": f"A {size} {colour} one goes {sound}.",
+            "negatives": [f"A {size} {colours[index - 1]} one goes {sound}."],
+        }
+        for animal, sound in _ANIMALS.items()
+        for size in ("big", "small", "tiny", "young")
+        for index, colour in enumerate(colours)
+    ]
+    chance.shuffle(pairs)
+    return "".join(json.dumps(pair) + "\n" for pair in pairs).encode()
+
+
 def sample_images() -> dict[str, bytes]:
     """PNG files of shapes in random places and colours, as `CLASS/NUMBER.png`."""
     images, drawing = require("PIL.Image", "vision"), require("PIL.ImageDraw", "vision")
