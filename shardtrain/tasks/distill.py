@@ -33,7 +33,9 @@ class Distill(CausalLM):
             batch.get("teacher", batch),
             lambda logits, _: logits.in_compute_dtype(copy=self.frozen.is_sharded),
         )
-        scores, extra = self.score(batch, partial(token_scores, teacher=Teacher(taught, self._temperature)))
+        scores, extra = self.read_logits(
+            batch, partial(token_scores, teacher=Teacher(taught, self._temperature))
+        )
         (plain, divergence), count = scores.sum(1), (targets_of(batch) != IGNORED).sum()
         total = self._alpha * self._temperature**2 * divergence + (1 - self._alpha) * plain
         metrics = {"divergence": (divergence.detach(), count), "plain_loss": (plain.detach(), count)}

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardtrain.errors import UserError
-from shardtrain.tasks.base import Loss
+from shardtrain.tasks.base import Compiler, Forward, Loss, Task
 from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.frozen import Frozen
+from shardtrain.tasks.shared_prompts import SharedPrompts, attention_mask
 from shardtrain.tasks.token_scores import token_scores
 
 
@@ -27,7 +28,13 @@ class DPO(CausalLM):
         super().__init__(model)
         assert reference is not None or hasattr(model, "disable_adapter")
         self.frozen, self._beta = reference, beta
+        self._shared: SharedPrompts | None = None
         _turn_dropout_off(model)
+
+    def tune(self, device: torch.device, compiler: Compiler) -> Forward:
+        if not self._has_extra_terms:  # those are taken for each whole chat
+            self._shared = SharedPrompts.of(self.model, device)
+        return super().tune(device, compiler)
 
     def to_device(self, batch: Any, device: torch.device) -> Any:
         if not self.accepts(batch) or len(batch["input_ids"]) % 2 or not {"targets", "labels"} & batch.keys():
@@ -36,15 +43,22 @@ class DPO(CausalLM):
                 "and then one for each rejected reply."
             )
         moved = super().to_device(batch, device)
+        if self._shared and (shared := self._shared.rearranged(batch)):
+            if device.type == "cuda":
+                shared = {key: value.pin_memory() for key, value in shared.items()}
+            return Task.to_device(self, shared, device) | {"unshared": moved}
         if "samples" in moved:  # a pair's share of the loss does not grow with its length
             moved = {**moved, "samples": [sample._replace(targets=1) for sample in moved["samples"]]}
         return moved
 
-    def loss(self, batch: Mapping[str, Tensor], samples: int) -> Loss:
+    def loss(self, batch: Mapping[str, Any], samples: int) -> Loss:
+        unshared = batch.get("unshared", batch)
+        if unshared is not batch:
+            batch = {**batch, "attention_mask": attention_mask(batch["parts"])}
         reference = self._reference_scores(batch)  # first, while no activations are held
-        scores, extra = self.score(batch, token_scores)
+        scores, extra = self.read_logits(batch, token_scores)
         # Subtracted token by token, since two long sums would cancel most of each other's digits.
-        chosen, rejected = self._beta * _sum_rows((reference - scores)[0], batch).view(2, -1)
+        chosen, rejected = self._beta * _sum_rows((reference - scores)[0], unshared).view(2, -1)
         margins, pairs = chosen - rejected, len(chosen)
         sums = {
             "reward_margin": margins,
@@ -60,7 +74,7 @@ class DPO(CausalLM):
         if self.frozen is not None:
             return self.frozen.consult(batch, token_scores)
         with self.model.disable_adapter():
-            return self.score(batch, token_scores)[0]
+            return self.read_logits(batch, token_scores)[0]
 
 
 def _sum_rows(values_N: Tensor, batch: Mapping[str, Tensor]) -> Tensor:

@@ -28,7 +28,7 @@ class Frozen(CausalLM):
     def consult(self, batch: Mapping[str, Tensor], use: Callable[[Logits, Tensor], Result]) -> Result:
         """What `use` makes of its logits and the targets. All ranks must ask together."""
         answers: list[Result] = []
-        self._question = lambda batch: answers.append(self.score(batch, use)[0])
+        self._question = lambda batch: answers.append(self.read_logits(batch, use)[0])
         try:
             if self.engine is not None:
                 self.engine.eval_pass(batch, 0)

@@ -1,0 +1,41 @@
+# Teach a model to prefer some replies to others, by direct preference optimization.
+#
+#   shardtrain run recipe.yaml
+#
+# `shardtrain schema --markdown` lists every key.
+
+output_dir: runs/dpo
+
+model:
+  name: gpt                     # for real work, replace both keys with `hf: ORG/NAME` of a chat model
+  args: {dim: 64, layers: 2, heads: 4}
+
+task:
+  name: dpo                     # its reference is a frozen copy of the starting weights
+  beta: 0.1                     # the higher, the nearer the model stays to them
+
+data:
+  format: preferences
+  train: preferences.jsonl      # a line has `prompt`, `chosen` and `rejected`: messages, or plain text
+  eval_fraction: 0.1            # or `eval:` and held-out files
+  seq_len: 128                  # of a prompt and one reply; a longer one is cut
+
+batch:
+  train_batch_size: 16          # pairs in one optimizer step, over all ranks
+  micro_batch_size: auto        # pairs in one pass on one rank; lower it to save memory
+
+backend:
+  name: ddp                     # fsdp and ZeRO-3 shard the reference too
+
+optimizer:
+  name: adamw
+  lr: 1e-3                      # about 1e-6 for a pretrained model, or 1e-5 with LoRA
+
+schedule:
+  name: cosine
+  warmup_steps: 5
+
+train:
+  epochs: 10                    # the sample data is tiny; 1 suits real data
+  max_grad_norm: 1.0
+  eval_every: 20
