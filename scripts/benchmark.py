@@ -19,6 +19,7 @@ PARTS = (
     "overhead",
     "head_loss",
     "trainer",
+    "dpo",
     "optimizer_steps",
     "optimizer_work",
     "checkpoint_pause",

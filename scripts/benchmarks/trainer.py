@@ -36,7 +36,7 @@ THEIRS = {
 def measure(settings: Settings) -> Figures:
     figures: Figures = {}
     with scratch() as folder:
-        model = _toy_model(folder) if settings.toy else _download("distilbert/distilgpt2")
+        model = toy_model(folder) if settings.toy else download("distilbert/distilgpt2")
         chats = _write_chats(folder, settings)
         for index in range(1 if settings.toy else 3):
             for side, run, choices in (("ours", _ours, OURS), ("Trainer", _theirs, THEIRS)):
@@ -86,14 +86,14 @@ def _theirs(model: str, chats: Path, output_dir: Path, choice: dict[str, object]
     return times[0] - started, times[3] - times[2]
 
 
-def _download(model_id: str) -> str:
+def download(model_id: str) -> str:
     """A local folder, so that neither side's start-up waits for the hub."""
     from huggingface_hub import snapshot_download
 
     return snapshot_download(model_id, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
 
 
-def _toy_model(folder: Path) -> str:
+def toy_model(folder: Path) -> str:
     import tokenizers
     import transformers
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from shardtrain.cli.sample_data import sample_chats, sample_images, sample_retrieval
+from shardtrain.cli.sample_data import sample_chats, sample_images, sample_preferences, sample_retrieval
 from shardtrain.config.problems import listed
 from shardtrain.errors import UserError
 from shardtrain.terminal import printable
@@ -19,6 +19,8 @@ class Kind(StrEnum):
     pretrain = "pretrain"
     chat = "chat"
     lora = "lora"
+    dpo = "dpo"
+    distill = "distill"
     images = "images"
     contrastive = "contrastive"
     custom = "custom"
@@ -55,8 +57,10 @@ def init(
 def _companions(kind: Kind) -> dict[str, bytes]:
     """The files that the starter refers to, by their paths from its folder."""
     match kind:
-        case Kind.chat | Kind.lora:
+        case Kind.chat | Kind.lora | Kind.distill:
             return {"chats.jsonl": sample_chats()}
+        case Kind.dpo:
+            return {"preferences.jsonl": sample_preferences()}
         case Kind.images:
             return {f"images/{name}": image for name, image in sample_images().items()}
         case Kind.contrastive:

@@ -44,6 +44,14 @@ def sample_retrieval() -> bytes:
     return "".join(json.dumps(pair) + "\n" for pair in pairs).encode()
 
 
+def sample_preferences() -> bytes:
+    rows = [
+        {"prompt": [question], "chosen": [reply], "rejected": [reply | {"content": "I have no idea."}]}
+        for question, reply in (json.loads(line)["messages"] for line in sample_chats().splitlines())
+    ]
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
 def sample_images() -> dict[str, bytes]:
     """PNG files of shapes in random places and colours, as `CLASS/NUMBER.png`."""
     images, drawing = require("PIL.Image", "vision"), require("PIL.ImageDraw", "vision")

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from shardtrain.config.schema.data import DataConfig
+from shardtrain.data.formats.chat.preference_rows import SIDES
 from shardtrain.data.formats.chat.samples import NO_LOSS
 from shardtrain.data.formats.retrieval import RetrievalFormat
 from shardtrain.data.loading.loader import EVALUATION, Loader, Request
@@ -49,9 +50,12 @@ def previews(data: Data, config: DataConfig, seed: int, *, held_out: bool, count
     is_text = config.tokenizer or data.tokenized or not isinstance(data.tokenizer, ByteTokenizer)
     for index, batch in zip(indices, batches, strict=True):
         title = f"sample {index + 1:,}"
-        if tokens := _tokens(batch):
+        if config.format == "preferences" and not config.collate:
+            for side, ids, trained in _replies(batch):
+                yield Preview(f"{title}, {side}{_sizes(trained)}", list(_runs(ids, trained, data.tokenizer)))
+        elif tokens := _tokens(batch):
             ids, trained = tokens
-            title += f": {len(ids):,} tokens, {sum(trained):,} with a loss"
+            title += _sizes(trained)
             yield Preview(title, list(_runs(ids, trained, data.tokenizer if is_text else None)))
         elif isinstance(data.files_format, RetrievalFormat) and not config.collate:
             yield Preview(title, [Run(data.files_format.in_words(batch), trained=False)])
@@ -59,6 +63,18 @@ def previews(data: Data, config: DataConfig, seed: int, *, held_out: bool, count
             if data.classes and not config.collate:
                 title += f": {data.classes[int(batch[1])]}"
             yield Preview(title, [Run("\n".join(_described(batch, "batch")), trained=False)])
+
+
+def _sizes(trained: list[bool]) -> str:
+    return f": {len(trained):,} tokens, {sum(trained):,} with a loss"
+
+
+def _replies(batch: Any) -> Iterator[tuple[str, list[int], list[bool]]]:
+    """A preference's two rows, less the padding."""
+    for side, ids, targets in zip(SIDES, batch["input_ids"].tolist(), batch["targets"], strict=True):
+        trained = [False, *(targets != NO_LOSS).tolist()]
+        length = 1 + max((place for place, has_loss in enumerate(trained) if has_loss), default=0)
+        yield side, ids[:length], trained[:length]
 
 
 def _tokens(batch: Any) -> tuple[list[int], list[bool]] | None:

@@ -47,7 +47,8 @@ def size_job(plan: Plan, gpu_memory: int | None) -> JobSize:
     width = objective.dtype.itemsize
     model = ModelSize(shapes, options, objective.gathered_elements(), stays, method, width, frozen)
     samples = feed.order.samples_seen(steps) if feed.order and steps else 0
-    tokens = samples * (data.tokens_per_sample or 0) or None
+    sequences = samples * (2 if recipe.data.format == "preferences" else 1)
+    tokens = sequences * (data.tokens_per_sample or 0) or None
     micro = plan.micro_batch_size
     # The passes take most of the time, and a second size serves only to find the largest that fits.
     activations = _try_activations(objective, data, [micro] if gpu_memory is None else [micro, 2 * micro])

@@ -85,7 +85,7 @@ class CausalLM(Task):
         total = _cross_entropy(logits, targets, batch.get("scored"))
         return self.with_extra_terms(Loss(total, (targets != IGNORED).sum()), extra)
 
-    def score(
+    def read_logits(
         self, batch: Mapping[str, Tensor], use: Callable[[Logits, Tensor], Result]
     ) -> tuple[Result, Tensor | None]:
         """For other losses: what `use` makes of the scored logits and their targets, and the extra terms."""

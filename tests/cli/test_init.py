@@ -6,6 +6,8 @@ import pytest
 from shardtrain.cli.init import Kind
 from tests.support.ranks import shardtrain
 
+DOWNLOADING = (Kind.lora, Kind.distill)
+
 
 @pytest.mark.parametrize("kind", Kind)
 def test_each_starter_is_valid_without_a_warning(cli, kind):
@@ -24,7 +26,7 @@ def test_nothing_is_overwritten_or_half_written(cli, existing):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [kind for kind in Kind if kind != Kind.lora])  # lora downloads its model
+@pytest.mark.parametrize("kind", [kind for kind in Kind if kind not in DOWNLOADING])
 def test_each_starter_trains(cli, warm, kind):
     cli("init", kind)
     status, output = shardtrain("run", "recipe.yaml", "train.steps=2", env=warm)
