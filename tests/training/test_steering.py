@@ -234,3 +234,11 @@ def test_an_average_that_is_added_later_starts_at_the_checkpoint(train_here):
     run = train_here(recipe(train={"steps": 3, "ema": 0.75}), allow_changes=True)
     average = {name: torch.lerp(before[name], weight, 0.25) for name, weight in run.weights.items()}
     assert largest_gap(load_file(run.folder / "ema" / "model.safetensors"), average) <= 1e-6
+
+
+@pytest.mark.slow
+def test_export_writes_the_average_of_a_stopped_run(train_here, tmp_path, warm):
+    content = recipe(STEERED, train={"steps": 3})
+    run = train_here(recipe(content, train={"steps": 4}), stop_after=3)
+    assert shardtrain("export", run.folder, tmp_path / "out", "--ema", env=warm)[0] == 0
+    assert largest_gap(load_file(tmp_path / "out" / "model.safetensors"), steered_loop(content).ema) <= 1e-5

@@ -22,7 +22,7 @@ from shardtrain.update.updater import Outcome
 class Average(Hook):
     def __init__(self, job: Job, decay: float) -> None:
         self._job, self._decay = job, decay
-        self._shards = [shard for shard in job.backend.shards if shard.trainable and len(shard.weight)]
+        self._shards = [shard for shard in job.shared_shards if shard.trainable and len(shard.weight)]
         self._averages = {shard.name: shard.weight.clone() for shard in self._shards}
         # A model may forbid something with a weight of -inf, which `lerp` would turn into NaN.
         self._infinite = [shard for shard in self._shards if shard.weight.isinf().any()]

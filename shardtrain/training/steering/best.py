@@ -19,14 +19,12 @@ from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.config.checks.steering_rules import EMA_PREFIX
 from shardtrain.config.problems import counted, listed
 from shardtrain.config.schema.steering import BestConfig
-from shardtrain.data.feed import StepBatch
 from shardtrain.errors import UserError
 from shardtrain.reporting.metrics import Metrics
 from shardtrain.terminal import log
 from shardtrain.training.hooks import Hook
 from shardtrain.training.ongoing import Run
 from shardtrain.training.resuming.notes import BEST_NOTE, read_note, write_note
-from shardtrain.update.updater import Outcome
 
 
 class Best(Hook):
@@ -68,7 +66,7 @@ class Best(Hook):
     def save(self, snapshot: Snapshot) -> None:
         snapshot.values[BEST] = dict(self._state)
 
-    def after_step(self, batch: StepBatch, outcome: Outcome) -> None:
+    def after_checkpoint(self) -> None:
         self._catch_up()
 
     def awaits_evaluation(self) -> bool:
@@ -83,6 +81,7 @@ class Best(Hook):
             self._keep(value)
             return
         state["waited"] += 1
+        self._catch_up()
         if self._patience is not None and state["waited"] >= self._patience and not run.is_over:
             run.end_early(f"{self._metric} has not improved in {counted(state['waited'], 'evaluation')}")
 
@@ -120,6 +119,7 @@ class Best(Hook):
         self._state.update(
             {"step": step, "value": value, "waited": 0, "only_for_best": not run.checkpoints.has(step)}
         )
+        self._is_written = True  # or the save would set off a catch-up
         self._write(run.checkpoints.save_now(run.progress))
         folder.spared_step = step
         if former["only_for_best"] and self._world.is_first:
@@ -157,7 +157,6 @@ class Best(Hook):
             shutil.rmtree(left_by_a_kill, ignore_errors=True)
         source = (AveragedCheckpoint if self._metric.startswith(EMA_PREFIX) else Checkpoint)(checkpoint)
         SharedExport(Export(source), new, world.everyone).write(wants_stop=never)
-        self._is_written = True
         if world.is_first:
             (output_dir / BEST_NOTE).unlink(missing_ok=True)
             if best.exists():

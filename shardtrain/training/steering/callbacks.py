@@ -17,6 +17,7 @@ from shardtrain.config.problems import did_you_mean, listed
 from shardtrain.config.schema.steering import CallbackConfig
 from shardtrain.data.feed import StepBatch
 from shardtrain.distributed.shard import Range
+from shardtrain.distributed.world import Group
 from shardtrain.errors import ShardtrainError, UserError
 from shardtrain.factories import blame, load_factory
 from shardtrain.metric_names import HELD_OUT, is_ours
@@ -108,6 +109,7 @@ class Callbacks(Hook):
     ) -> dict[str, float]:
         """Returns the metrics that the callbacks add."""
         run, world, added = self._run, self._world, dict[str, float]()
+        ranks = run.job.backend.mesh.in_step if event == "on_step" else world.everyone
         for callback in self._listeners[event]:
             known = MappingProxyType((metrics or {}) | added)
             view = RunView(
@@ -120,7 +122,7 @@ class Callbacks(Hook):
                 checkpoint,
                 finished,
             )
-            requests = self._agreed(callback.call(event, view))
+            requests = _agreed(callback.call(event, view), ranks)
             world.tick()
             added |= callback.named(requests.metrics, event, taken=known)
             if requests.stop is None:
@@ -130,18 +132,20 @@ class Callbacks(Hook):
             run.end_early(f"{callback.name} asked for it" + (f" ({requests.stop})" if requests.stop else ""))
         return added
 
-    def _agreed(self, mine: Requests) -> Requests:
-        """Any rank's stop or error is every rank's. Of two values for a metric, the lower rank's counts."""
-        ranks = self._world.everyone
-        if not ranks.sum_(torch.tensor(int(mine != Requests()))):
-            return mine
-        agreed = Requests()
-        for theirs in ranks.gather(mine):
-            if theirs.error is not None:
-                raise theirs.error
-            agreed.metrics |= {name: v for name, v in theirs.metrics.items() if name not in agreed.metrics}
-            agreed.stop = theirs.stop if agreed.stop is None else agreed.stop
-        return agreed
+
+def _agreed(mine: Requests, ranks: Group) -> Requests:
+    """Any rank's stop or error is every rank's. Of two values for a metric, the lower rank's counts."""
+    if not ranks.sum_(torch.tensor(int(mine != Requests()))):
+        return mine
+    agreed = Requests()
+    for theirs in ranks.gather(mine):
+        if theirs.error is not None:
+            raise theirs.error
+        agreed.metrics |= {
+            name: value for name, value in theirs.metrics.items() if name not in agreed.metrics
+        }
+        agreed.stop = theirs.stop if agreed.stop is None else agreed.stop
+    return agreed
 
 
 class _Callback:
