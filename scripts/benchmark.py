@@ -17,6 +17,7 @@ from scripts.benchmarks.common import Figures, Ratio, Settings, Skipped
 PARTS = (
     "engines",
     "overhead",
+    "steering",
     "head_loss",
     "trainer",
     "dpo",

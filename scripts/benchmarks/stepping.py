@@ -17,6 +17,7 @@ from shardtrain.training.ongoing import Run
 from shardtrain.training.reporter import Reporter
 from shardtrain.training.resuming.saving import open_checkpoints
 from shardtrain.training.run import RunOptions, prepare
+from shardtrain.training.steering import choose_hooks
 from shardtrain.training.stopping import StopRequest
 
 
@@ -35,6 +36,7 @@ class OurLoop:
         self.checkpoints = open_checkpoints(self.job, identity, output_dir)
         reporter = Reporter(self.job, output_dir, 0)
         self._run = Run(self.job, self.progress, output_dir, reporter, self.checkpoints, StopRequest(None))
+        self._run.start(choose_hooks(self._run))
 
     def __call__(self, steps: int) -> None:
         train_steps(self._run, self.progress.step + steps, self.job.world.tick)

@@ -23,6 +23,7 @@ def export(
     output: Annotated[Path, typer.Argument(help="The folder to create.")],
     dtype: Annotated[Dtype, typer.Option(case_sensitive=False, help="Of the written weights.")] = Dtype.fp32,
     merge: Annotated[bool, typer.Option("--merge", help="Fold LoRA adapters into the model.")] = False,
+    ema: Annotated[bool, typer.Option("--ema", help="Write the average that train.ema kept.")] = False,
     max_file_size: Annotated[str, typer.Option(help="Split the weights into files of this size.")] = "5GB",
     base: Base = None,
 ) -> None:
@@ -34,12 +35,16 @@ def export(
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{output} exists already. Name a new or empty folder.")
     from shardtrain.backends.precision import DTYPES
+    from shardtrain.checkpoint.averaged import AveragedCheckpoint
     from shardtrain.checkpoint.export import Export
     from shardtrain.checkpoint.folder import locate_checkpoint
+    from shardtrain.checkpoint.format import EMA
     from shardtrain.checkpoint.reader import Checkpoint
 
-    source = Checkpoint(locate_checkpoint(checkpoint))
+    source = (AveragedCheckpoint if ema else Checkpoint)(locate_checkpoint(checkpoint))
     source.verify()
+    if ema and not source.replicas(EMA):
+        raise UserError(f"--ema: {source.path} has no average, since its recipe had no train.ema.")
     if merge:
         source.find_base(base)
     Export(source, DTYPES[dtype], merge, file_bytes).write(output.absolute())

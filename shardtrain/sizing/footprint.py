@@ -62,11 +62,13 @@ def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pass
     weights, gradients, buffers = formulas[label]
     weights += model.frozen.weights(backend, dp_shard, width)
     buffers += model.frozen.buffers(backend, width)
+    average = master * model.averaged  # it lies where the fp32 weights do
+    weights += average
     state, owner_buffers = _owners_share(model, dims, backend.exchange_bucket_mb)
 
     offloaded = 0
     if offload != "none":
-        offloaded = state + owner_buffers + (master if backend.zero_stage else 0)
+        offloaded = state + owner_buffers + (master + average if backend.zero_stage else 0)
     if offload == "all":
         offloaded = state + owner_buffers + weights + gradients
     sent = bytes_sent(model, backend, dims, passes) + model.frozen.sent(backend, dp_shard, width, passes)

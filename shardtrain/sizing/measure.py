@@ -22,6 +22,7 @@ from shardtrain.sizing.summary import JobSize
 from shardtrain.tasks import choose_task
 from shardtrain.terminal import log
 from shardtrain.training.job import open_feed, open_task
+from shardtrain.training.steering import import_steering_code
 from shardtrain.update.groups import group_options
 from shardtrain.update.methods import choose_method
 
@@ -45,7 +46,17 @@ def size_job(plan: Plan, gpu_memory: int | None) -> JobSize:
     stays = sum(p.numel() for p in objective.outside_blocks().values() if p not in resharded)
     frozen = include_frozen(objective, backend, recipe.task_name == "dpo")
     width = objective.dtype.itemsize
-    model = ModelSize(shapes, options, objective.gathered_elements(), stays, method, width, frozen)
+    model = ModelSize(
+        shapes,
+        options,
+        objective.gathered_elements(),
+        stays,
+        method,
+        width,
+        frozen,
+        recipe.train.ema is not None,
+    )
+    import_steering_code(recipe)
     samples = feed.order.samples_seen(steps) if feed.order and steps else 0
     sequences = samples * (2 if recipe.data.format == "preferences" else 1)
     tokens = sequences * (data.tokens_per_sample or 0) or None

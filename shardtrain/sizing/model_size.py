@@ -25,6 +25,7 @@ class ModelSize:
     method: Method
     width: int  # bytes of an element in the passes
     frozen: FrozenSize = field(default_factory=FrozenSize)  # a reference or a teacher
+    averaged: bool = False  # by train.ema
 
     @property
     def elements(self) -> int:
