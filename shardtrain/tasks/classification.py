@@ -20,15 +20,18 @@ class Classification(Task):
         return isinstance(batch, Sequence) and len(batch) == 2 and _holds_class_ids(batch[1])
 
     def loss(self, batch: Any, samples: int) -> Loss:
+        return self.cross_entropy(self.logits(batch), batch["labels" if isinstance(batch, Mapping) else 1])
+
+    def logits(self, batch: Any) -> Tensor:
         if isinstance(batch, Mapping):
-            output, labels = (
-                self.model(**{key: batch[key] for key in batch if key != "labels"}),
-                batch["labels"],
-            )
+            output = self.model(**{key: batch[key] for key in batch if key != "labels"})
         else:
-            output, labels = self.model(batch[0]), batch[1]
+            output = self.model(batch[0])
         warn_of_unused_losses(output)
-        logits = _classes_last(logits_of(output), labels, hasattr(self.model, "get_output_embeddings"))
+        return logits_of(output)
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Loss:
+        logits = _classes_last(logits, labels, hasattr(self.model, "get_output_embeddings"))
         count = (labels != IGNORED).sum()
         total = cross_entropy_sum(logits, labels.long())
         if self.model.training:

@@ -1,6 +1,8 @@
-"""The `images` format: a folder for each class, decoded and resized once."""
+"""The `images` format: a folder for each class."""
 
+import hashlib
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +14,8 @@ import torch
 
 from shardtrain.config.schema.data import DataConfig, Files
 from shardtrain.data.formats.base import Format, Purpose
-from shardtrain.data.preparing.cache import ArrayFile, Writer, cached
+from shardtrain.data.preparing import pictures
+from shardtrain.data.preparing.cache import ArrayFile, Entry, Writer, cached
 from shardtrain.data.preparing.files import (
     OTHER_KIND,
     Selection,
@@ -26,7 +29,7 @@ from shardtrain.data.preparing.files import (
 from shardtrain.data.preparing.progress import progress
 from shardtrain.data.preparing.selections import HELD_OUT_NAMES, TRAINING_NAMES
 from shardtrain.data.preparing.tokenizer import Tokenizer
-from shardtrain.data.samples import Collate, Corpus, content_hash
+from shardtrain.data.samples import Collate, Corpus, Samples, content_hash
 from shardtrain.errors import UserError
 from shardtrain.extras import require
 from shardtrain.terminal import log
@@ -51,6 +54,8 @@ _IMAGES_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class Images:
+    """Resized once, and read from the cache."""
+
     pixels: ArrayFile
     labels: np.ndarray
     side: int
@@ -63,6 +68,36 @@ class Images:
         return self.pixels[index * size : (index + 1) * size].reshape(3, self.side, self.side), label
 
 
+@dataclass(frozen=True)
+class ImageFiles:
+    """Decoded when they are fetched, for a processor: at its sizes, a cache would outgrow the files."""
+
+    paths: list[Path]
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return pictures.decode(self.paths[index]), int(self.labels[index])
+
+
+@dataclass(frozen=True)
+class Augmented:
+    images: Samples
+    changes: list[str]
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        image, label = self.images[index]
+        if not isinstance(image, np.ndarray):
+            return pictures.augmented(image, self.changes), label
+        image = require("PIL.Image", "vision").fromarray(image.transpose(1, 2, 0))
+        return _channels_first(pictures.augmented(image, self.changes)), label
+
+
 class ImageFormat(Format):
     suffixes = _SUFFIXES
     holds_tokens = False
@@ -71,6 +106,8 @@ class ImageFormat(Format):
     def __init__(self, config: DataConfig, tokenizer: Tokenizer, purpose: Purpose) -> None:
         super().__init__(config, tokenizer, purpose)
         self._class_of: dict[str, dict[Path, str]] = {}
+        self._processor = self._open_processor()
+        self.draws, self.image_size = bool(config.augment), None if self._processor else config.image_size
 
     def select(self, files: Files, key: str) -> Selection:
         selection = Selection(key)
@@ -92,38 +129,67 @@ class ImageFormat(Format):
             raise UserError(f"data.train: all images are of one class, '{self.classes[0]}'. {_ADVICE}")
 
     def open(self, selection: Selection) -> Corpus:
-        key, paths, names, side = (
-            selection.key,
-            selection.paths,
-            self._names(selection),
-            self.config.image_size,
-        )
+        key, names, side = selection.key, self._names(selection), self.image_size
         label_of = {name: label for label, name in enumerate(self.classes)}
         if unknown := sorted(set(names) - set(self.classes)):
             raise UserError(
                 f"{key}: the class '{unknown[0]}' has no folder in the training data. Add or remove it."
             )
         labels = np.array([label_of[name] for name in names])
-
-        def build(writer: Writer) -> dict[str, Any]:
-            with progress(f"Resizing {key}", total_bytes(paths)) as advance, ThreadPoolExecutor() as threads:
-                for first in range(0, len(paths), _IMAGES_AT_ONCE):
-                    some = paths[first : first + _IMAGES_AT_ONCE]
-                    for pixels in threads.map(partial(_decode, side=side), some):
-                        writer.append("pixels", pixels)
-                    advance(total_bytes(some))
-            return {}
-
-        entry = cached(self.config, "images", [signature(paths), side], build)
+        if side is None:
+            entry = self._each_once(selection, "Checking", "checksums", _checksum)
+        else:
+            entry = self._each_once(selection, "Resizing", "pixels", partial(_square, side=side))
         return Corpus(
-            Images(entry.arrays["pixels"], labels, side),
+            Images(entry.arrays["pixels"], labels, side) if side else ImageFiles(selection.paths, labels),
             f"{entry.digest}-{content_hash(labels)}",
             counts={f"images of {name}": count for name, count in sorted(Counter(names).items())},
         )
 
+    def augmented(self, samples: Samples) -> Samples:
+        return Augmented(samples, list(self.config.augment)) if self.config.augment else samples
+
+    def save_preprocessing(self, folder: Path) -> None:
+        if self._processor:
+            self._processor.save_pretrained(folder)
+        elif (folder / "config.json").exists():
+            pictures.save_plain_processor(folder, self.config.image_size)
+
     @property
     def collate(self) -> Collate:
-        return collate_images
+        return partial(collate_processed, processor=self._processor) if self._processor else collate_images
+
+    def _open_processor(self) -> Any:
+        config, model = self.config, self.purpose.model
+        if not (name := config.image_processor or model.hf):
+            return None
+        if not config.image_processor and not pictures.has_processor(name):
+            log.warning(
+                f"model.hf: {name} has no image processor, so images are resized to data.image_size and "
+                "scaled from 0 to 1. If it was trained otherwise, give data.image_processor."
+            )
+            return None
+        key = "data.image_processor" if config.image_processor else "model.hf"
+        processor = pictures.open_processor(name, key, model.trust_remote_code)
+        if config.image_size != DataConfig.model_fields["image_size"].default:
+            raise UserError(f"data.image_size: the image processor of {name} decides the size. Remove this key.")
+        return processor
+
+    def _each_once(
+        self, selection: Selection, action: str, name: str, prepare: Callable[[Path], np.ndarray]
+    ) -> Entry:
+        paths, title = selection.paths, f"{action} {selection.key}"
+
+        def build(writer: Writer) -> dict[str, Any]:
+            with progress(title, total_bytes(paths)) as advance, ThreadPoolExecutor() as threads:
+                for first in range(0, len(paths), _IMAGES_AT_ONCE):
+                    some = paths[first : first + _IMAGES_AT_ONCE]
+                    for values in threads.map(prepare, some):
+                        writer.append(name, values)
+                    advance(total_bytes(some))
+            return {}
+
+        return cached(self.config, "images", [signature(paths), self.image_size], build)
 
     def _names(self, selection: Selection) -> list[str]:
         return [self._class_of[selection.key][path] for path in selection.paths]
@@ -167,14 +233,23 @@ def collate_images(samples: list[tuple[np.ndarray, int]]) -> tuple[torch.Tensor,
     return torch.from_numpy(np.array(pixels, np.float32)).div_(255), torch.tensor(labels)
 
 
-def _decode(path: Path, side: int) -> np.ndarray:
-    pillow, operations = require("PIL.Image", "vision"), require("PIL.ImageOps", "vision")
-    try:
-        with pillow.open(path) as stored:
-            image = operations.exif_transpose(stored)
-        if image.mode.startswith("I;16"):  # converting would clip it to white
-            image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        resized = image.convert("RGB").resize((side, side), pillow.Resampling.BILINEAR)
-    except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
-        raise UserError(f"{path}: cannot be read as an image ({error}). Replace or remove it.") from error
-    return np.asarray(resized).transpose(2, 0, 1)
+def collate_processed(samples: list[tuple[Any, int]], processor: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    images, labels = zip(*samples, strict=True)
+    pixels = [processor(image, return_tensors="pt")["pixel_values"][0] for image in images]
+    if len({image.shape for image in pixels}) > 1:
+        raise UserError("data.image_processor: the images differ in size after it. Name one that crops them.")
+    return torch.stack(pixels), torch.tensor(labels)
+
+
+def _channels_first(image: Any) -> np.ndarray:
+    return np.asarray(image).transpose(2, 0, 1)
+
+
+def _square(path: Path, side: int) -> np.ndarray:
+    return _channels_first(pictures.resized(pictures.decode(path), (side, side)))
+
+
+def _checksum(path: Path) -> np.ndarray:
+    """Decoding it now also finds a broken file before training does."""
+    pictures.decode(path)
+    return np.frombuffer(hashlib.sha256(path.read_bytes()).digest()[:8], np.uint8)

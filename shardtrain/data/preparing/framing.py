@@ -54,8 +54,12 @@ class FramingTokenizer(PretrainedTokenizer):
         )
         return ids[: own[0]], ids[own[-1] + 1 :]
 
+    @cached_property
+    def separator(self) -> np.ndarray:
+        return self.frame[1] if len(self.frame[1]) else super().separator
+
     def identity(self) -> Any:
-        return "bytes with special tokens" if self._name == "bytes" else super().identity()
+        return ["framing", self._name if self._name == "bytes" else super().identity()]
 
     def framed(
         self, texts: list[str], limit: int, seconds: list[str] | None = None, as_targets: bool = False

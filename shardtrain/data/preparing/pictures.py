@@ -1,0 +1,80 @@
+"""One image on its way to a model: decoding, augmentation, and the model's own preprocessing."""
+
+import json
+import math
+import textwrap
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardtrain.errors import UserError
+from shardtrain.extras import require
+from shardtrain.hub import hub_turn
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_SMALLEST_CROP = 0.5  # of the area
+_MOST_STRETCH = 4 / 3
+
+
+def decode(path: Path) -> Any:
+    """An upright Pillow image in RGB."""
+    pillow, operations = require("PIL.Image", "vision"), require("PIL.ImageOps", "vision")
+    try:
+        with pillow.open(path) as stored:
+            image = operations.exif_transpose(stored)
+        if image.mode.startswith("I;16"):  # converting would clip it to white
+            image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        return image.convert("RGB")
+    except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
+        raise UserError(f"{path}: cannot be read as an image ({error}). Replace or remove it.") from error
+
+
+def resized(image: Any, size: tuple[int, int], box: tuple[float, ...] | None = None) -> Any:
+    return image.resize(size, require("PIL.Image", "vision").Resampling.BILINEAR, box)
+
+
+def augmented(image: Any, changes: Collection[str]) -> Any:
+    """Of the same size. It draws from NumPy's global generator."""
+    if "crop" in changes:
+        area = np.random.uniform(_SMALLEST_CROP, 1)
+        stretch = _MOST_STRETCH ** np.random.uniform(-1, 1)
+        shares = np.minimum(1, [math.sqrt(area * stretch), math.sqrt(area / stretch)])
+        corner = np.random.uniform(0, 1 - shares)
+        box = np.minimum(1, [corner, corner + shares]) * image.size
+        image = resized(image, image.size, tuple(box.flatten().tolist()))
+    if "flip" in changes and np.random.random_sample() < 0.5:
+        image = require("PIL.ImageOps", "vision").mirror(image)
+    return image
+
+
+def has_processor(name: str) -> bool:
+    """A hub id is taken to have one, and loading it says if not."""
+    return not Path(name).is_dir() or any(Path(name, file).exists() for file in _PROCESSOR_FILES)
+
+
+def open_processor(name: str, key: str, trust_remote_code: bool) -> Any:
+    """Always Pillow's, so that the pixels do not depend on whether torchvision is installed."""
+    transformers, _ = require("transformers", "hf"), require("PIL", "vision")
+    try:
+        with hub_turn(name, "image processor") as local:
+            return transformers.AutoImageProcessor.from_pretrained(
+                name, backend="pil", trust_remote_code=trust_remote_code, local_files_only=local
+            )
+    except Exception as error:  # the hub client and the processors each have their own types
+        raise UserError(
+            f"{key}: cannot load an image processor from {name}: {textwrap.shorten(str(error), 200)} "
+            "Name an image model, or one with the preprocessing to use in data.image_processor."
+        ) from error
+
+
+def save_plain_processor(folder: Path, side: int) -> None:
+    """Resizing to a square and dividing by 255, in transformers' words."""
+    settings = {
+        "image_processor_type": "ViTImageProcessor",
+        "size": {"height": side, "width": side},
+        "do_convert_rgb": True,
+        "do_normalize": False,
+    }
+    (folder / _PROCESSOR_FILES[0]).write_text(json.dumps(settings, indent=2), encoding="utf-8")

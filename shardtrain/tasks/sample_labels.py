@@ -1,0 +1,93 @@
+"""`task.name: classification`: a class or a number for each sample, and the figures that judge it."""
+
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shardtrain.errors import UserError
+from shardtrain.extras import install_command
+from shardtrain.tasks.base import Compiler, Forward, Loss, warn_once
+from shardtrain.tasks.classification import Classification
+from shardtrain.tasks.cross_entropy import IGNORED
+from shardtrain.tasks.known_models import runs_transformers_code, without_peft
+from shardtrain.tasks.models_own import ModelsOwnLoss
+from shardtrain.tasks.unpadded import UnpaddedEncoder
+
+
+class SampleLabels(Classification):
+    """Floating-point labels are numbers to predict, by the mean squared error."""
+
+    def __init__(self, model: nn.Module, regression: bool | None) -> None:
+        super().__init__(model)
+        self._regression, self._models_own = regression, ModelsOwnLoss(model)
+        self._unpadded: UnpaddedEncoder | None = None
+        base = without_peft(model)
+        self._caches = runs_transformers_code(base) and hasattr(base.config.get_text_config(), "use_cache")
+
+    def tune(self, device: torch.device, compiler: Compiler) -> Forward:
+        self._unpadded = UnpaddedEncoder.of(self.model)
+        return Forward(is_fixed=self._unpadded is not None)
+
+    def to_device(self, batch: Any, device: torch.device) -> Any:
+        if self._unpadded and isinstance(batch, Mapping):
+            batch = self._unpadded.arguments(batch)
+        return super().to_device(batch, device)
+
+    def loss(self, batch: Any, samples: int) -> Loss:
+        if not isinstance(labels := _labels_of(batch), Tensor):
+            raise UserError(
+                "task.name: classification takes (inputs, labels) or a mapping with `labels`, and this "
+                f"batch is a {type(batch).__name__} of something else. Change the data, or give model.loss."
+            )
+        if self._caches and isinstance(batch, Mapping):
+            batch = {**batch, "use_cache": False}
+        is_one_each = labels.numel() == len(labels)
+        if self._regression or (self._regression is None and labels.is_floating_point() and is_one_each):
+            return self._squared_error(self.logits(batch), labels)
+        if labels.is_floating_point():  # several classes for a sample, or a distribution over them
+            if not self._models_own.accepts(batch):
+                raise UserError("model.loss is needed: the labels are neither class ids nor one number each.")
+            return self._models_own.loss(batch, samples)
+        logits = self.logits(batch)
+        loss = self.cross_entropy(logits, labels)
+        if self.model.training or not is_one_each:
+            return loss
+        return loss._replace(rows=(logits.flatten(1).argmax(1), labels.flatten()))
+
+    def score(self, *rows: Tensor) -> Mapping[str, float]:
+        if find_spec("sklearn") is None:
+            warn_once(f"F1 and the errors of a regression need scikit-learn: {install_command('hf')}")
+            return {}
+        from sklearn import metrics
+
+        predicted, labels = rows
+        if not labels.is_floating_point():
+            counts = labels != IGNORED
+            return {"f1": metrics.f1_score(labels[counts], predicted[counts], average="macro", zero_division=0)}
+        if not (predicted.isfinite().all() and labels.isfinite().all()):  # the loss says so
+            return {}
+        errors = {
+            "rmse": metrics.root_mean_squared_error(labels, predicted),
+            "mae": metrics.mean_absolute_error(labels, predicted),
+        }
+        return errors | ({"r2": metrics.r2_score(labels, predicted)} if len(labels) > 1 else {})
+
+    def _squared_error(self, outputs: Tensor, labels: Tensor) -> Loss:
+        if outputs.numel() != labels.numel():
+            raise UserError(
+                f"model: regression needs an output for each label, but the outputs are {list(outputs.shape)} "
+                f"and the labels {list(labels.shape)}. Set task.regression: true, or make the labels integers."
+            )
+        predicted, labels = outputs.float().reshape(len(labels), -1), labels.float().reshape(len(labels), -1)
+        rows = () if self.model.training else (predicted, labels)
+        return Loss(F.mse_loss(predicted, labels, reduction="sum"), labels.numel(), rows=rows)
+
+
+def _labels_of(batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return batch.get("labels")
+    return batch[1] if isinstance(batch, Sequence) and len(batch) == 2 else None
