@@ -172,7 +172,9 @@ class ImageFormat(Format):
         key = "data.image_processor" if config.image_processor else "model.hf"
         processor = pictures.open_processor(name, key, model.trust_remote_code)
         if config.image_size != DataConfig.model_fields["image_size"].default:
-            raise UserError(f"data.image_size: the image processor of {name} decides the size. Remove this key.")
+            raise UserError(
+                f"data.image_size: the image processor of {name} decides the size. Remove this key."
+            )
         return processor
 
     def _each_once(

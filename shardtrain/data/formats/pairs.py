@@ -100,6 +100,10 @@ class PairFormat(TableFormat):
 class Seq2SeqFormat(PairFormat):
     is_generated = True
 
+    def shown(self, batch: Any) -> list[tuple[str, bool]]:
+        source, target = (self.tokenizer.decode(batch[name][0].tolist()) for name in ("input_ids", "labels"))
+        return [(f"{source}\n", False), (target, True)]
+
     @property
     def collate(self) -> Collate:
         return partial(collate_seq2seq, pad_id=self.tokenizer.pad_id)
