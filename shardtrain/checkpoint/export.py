@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from shardtrain.checkpoint.adapters import (
+    ADAPTER_CONFIG,
     ADAPTER_FILE,
     ADAPTER_PREFIX,
     TRAINED_COPY,
@@ -19,16 +20,22 @@ from shardtrain.checkpoint.adapters import (
     is_in_plain_model,
     plain_name,
 )
-from shardtrain.checkpoint.description import as_metadata, describe
+from shardtrain.checkpoint.description import as_metadata, describe, read_configs
 from shardtrain.checkpoint.folder import publish
 from shardtrain.checkpoint.format import ASSETS, BUFFER, EXTRA_STATE
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.tensor_file import Entry, TensorFile
 from shardtrain.errors import RunError, UserError
 
+ADAPTER_FOLDER = "adapter"
+_RUNNING_STATISTICS = (".running_mean", ".running_var")
+
 
 class Export:
-    """What a folder of weights is to hold: a LoRA run's adapter, unless `merge` folds that into the model."""
+    """What a folder of weights is to hold: a LoRA run's adapter, unless `merge` folds that into the model.
+
+    An adapter that would not load by itself is folded in anyway, and kept in a folder beside the model.
+    """
 
     def __init__(
         self,
@@ -42,7 +49,8 @@ class Export:
             raise UserError(f"--merge: {checkpoint.path} has no LoRA adapters.")
         self._adapter_of = {adapter.weight: layer for layer, adapter in self._model.adapters.items()}
         self._extra = checkpoint.read_tensors(EXTRA_STATE)
-        self._adapter_only = bool(self._model.adapters) and not merge
+        self._with_adapter = not merge and needs_whole_model(checkpoint)
+        self._adapter_only = bool(self._model.adapters) and not merge and not self._with_adapter
         if self._adapter_only:
             self._entries = {ADAPTER_FILE: self._adapter_entries()}
         else:
@@ -71,6 +79,8 @@ class Export:
         if others := {name: state for name, state in self._extra.items() if not isinstance(state, Tensor)}:
             torch.save(others, draft / "extra_state.pt")  # safetensors holds only tensors
         self._copy_assets(draft)
+        if self._with_adapter:
+            self._write_adapter(draft / ADAPTER_FOLDER)
         publish(draft, target)
 
     def _model_entries(self) -> dict[str, Entry]:
@@ -88,14 +98,23 @@ class Export:
 
     def _adapter_entries(self) -> dict[str, Entry]:
         """The adapters, and whatever else was trained, such as a head."""
-        trained = set(self.checkpoint.manifest.trained)
-        return {
+        trained, buffers = set(self.checkpoint.manifest.trained), self.checkpoint.read_tensors(BUFFER)
+        statistics = {name: buffer for name, buffer in buffers.items() if name.endswith(_RUNNING_STATISTICS)}
+        return {ADAPTER_PREFIX + name: Entry.of(buffer) for name, buffer in statistics.items()} | {
             f"{ADAPTER_PREFIX}{name.replace(TRAINED_COPY, '.').replace('.default.', '.')}": Entry(
                 shape, self._dtype, partial(self.checkpoint.read_range, name)
             )
             for name, shape in self._model.shapes.items()
             if ".lora_" in name or name in trained
         }
+
+    def _write_adapter(self, folder: Path) -> None:
+        source = self.checkpoint
+        folder.mkdir(exist_ok=True)
+        shutil.copy(source.path / ASSETS / ADAPTER_CONFIG, folder)
+        metadata = as_metadata(describe(source.manifest, source.path, with_adapters=True))
+        with (folder / ADAPTER_FILE).open("wb") as output:
+            output.writelines(TensorFile(self._adapter_entries(), metadata).chunks())
 
     def _read_merged(self, name: str, start: int, stop: int) -> Tensor:
         weight = self.checkpoint.read_range(name, start, stop)
@@ -115,6 +134,14 @@ class Export:
         if (path := folder / "config.json").exists():
             config = json.loads(path.read_bytes()) | {"dtype": str(self._dtype).removeprefix("torch.")}
             path.write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+def needs_whole_model(checkpoint: Checkpoint) -> bool:
+    """An adapter's config can neither name a factory's model nor hold a classifier's labels."""
+    if not checkpoint.manifest.model.adapters:
+        return False
+    classes = read_configs(checkpoint.path / ASSETS).get("config.json", {}).get("architectures") or [""]
+    return bool(checkpoint.manifest.identity.get("model.factory")) or classes[0].endswith("Classification")
 
 
 def draft_of(target: Path) -> Path:

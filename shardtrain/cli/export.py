@@ -36,7 +36,7 @@ def export(
         raise UserError(f"{output} exists already. Name a new or empty folder.")
     from shardtrain.backends.precision import DTYPES
     from shardtrain.checkpoint.averaged import AveragedCheckpoint
-    from shardtrain.checkpoint.export import Export
+    from shardtrain.checkpoint.export import Export, needs_whole_model
     from shardtrain.checkpoint.folder import locate_checkpoint
     from shardtrain.checkpoint.format import EMA
     from shardtrain.checkpoint.reader import Checkpoint
@@ -45,7 +45,7 @@ def export(
     source.verify()
     if ema and not source.replicas(EMA):
         raise UserError(f"--ema: {source.path} has no average, since its recipe had no train.ema.")
-    if merge:
+    if merge or needs_whole_model(source):
         source.find_base(base)
     Export(source, DTYPES[dtype], merge, file_bytes).write(output.absolute())
     log.info(f"Wrote the weights of step {source.manifest.progress.step} to {output}.")

@@ -53,6 +53,8 @@ def previews(data: Data, config: DataConfig, seed: int, *, held_out: bool, count
         if config.format == "preferences" and not config.collate:
             for side, ids, trained in _replies(batch):
                 yield Preview(f"{title}, {side}{_sizes(trained)}", list(_runs(ids, trained, data.tokenizer)))
+        elif data.files_format and not config.collate and (pieces := data.files_format.shown(batch)):
+            yield Preview(title, [Run(*piece) for piece in pieces])
         elif tokens := _tokens(batch):
             ids, trained = tokens
             title += _sizes(trained)

@@ -15,7 +15,10 @@ from shardtrain.tasks.distill import Distill
 from shardtrain.tasks.dpo import DPO
 from shardtrain.tasks.frozen import Frozen
 from shardtrain.tasks.inferred import Inferred
+from shardtrain.tasks.masked_lm import MaskedLM
 from shardtrain.tasks.models_own import ModelsOwnLoss
+from shardtrain.tasks.sample_labels import SampleLabels
+from shardtrain.tasks.seq2seq import Seq2Seq
 from shardtrain.tasks.whole_batch import UsersBatchLoss
 
 # Without `model.loss`, the first of these that accepts a batch gets it.
@@ -34,6 +37,12 @@ def choose_task(recipe: Recipe, model: nn.Module, frozen: Blueprint | None = Non
     if recipe.task_name == "distill":
         assert frozen is not None
         return Distill(model, Frozen(frozen), recipe.task)
+    if recipe.task_name == "masked_lm":
+        return MaskedLM(model)
+    if recipe.task_name == "seq2seq":
+        return Seq2Seq(model)
+    if recipe.task_name == "classification" and (recipe.task.name or not recipe.data.collate):
+        return SampleLabels(model, recipe.task.regression)
     return inferred_task(model)
 
 

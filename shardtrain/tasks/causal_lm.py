@@ -104,7 +104,7 @@ class CausalLM(Task):
     def _forward(self, batch: Mapping[str, Tensor]) -> tuple[Tensor | DeferredLogits, Tensor | None]:
         model, ids, scored = self.model, batch["input_ids"], batch.get("scored")
         arguments = self._arguments(batch)
-        with self._head.standing_in() if self._head else _head_on_scored_positions(model, ids, scored):
+        with self._head.standing_in() if self._head else head_on_scored_positions(model, ids, scored):
             if not self._has_extra_terms:
                 output = model(ids, **arguments)
             else:
@@ -176,7 +176,7 @@ def targets_of(batch: Mapping[str, Tensor]) -> Tensor:
 
 
 @contextmanager
-def _head_on_scored_positions(model: Any, ids: Tensor, scored: Tensor | None) -> Iterator[None]:
+def head_on_scored_positions(model: Any, ids: Tensor, scored: Tensor | None) -> Iterator[None]:
     """Spare the output head, often the largest layer, the prompts and the padding."""
     head = None
     if scored is not None and hasattr(model, "get_output_embeddings"):

@@ -21,6 +21,8 @@ from shardtrain.tasks.unpadded import UnpaddedEncoder
 class SampleLabels(Classification):
     """Floating-point labels are numbers to predict, by the mean squared error."""
 
+    counts_tokens = False
+
     def __init__(self, model: nn.Module, regression: bool | None) -> None:
         super().__init__(model)
         self._regression, self._models_own = regression, ModelsOwnLoss(model)
@@ -67,7 +69,9 @@ class SampleLabels(Classification):
         predicted, labels = rows
         if not labels.is_floating_point():
             counts = labels != IGNORED
-            return {"f1": metrics.f1_score(labels[counts], predicted[counts], average="macro", zero_division=0)}
+            return {
+                "f1": metrics.f1_score(labels[counts], predicted[counts], average="macro", zero_division=0)
+            }
         if not (predicted.isfinite().all() and labels.isfinite().all()):  # the loss says so
             return {}
         errors = {
@@ -79,8 +83,8 @@ class SampleLabels(Classification):
     def _squared_error(self, outputs: Tensor, labels: Tensor) -> Loss:
         if outputs.numel() != labels.numel():
             raise UserError(
-                f"model: regression needs an output for each label, but the outputs are {list(outputs.shape)} "
-                f"and the labels {list(labels.shape)}. Set task.regression: true, or make the labels integers."
+                f"model: regression needs an output for each label, but they are {list(outputs.shape)} "
+                f"and the labels {list(labels.shape)}. For classes, give integer labels."
             )
         predicted, labels = outputs.float().reshape(len(labels), -1), labels.float().reshape(len(labels), -1)
         rows = () if self.model.training else (predicted, labels)

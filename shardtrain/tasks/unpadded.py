@@ -1,7 +1,7 @@
 """Running an encoder's blocks on the real tokens alone.
 
-Half of a batch of short texts is often padding. Between the embeddings and the head, the real tokens travel as
-one row. Only attention and dropout see the padded shape, so every random draw is that of the padded pass.
+Half of a batch of short texts is often padding. Between the embeddings and the head, the real tokens travel
+as one row. Only attention and dropout see the padded shape, so every random draw is that of the padded pass.
 """
 
 from collections.abc import Callable, Mapping

@@ -28,6 +28,10 @@ def task_problems(task: TaskConfig, model: ModelConfig, data: DataConfig) -> Ite
         yield Problem("data.collate" if data.collate else "data.factory", message)
     if data.negative_field and task.name != "contrastive":
         yield Problem("data.negative_field", "has an effect only with task.name: contrastive.")
+    if data.add_bos is not None and task.name == "masked_lm":
+        yield Problem(
+            "data.add_bos", "has no effect on masked_lm, whose samples all get their special tokens."
+        )
     if task.regression and data.format == "images":
         yield Problem(
             "task.regression", "the folders of `images` are classes. For numbers, give data.factory."

@@ -3,6 +3,8 @@
 from shardtrain.data.formats.base import Format
 from shardtrain.data.formats.chat.format import ChatFormat
 from shardtrain.data.formats.images import ImageFormat
+from shardtrain.data.formats.labelled import LabelledFormat
+from shardtrain.data.formats.masked import MaskedTextFormat
 from shardtrain.data.formats.pairs import Seq2SeqFormat
 from shardtrain.data.formats.preferences import PreferenceFormat
 from shardtrain.data.formats.retrieval import RetrievalFormat
@@ -15,7 +17,11 @@ FORMATS: dict[str, type[Format]] = {
     "preferences": PreferenceFormat,
     "tokens": TokenFormat,
     "images": ImageFormat,
+    "labelled": LabelledFormat,
     "pairs": Seq2SeqFormat,
 }
 # Where a task makes other samples of the same files.
-FOR_TASKS: dict[tuple[str, str | None], type[Format]] = {("pairs", "contrastive"): RetrievalFormat}
+FOR_TASKS: dict[tuple[str, str | None], type[Format]] = {
+    ("pairs", "contrastive"): RetrievalFormat,
+    ("text", "masked_lm"): MaskedTextFormat,
+}

@@ -66,6 +66,10 @@ class Format(ABC):
         """The samples as they are trained on."""
         return samples
 
+    def shown(self, batch: Any) -> list[tuple[str, bool]] | None:
+        """A batch of one sample as pieces of text, and whether each has a loss. None for the usual way."""
+        return None
+
     def save_preprocessing(self, folder: Path) -> None:  # noqa: B027
         """Write what, besides a tokenizer, prepares an input for the exported model."""
 

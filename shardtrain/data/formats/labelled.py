@@ -82,6 +82,11 @@ class LabelledFormat(TableFormat):
             counts,
         )
 
+    def shown(self, batch: Any) -> list[tuple[str, bool]]:
+        label = batch["labels"].item()
+        text = self.tokenizer.decode(batch["input_ids"][0].tolist())
+        return [(f"{text}\n", False), (self.classes[label] if self.classes else f"{label:.7g}", True)]
+
     @property
     def collate(self) -> Collate:
         return partial(collate_labelled, pad_id=self.tokenizer.pad_id)
@@ -103,7 +108,9 @@ class LabelledFormat(TableFormat):
                 first.setdefault(name, where)
         self.classes = in_order(set(rows))
         if len(rows) == 1:
-            raise UserError(f"data.train: every row has the label {self.classes[0]!r}, so there is nothing to learn.")
+            raise UserError(
+                f"data.train: every row has the label {self.classes[0]!r}, so there is nothing to learn."
+            )
         if lone := [name for name, count in rows.items() if count == 1]:
             log.warning(
                 f"{first[lone[0]]}: no other row has the label {lone[0]!r:.60}. {len(lone):,} of the "
@@ -134,7 +141,9 @@ class LabelledFormat(TableFormat):
         config, texts, seen = self.config, TextWriter(writer), SeenLabels()
         columns = [config.text_field, config.label_field, config.text_pair_field or _SECOND_TEXT]
         for rows in self.rows(selection, columns):
-            framed = [text for _, alike in groupby(rows, self._has_two_texts) for text in self._framed([*alike])]
+            framed = [
+                text for _, alike in groupby(rows, self._has_two_texts) for text in self._framed([*alike])
+            ]
             for row, text in zip(rows, framed, strict=True):
                 label = read_label(row, config.label_field, self._told)
                 texts.append(row, [text], columns)

@@ -27,9 +27,13 @@ def read_label(row: Row, column: str, regression: bool | None) -> Label:
     """The same in every kind of file: 1, 1.0 and "1" are one label, and so are true and "TRUE"."""
     if (value := row.fields.get(column)) is None and column not in row.fields:
         others = ", ".join((*row.fields, *row.unread))
-        raise row.error(f"the row has no '{column}', only: {others}. data.label_field names the field to read.")
+        raise row.error(
+            f"the row has no '{column}', only: {others}. data.label_field names the field to read."
+        )
     if isinstance(value, list | dict):
-        raise row.error(f"'{column}' must be one class or one number, not {json.dumps(value, default=str):.60}.")
+        raise row.error(
+            f"'{column}' must be one class or one number, not {json.dumps(value, default=str):.60}."
+        )
     name = " ".join(row.string(column, "" if value is None else str(value)).split())
     if name.lower() in ("", "nan"):
         raise row.error(f"'{column}' is empty. Fill it in, or remove the row.")

@@ -1,6 +1,8 @@
 """The `text` format for masked-language modelling."""
 
 from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,6 +62,14 @@ class MaskedTextFormat(FramedFormat, TextFormat):
         masked = MaskedWindows(corpus.samples, tokenizer.frame, is_ordinary, ordinary, mask_id, probability)
         written = [corpus.largest_token or 0, mask_id, ordinary[-1], *np.concatenate(tokenizer.frame)]
         return replace(corpus, samples=masked, largest_token=int(max(written)))
+
+    def shown(self, batch: Any) -> list[tuple[str, bool]]:
+        decode, pieces = self.tokenizer.decode, []
+        tokens = zip(batch["input_ids"][0].tolist(), batch["labels"][0].tolist(), strict=True)
+        for is_scored, run in groupby(tokens, lambda token: token[1] != NO_LOSS):
+            ids, labels = map(list, zip(*run, strict=True))
+            pieces.append((f"{decode(ids)} → {decode(labels)}" if is_scored else decode(ids), is_scored))
+        return pieces
 
     @property
     def collate(self) -> Collate:
