@@ -134,6 +134,12 @@ def test_a_callbacks_stop_holds_even_if_it_would_not_ask_again(train_here, tmp_p
     assert not list(run.folder.glob("earlier-*"))
 
 
+@pytest.mark.parametrize(("name", "offload"), [("ddp", "optimizer"), ("fsdp", "optimizer"), ("fsdp", "all")])
+def test_offloaded_weights_are_averaged_alike(train_here, name, offload):
+    content = recipe(STEERED, backend={"name": name, "offload": offload}, train={"steps": 2})
+    assert_steered(train_here(content), steered_loop(content))
+
+
 def test_the_best_of_the_averaged_weights_are_averaged_ones(train_here):
     content = recipe(STEERED, train={"steps": 7, "eval_every": 2, "best": {"metric": "eval_ema_loss"}})
     assert_steered(train_here(content), steered_loop(content))
