@@ -46,9 +46,16 @@ class HostShards:
         self._inner.refuse()
 
     def commit(self) -> None:
+        self._copy_to_device()
+        self._inner.commit()
+
+    def refresh(self) -> None:
+        self._copy_to_device()
+        self._inner.refresh()
+
+    def _copy_to_device(self) -> None:
         for host, device in self._pairs:
             device.weight.copy_(host.weight, non_blocking=True)
-        self._inner.commit()
 
     def _on_host(self, tensor: Tensor) -> Tensor:
         return torch.empty(tensor.shape, pin_memory=self._on_gpu).copy_(tensor)
