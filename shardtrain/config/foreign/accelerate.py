@@ -4,9 +4,11 @@ from pathlib import Path
 
 from shardtrain.config.files.hjson_io import read_hjson
 from shardtrain.config.foreign.deepspeed import translate_deepspeed, translate_offload, translate_stage
+from shardtrain.config.foreign.splits import carry_split
 from shardtrain.config.foreign.translation import Translation
 from shardtrain.config.loading.paths import is_file
 from shardtrain.config.problems import counted, did_you_mean, listed, shown
+from shardtrain.config.splits import SEQUENCES, TENSORS
 
 _LAUNCHER_KEYS = """command_file commands compute_environment debug downcast_bf16 enable_cpu_affinity gpu_ids
     machine_rank main_process_ip main_process_port main_training_function mpirun_config rdzv_backend
@@ -197,11 +199,11 @@ def _parallelism(config: Translation) -> None:
     prefix = "parallelism_config.parallelism_config_"
     names = ("dp_replicate", "dp_shard", "tp", "cp", "sp")
     sizes = {name: config.take(f"{prefix}{name}_size", int, least=1) or 1 for name in names}
-    for name, feature in (("tp", "tensor"), ("cp", "context"), ("sp", "sequence")):
-        if sizes[name] > 1:
-            config.model_parallel *= sizes[name]
-            config.lacks(f"{prefix}{name}_size", f"{feature} parallelism")
-    if sizes["dp_replicate"] > 1 and config.recipe.get("backend.name") != "ddp":
+    in_deepspeed_file = set(filter(config.recipe.get, (TENSORS, SEQUENCES)))
+    for name, target in (("tp", TENSORS), ("cp", SEQUENCES), ("sp", SEQUENCES)):
+        if target not in in_deepspeed_file:
+            carry_split(config, f"{prefix}{name}_size", target, sizes[name])
+    if sizes["dp_replicate"] > 1 and (config.recipe.get("backend.name") != "ddp" or sizes["tp"] > 1):
         config.put("backend.replicas", sizes["dp_replicate"], f"{prefix}dp_replicate_size")
     needed = sizes["dp_replicate"] * sizes["dp_shard"] * config.model_parallel
     if config.source.get("parallelism_config") and needed > 1 and config.processes not in (None, needed):

@@ -15,6 +15,7 @@ from shardtrain.config.checks.deepspeed_keys import (
 )
 from shardtrain.config.files.document import dotted
 from shardtrain.config.foreign.deepspeed_optimizer import translate_optimizer, translate_scheduler
+from shardtrain.config.foreign.splits import translate_deepspeed_splits
 from shardtrain.config.foreign.translation import Translation
 from shardtrain.config.problems import did_you_mean, listed, shown
 
@@ -75,12 +76,10 @@ _SECTIONS = (
     "optimizer.params",
     "scheduler",
     "scheduler.params",
+    "tensor_parallel",
+    "expert_parallel",
     ZERO,
 )
-_PARALLEL_SIZES = {
-    "tensor_parallel": "tensor_parallel.autotp_size",
-    "sequence_parallel_size": "sequence_parallel_size",
-}
 
 
 def translate_deepspeed(config: Translation) -> None:
@@ -98,6 +97,7 @@ def translate_deepspeed(config: Translation) -> None:
     translate_optimizer(config)
     translate_scheduler(config)
     _clipping(config)
+    translate_deepspeed_splits(config)
     _features(config)
     for key in config.unread():
         if not config.is_read(key):  # an earlier key may have accounted for its whole section
@@ -196,10 +196,6 @@ def _features(config: Translation) -> None:
             continue
         if key in REMOVED:
             config.no_longer_read(key, "DeepSpeed has removed this feature, and refuses the key. Remove it.")
-        if key in _PARALLEL_SIZES:
-            size = config.take(_PARALLEL_SIZES[key], int, least=0) or 1
-            config.model_parallel *= size
-            value = size > 1
         if not _switched_on(value):
             config.leave_out(key, "it is switched off")
         elif value == ALREADY_SO.get(key):

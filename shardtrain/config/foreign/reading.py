@@ -11,6 +11,7 @@ from shardtrain.config.files.formats import format_of
 from shardtrain.config.files.yaml_io import dump_yaml
 from shardtrain.config.foreign.accelerate import translate_accelerate
 from shardtrain.config.foreign.deepspeed import BATCH_KEYS, translate_deepspeed
+from shardtrain.config.foreign.splits import move_to_fsdp
 from shardtrain.config.foreign.translation import Translation
 from shardtrain.config.loading.layers import merge, parse_overrides
 from shardtrain.config.plan import aligned
@@ -36,7 +37,8 @@ class Checked:
     def replicas(self) -> int:
         backend = self.config.recipe.section("backend")
         unsharded = backend["name"] == "ddp" or backend.get("stage") == 0
-        return self.ranks.size // self.config.model_parallel if unsharded else backend.get("replicas", 1)
+        per_copy = self.config.model_parallel // backend.get("context_parallel", 1)
+        return self.ranks.size // per_copy if unsharded else backend.get("replicas", 1)
 
     def describe(self) -> list[str]:
         recipe, sharing = self.config.recipe, self.config.model_parallel
@@ -112,6 +114,7 @@ def import_recipe(
         for problem in ([] if drop_unsupported else config.unsupported)
     ]
     raise_if_fatal(config.source.locate([*config.problems, *unsupported]))
+    move_to_fsdp(config)
     sections, placeholders = _complete(config)
     changed = [*config.unsupported, *config.differences]
     explained = {problem.message for problem in config.left_out}
