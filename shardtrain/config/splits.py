@@ -6,8 +6,19 @@ from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.problems import Problem, counted, listed, warning
 from shardtrain.config.ranks import Ranks
 from shardtrain.config.schema.backend import BackendConfig
+from shardtrain.config.schema.model import ModelConfig
 
 TENSORS, SEQUENCES, EXPERTS = (f"backend.{kind}_parallel" for kind in ("tensor", "context", "expert"))
+ONLY_LANGUAGE_MODELS = (
+    "sequences are split only for the built-in losses of causal_lm, dpo and distill.\n"
+    "For others, use 1, with backend.activation_checkpointing or a smaller batch.micro_batch_size."
+)
+
+
+def sequence_problems(backend: BackendConfig, model: ModelConfig, task: str | None) -> Iterator[Problem]:
+    has_own_loss = any(getattr(model, key, None) for key in ("loss", "batch_loss", "predict"))
+    if backend.context_parallel > 1 and (has_own_loss or task not in (None, "causal_lm", "dpo", "distill")):
+        yield Problem(SEQUENCES, ONLY_LANGUAGE_MODELS)
 
 
 def split_problems(backend: BackendConfig, ranks: Ranks) -> Iterator[Problem]:
@@ -37,8 +48,8 @@ def replica_problems(backend: BackendConfig, ranks: Ranks, replicas: int, apart:
             f"a sample. Use {listed(_divisors(ranks.size // together))}."
         )
         yield Problem("backend.replicas", message)
-    elif backend.name == "fsdp" and (groups := size // tp) % ep:
-        yield _does_not_divide(EXPERTS, ep, groups, f"a replica's {_ranks_or_groups(groups, tp)}")
+    elif backend.name == "fsdp" and size % ep:
+        yield _does_not_divide(EXPERTS, ep, size, f"a replica's {counted(size, 'rank')}")
     elif backend.context_parallel > 1 and ranks.per_node and ranks.per_node % backend.ranks_per_sample:
         message = "its groups straddle nodes, so every attention layer waits for the network."
         yield warning(SEQUENCES, message)

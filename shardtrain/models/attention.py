@@ -1,6 +1,7 @@
 """Causal attention over packed samples, told where they start in place of a T×T mask."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn.attention.varlen import varlen_attn
 from shardtrain.extras import require
 
 IMPLEMENTATION = "shardtrain"
+_CHANGE_THE_SCORES = ("softcap", "s_aux", "position_bias", "indices")
 _HAS_FLASH = torch.backends.cuda.is_flash_attention_available()  # not every build has
 _GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # since torch 2.12
 
@@ -39,7 +41,7 @@ def causal_attention(
     """By the variable-length kernel. The result is (B, T, H, K). A `window` includes the token itself."""
     rows, heads, length, _ = query_BHTK.shape
     query, key, value = (
-        x.transpose(1, 2).flatten(0, 1).to(_compute_dtype(value_BGTK))
+        x.transpose(1, 2).flatten(0, 1).to(compute_dtype(value_BGTK))
         for x in (query_BHTK, key_BGTK, value_BGTK)
     )
     options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
@@ -56,7 +58,7 @@ def has_kernel(query: Tensor, value: Tensor) -> bool:
     return (
         query.is_cuda
         and _HAS_FLASH
-        and _compute_dtype(value) in (torch.bfloat16, torch.float16)
+        and compute_dtype(value) in (torch.bfloat16, torch.float16)
         and width == value.shape[-1]
         and width % 8 == 0
         and width <= 256
@@ -84,10 +86,9 @@ class MasklessAttention:
         if (config := getattr(model, "config", None)) is None:
             return cls(None)  # the built-in gpt needs no switching
         config = config.get_text_config()
-        if not _says_all_about_its_mask(model, config):
+        if config._attn_implementation != "sdpa" or not says_all_about_its_mask(model):
             return None
-        transformers = require("transformers", "hf")
-        transformers.AttentionInterface.register(IMPLEMENTATION, _for_transformers)
+        _register()
         return cls(config)
 
     def use(self, wanted: bool) -> None:
@@ -96,8 +97,20 @@ class MasklessAttention:
             self._config._attn_implementation = IMPLEMENTATION if wanted else "sdpa"
 
 
-def _says_all_about_its_mask(model: Any, config: Any) -> bool:
+def attend_through_this_module(model: nn.Module) -> None:
+    """For good, whatever the batch."""
+    if (config := getattr(model, "config", None)) is not None:
+        _register()
+        config.get_text_config()._attn_implementation = IMPLEMENTATION
+
+
+def _register() -> None:
+    require("transformers", "hf").AttentionInterface.register(IMPLEMENTATION, _for_transformers)
+
+
+def says_all_about_its_mask(model: Any) -> bool:
     """Whether its layers' arguments describe their mask, as they must for flash attention."""
+    config = model.config.get_text_config()
     if not (model._supports_flash_attn and model._supports_attention_backend):
         return False
     if not all(map(_hands_keywords_on, _attending_blocks(model))):  # `sample_starts` travels among them
@@ -111,7 +124,7 @@ def _says_all_about_its_mask(model: Any, config: Any) -> bool:
             "sliding_window" in repr(inspect.unwrap(cls.forward).__code__.co_consts) for cls in layers
         ):
             return False
-    return config._attn_implementation == "sdpa"
+    return True
 
 
 def _attending_blocks(model: Any) -> set[type[nn.Module]]:
@@ -135,10 +148,17 @@ def _for_transformers(
     attention_mask: Tensor | None,
     sample_starts: Tensor | None = None,
     sliding_window: int | None = None,
+    split_attention: Callable[..., Tensor] | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+    if split_attention is not None:
+        others = {name: True for name in _CHANGE_THE_SCORES if options.get(name) is not None}
+        if attention_mask is not None or not getattr(module, "is_causal", True):
+            others["a mask of its own"] = True
+        settings = sliding_window, options.get("scaling"), options.get("dropout", 0.0)
+        return split_attention(query, key, value, *settings, **others), None  # its probe refuses `others`
     rows, _, length, _ = query.shape
     window = sliding_window if sliding_window and sliding_window < length else None
     if window and sample_starts is None:
@@ -150,5 +170,6 @@ def _for_transformers(
     return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
 
 
-def _compute_dtype(tensor: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else tensor.dtype
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype

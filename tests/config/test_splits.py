@@ -36,7 +36,7 @@ def test_demo_gives_each_replica_whole_sequences(recipe):
         ({"tensor_parallel": 8, "per_node": 4}, "tensor_parallel", "inside a node. Use 1, 2 or 4"),
         ({"tensor_parallel": 4, "context_parallel": 4}, "context_parallel", "Use 1 or 2"),
         ({"tensor_parallel": 4, "replicas": 4}, "replicas", "Use 1 or 2"),
-        ({"tensor_parallel": 2, "replicas": 2, "expert_parallel": 4}, "expert_parallel", "Use 1 or 2"),
+        ({"tensor_parallel": 2, "replicas": 2, "expert_parallel": 8}, "expert_parallel", "Use 1, 2 or 4"),
     ],
 )
 def test_a_layout_that_cannot_be_is_refused_with_one_that_can(recipe, backend, key, advice):
