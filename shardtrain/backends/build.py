@@ -35,13 +35,13 @@ def build_backend(plan: Plan, blueprint: Blueprint, task: Task, world: World) ->
 
 def _build(plan: Plan, config: BackendConfig, blueprint: Blueprint, task: Task, world: World) -> Backend:
     """A frozen model comes this way too."""
-    if config.context_parallel > 1:
-        raise UserError("backend.context_parallel: this release cannot split sequences. Use 1.")
     mesh = Mesh.of(world, plan.dims)
     if config.tensor_parallel > 1 or config.expert_parallel > 1:
         raise UserError("backend: this release cannot split tensors or experts. Use 1.")
     blueprint.move_buffers(world.device)
     objective = Objective(task, config, world.device)
+    if mesh.cp.size > 1:
+        task.split_sequences(mesh.cp, mesh.tp.size)
     is_large = sum(map(torch.numel, objective.parameters())) > LARGE_MODEL
     if config.gathers_weights and world.device.type == "cpu" and is_large:
         _return_freed_tensors_to_the_system()

@@ -40,6 +40,12 @@ class Group:
         dist.all_gather(list(whole.view(self.size, -1)), part, self.handle)
         return whole
 
+    def all_to_all(self, parts: torch.Tensor) -> torch.Tensor:
+        """Sends the i-th of equal runs of rows to the i-th rank, and returns the runs that were sent here."""
+        received = parts.new_empty(parts.shape)
+        dist.all_to_all_single(received, parts.contiguous(), group=self.handle)
+        return received
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank. For set-up, not for a step."""
         values: list[Any] = [value] * self.size

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardtrain.models.attention import causal_attention, dense_mask, has_kernel
+from shardtrain.models.split_attention import SplitAttention
 
 
 class Block(nn.Module):
@@ -19,10 +20,18 @@ class Block(nn.Module):
         self.mlp_in = nn.Linear(dim, 4 * dim, bias=False)
         self.mlp_out = nn.Linear(4 * dim, dim, bias=False)
 
-    def forward(self, x_BTD: Tensor, mask_B1TT: Tensor | None, starts: Tensor | None) -> Tensor:
+    def forward(
+        self,
+        x_BTD: Tensor,
+        mask_B1TT: Tensor | None,
+        starts: Tensor | None,
+        split: SplitAttention | None = None,
+    ) -> Tensor:
         qkv_BT3HK = self.qkv(self.attention_norm(x_BTD)).unflatten(-1, (3, self.heads, -1))
         query, key, value = (part.transpose(1, 2) for part in qkv_BT3HK.unbind(2))
-        if starts is not None and has_kernel(query, value):
+        if split is not None:
+            mixed_BTHK = split(query, key, value)
+        elif starts is not None and has_kernel(query, value):
             mixed_BTHK = causal_attention(query, key, value, starts)
         else:
             mask = mask_B1TT if starts is None else dense_mask(starts, *x_BTD.shape[:2])
@@ -55,18 +64,22 @@ class GPT(nn.Module):
             self.head.weight = self.tokens.weight
 
     def forward(
-        self, input_ids: Tensor, position_ids: Tensor | None = None, sample_starts: Tensor | None = None
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor | None = None,
+        sample_starts: Tensor | None = None,
+        split_attention: SplitAttention | None = None,
     ) -> Tensor:
         """Logits. Where `position_ids` restart at 0 a new sample begins, which sees none before it."""
         mask_B1TT = None
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
-        elif sample_starts is None:
+        elif sample_starts is None and split_attention is None:
             sample_BT = (position_ids == 0).cumsum(1)
             mask_B1TT = (sample_BT[:, None, :, None] == sample_BT[:, None, None, :]).tril()
         x_BTD = self.tokens(input_ids) + self.positions(position_ids)
         for block in self.blocks:
-            x_BTD = block(x_BTD, mask_B1TT, sample_starts)
+            x_BTD = block(x_BTD, mask_B1TT, sample_starts, split_attention)
         return self.head(self.norm(x_BTD))
 
     def get_input_embeddings(self) -> nn.Module:

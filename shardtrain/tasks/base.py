@@ -11,6 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from shardtrain.config.splits import ONLY_LANGUAGE_MODELS
+from shardtrain.distributed.world import Group
+from shardtrain.errors import UserError
 from shardtrain.terminal import log
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -59,6 +62,10 @@ class Task(ABC):
     def tune(self, device: torch.device, compiler: Compiler) -> Forward:
         """Switch to quicker ways to the same loss, before an engine takes the model. `verify` does not."""
         return Forward()
+
+    def split_sequences(self, group: Group, tensor_ranks: int) -> None:
+        """After `tune`. From now on each rank takes a slice of every row, and comes to the whole loss."""
+        raise UserError(f"backend.context_parallel: {ONLY_LANGUAGE_MODELS}")
 
     def to_device(self, batch: Any, device: torch.device) -> Any:
         return batch if device.type == "cpu" else tree_map(lambda leaf: _move(leaf, device), batch)

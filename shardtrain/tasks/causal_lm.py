@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.models.attention import MasklessAttention, sample_starts
 from shardtrain.models.gpt import GPT
@@ -17,6 +18,7 @@ from shardtrain.tasks.base import Compiler, Forward, Loss, Task, logits_of, warn
 from shardtrain.tasks.cross_entropy import IGNORED, cross_entropy_sum
 from shardtrain.tasks.deferred_head import DeferredHead, DeferredLogits
 from shardtrain.tasks.extra_terms import extra_terms_alone, find_samples, has_extra_terms
+from shardtrain.tasks.sequence_split import SequenceSplit
 from shardtrain.tasks.token_scores import Logits, Result, at_the_head
 
 _READ_HERE = {"input_ids", "targets", "labels", "scored", "samples"}
@@ -38,6 +40,7 @@ class CausalLM(Task):
         self._has_seen_a_batch = False
         self._head: DeferredHead | None = None
         self._attention: MasklessAttention | None = None
+        self._split: SequenceSplit | None = None
 
     def accepts(self, batch: Any) -> bool:
         return isinstance(batch, Mapping) and "input_ids" in batch
@@ -62,6 +65,14 @@ class CausalLM(Task):
         )
         return Forward(not chooses, (model.get_input_embeddings(), head) if self._head else ())
 
+    def split_sequences(self, group: Group, tensor_ranks: int) -> None:
+        self._split, self._attention = SequenceSplit(self._base, group, tensor_ranks), None
+        self._passed.add("split_attention")
+
+    def over_slices(self, part: Tensor) -> Tensor:
+        """A sum over this rank's tokens, made one over the whole of its rows."""
+        return part if self._split is None else self._split.add_up(part)
+
     def to_device(self, batch: Any, device: torch.device) -> Any:
         if not self._has_seen_a_batch:
             self._has_seen_a_batch = True
@@ -71,6 +82,8 @@ class CausalLM(Task):
                 f"data: neither the model nor the default loss reads {', '.join(unread)} of a batch. "
                 "If that should change the result, give a model.loss."
             )
+        if self._split:
+            return self._split.take_slice(batch, targets_of(batch), self._passed, device)
         # Found on the host, because the number of samples would otherwise have to come back from the GPU.
         if self._attention and batch.keys() & self._passed == {"position_ids"}:
             starts = sample_starts(batch["position_ids"], batch["input_ids"].shape)
@@ -82,8 +95,8 @@ class CausalLM(Task):
 
     def loss(self, batch: Mapping[str, Tensor], samples: int) -> Loss:
         targets, (logits, extra) = targets_of(batch).flatten(), self._forward(batch)
-        total = _cross_entropy(logits, targets, batch.get("scored"))
-        return self.with_extra_terms(Loss(total, (targets != IGNORED).sum()), extra)
+        total, count = _cross_entropy(logits, targets, batch.get("scored")), (targets != IGNORED).sum()
+        return self.with_extra_terms(Loss(self.over_slices(total), self.over_slices(count)), extra)
 
     def read_logits(
         self, batch: Mapping[str, Tensor], use: Callable[[Logits, Tensor], Result]
@@ -108,7 +121,7 @@ class CausalLM(Task):
             if not self._has_extra_terms:
                 output = model(ids, **arguments)
             else:
-                with extra_terms_alone(self._base, batch):
+                with extra_terms_alone(self._base, batch, self._split and self._split.add_up):
                     output = model(ids, labels=ids, **arguments)
         if not self._has_extra_terms:
             warn_of_unused_losses(output)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.tasks.base import Compiler, Forward, Loss, Task
 
@@ -26,6 +27,10 @@ class Inferred(Task):
     def tune(self, device: torch.device, compiler: Compiler) -> Forward:
         tuned = [task.tune(device, compiler) for task in self._candidates]
         return next((forward for forward in tuned if forward != Forward()), Forward())
+
+    def split_sequences(self, group: Group, tensor_ranks: int) -> None:
+        self._candidates = self._candidates[-1:]  # the language model's
+        self._candidates[0].split_sequences(group, tensor_ranks)
 
     def to_device(self, batch: Any, device: torch.device) -> Any:
         return self._task_for(batch).to_device(batch, device)

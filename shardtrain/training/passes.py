@@ -18,6 +18,7 @@ from shardtrain.training.cut.buffers import buffers_restored
 from shardtrain.training.evaluation import evaluate as evaluate
 from shardtrain.training.evaluation import evaluating
 from shardtrain.training.job import Job
+from shardtrain.training.split_checks import require_same_samples
 from shardtrain.training.whole_batch import WholeBatch
 from shardtrain.update.statistics import Tally
 
@@ -43,11 +44,12 @@ def accumulate(job: Job, micro_batches: list[MicroBatch], step: int) -> Tally:
         tally.add(loss.total, loss.units, loss.metrics, micro.samples)
         if micro.samples:
             tally.unused &= unused
-            tally.tokens += tokens_in(batch)
+            tally.tokens += tokens_in(batch) * job.plan.dims.cp
     if whole:
         whole.require_same_rows()
     if not job.cut.is_known:
         job.cut.conclude(backend.mesh.in_step)
+        require_same_samples(micro_batches, backend.mesh)
     return tally
 
 

@@ -27,6 +27,7 @@ from shardtrain.training.resuming.notes import stopped_early
 from shardtrain.training.resuming.output_dir import claim, recipe_file, write_recipe
 from shardtrain.training.resuming.saving import open_checkpoints, require_saveable
 from shardtrain.training.resuming.state import components
+from shardtrain.training.split_checks import require_splittable_sequences
 from shardtrain.training.stages.start import start_of
 from shardtrain.training.steering import choose_hooks, import_steering_code
 from shardtrain.training.stopping import StopRequest
@@ -84,7 +85,9 @@ def prepare(
         resume.restore(components(job, with_optimizer=keeps_state), checkpoint, job.steps)
         if stopped_early(checkpoint, plan.recipe, output_dir, world):
             job = replace(job, steps=progress.step)
-    if plan.recipe.data.pack:
+    if plan.dims.cp > 1:  # which keeps packed samples apart itself
+        require_splittable_sequences(job)
+    elif plan.recipe.data.pack:
         require_packing_support(job)
     if world.is_first:
         CheckpointFolder(output_dir).clear_drafts()  # a killed run's may be what fills the disk

@@ -64,7 +64,9 @@ def test_a_real_config_is_read_or_refused_with_its_line(path, write):
         config = translate(read_config(path))
         text, _ = import_recipe(config, drop_unsupported=True)
         plan = plan_recipe(write(MODEL_AND_DATA + text), [], Ranks(8, "a test"))
-        assert (plan.recipe.backend.name == "deepspeed") == ("ds_" in path.name or "zero" in path.name)
+        is_zero = ("ds_" in path.name or "zero" in path.name) and plan.dims.tp == 1
+        assert (plan.recipe.backend.name == "deepspeed") == is_zero
+        assert plan.dims.tp == (2 if path.stem.endswith("tp") else 1)
         assert config.unread() == []
 
 
@@ -216,9 +218,25 @@ def test_auto_is_derived_where_it_can_be(ds):
 def test_tensor_parallelism_counts_in_the_batch_and_is_never_dropped_quietly(ds):
     path = ds(tensor_parallel={"autotp_size": 2})
     assert checked(path).batch.micro == 2
-    assert "--drop-unsupported" in errors_of(imported, path)["tensor_parallel"].message
-    assert imported(path, drop_unsupported=True)[1]["tensor_parallel"] == "CHANGES THE RESULT"
+    assert imported(path)[0]["backend"].items() >= {"name": "fsdp", "tensor_parallel": 2}.items()
     assert imported(ds(tensor_parallel={"autotp_size": 1}))[1]["tensor_parallel"] == "left out"
+
+
+def test_sequences_and_experts_are_carried_over(ds, write):
+    experts = {"enabled": True, "autoep_size": 4, "top_k": 3, "use_grouped_mm": True}
+    sections, notes = imported(ds(sequence_parallel_size=2, expert_parallel=experts))
+    assert (
+        sections["backend"].items() >= {"name": "fsdp", "context_parallel": 2, "expert_parallel": 4}.items()
+    )
+    assert notes["expert_parallel.top_k"] == "CHANGES THE RESULT"
+    assert imported(ds(expert_parallel=experts | {"enabled": False}))[0]["backend"]["name"] == "deepspeed"
+    sizes = {f"parallelism_config_{name}_size": 2 for name in ("dp_replicate", "cp", "tp")}
+    launch = {"distributed_type": "MULTI_GPU", "num_processes": 8, "parallelism_config": sizes}
+    backend = imported(write(yaml.safe_dump(launch), "accelerate.yaml"))[0]["backend"]
+    assert (
+        backend.items()
+        >= {"name": "fsdp", "replicas": 2, "context_parallel": 2, "tensor_parallel": 2}.items()
+    )
 
 
 def test_hjson_is_read_under_any_name(write):

@@ -54,7 +54,13 @@ def replace_functions(library):
 
 def device_functions(library, capacity):
     properties = SimpleNamespace(
-        name=DEVICE_NAME, major=9, minor=0, total_memory=capacity, multi_processor_count=1
+        name=DEVICE_NAME,
+        major=9,
+        minor=0,
+        total_memory=capacity,
+        multi_processor_count=1,
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
     )
 
     def device_count():

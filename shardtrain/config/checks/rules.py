@@ -15,7 +15,8 @@ from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.model import BUILT_IN_ARGS, GptArgs, ModelConfig
 from shardtrain.config.schema.optimizer import BaseOptimizerConfig, DeMoConfig, FactoryConfig, SGDConfig
 from shardtrain.config.schema.recipe import ScheduleConfig, TrainConfig
-from shardtrain.config.schema.task import TaskConfig
+from shardtrain.config.schema.task import TaskConfig, default_task
+from shardtrain.config.splits import sequence_problems
 
 _NOT_FOR_GROUPS = {"name", "factory", "args", "needs", *BaseOptimizerConfig.model_fields}
 
@@ -30,6 +31,8 @@ def rule_problems(sections: dict[str, Section]) -> Iterator[Problem]:
         yield from _model(model, data if isinstance(data, DataConfig) else None)
     if isinstance(model, ModelConfig) and isinstance(data, DataConfig) and isinstance(task, TaskConfig):
         yield from task_problems(task, model, data)
+        if isinstance(backend, BackendConfig):
+            yield from sequence_problems(backend, model, task.name or default_task(data.format))
     if isinstance(data, DataConfig):
         yield from _data(data, train if isinstance(train, TrainConfig) else None)
     if isinstance(backend, BackendConfig):
