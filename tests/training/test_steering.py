@@ -107,7 +107,8 @@ def test_a_killed_run_comes_to_the_same_end(tmp_path, expected, warm):
     kills = [("on_checkpoint", expected.best_step), ("on_evaluation", expected.best_step + 2)]
     killers = [callback("once", event=e, step=s, does="kill", marker=str(tmp_path / e)) for e, s in kills]
     path = write_recipe(tmp_path, STEERED | {"callbacks": [*STEERED["callbacks"], *killers]})
-    statuses = [shardtrain("run", path, env=warm)[0] for _ in range(3)]
+    layouts = ["backend.name=fsdp", "--nproc=2"], [], []
+    statuses = [shardtrain("run", path, *layout, env=warm)[0] for layout in layouts]
     assert [status == 0 for status in statuses] == [False, False, True]
     assert_steered(Run(tmp_path / "run"), expected)
 
