@@ -62,7 +62,7 @@ class SampleLabels(Classification):
 
     def score(self, *rows: Tensor) -> Mapping[str, float]:
         if find_spec("sklearn") is None:
-            warn_once(f"F1 and the errors of a regression need scikit-learn: {install_command('hf')}")
+            warn_once(f"F1 and the errors of a regression need scikit-learn: {install_command('vision')}")
             return {}
         from sklearn import metrics
 

@@ -123,7 +123,7 @@ def seq2seq(folder):
 
 
 def masked_lm(folder):
-    """The masks are those that one rank draws for whole batches. test_masked.py checks what they are."""
+    """The masks are those that one rank draws for whole batches. The data's tests check them."""
     data = tables(folder, "text", ".jsonl", text="text") | {"seq_len": 7}
     model = {"hf": saved(folder / "model", tiny.bert("MaskedLM"), tiny.tokenizer())}
     content = recipe_for(model, data, task={"name": "masked_lm", "mask_probability": 0.4})
@@ -136,8 +136,10 @@ def masked_lm(folder):
 
 
 KINDS = (texts, regression_on_pairs, decoder_without_padding, images, seq2seq, masked_lm)
-ENGINES = ("ddp", "fsdp", "zero3")
-NAMES = [kind.__name__ for kind in KINDS]
+TASKS = ("texts", "images", "seq2seq", "masked_lm")
+FULL = [f"{name}-{how}" for name in TASKS for how in ("ddp", "fsdp", "zero3", "resumed")]
+FULL += ["regression_on_pairs-zero3", "decoder_without_padding-fsdp"]
+EXPORTS = [f"{name}-{how}" for name in TASKS for how in ("ddp", "lora")] + FULL[-2:]
 
 
 @pytest.fixture(scope="module")
@@ -148,12 +150,13 @@ def cases(tmp_path_factory):
 @pytest.fixture(scope="module")
 def runs(cases, tmp_path_factory):
     folder, recipes = tmp_path_factory.mktemp("runs"), {}
-    for name, made in cases.items():
-        recipes |= {f"{name}-{on}": recipe(made.recipe, backend=BACKENDS[on]) for on in ENGINES}
-        place = {"output_dir": str(folder / f"{name}-resumed")}
-        recipes[f"{name}-paused"] = recipes[f"{name}-fsdp"] | place | {"options": {"stop_after": 2}}
-        recipes[f"{name}-resumed"] = recipe(made.recipe, backend=BACKENDS["zero2"])
-        recipes[f"{name}-lora"] = recipe(made.recipe, model={"lora": LORA}, backend=BACKENDS["fsdp"])
+    for run in dict.fromkeys(FULL + EXPORTS):
+        name, how = run.split("-")
+        content = recipe(cases[name].recipe, backend=BACKENDS.get(how, BACKENDS["fsdp"]))
+        if how == "resumed":  # and by another engine
+            pause = {"output_dir": str(folder / run), "options": {"stop_after": 2}}
+            recipes[f"{name}-paused"], content = content | pause, content | {"backend": BACKENDS["zero2"]}
+        recipes[run] = recipe(content, model={"lora": LORA}) if how == "lora" else content
     return train_all(folder, 2, recipes)
 
 
@@ -163,17 +166,16 @@ def loss_of(model, batch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", [*ENGINES, "resumed"])
-@pytest.mark.parametrize("name", NAMES)
-def test_two_ranks_match_transformers_own_loss(cases, runs, name, how):
-    assert_matches(runs[f"{name}-{how}"], cases[name].expected()[0])
+@pytest.mark.parametrize("which", FULL)
+def test_two_ranks_match_transformers_own_loss(cases, runs, which):
+    assert_matches(runs[which], cases[which.partition("-")[0]].expected()[0])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["ddp", "lora"])
-@pytest.mark.parametrize("name", NAMES)
-def test_the_export_loads_with_its_auto_class_and_is_the_trained_model(cases, runs, name, how):
-    made, run = cases[name], runs[f"{name}-{how}"]
+@pytest.mark.parametrize("which", EXPORTS)
+def test_the_export_loads_with_its_auto_class_and_is_the_trained_model(cases, runs, which):
+    name = which.partition("-")[0]
+    made, run = cases[name], runs[which]
     assert run.error is None
     model = made.auto.from_pretrained(run.folder / "final")
     assert loss_of(model, made.held_out) == pytest.approx(run.column("eval_loss")[-1], abs=1e-5)

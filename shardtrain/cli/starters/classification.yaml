@@ -1,0 +1,40 @@
+# Fine-tune a pretrained model to classify texts.
+# The first run downloads the model (270 MB).
+# It needs the hf extra. In shardtrain's source folder: pip install '.[hf]'
+#
+#   shardtrain run recipe.yaml
+#
+# `shardtrain schema --markdown` lists every key.
+
+output_dir: runs/classification
+
+model:
+  hf: distilbert/distilbert-base-uncased    # a hub id or a folder; it gets a new head for your classes
+
+data:
+  format: labelled
+  train: reviews.csv            # or .jsonl or .parquet
+  text_field: text              # add `text_pair_field` to classify pairs of texts
+  label_field: label            # names or whole numbers are classes; fractions make it a regression
+  eval_fraction: 0.2            # or `eval:` and held-out files
+  seq_len: 128                  # a longer text is cut
+
+batch:
+  train_batch_size: 8           # samples in one optimizer step, over all ranks
+  micro_batch_size: 4           # samples in one pass on one rank; dropout is drawn for each pass
+
+backend:
+  name: ddp                     # ddp, fsdp or deepspeed: all train the same weights
+
+optimizer:
+  name: adamw
+  lr: 5e-5
+
+schedule:
+  name: linear
+  warmup_steps: 2
+
+train:
+  steps: 20                     # enough to see it work on a CPU; use `epochs` for real data
+  eval_every: 10
+  max_grad_norm: 1.0

@@ -1,0 +1,152 @@
+"""`labelled`, `pairs`, masks and augmentation."""
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("transformers")
+
+from shardtrain.config.schema.model import ModelConfig
+from shardtrain.config.schema.task import TaskConfig
+from shardtrain.data.feed import BatchLayout, Feed
+from shardtrain.data.preview import previews
+from shardtrain.data.sources import open_data
+from shardtrain.errors import UserError
+from tests.data.support import config_of
+from tests.support import supervised as tiny
+
+
+@pytest.fixture
+def opened(tmp_path):
+    """Takes the content of each file."""
+
+    def open_files(data_format, train, held_out=None, suffix=".csv", task=None, **keys):
+        for split, content in (("train", train), ("eval", held_out)):
+            if content is not None:
+                keys[split] = tmp_path / f"{split}{suffix}"
+                keys[split].write_text(content, encoding="utf-8")
+        config = config_of(format=data_format, **keys)
+        return open_data(config, ModelConfig(), TaskConfig(**task or {}), seed=0), config
+
+    return open_files
+
+
+def labels(samples):
+    return [samples[index].label for index in range(len(samples))]
+
+
+def shown(data, config):
+    (preview,) = previews(data, config, 0, held_out=False, count=1)
+    return "".join(f"«{text}»" if trained else text for text, trained in preview.runs)
+
+
+def batches(data, config, seed=0, micro=99, rank=0, ranks=1):
+    """Two epochs of one step each."""
+    layout = BatchLayout(len(data.train), micro, rank, ranks)
+    feed = Feed(data, config, layout, seed=seed, device=torch.device("cpu"), epochs=2)
+    return [[micro.data for micro in step.micro_batches if micro.samples] for step in feed.train()], feed
+
+
+def test_whole_numbers_keep_their_order_and_held_out_rows_get_the_training_ids(opened):
+    data, _ = opened("labelled", "text,label\na,10\nb,2\nc,2.0\nd, 10 \n", "label,text\n2,e\n")
+    assert data.classes == ["2", "10"] and labels(data.train) == [1, 0, 0, 1] and labels(data.eval) == [0]
+
+
+@pytest.mark.parametrize(
+    ("column", "regression", "expected"),
+    [("1 2.5", None, [1.0, 2.5]), ("1 3", True, [1.0, 3.0]), ("0.5 1.5", False, [0, 1])],
+)
+def test_fractions_mean_regression_unless_the_recipe_says(opened, column, regression, expected):
+    rows = "".join(f"a,{label}\n" for label in column.split())
+    data, _ = opened("labelled", f"text,label\n{rows}", task={"regression": regression})
+    assert list(map(repr, labels(data.train))) == list(map(repr, expected))
+
+
+@pytest.mark.parametrize(
+    ("rows", "held_out", "message"),
+    [
+        ("a,good\nb,\n", None, r"train.csv:3: 'label' is empty"),
+        ("a,good\n ,bad\n", None, r"train.csv:3: 'text' is empty"),
+        ("a,good\nb\n", None, r"train.csv:3: the row has no 'label'.*data.label_field"),
+        ("a,0.5\nb,1\nc,n/a\n", None, r"train.csv:4: the label is 'n/a', among numbers"),
+        ('a,"0,5"\nb,1\n', None, r"train.csv:2: .*with a point"),
+        ("a,0.5\nb,NaN\n", None, r"train.csv:3: 'label' is empty"),
+        ("a,good\nb,good\n", None, r"every row has the label 'good'"),
+        ("", None, r"data.train: holds no row"),
+        ("a,good\nb,bad\n", "c,bad\nd,goood\n", r"eval.csv:3: the label 'goood' is in no row.*good\?"),
+        ("a,0\nb,1\n", "c,0.5\n", r"eval.csv:2: the label '0.5' is in no row"),
+    ],
+)
+def test_a_bad_labelled_row_is_named_with_its_line(opened, rows, held_out, message):
+    with pytest.raises(UserError, match=message):
+        opened("labelled", f"text,label\n{rows}", held_out and f"text,label\n{held_out}")
+
+
+def test_what_is_cut_unread_or_likely_mistyped_is_told_also_from_the_cache(tmp_path, warnings):
+    (path := tmp_path / "a.csv").write_text(
+        "text,label,weight\nabcdefg,yes,1\nb,no,1\nc,yes,1\nd,no,1\ne,No,1\n"
+    )
+    for _ in range(2):
+        warnings.clear()
+        open_data(config_of(format="labelled", train=path, seq_len=6), ModelConfig(), TaskConfig(), seed=0)
+        for part in ("a.csv:6: no other row", "'No' and 'no'", "1 of 5 texts are cut", "not read: 'weight'"):
+            assert part in "\n".join(warnings)
+
+
+def test_a_labelled_pair_is_shown_with_its_class(opened):
+    assert shown(*opened("labelled", "text,text_pair,label\nab,c,yes\nd,e,no\n")) == "<s>ab</s>c</s>\n«yes»"
+
+
+@pytest.mark.parametrize(
+    ("header", "keys"),
+    [("source,target", {}), ("question,answer", {}), ("en,de", {"source_field": "en", "target_field": "de"})],
+)
+def test_pairs_are_found_by_their_fields_and_a_cut_one_keeps_its_end_token(opened, header, keys):
+    pairs = opened("pairs", f"{header}\nab,cdefgh\n", source_prefix=">", seq_len=6, **keys)
+    assert shown(*pairs) == "<s>>ab</s>\n«<s>cdef</s>»"
+
+
+def test_half_a_pair_is_named_with_its_line(opened):
+    with pytest.raises(UserError, match=r"train.jsonl:2: the row has no 'target'.*data.target_field"):
+        opened("pairs", '{"source": "a", "target": "b"}\n{"source": "a"}\n', suffix=".jsonl")
+
+
+def test_masks_follow_the_seed_the_epoch_and_the_sample_alone(opened):
+    text = "".join(np.random.RandomState(0).choice(list("abcdefgh"), 4001))
+    data, config = opened("text", text, suffix=".txt", task={"name": "masked_lm"}, seq_len=102, shuffle=False)
+    ([first], [second]), _ = batches(data, config)
+    ids, wanted, tokenizer = first["input_ids"], first["labels"], data.tokenizer
+    is_scored = wanted != -100
+    assert [tokenizer.decode(row) for row in torch.where(is_scored, wanted, ids).tolist()] == [
+        f"<s>{text[start : start + 100]}</s>" for start in range(0, 4000, 100)
+    ]
+    assert set(is_scored.sum(1).tolist()) == {15} and not is_scored[:, [0, -1]].any()
+    assert 0.75 < (ids[is_scored] == tokenizer.mask_id).float().mean() < 0.85
+    assert 0.06 < (ids == wanted)[is_scored].float().mean() < 0.14
+
+    dealt = [micro for rank in range(3) for micro in batches(data, config, 0, 3, rank, 3)[0][0]]
+    assert torch.equal(torch.cat([micro["input_ids"] for micro in dealt]), ids)
+    assert not torch.equal(second["labels"], wanted)
+    assert not torch.equal(batches(data, config, seed=1)[0][0][0]["labels"], wanted)
+
+
+@pytest.mark.parametrize("with_processor", [False, True])
+def test_augmentation_is_seeded_by_the_sample_and_spares_held_out_images(tmp_path, with_processor):
+    tiny.write_images(tmp_path / "images", 12, 0)
+    keys = {"format": "images", "train": tmp_path / "images", "eval_fraction": 0.25, "shuffle": False}
+    if with_processor:
+        keys["image_processor"] = tiny.saved(tmp_path / "processor", tiny.processor())
+
+    def pixels(augment, **layout):
+        config = config_of(**keys, augment=augment)
+        epochs, feed = batches(open_data(config, ModelConfig(), TaskConfig(), seed=0), config, **layout)
+        held_out = [micro.data for micro in feed.evaluation()]
+        return [torch.cat([images for images, _ in passes]) for passes in (*epochs, held_out)]
+
+    plain, (first, second, held_out) = pixels([]), pixels(["crop", "flip"])
+    assert torch.equal(held_out, plain[2]) and first.shape == plain[0].shape
+    assert not torch.equal(first, second) and not torch.equal(first, plain[0])
+    assert torch.equal(pixels(["crop", "flip"], micro=2)[0], first)
+    pairs = list(zip(pixels(["flip"])[0], plain[0], strict=True))
+    mirrored = [torch.allclose(image, original.flip(-1), atol=0.03) for image, original in pairs]
+    assert any(mirrored) and mirrored == [not torch.equal(*pair) for pair in pairs]
