@@ -20,6 +20,7 @@ PARTS = (
     "steering",
     "head_loss",
     "trainer",
+    "classification",
     "dpo",
     "optimizer_steps",
     "optimizer_work",

@@ -9,7 +9,14 @@ from typing import Annotated
 
 import typer
 
-from shardtrain.cli.sample_data import sample_chats, sample_images, sample_preferences, sample_retrieval
+from shardtrain.cli.sample_data import (
+    sample_chats,
+    sample_images,
+    sample_pairs,
+    sample_preferences,
+    sample_retrieval,
+    sample_reviews,
+)
 from shardtrain.config.problems import listed
 from shardtrain.errors import UserError
 from shardtrain.terminal import printable
@@ -21,7 +28,10 @@ class Kind(StrEnum):
     lora = "lora"
     dpo = "dpo"
     distill = "distill"
+    classification = "classification"
     images = "images"
+    masked_lm = "masked_lm"
+    seq2seq = "seq2seq"
     contrastive = "contrastive"
     custom = "custom"
 
@@ -61,6 +71,10 @@ def _companions(kind: Kind) -> dict[str, bytes]:
             return {"chats.jsonl": sample_chats()}
         case Kind.dpo:
             return {"preferences.jsonl": sample_preferences()}
+        case Kind.classification | Kind.masked_lm:
+            return {"reviews.csv": sample_reviews()}
+        case Kind.seq2seq:
+            return {"pairs.jsonl": sample_pairs()}
         case Kind.images:
             return {f"images/{name}": image for name, image in sample_images().items()}
         case Kind.contrastive:

@@ -9,6 +9,10 @@ from shardtrain.extras import require
 _ANIMALS = {"cat": "meow", "cow": "moo", "dog": "woof", "duck": "quack", "owl": "hoot", "sheep": "baa"}
 _QUESTIONS = ("What does the {} say?", "Which sound does the {} make?", "How does the {} greet you?")
 _OPENINGS = ("", "Hello! ", "Quick question. ", "I forget. ", "Help me out. ", "One more. ")
+_VERDICTS = {
+    "positive": ("wonderful", "excellent", "a delight", "lovely", "superb", "a real treat"),
+    "negative": ("awful", "terrible", "a bore", "dreadful", "poor", "a waste of money"),
+}
 _SIDE = 32
 _IMAGES_IN_A_CLASS = 60
 
@@ -50,6 +54,24 @@ def sample_preferences() -> bytes:
         for question, reply in (json.loads(line)["messages"] for line in sample_chats().splitlines())
     ]
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def sample_pairs() -> bytes:
+    chats = (json.loads(line)["messages"] for line in sample_chats().splitlines())
+    pairs = ({"source": question["content"], "target": reply["content"]} for question, reply in chats)
+    return "".join(json.dumps(pair) + "\n" for pair in pairs).encode()
+
+
+def sample_reviews() -> bytes:
+    rows = [
+        f"The {thing} was {word}{ending},{label}\n"
+        for label, words in _VERDICTS.items()
+        for word in words
+        for thing in ("film", "soup", "hotel", "concert", "book")
+        for ending in (".", " from start to finish.")
+    ]
+    random.Random(0).shuffle(rows)
+    return "".join(["text,label\n", *rows]).encode()
 
 
 def sample_images() -> dict[str, bytes]:

@@ -6,7 +6,7 @@ import pytest
 from shardtrain.cli.init import Kind
 from tests.support.ranks import shardtrain
 
-DOWNLOADING = (Kind.lora, Kind.distill)
+DOWNLOADING = (Kind.classification, Kind.masked_lm, Kind.seq2seq, Kind.lora, Kind.distill)
 
 
 @pytest.mark.parametrize("kind", Kind)

@@ -8,7 +8,7 @@
 output_dir: runs/images
 
 model:
-  name: convnet                 # or `factory: task.py:build` for your own
+  name: convnet                 # or `hf: google/vit-base-patch16-224`, without args and image_size
   args: {width: 16, stages: 2}
 
 data:
@@ -16,6 +16,7 @@ data:
   train: images                 # a folder that has a folder of images for each class
   eval_fraction: 0.2            # or `eval:` and another such folder
   image_size: 32
+  augment: []                   # [crop, flip] changes each training image at random
 
 batch:
   train_batch_size: 16          # samples in one optimizer step, over all ranks
