@@ -9,7 +9,14 @@ from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.checkpoint.tensor_file import read_header
 from shardtrain.errors import UserError
 
-_SETTINGS = ("model.name", "model.args", "data.format", "data.chat_template", "task.name", "seed")
+_SETTINGS = (
+    "model.name",
+    "model.args",
+    "data.format",
+    "data.chat_template",
+    "data.add_bos",
+    "data.source_prefix",
+)
 HF_CONFIGS = ("config.json", "generation_config.json")
 
 
@@ -18,7 +25,11 @@ def describe(manifest: Manifest, checkpoint: Path, with_adapters: bool) -> Store
     settings = {key: manifest.identity.get(key) for key in _SETTINGS}
     if not settings["model.name"]:  # a factory's may be private, and a config has its own file
         del settings["model.args"]
-    description: StoredDescription = {"format": DESCRIPTION_VERSION, "settings": settings}
+    description: StoredDescription = {
+        "format": DESCRIPTION_VERSION,
+        "step": manifest.progress.step,
+        "settings": settings,
+    }
     if with_adapters:
         stored = manifest.stored()["model"]
         description["adapters"], description["base"] = stored["adapters"], stored["base"]

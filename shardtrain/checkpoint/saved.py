@@ -1,6 +1,6 @@
 """Trained weights from a run, a checkpoint or an exported folder, all in one form."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -85,7 +85,7 @@ def _from_run(path: Path, ranks: Group | None) -> SavedWeights:
     if final.is_dir():
         saved = open_saved(final, ranks)
         if not published or (saved.settings and not saved.lacks_base):
-            return replace(saved, step=max(published, default=None))
+            return saved
     elif published:
         log.warning(f"{path} has not finished. Taking its newest checkpoint, of step {max(published)}.")
     else:
@@ -147,8 +147,8 @@ def _from_export(path: Path, files: list[Path]) -> SavedWeights:
             raise UserError(
                 f"{others} holds more than tensors and plain values. Name a checkpoint."
             ) from error
-    settings = description["settings"] if description else {}
-    return SavedWeights(path, tensors, path, settings, read_configs(path), extra_state=extra_state)
+    settings, step = (description["settings"], description.get("step")) if description else ({}, None)
+    return SavedWeights(path, tensors, path, settings, read_configs(path), step, extra_state)
 
 
 def _from_adapter(path: Path) -> SavedWeights:
@@ -166,6 +166,7 @@ def _from_adapter(path: Path) -> SavedWeights:
         assets=path,
         settings=description["settings"],
         configs=description["configs"],
+        step=description.get("step"),
         adapters=adapters,
         base=read_base(description["base"]),
         lacks_base=True,

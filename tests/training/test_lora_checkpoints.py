@@ -122,3 +122,13 @@ def test_an_old_checkpoint_is_a_start(lora, train_here, tmp_path, version):
     expected = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload().state_dict()
     alter(lora["model"]["hf"])  # it has all of its weights
     assert largest_gap(train_here(starting_from(old, lora, lora=None)).weights, expected) < 1e-6
+
+
+def test_a_classifier_starts_from_a_language_model_and_names_the_head(lora, train_here, tmp_path):
+    first = train_here(recipe(lora, model={"lora": None}), "first")
+    rows = [json.dumps({"text": text, "label": len(text) % 2}) for text in ("a", "bc", "def", "ghij")]
+    (texts := tmp_path / "texts.jsonl").write_text("\n".join(rows))
+    content = lora | {"data": {"format": "labelled", "train": str(texts), "seq_len": 6, "tokenizer": "bytes"}}
+    run = train_here(starting_from(first.folder, content, lora=None))
+    assert "missing: score.weight" in run.log and "extra: lm_head.weight" in run.log
+    assert torch.equal(run.weights["model.norm.weight"], first.weights["model.norm.weight"])

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -15,11 +15,12 @@ import numpy as np
 from filelock import FileLock
 
 from shardtrain.config.schema.data import DataConfig
+from shardtrain.data.preparing.cache_locks import hold
 from shardtrain.errors import UserError
 
 # Raise it whenever the same input would be prepared or stored differently.
 FORMAT_VERSION = 1
-_MANIFEST = "manifest.json"
+MANIFEST = "manifest.json"
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +71,7 @@ class Writer:
         self._files[name].write(content)
         self._hashes[name].update(content)
 
-    def finish(self, facts: dict[str, Any]) -> None:
+    def finish(self, facts: dict[str, Any], source: str = "") -> None:
         arrays, digest = {}, hashlib.sha256()
         for name, file in sorted(self._files.items()):
             file.flush()
@@ -78,21 +79,25 @@ class Writer:
             dtype = self._dtypes[name]
             arrays[name] = {"dtype": dtype.str, "length": file.tell() // dtype.itemsize}
             digest.update(self._hashes[name].digest())
-        manifest = {"arrays": arrays, "facts": facts, "digest": digest.hexdigest()}
-        (self._folder / _MANIFEST).write_text(json.dumps(manifest, indent=2))
+        manifest = {"arrays": arrays, "facts": facts, "digest": digest.hexdigest(), "source": source}
+        (self._folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
 
 
 def cached(config: DataConfig, kind: str, inputs: Any, build: Callable[[Writer], dict[str, Any]]) -> Entry:
     """The entry that `build` makes. `inputs`, as JSON, is everything that the result depends on."""
-    root = Path(config.cache_dir or _default_root()) / f"v{FORMAT_VERSION}"
+    root = Path(config.cache_dir or default_root()) / f"v{FORMAT_VERSION}"
     folder = root / f"{kind}-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]}"
+    hold(folder)
     if entry := _read(folder):
+        with suppress(OSError):
+            os.utime(folder)  # when it was last used
         return entry
     try:
         root.mkdir(parents=True, exist_ok=True)
+        hold(folder)  # if the cache is new, there was no file to lock
         with FileLock(folder.with_suffix(".lock")):
             if not _read(folder):  # or another process built it while we waited
-                _build(folder, build)
+                _build(folder, build, _source(inputs))
     except OSError as error:
         raise UserError(
             f"data.cache_dir: cannot write to {root}: {error.strerror or error}. "
@@ -103,11 +108,19 @@ def cached(config: DataConfig, kind: str, inputs: Any, build: Callable[[Writer],
     return entry
 
 
-def _default_root() -> Path:
+def default_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardtrain"
 
 
-def _build(folder: Path, build: Callable[[Writer], dict[str, Any]]) -> None:
+def _source(inputs: Any) -> str:
+    """For a listing. The inputs of most entries start with the signature of their files."""
+    match inputs:
+        case [[[str(first), *_], *others], *_]:
+            return f"{first} and {len(others):,} more" if others else first
+    return ""
+
+
+def _build(folder: Path, build: Callable[[Writer], dict[str, Any]], source: str) -> None:
     unfinished = folder.with_suffix(".unfinished")
     for remains in (folder, unfinished):
         shutil.rmtree(remains, ignore_errors=True)
@@ -115,7 +128,7 @@ def _build(folder: Path, build: Callable[[Writer], dict[str, Any]]) -> None:
     try:
         with ExitStack() as open_files:
             writer = Writer(unfinished, open_files)
-            writer.finish(build(writer))
+            writer.finish(build(writer), source)
         unfinished.rename(folder)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
@@ -124,7 +137,7 @@ def _build(folder: Path, build: Callable[[Writer], dict[str, Any]]) -> None:
 def _read(folder: Path) -> Entry | None:
     """The entry in `folder`, unless it is missing or incomplete."""
     try:
-        manifest = json.loads((folder / _MANIFEST).read_text())
+        manifest = json.loads((folder / MANIFEST).read_text())
         arrays = {
             name: ArrayFile(folder / f"{name}.bin", **spec) for name, spec in manifest["arrays"].items()
         }

@@ -1,5 +1,6 @@
 """Which saved tensor is which of a model's, and what is left over on either side."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from shardtrain.errors import UserError
 from shardtrain.models.hf_conversion import locate
 from shardtrain.models.stored import Stored
 
+_ONCE_SAVED = (r"\.(inv_freq|position_ids|masked_bias)$", r"\.(attn|attention)\.bias$")
 _NAMED = 8  # tensors in a message
 _COMPARED = 2**16  # elements
 
@@ -40,7 +42,10 @@ def renamed_for(model: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
         located = locate(model, noting)
     except (ValueError, RuntimeError) as error:
         raise UserError(f"Cannot convert the saved tensors for a {type(model).__name__}: {error}") from error
-    return {name: tensor for name, tensor in tensors.items() if name not in noting.used} | located
+    # Older files hold masks and frequencies that the model now computes.
+    patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), *_ONCE_SAVED]
+    left = (name for name in tensors if name not in noting.used)
+    return {name: tensors[name] for name in left if not any(re.search(p, name) for p in patterns)} | located
 
 
 def match(

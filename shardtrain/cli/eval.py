@@ -1,0 +1,55 @@
+"""`shardtrain eval`."""
+
+import json
+import math
+import os
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardtrain.cli.arguments import Overrides
+from shardtrain.cli.ranks import NprocOption, cluster_to_start, plan_quietly
+from shardtrain.config.plan import aligned
+from shardtrain.config.ranks import detect_ranks
+from shardtrain.terminal import printable
+
+
+def eval(
+    recipe: Annotated[Path, typer.Argument(help="The recipe, for its model, task and held-out data.")],
+    overrides: Overrides = None,
+    weights: Annotated[
+        Path | None,
+        typer.Option(help="A run, a checkpoint or an exported folder. Default: the recipe's output_dir."),
+    ] = None,
+    nproc: NprocOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one object, as in metrics.jsonl.")] = False,
+) -> None:
+    """Evaluate trained weights on a recipe's held-out data."""
+    overrides = ["batch.uneven=true", *(overrides or [])]  # no step is taken, so any ranks will do
+    if cluster := cluster_to_start(nproc):
+        plan_quietly(recipe, overrides, cluster.ranks)
+        from shardtrain.distributed.launch import launch
+
+        raise typer.Exit(launch(sys.argv[1:], cluster))
+
+    plan = plan_quietly(recipe, overrides, detect_ranks(None if "RANK" in os.environ else nproc, "--nproc"))
+    from shardtrain.distributed.session import rank_session
+    from shardtrain.training.stages.scoring import evaluate_saved
+
+    # Users' code and the engines print as they load.
+    with redirect_stdout(sys.stderr), rank_session(plan.recipe.backend.timeout_s) as world:
+        results = evaluate_saved(plan, world, weights or Path(plan.recipe.output_dir).expanduser())
+    if not world.is_first:
+        return
+    if as_json:  # which has no NaN
+        print(json.dumps({key: x if x is None or math.isfinite(x) else None for key, x in results.items()}))
+    else:
+        rows = [
+            (key, f"{x:.6g}" if isinstance(x, float) else str(x))
+            for key, x in results.items()
+            if x is not None
+        ]
+        print(printable("\n".join(aligned(rows))))

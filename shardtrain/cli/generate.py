@@ -1,0 +1,50 @@
+"""`shardtrain generate`."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardtrain.cli.arguments import Base
+from shardtrain.errors import UserError
+from shardtrain.terminal import printable
+
+
+def generate(
+    path: Annotated[Path, typer.Argument(help="A run, a checkpoint or an exported folder.")],
+    prompt: Annotated[str, typer.Argument(help="Text to continue, or a message to answer.")],
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many.")] = 200,
+    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Draw among this many of the likeliest.")] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**63, help="Of the draws.")] = 0,
+    chat: Annotated[
+        bool | None,
+        typer.Option("--chat/--raw", help="Default: a chat if it has a template, unless it trained on text."),
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="A chat's system message.")] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="bytes, a hub id or a folder, for weights that come without one.")
+    ] = None,
+    base: Base = None,
+) -> None:
+    """Print what a trained language model writes."""
+    if top_k and not temperature:
+        raise UserError("--top-k has an effect only with a --temperature above 0.")
+    try:
+        f"{prompt}{system}".encode()
+    except UnicodeEncodeError:
+        raise UserError("The prompt is not valid UTF-8.") from None
+    from shardtrain.training.stages.language_model import Sampling, open_language_model
+    from shardtrain.training.stages.prompting import Transcript, open_saved_tokenizer, pose
+
+    with redirect_stdout(sys.stderr):
+        model = open_language_model(path, base)
+        reader = open_saved_tokenizer(model, tokenizer)
+        posed = pose(prompt, system, chat, model, reader)
+        model.load()
+    transcript = Transcript(posed, reader, show=lambda text: print(printable(text), end="", flush=True))
+    model.write(posed.ids, Sampling(max_new_tokens, temperature, top_k, seed), transcript.add)
+    transcript.finish()
+    print()
