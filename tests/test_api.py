@@ -116,10 +116,12 @@ def test_a_jupyter_kernel_shows_the_run_and_outlives_an_interrupt(tmp_path):
     try:
         client.start_channels()
         client.wait_for_ready(timeout=120)
-        client.execute(f"import shardtrain; shardtrain.run({ENDLESS!r}, nproc=2)")
+        asked = client.execute(f"import shardtrain; shardtrain.run({ENDLESS!r}, nproc=2)")
         wait_for(lambda: has_stepped(tmp_path))
         manager.interrupt_kernel()
-        assert client.get_shell_msg(timeout=120)["content"]["ename"] == "KeyboardInterrupt"
+        while (reply := client.get_shell_msg(timeout=120))["parent_header"]["msg_id"] != asked:
+            continue
+        assert reply["content"]["ename"] == "KeyboardInterrupt"
         (saved,) = tmp_path.glob("runs/recipe/checkpoints/step-*")
         steps = int(saved.name.removeprefix("step-")) + 1
         cell = f"print('reached', shardtrain.run({ENDLESS!r}, {{'train.steps': {steps}}}).metrics['step'])"

@@ -44,12 +44,12 @@ def test_more_ranks_than_the_batch_suits_give_the_same_line(train_with_cli, warm
 
 def test_what_cannot_be_evaluated_is_one_message(train_with_cli, cli, tmp_path):
     file, run = train_with_cli(CONTENT)
-    text = {"model": {"name": "gpt"}, "data": {"format": "text", "train": TASKS}, "train": {"steps": 1}}
+    text = CONTENT | {"model": {"name": "gpt"}, "data": {"format": "text", "train": TASKS}}
     other = str(write_recipe(tmp_path, text, "other"))
     for arguments, words in {
         (str(file), "--weights", "absent"): "absent does not exist",
         (other, "--weights", str(run)): "nothing held out",
-        (other, "--weights", str(run), "data.eval_fraction=0.1"): "missing: tokens.weight",
+        (other, "--weights", str(run), "data.eval_fraction=0.1"): "missing: positions.weight",
     }.items():
         result = cli("eval", *arguments)
         assert (result.status, result.out) == (2, "") and words in result.err

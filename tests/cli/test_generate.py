@@ -45,16 +45,15 @@ def test_the_built_in_gpt_writes_past_its_context_from_any_folder(train_with_cli
     ids = list(b"def ")
     for _ in range(20):
         ids.append(int(model(torch.tensor([ids[-8:]]))[0, -1].argmax()))
+    expected = printable(bytes(ids).decode(errors="replace"))
     alone = shutil.copytree(run / "final", tmp_path / "alone")
     for path in (run, alone, run / "checkpoints" / "step-00000020"):
-        assert written(path, "def ", "--max-new-tokens", 20) == bytes(ids).decode()
+        assert written(path, "def ", "--max-new-tokens", 20) == expected
     draws = [
         written(run, "", "--temperature", 1, "--max-new-tokens", 20, "--seed", seed) for seed in (0, 0, 1)
     ]
     assert draws[0] == draws[1] != draws[2]
-    assert (
-        written(run, "def ", "--max-new-tokens", 20, "--temperature", 9, "--top-k", 1) == bytes(ids).decode()
-    )
+    assert written(run, "def ", "--max-new-tokens", 20, "--temperature", 9, "--top-k", 1) == expected
 
 
 def test_a_chat_model_gets_its_own_template_and_stops_at_the_end_of_its_reply(
@@ -62,7 +61,8 @@ def test_a_chat_model_gets_its_own_template_and_stops_at_the_end_of_its_reply(
 ):
     pytest.importorskip("jinja2")
     (template := tmp_path / "own.jinja").write_text(
-        "{% for m in messages %}{{ m.role[0] }}>{{ m.content }}$$\n{% endfor %}{{ 'a>' if add_generation_prompt }}"
+        "{% for m in messages %}{{ m.role[0] }}>{{ m.content }}$$\n{% endfor %}"
+        "{{ 'a>' if add_generation_prompt }}"
     )
     replies = {"cow": "møø \x1b[0m", "owl": "hoot"}
     chats = [{"instruction": animal, "output": sound} for animal, sound in replies.items()]
