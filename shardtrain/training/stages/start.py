@@ -17,7 +17,6 @@ from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.models.frozen_base import FrozenBase, files_of, tensors_in, without_adapters
-from shardtrain.terminal import log
 from shardtrain.training.stages.loading import Loaded, load_weights
 from shardtrain.training.stages.matching import renamed_for
 
@@ -45,9 +44,7 @@ class Start:
     @cached_property
     def _saved(self) -> SavedWeights:
         assert self.config.init_from is not None
-        saved = open_saved(Path(self.config.init_from), self.ranks)
-        log.info(f"The first weights are those of {saved.path}.")
-        return saved
+        return open_saved(Path(self.config.init_from), self.ranks)
 
     def _load(self, blueprint: Blueprint) -> Loaded:
         try:
@@ -82,9 +79,10 @@ class PastStart(Start):
     """Later weights are about to replace the first ones, which so matter only to a task that reads them."""
 
     resumed: Checkpoint | None = None
+    may_be_read: bool = True
 
     def apply(self, blueprint: Blueprint) -> Blueprint:
-        if self.config.init_from:
+        if self.config.init_from and self.may_be_read:
             self._load_or_refuse_later(blueprint)
         if self.resumed and blueprint.adapters and (base := self.resumed.manifest.model.base):
             if base.borrowed:
@@ -118,7 +116,7 @@ class PastStart(Start):
 
 def start_of(recipe: Recipe, ranks: Group, resumed: Checkpoint | None) -> Start:
     if resumed is not None:
-        return PastStart(recipe.model, ranks, resumed)
+        return PastStart(recipe.model, ranks, resumed, may_be_read=recipe.task_name == "dpo")
     source, output_dir = recipe.model.init_from, Path(recipe.output_dir).expanduser().resolve()
     if source and Path(source).resolve().is_relative_to(output_dir):
         raise UserError(
