@@ -14,6 +14,10 @@ from tests.support.ranks import AWKWARD, TASKS, recipe
 
 OLD = Path(__file__).parents[1] / "fixtures" / "format-1"
 SIZES = {"dim": 32, "layers": 1, "heads": 2}
+BERT = {
+    "architecture": "bert",
+    "args": {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1},
+}
 TEXT = {
     "model": {"name": "gpt", "args": SIZES},
     "data": {"format": "text", "train": TASKS, "seq_len": 8},
@@ -126,5 +130,5 @@ def test_seq2seq_writes_its_target_and_a_classifier_is_refused(train_with_cli, w
     _, run = train_with_cli(recipe(content, train={"steps": 60}))
     assert [written(run, source) for source in ("a", "bbb")] == ["one", "two"]
     data = {"format": "labelled", "text_field": "source", "label_field": "target"}
-    _, run = train_with_cli(recipe(content, data=data, train={"steps": 1}), "classifier")
-    assert "T5ForSequenceClassification, which writes no text" in cli("generate", str(run), "a").err
+    _, run = train_with_cli(recipe(content, model=BERT, data=data, train={"steps": 1}), "classifier")
+    assert "BertForSequenceClassification, which writes no text" in cli("generate", str(run), "a").err

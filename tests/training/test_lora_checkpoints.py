@@ -126,6 +126,7 @@ def test_an_old_checkpoint_is_a_start(lora, train_here, tmp_path, version):
 
 
 def test_a_classifier_starts_from_a_language_model_and_names_the_head(lora, train_here, tmp_path):
+    lora = recipe(lora, model={"args": {"vocab_size": 260}})  # bytes, and a classifier's special tokens
     first = train_here(recipe(lora, model={"lora": None}), "first")
     rows = [json.dumps({"text": text, "label": len(text) % 2}) for text in ("a", "bc", "def", "ghij")]
     (texts := tmp_path / "texts.jsonl").write_text("\n".join(rows))
@@ -133,3 +134,29 @@ def test_a_classifier_starts_from_a_language_model_and_names_the_head(lora, trai
     run = train_here(starting_from(first.folder, content, lora=None))
     assert "missing: score.weight" in run.log and "extra: lm_head.weight" in run.log
     assert torch.equal(run.weights["model.norm.weight"], first.weights["model.norm.weight"])
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3_moe"])
+def test_a_base_whose_files_need_converting_is_read_as_the_run_read_it(lora, train_here, tmp_path, kind):
+    """GPT-2's layers are transposed, and experts are saved one by one, but stacked in the model."""
+    sizes = {"vocab_size": 256, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if kind == "qwen3_moe":
+        sizes |= {
+            "num_key_value_heads": 2,
+            "moe_intermediate_size": 4,
+            "num_experts": 3,
+            "num_experts_per_tok": 2,
+        }
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / kind)
+    content = recipe(lora, model={"hf": str(tmp_path / kind)})
+    first = train_here(content, "first")
+    expected = merged_by_peft(first.folder / "final")
+    export(first.folder, tmp_path / "merged", merge=True)
+    assert largest_gap(load_file(tmp_path / "merged" / "model.safetensors"), expected) < 1e-6
+    for name, source in {"a": first.folder, "b": first.folder / "final"}.items():
+        assert (
+            largest_gap(train_here(starting_from(source, content, lora=None), name).weights, expected) < 1e-6
+        )
+    again = train_here(starting_from(first.folder / "final", content), "again")
+    assert largest_gap(adapter_of(again), adapter_of(first)) == 0
