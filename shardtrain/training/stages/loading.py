@@ -41,22 +41,22 @@ def load_weights(
 
     Saved adapters are folded into a model that has none, and go on in one that has.
     """
+
+    def plain(name: str) -> str:
+        return plain_name(name) if blueprint.adapters else name
+
     _require_same_heads(blueprint, saved, config)
     tensors, base, in_base = _whole_model(blueprint, saved, config, ranks)
     factors = _same_adapters(blueprint, saved) if blueprint.adapters and saved.adapters else {}
 
     wanted = list(_wanted(blueprint))
-    states = {} if blueprint.adapters else with_extra_state(blueprint.module)
+    states = {plain(name): module for name, module in with_extra_state(blueprint.module).items()}
     known = {*tensors, *states, *saved.extra_state, *(name for names, _ in wanted for name in names)}
     skipped = _excepted(config.init_except if as_start else [], known)
     result = match(wanted, tensors, skipped)
-    if not blueprint.adapters:
-        result.missing.extend(states.keys() - saved.extra_state.keys() - skipped)
-        result.extra.extend(saved.extra_state.keys() - states.keys() - skipped)
+    result.missing.extend(states.keys() - saved.extra_state.keys() - skipped)
+    result.extra.extend(saved.extra_state.keys() - states.keys() - skipped)
     _review(result, blueprint.module, saved, config, as_start)
-
-    def plain(name: str) -> str:
-        return plain_name(name) if blueprint.adapters else name
 
     found = result.found
     parameters = {name: found[plain(name)] for name in blueprint.shapes if plain(name) in found} | factors
