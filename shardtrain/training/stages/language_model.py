@@ -89,8 +89,9 @@ class _BuiltIn(LanguageModel):
     def __init__(self, saved: SavedWeights) -> None:
         args = saved.settings["model.args"]
         vocab_size, context = (saved.tensors[f"{name}.weight"].shape[0] for name in ("tokens", "positions"))
+        sizes: dict[str, Any] = {"vocab_size": vocab_size, "context": context}
         with torch.device("meta"):
-            module = GPT(**GptArgs(**args).model_dump() | {"vocab_size": vocab_size, "context": context})
+            module = GPT(**GptArgs(**args).model_dump() | sizes)
         super().__init__(saved, module, ModelConfig(name="gpt", args=args))
 
     def _write(self, ids_1T: Tensor, sampling: Sampling, listener: Listener) -> None:

@@ -147,7 +147,8 @@ def _folded(tensors: dict[str, Stored], saved: SavedWeights) -> dict[str, Stored
 
 def _same_adapters(blueprint: Blueprint, saved: SavedWeights) -> dict[str, Stored]:
     layers = {plain_name(adapter.weight): layer for layer, adapter in blueprint.adapters.items()}
-    factors, misfits = {}, []
+    factors: dict[str, Stored] = {}
+    misfits = []
     for weight in [weight for weight in layers if weight in saved.adapters]:
         adapter, scale = saved.adapters[weight], blueprint.adapters[layers[weight]].scale
         up, down = factor_names(layers[weight])
@@ -213,8 +214,9 @@ def _require_same_heads(blueprint: Blueprint, saved: SavedWeights, config: Model
     if config.name == "gpt" and saved.settings.get("model.name") == "gpt":
         before, now = GptArgs(**saved.settings["model.args"]).heads, GptArgs(**config.args).heads
     elif not (config.name or config.factory) and "config.json" in saved.configs:
-        key = blueprint.module.config.attribute_map.get("num_attention_heads", "num_attention_heads")
-        now = getattr(blueprint.module.config, key, None)
+        architecture: Any = blueprint.module.config
+        key = architecture.attribute_map.get("num_attention_heads", "num_attention_heads")
+        now = getattr(architecture, key, 0)
         before = saved.configs["config.json"].get(key, now)
     else:
         return

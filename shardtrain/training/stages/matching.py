@@ -54,7 +54,8 @@ def match(
     skipped: Collection[str],
 ) -> Match:
     """`wanted` has each tensor's names, several if it is tied, and its shape if that is fixed."""
-    found, missing, misfits, known = {}, [], [], set(skipped)
+    found: dict[str, Stored] = {}
+    missing, misfits, known = [], [], set(skipped)
     for names, shape in wanted:
         is_skipped = any(name in skipped for name in names)
         known.update(names)
