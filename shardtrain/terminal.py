@@ -1,10 +1,16 @@
 """Messages for people."""
 
 import logging
+import os
 import re
+import sys
+from contextlib import suppress
+from pathlib import Path
 
 # Only the first rank shows this logger's info and warnings, so a message appears once a job.
 log = logging.getLogger("shardtrain")
+
+FAILURE_FILE = "SHARDTRAIN_FAILURE_FILE"  # set by `shardtrain.run`, which raises what the file holds
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -12,6 +18,15 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def printable(text: str) -> str:
     """Spell out control characters, so that text from a user's file cannot drive the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def report_failure(message: str) -> None:
+    """Say why the command ends."""
+    if path := os.environ.get(FAILURE_FILE):
+        with suppress(OSError), Path(path).open("a", encoding="utf-8", errors="replace") as file:
+            print(printable(message), file=file, flush=True)
+            return
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def format_bytes(count: float) -> str:

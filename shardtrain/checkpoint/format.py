@@ -70,6 +70,7 @@ class StoredModel(TypedDict):
 
 class StoredDescription(TypedDict):
     format: int
+    step: NotRequired[int]
     settings: dict[str, Any]  # by the recipe's dotted keys
     adapters: NotRequired[dict[str, StoredAdapter]]  # these three are for an adapter's file
     base: NotRequired[StoredBase | None]

@@ -11,17 +11,20 @@ import typer
 
 from shardtrain import __version__
 from shardtrain.errors import ShardtrainError
-from shardtrain.terminal import log, printable
+from shardtrain.terminal import log, printable, report_failure
 
 COMMANDS = (
     "init",
     "check-config",
     "show-data",
     "run",
+    "eval",
+    "generate",
     "verify",
     "slurm",
     "report",
     "export",
+    "cache",
     "import-config",
     "schema",
 )
@@ -36,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app(arguments, prog_name="shardtrain")
     except ShardtrainError as error:
         if message := str(error):
-            print(printable(message), file=sys.stderr)
+            report_failure(message)
         sys.exit(error.exit_status)
 
 

@@ -76,6 +76,7 @@ class Plan:
             [
                 ("ranks", str(self.ranks)),
                 *self.batch.describe(),
+                *([("starts from", start)] if (start := self.recipe.model.init_from) else []),
                 ("backend", self._describe_backend()),
                 *describe_splits(self.dims),
                 ("optimizer", f"{name}{rate}, {schedule.factory or schedule.name} schedule"),

@@ -14,7 +14,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_pr
 from shardtrain.config.ranks import Cluster
 from shardtrain.distributed import STOP_SIGNALS, stopped_in_set_up
 from shardtrain.errors import RunError
-from shardtrain.terminal import log
+from shardtrain.terminal import report_failure
 
 
 class Node:
@@ -69,7 +69,7 @@ class Node:
         if self.told_to_stop and -status in STOP_SIGNALS:  # a rank that trains would have caught it
             raise RunError(stopped_in_set_up(-status))
         if status < 0 and (self.told_to_stop or -status not in self._signals):
-            log.error(f"Rank {self._first_rank + rank} was killed by {signal.Signals(-status).name}.")
+            report_failure(f"Rank {self._first_rank + rank} was killed by {signal.Signals(-status).name}.")
         return max(status, 1)
 
     def _forward(self, number: int, _frame: FrameType | None) -> None:

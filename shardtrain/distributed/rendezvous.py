@@ -66,7 +66,9 @@ def _connect(rank: int, size: int, timeout_s: float) -> dist.Store:
     )
     forget_dump_signal(store)
     # A launcher's store outlives a restart, and with it the addresses of the ranks that died.
-    return dist.PrefixStore(f"attempt-{restart_count()}", store) if is_launchers else store
+    # It also outlives each call of `shardtrain.run` in a script that the launcher has started.
+    prefix = f"attempt-{restart_count()}{os.environ.get('SHARDTRAIN_CALL', '')}"
+    return dist.PrefixStore(prefix, store) if is_launchers else store
 
 
 def _wait_for_host(host: str, port: int, timeout_s: float) -> None:

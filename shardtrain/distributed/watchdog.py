@@ -25,7 +25,7 @@ from shardtrain.distributed.rendezvous import name_ranks
 from shardtrain.distributed.stall import Position, name_the_stalled
 from shardtrain.distributed.world import World
 from shardtrain.errors import ShardtrainError
-from shardtrain.terminal import printable
+from shardtrain.terminal import report_failure
 
 POLL_INTERVAL_S = 0.5
 ANSWER_TIMEOUT_S = 3.0
@@ -154,7 +154,7 @@ class Watchdog:
         self._exiting.acquire()  # never released: this rank's other thread must not speak too
         status, message, linger_s = json.loads(self._store.get("verdict"))
         if self._store.add(f"told/{self._world.rank - local_rank()}", 1) == 1:  # once on each node
-            print(printable(message), file=sys.stderr, flush=True)
+            report_failure(message)
         time.sleep(linger_s)
         try:
             self._store.add("heard", 1)
@@ -165,7 +165,7 @@ class Watchdog:
     @staticmethod
     def _exit(status: int, message: str) -> NoReturn:
         if message:
-            print(printable(message), file=sys.stderr, flush=True)
+            report_failure(message)
         try:
             sys.stdout.flush()
         finally:

@@ -32,3 +32,33 @@ def cli(tmp_path, monkeypatch, capsys):
         return Result(exited.value.code, *capsys.readouterr())
 
     return cli
+
+
+@pytest.fixture
+def train_with_cli(cli, tmp_path, monkeypatch):
+    """Trains a recipe on one rank in this process. Returns its file and its run's folder."""
+    import torch.distributed as dist
+
+    from shardtrain.config.plan import plan_recipe
+    from shardtrain.config.ranks import detect_ranks
+    from shardtrain.distributed.rendezvous import join_world
+    from shardtrain.distributed.session import rank_session
+    from shardtrain.training.run import RunOptions, run_recipe
+    from tests.support.ranks import write_recipe
+
+    def train(content, name="run"):
+        file = write_recipe(tmp_path, content, name)
+        with rank_session(timeout_s=60) as world:
+            run_recipe(plan_recipe(file, [], detect_ranks(1)), world, RunOptions())
+        return file, tmp_path / name
+
+    def join_anew(timeout_s):
+        """A command that fails leaves its process group for the exit to end."""
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        return join_world(timeout_s)
+
+    monkeypatch.setattr("shardtrain.distributed.session.join_world", join_anew)
+    yield train
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -40,8 +40,9 @@ def dump_recipe(recipe: Recipe) -> str:
     return dump_yaml(values | {"optimizer": kind | values["optimizer"]})
 
 
-def draft_recipe(path: Path, overrides: Sequence[str]) -> Draft:
-    document, problems = stack_layers(path, overrides)
+def draft_recipe(path: Path, overrides: Sequence[str], content: Document | None = None) -> Draft:
+    """`content` stands in for what the file holds."""
+    document, problems = stack_layers(path, overrides, content)
     document.values.setdefault("output_dir", f"runs/{path.stem}")
     problems += anchor_paths(document)
     problems += _top_level_problems(document)

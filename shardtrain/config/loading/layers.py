@@ -16,10 +16,12 @@ MAX_EXTENDS = 16
 COMMAND_LINE = Origin()
 
 
-def stack_layers(path: Path, overrides: Sequence[str]) -> tuple[Document, list[Problem]]:
+def stack_layers(
+    path: Path, overrides: Sequence[str], content: Document | None = None
+) -> tuple[Document, list[Problem]]:
     command_line, problems = parse_overrides(overrides)
     document = Document()
-    for layer in [*_files(path), command_line]:
+    for layer in [*_files(path, content), command_line]:
         _normalise(layer)
         document, dropped = _lay_over(document, layer)
         problems += dropped
@@ -60,9 +62,9 @@ def merge(base: Any, layer: Any) -> Any:
     return layer
 
 
-def _files(path: Path) -> list[Document]:
+def _files(path: Path, content: Document | None) -> list[Document]:
     """The `extends` chain that ends in `path`, its root first."""
-    paths, documents = [path], [_read_recipe(path)]
+    paths, documents = [path], [content or _read_recipe(path)]
     while (target := documents[-1].values.pop("extends", None)) is not None:
         origin = documents[-1].origin("extends")
         if not isinstance(target, str) or "\0" in target:
@@ -70,7 +72,7 @@ def _files(path: Path) -> list[Document]:
         parent = paths[-1].parent / expand_user(target)
         if not is_file(parent):
             raise refusal(origin, f"there is no file {parent}.", "extends")
-        if any(parent.samefile(child) for child in paths):
+        if any(parent.samefile(child) for child in paths if is_file(child)):
             raise refusal(origin, f"makes a cycle: {' -> '.join(map(str, [*paths, parent]))}.", "extends")
         if len(paths) == MAX_EXTENDS:
             raise refusal(origin, f"the chain is longer than the limit of {MAX_EXTENDS} files.", "extends")

@@ -17,6 +17,7 @@ from shardtrain.errors import UserError
 from shardtrain.extras import require
 from shardtrain.hub import hub_turn
 
+CHAT_TEMPLATE_FILE = "chat_template.jinja"  # as transformers names it
 GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(?:end)?generation\s*([-+]?)%\}")
 
 _BYTES_TEMPLATE = (
@@ -125,7 +126,8 @@ class ByteTokenizer:
         )
 
     def save(self, folder: Path) -> None:
-        pass
+        if self.recipe_template:
+            (folder / CHAT_TEMPLATE_FILE).write_text(self.recipe_template, encoding="utf-8")
 
 
 class PretrainedTokenizer:
