@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,10 +26,10 @@ def with_frozen_model(
     recipe: Recipe, data: DataShape, build: Callable[[], Blueprint], shapes_only: bool
 ) -> Blueprint:
     """`build` gives the trained model with its starting weights, which a resume later replaces."""
-    blueprint = build()
+    blueprint, has_own_loss = build(), recipe.model.loss or recipe.model.encode
     if recipe.task_name == "distill":
         blueprint.frozen = _teacher(recipe, data, blueprint.module, shapes_only)
-    elif recipe.task_name == "dpo" and recipe.model.loss is None and not _starts_as_its_base(blueprint):
+    elif recipe.task_name == "dpo" and not has_own_loss and not _starts_as_its_base(blueprint):
         blueprint.frozen = build()
     if blueprint.frozen is not None:
         blueprint.frozen.module.requires_grad_(False).eval()
@@ -61,17 +62,25 @@ def _teacher(recipe: Recipe, data: DataShape, student: Any, shapes_only: bool) -
     config = ModelConfig(hf=source, trust_remote_code=trusted)
     try:  # told nothing of the tokens, its embeddings do not grow to suit them
         teacher = build_blueprint(config, replace(data, largest_token=None), recipe.seed, shapes_only)
+        if not shapes_only or Path(source).is_dir():  # its files are opened by the first read
+            teacher.read_range(next(iter(teacher.shapes)), 0, 0)
     except UserError as error:
-        raise UserError(str(error).replace("model.hf:", "task.teacher:", 1)) from error
+        problem = str(error).removeprefix("model.hf: ").partition(" Set model.")[0]
+        raise UserError(f"task.teacher: {problem}") from error
 
     model: Any = teacher.module
     rows, context = _rows(model), getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    _require_same_vocabulary(source, rows, _rows(student), data, trusted)
+    if data.largest_token is not None and data.seq_len > (context or data.seq_len):
+        raise UserError(f"data.seq_len: the teacher takes at most {context} tokens, not {data.seq_len}.")
+    return teacher
+
+
+def _require_same_vocabulary(
+    source: str, rows: int | None, own_rows: int | None, data: DataShape, trusted: bool
+) -> None:
     theirs, ours = _tokens(source, trusted), _tokens(data.tokenizer, trusted)
-    if (
-        theirs
-        and ours
-        and (odd := [index for index in ours if theirs.get(index, ours[index]) != ours[index]])
-    ):
+    if odd := [index for index in ours.keys() & theirs.keys() if theirs[index] != ours[index]]:
         raise UserError(
             f"task.teacher: {source} has another vocabulary than the data's tokenizer: token {min(odd)} is "
             f"{theirs[min(odd)]!r} there, and {ours[min(odd)]!r} here. Use a teacher of the model's family."
@@ -82,7 +91,7 @@ def _teacher(recipe: Recipe, data: DataShape, student: Any, shapes_only: bool) -
             f"Set data.tokenizer: {source}."
         )
     # Models of one family pad their vocabularies to different sizes, which only tokenizers can show.
-    if (own_rows := _rows(student)) not in (None, rows) and not (theirs and ours):
+    if own_rows not in (None, rows) and not (theirs and ours):
         raise UserError(
             f"task.teacher: {source} has a vocabulary of {rows:,}, and the model one of {own_rows:,}. "
             "Use a teacher with the model's tokenizer."
@@ -92,9 +101,6 @@ def _teacher(recipe: Recipe, data: DataShape, student: Any, shapes_only: bool) -
             f"task.teacher: token {data.largest_token} of the data is beyond the vocabulary of {source}, "
             f"which has {rows:,}. Use a teacher with the model's tokenizer."
         )
-    if data.largest_token is not None and data.seq_len > (context or data.seq_len):
-        raise UserError(f"data.seq_len: the teacher takes at most {context} tokens, not {data.seq_len}.")
-    return teacher
 
 
 def _rows(model: Any) -> int | None:

@@ -13,6 +13,9 @@ from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.frozen import Frozen
 from shardtrain.tasks.shared_prompts import SharedPrompts, attention_mask
 from shardtrain.tasks.token_scores import token_scores
+from shardtrain.terminal import log
+
+_DROPOUT_RATES = ("p", "dropout", "attention_dropout")
 
 
 class DPO(CausalLM):
@@ -86,6 +89,10 @@ def _sum_rows(values_N: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
 
 def _turn_dropout_off(model: nn.Module) -> None:
     """Against a reference that has none, it would be noise in every reward. An adapter's is asked for."""
+    rates = []
     for name, module in model.named_modules():
         if "lora_dropout" not in name and not isinstance(module, nn.RNNBase):  # cuDNN's could not train
+            rates += [getattr(module, key, 0) for key in _DROPOUT_RATES if module.training]
             module.training = False
+    if any(isinstance(rate, float) and rate > 0 for rate in rates):
+        log.info("dpo turns the model's dropout off.")

@@ -61,12 +61,14 @@ def base_recipes(folder):
         return {"format": name, "tokenizer": "bytes", "chat_template": TEMPLATE, "shuffle": False, **files}
 
     common = {
-        "model": {"hf": save_model(folder / "model", tie_word_embeddings=True)},
+        "model": {"hf": save_model(folder / "model")},
         "batch": {"train_batch_size": SIZE, "micro_batch_size": 2, "uneven": True},
         "optimizer": {"name": "sgd", "lr": RATE},
         "train": {"steps": STEPS},
     }
-    teacher = save_model(folder / "teacher", seed=1, hidden_size=24, num_hidden_layers=3)
+    teacher = save_model(
+        folder / "teacher", seed=1, hidden_size=24, num_hidden_layers=3, tie_word_embeddings=True
+    )
     distill = {"name": "distill", "teacher": teacher, "alpha": ALPHA, "temperature": TEMPERATURE}
     return {
         "dpo": common | {"task": {"beta": BETA}, "data": data("preferences", preference)},

@@ -4,9 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from shardtrain.config.schema.task import TaskConfig
+from shardtrain.models.blueprint import Blueprint, sliced
 from shardtrain.tasks import head_loss, token_scores
+from shardtrain.tasks.distill import Distill
+from shardtrain.tasks.dpo import DPO
+from shardtrain.tasks.frozen import Frozen
 from shardtrain.tasks.head_loss import Squash
 from shardtrain.tasks.token_scores import Logits, Teacher
+from tests.tasks.test_whole_logits import TOKENS, VOCABULARY, Largest, build
 
 
 @pytest.mark.parametrize("squash", [Squash(), Squash(0.5), Squash(0.3, 4.0)])
@@ -35,3 +41,17 @@ def test_scores_and_gradients_are_those_of_whole_logits(monkeypatch, squash, tea
     weights = torch.randn(scores.shape)
     ours, theirs = ((x, torch.autograd.grad(x, inputs, weights)) for x in (scores, torch.stack(expected)))
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["gpt", "llama", "gemma2"])
+@pytest.mark.parametrize("distils", [False, True])
+def test_neither_model_makes_more_than_an_eighth_of_its_logits_at_once(name, distils):
+    model, other = build(name), build(name).requires_grad_(False)
+    frozen = Frozen(Blueprint(other, sliced(other.get_parameter)))
+    task = Distill(model, frozen, TaskConfig()) if distils else DPO(model, frozen, beta=0.1)
+    for each in (task, frozen):
+        each.tune(torch.device("cpu"), lambda function: function)
+    ids = torch.randint(VOCABULARY, (4, TOKENS // 4))
+    with Largest() as largest:
+        task.loss({"input_ids": ids, "targets": ids}, 4).total.backward()
+    assert largest.elements <= VOCABULARY * TOKENS // 8

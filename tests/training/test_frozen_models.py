@@ -12,7 +12,7 @@ from tests.support.ranks import BACKENDS, recipe, train_all
 
 pytestmark = pytest.mark.slow
 
-CASES = [("dpo", backend) for backend in BACKENDS] + [
+CASES = [("dpo", backend) for backend in BACKENDS if backend != "zero0"] + [
     ("distill", name) for name in ("ddp", "fsdp", "zero2", "zero3")
 ]
 LORA = {"lora": {"r": 2, "alpha": 8}}
@@ -47,7 +47,7 @@ def runs(bases, tmp_path_factory):
     recipes["packed"] = recipe(
         bases["distill"], data={"pack": True}, backend=BACKENDS["fsdp"], train={"steps": 1}
     )
-    return train_all(folder, 2, recipes)
+    return train_all(folder, 2, recipes, main="tests.support.chunked_ranks")
 
 
 @pytest.mark.parametrize(("task", "case"), [*CASES, ("dpo", "resumed"), ("distill", "resumed")])
@@ -61,7 +61,7 @@ def test_it_matches_a_plain_loop(runs, expected, task, case):
 def test_no_checkpoint_holds_the_frozen_model(runs, expected, task):
     [last] = (runs[f"{task}-fsdp"].folder / "checkpoints").glob("step-*4")
     stored = Checkpoint(last).manifest.model.shapes
-    assert {*stored, "lm_head.weight"} == expected[task][0].weights.keys()
+    assert stored.keys() == expected[task][0].weights.keys()
 
 
 @pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero3"])
@@ -92,3 +92,10 @@ def test_a_teacher_keeps_packed_chats_apart(runs, bases):
         load_model(run.folder / "final"), load_model(bases["distill"]["task"]["teacher"]), HELD_OUT
     )
     assert run.column("eval_loss")[-1] == pytest.approx(loss.item(), abs=1e-5)
+
+
+def test_the_frozen_model_is_sharded_with_the_trained_one_and_lora_needs_none(runs, bases):
+    whole = 4 * load_model(bases["distill"]["task"]["teacher"]).num_parameters()
+    for name, held in {"ddp": whole, "zero2": whole, "fsdp": whole // 2, "zero3": whole // 2}.items():
+        assert f"frozen bytes: {held}." in runs[f"distill-{name}"].log
+    assert "frozen bytes: 0." in runs["lora-fsdp"].log

@@ -93,3 +93,6 @@ def test_a_teacher_must_read_the_same_tokens(bases, plan_of, tmp_path):
         size(save_model(tmp_path / "short", max_position_embeddings=16))
     with pytest.raises(UserError, match=r"^task\.teacher: "):
         size(str(tmp_path))
+    (tmp_path / "teacher" / "model.safetensors").unlink()
+    with pytest.raises(UserError, match=r"^task\.teacher: cannot load the weights"):
+        size(str(tmp_path / "teacher"))
