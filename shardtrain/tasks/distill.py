@@ -36,7 +36,8 @@ class Distill(CausalLM):
         scores, extra = self.read_logits(
             batch, partial(token_scores, teacher=Teacher(taught, self._temperature))
         )
-        (plain, divergence), count = scores.sum(1), (targets_of(batch) != IGNORED).sum()
+        plain, divergence = self.over_slices(scores.sum(1))
+        count = self.over_slices((targets_of(batch) != IGNORED).sum())
         total = self._alpha * self._temperature**2 * divergence + (1 - self._alpha) * plain
         metrics = {"divergence": (divergence.detach(), count), "plain_loss": (plain.detach(), count)}
         return self.with_extra_terms(Loss(total, count, metrics), extra)

@@ -46,7 +46,7 @@ class DPO(CausalLM):
                 "and then one for each rejected reply."
             )
         moved = super().to_device(batch, device)
-        if self._shared and (shared := self._shared.rearranged(batch)):
+        if self._shared and not self._split and (shared := self._shared.rearranged(batch)):
             if device.type == "cuda":
                 shared = {key: value.pin_memory() for key, value in shared.items()}
             return Task.to_device(self, shared, device) | {"unshared": moved}
@@ -61,7 +61,8 @@ class DPO(CausalLM):
         reference = self._reference_scores(batch)  # first, while no activations are held
         scores, extra = self.read_logits(batch, token_scores)
         # Subtracted token by token, since two long sums would cancel most of each other's digits.
-        chosen, rejected = self._beta * _sum_rows((reference - scores)[0], unshared).view(2, -1)
+        ratios_B = self.over_slices(_sum_rows((reference - scores)[0], unshared))
+        chosen, rejected = self._beta * ratios_B.view(2, -1)
         margins, pairs = chosen - rejected, len(chosen)
         sums = {
             "reward_margin": margins,
