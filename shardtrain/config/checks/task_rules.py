@@ -36,10 +36,11 @@ def task_problems(task: TaskConfig, model: ModelConfig, data: DataConfig) -> Ite
         yield Problem(
             "task.regression", "the folders of `images` are classes. For numbers, give data.factory."
         )
-    if task.name in ("dpo", "distill") and (model.loss or model.encode):
+    asked_for = task.name or ("dpo" if task.beta != TaskConfig().beta else None)
+    if asked_for in ("dpo", "distill") and (model.loss or model.encode):
         yield Problem(
             "model.loss" if model.loss else "model.encode",
-            f"would take the place of the loss of {task.name}. Remove one of the two.",
+            f"would take the place of the loss of {asked_for}. Remove one of the two.",
         )
     if (task.name or default_task(data.format)) == "distill" and task.teacher is None:
         yield Problem("task.teacher", "is missing. Give the hub id or the folder of the model to learn from.")
