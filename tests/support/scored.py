@@ -47,3 +47,13 @@ def ragged_predict(model, batch):
 
 def failing_score(indices, logits):
     raise ValueError("one class only")
+
+
+def effect_of_a_mask(model, batch):
+    ids = batch["input_ids"]
+    mask = (torch.arange(ids.shape[1], device=ids.device) > 3).expand_as(ids)
+    return (model(ids, attention_mask=mask).logits - model(ids).logits)[:, -1].abs().amax(1)
+
+
+def least(effects):
+    return {"least": effects.min()}
