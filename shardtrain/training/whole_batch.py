@@ -47,7 +47,10 @@ class WholeBatch:
         self._job, self._task, self._step = job, task, step
         self._solution: _Solution | None = None
         self._is_one_pass = len(micro_batches) == 1
-        self._is_checked = not self._is_one_pass and not job.cut.is_known  # a process's first step
+        # A process's first step; or all, since a compiler may switch to code that draws differently.
+        self._is_checked = not self._is_one_pass and bool(
+            job.plan.recipe.backend.compile or not job.cut.is_known
+        )
         self._drifts: list[Tensor] = []
         if not self._is_one_pass:
             self._solution = self._solve([(micro, self._rehearse(micro)) for micro in micro_batches])
