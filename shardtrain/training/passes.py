@@ -15,7 +15,6 @@ from shardtrain.tasks.base import tokens_in
 from shardtrain.tasks.packing_probe import leaks_between_samples
 from shardtrain.terminal import log
 from shardtrain.training.cut.buffers import buffers_restored
-from shardtrain.training.evaluation import evaluate as evaluate
 from shardtrain.training.evaluation import evaluating
 from shardtrain.training.job import Job
 from shardtrain.training.split_checks import require_same_samples
