@@ -8,12 +8,24 @@ from typing import Any
 from shardtrain.errors import UserError
 from shardtrain.models.byte_tokenizer import save_byte_tokenizer
 from shardtrain.models.data_shape import DataShape
-from shardtrain.models.hf_heads import IMAGE_CLASSIFIER, TEXT_CLASSIFIER, kind_of, name_classes
+from shardtrain.models.hf_heads import IMAGE_CLASSIFIER, TEXT_CLASSIFIER, kind_for, kind_of, name_classes
 
 
 def is_from_transformers(model: Any) -> bool:
     modelling = sys.modules.get("transformers.modeling_utils")
     return modelling is not None and isinstance(model, modelling.PreTrainedModel)
+
+
+def require_task_fit(model: Any, data: DataShape) -> None:
+    """Only a class that is known to serve another task is refused: a subclass may do anything."""
+    if data.task not in ("classification", "masked_lm", "seq2seq"):
+        return
+    wanted, is_stock = kind_for(data, model.config), type(model).__module__.startswith("transformers.")
+    if is_stock and kind_of(model) and not wanted.has_built(model):
+        raise UserError(
+            f"model.factory: {type(model).__name__} is not {wanted.in_words}. "
+            f"Build it with {wanted.auto_class}, or give model.loss."
+        )
 
 
 def adopt(model: Any, data: DataShape) -> Callable[[Path], None]:

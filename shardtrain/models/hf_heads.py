@@ -23,6 +23,9 @@ class Kind(NamedTuple):
     def takes(self, architecture: Any) -> bool:
         return type(architecture) in self.classes()
 
+    def has_built(self, model: Any) -> bool:
+        return isinstance(model, self.classes().get(type(model.config), ()))
+
 
 CAUSAL_LM = Kind(
     "AutoModelForCausalLM", "FOR_CAUSAL_LM_", "causal_lm", "a causal language model", "CAUSAL_LM"
@@ -71,10 +74,7 @@ def kind_for(data: DataShape, architecture: Any) -> Kind:
 
 def kind_of(model: nn.Module) -> Kind | None:
     """For a model that a factory took from transformers."""
-    for kind in _WITH_HEADS:
-        if isinstance(model, kind.classes().get(type(model.config), ())):
-            return kind
-    return None
+    return next((kind for kind in _WITH_HEADS if kind.has_built(model)), None)
 
 
 def require_fit(kind: Kind, architecture: Any, named: str) -> None:

@@ -25,13 +25,17 @@ class SampleLabels(Classification):
 
     def __init__(self, model: nn.Module, regression: bool | None) -> None:
         super().__init__(model)
-        self._regression, self._models_own = regression, ModelsOwnLoss(model)
-        self._unpadded: UnpaddedEncoder | None = None
         base = without_peft(model)
+        self._regression = _says_regression(base) if regression is None else regression
+        self._models_own = ModelsOwnLoss(model)
+        self._unpadded: UnpaddedEncoder | None = None
         self._caches = runs_transformers_code(base) and hasattr(base.config.get_text_config(), "use_cache")
 
     def tune(self, device: torch.device, compiler: Compiler) -> Forward:
-        self._unpadded = UnpaddedEncoder.of(self.model)
+        if (
+            compiler(_labels_of) is _labels_of
+        ):  # compiled blocks would be compiled again for each of its cases
+            self._unpadded = UnpaddedEncoder.of(self.model)
         return Forward(is_fixed=self._unpadded is not None)
 
     def to_device(self, batch: Any, device: torch.device) -> Any:
@@ -89,6 +93,14 @@ class SampleLabels(Classification):
         predicted, labels = outputs.float().reshape(len(labels), -1), labels.float().reshape(len(labels), -1)
         rows = () if self.model.training else (predicted, labels)
         return Loss(F.mse_loss(predicted, labels, reduction="sum"), labels.numel(), rows=rows)
+
+
+def _says_regression(model: nn.Module) -> bool | None:
+    """As transformers reads a config. None where it leaves that to the labels."""
+    config = getattr(model, "config", None)
+    if problem := getattr(config, "problem_type", None):
+        return problem == "regression"
+    return getattr(config, "num_labels", None) == 1 or None
 
 
 def _labels_of(batch: Any) -> Any:

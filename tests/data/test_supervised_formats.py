@@ -93,6 +93,11 @@ def test_what_is_cut_unread_or_likely_mistyped_is_told_also_from_the_cache(tmp_p
             assert part in "\n".join(warnings)
 
 
+def test_two_spellings_of_one_accent_are_one_class(opened):
+    data, _ = opened("labelled", "text,label\na,th\u00e9\nb,the\u0301\nc,eau\nd,eau\n")
+    assert data.classes == ["eau", "thé"]
+
+
 def test_a_labelled_pair_is_shown_with_its_class(opened):
     assert shown(*opened("labelled", "text,text_pair,label\nab,c,yes\nd,e,no\n")) == "<s>ab</s>c</s>\n«yes»"
 

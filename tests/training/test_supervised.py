@@ -16,9 +16,10 @@ from shardtrain.config.schema.recipe import Recipe
 from shardtrain.data.feed import BatchLayout, Feed
 from shardtrain.data.sources import open_data
 from shardtrain.errors import UserError
+from shardtrain.tasks.sample_labels import SampleLabels
 from tests.support import supervised as tiny
 from tests.support.oracle import assert_matches
-from tests.support.ranks import BACKENDS, recipe, train_all
+from tests.support.ranks import BACKENDS, recipe, shardtrain, train_all, write_recipe
 from tests.support.supervised import BATCH, CLASSES, HELD_OUT, ROWS, class_ids, recipe_for, saved, write_rows
 
 TRAIN, EVAL = tiny.rows(ROWS, 0), tiny.rows(HELD_OUT, 1)
@@ -210,6 +211,23 @@ def test_figures_are_those_of_all_held_out_samples(cases, runs):
     assert run.column("eval_rmse") == [pytest.approx(errors.square().mean().sqrt().item(), abs=1e-5)]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "ranks"), [("texts", 2), ("masked_lm", 1), ("seq2seq", 1)])
+def test_verify_holds_the_quicker_passes_to_the_plain_ones_with_dropout(cases, tmp_path, warm, name, ranks):
+    dropout = {"dropout_rate" if name == "seq2seq" else "hidden_dropout_prob": 0.2}
+    path = write_recipe(tmp_path, recipe(cases[name].recipe, model={"args": dropout}))
+    status, output = shardtrain("verify", path, f"--nproc={ranks}", "--backend=fsdp", env=warm)
+    assert status == 0 and "  ok\n" in output, output
+
+
+def test_a_new_encoder_decoder_classifies_bytes(cases, train_here):
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    run = train_here(recipe(cases["texts"].recipe, model={"hf": None, "architecture": "t5", "args": sizes}))
+    words, model = (auto.from_pretrained(run.folder / "final") for auto in (transformers.AutoTokenizer, TEXT))
+    batch = encoded(words, EVAL, "text") | {"labels": class_ids(EVAL)}
+    assert loss_of(model, batch) == pytest.approx(run.column("eval_loss")[-1], abs=1e-5)
+
+
 def test_lora_trains_a_new_head_and_pooler_as_peft_does(cases, train_here):
     made, encoder = cases["texts"], cases["masked_lm"].recipe["model"]["hf"]
     content = recipe(made.recipe, model={"hf": encoder, "lora": LORA})
@@ -283,3 +301,17 @@ def test_a_head_that_knows_the_classes_in_another_order_keeps_their_meaning(case
 def test_a_task_that_does_not_fit_the_model_is_refused(cases, train_here, name, other, message):
     with pytest.raises(UserError, match=message):
         train_here(recipe(cases[name].recipe, model=cases[other].recipe["model"]))
+
+
+def test_a_factorys_model_of_another_task_is_refused(cases, train_here):
+    made = cases["masked_lm"]
+    model = {"hf": None, "factory": f"{FACTORIES}:bert"}
+    with pytest.raises(UserError, match="BertForSequenceClassification is not a masked language model"):
+        train_here(recipe(made.recipe, model=model, data={"tokenizer": made.recipe["model"]["hf"]}))
+
+
+def test_one_output_means_regression_also_for_whole_numbers():
+    model = tiny.bert(num_labels=1)
+    batch = encoded(tiny.tokenizer(), TRAIN, "text") | {"labels": class_ids(TRAIN)}
+    loss = SampleLabels(model, None).loss(batch, ROWS)
+    assert (loss.total / loss.units).item() == pytest.approx(loss_of(model, batch), abs=1e-5)

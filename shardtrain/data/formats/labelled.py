@@ -21,7 +21,7 @@ from shardtrain.errors import UserError
 from shardtrain.terminal import log
 
 # Raise it whenever a row would give other tokens or another label, so that no older entry is taken for it.
-_REVISION = 1
+_REVISION = 2
 _SECOND_TEXT = "text_pair"
 _CLASSES_COUNTED = 20
 

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -34,7 +35,8 @@ def read_label(row: Row, column: str, regression: bool | None) -> Label:
         raise row.error(
             f"'{column}' must be one class or one number, not {json.dumps(value, default=str):.60}."
         )
-    name = " ".join(row.string(column, "" if value is None else str(value)).split())
+    written = row.string(column, "" if value is None else str(value))
+    name = unicodedata.normalize("NFC", " ".join(written.split()))
     if name.lower() in ("", "nan"):
         raise row.error(f"'{column}' is empty. Fill it in, or remove the row.")
     if isinstance(value, float) or _NUMBER.fullmatch(name):
