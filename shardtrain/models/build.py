@@ -16,7 +16,7 @@ from shardtrain.models.convnet import ConvNet
 from shardtrain.models.data_shape import DataShape
 from shardtrain.models.gpt import GPT
 from shardtrain.models.hf import hf_blueprint
-from shardtrain.models.hf_factory import adopt, is_from_transformers
+from shardtrain.models.hf_factory import adopt, is_from_transformers, require_task_fit
 from shardtrain.models.hf_heads import kind_of
 from shardtrain.models.lora import add_lora
 from shardtrain.models.recording import writes_of
@@ -82,6 +82,8 @@ def _from_factory(config: ModelConfig, data: DataShape, seed: int, shapes_only: 
     model = _call_factory(config, shapes_only)
     blueprint, kind = _from_module(model), None
     if is_from_transformers(model):
+        if config.loss is None:
+            require_task_fit(model, data)
         blueprint.save_config, kind = adopt(model, data), kind_of(model)
     return add_lora(blueprint, config, seed, kind) if config.lora else blueprint
 

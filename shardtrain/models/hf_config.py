@@ -98,7 +98,8 @@ def fit_to_data(architecture: Any, config: ModelConfig, data: DataShape) -> list
         )
     if data.special_tokens:  # a decoder classifies at the last token that is no padding
         architecture.get_text_config().pad_token_id = pad = data.special_tokens["pad_token_id"]
-        if data.task == "seq2seq" and getattr(architecture, "decoder_start_token_id", None) is None:
+        has_decoder = getattr(architecture, "is_encoder_decoder", False)
+        if has_decoder and getattr(architecture, "decoder_start_token_id", None) is None:
             architecture.decoder_start_token_id = pad
     own = getattr(architecture, "image_size", None)
     if (
