@@ -17,7 +17,7 @@ ONLY_LANGUAGE_MODELS = (
 
 def sequence_problems(backend: BackendConfig, model: ModelConfig, task: str | None) -> Iterator[Problem]:
     has_own_loss = any(getattr(model, key, None) for key in ("loss", "batch_loss", "predict"))
-    if backend.context_parallel > 1 and (has_own_loss or task not in (None, "causal_lm")):
+    if backend.context_parallel > 1 and (has_own_loss or task not in (None, "causal_lm", "dpo", "distill")):
         yield Problem(SEQUENCES, ONLY_LANGUAGE_MODELS)
 
 

@@ -99,7 +99,7 @@ def _sample_by_sample(
         if not window or length <= window:
             mixed.append(_attend(queries, keys, values, None, *options))
             continue
-        # As the kernel wants it, so that all of a sample's blocks keep views of one for the backward pass.
+        # Additive already, so that the blocks keep views of one mask for the backward pass, and not copies.
         band = queries.new_ones(WINDOW_QUERIES, WINDOW_QUERIES + window - 1).triu().tril(window - 1).log()
         for index, block in enumerate(queries.split(WINDOW_QUERIES, 2)):
             first = index * WINDOW_QUERIES - window + 1

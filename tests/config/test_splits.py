@@ -42,3 +42,9 @@ def test_demo_gives_each_replica_whole_sequences(recipe):
 def test_a_layout_that_cannot_be_is_refused_with_one_that_can(recipe, backend, key, advice):
     errors = errors_of(lambda: plan(recipe, 8, **({"name": "fsdp"} | backend)))
     assert list(errors) == [f"backend.{key}"] and advice in errors[f"backend.{key}"].message
+
+
+@pytest.mark.parametrize("change", ["data.format=labelled", "model.loss=torch:sum"])
+def test_sequences_are_split_only_for_the_language_models_own_losses(recipe, change):
+    errors = errors_of(lambda: plan(recipe, 2, change, context_parallel=2))
+    assert "causal_lm, dpo and distill" in errors["backend.context_parallel"].message

@@ -61,7 +61,8 @@ def build(name):
         return model
     kind, options = MODELS[name]
     config = transformers.AutoConfig.for_model(kind, **SIZES | options)
-    return transformers.AutoModelForCausalLM.from_config(config)
+    # The pretend device lacks an operator of the grouped experts.
+    return transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
 
 
 class _TokenShift(nn.Module):

@@ -77,10 +77,22 @@ def resumed(folder, first, label, ranks, **backend):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def with_frozen(tmp_path_factory):
+    bases = frozen.base_recipes(tmp_path_factory.mktemp("frozen"))
+    return {
+        "dpo": recipe(bases["dpo"], backend=BACKENDS["fsdp"] | {"context_parallel": 2}),
+        "distill": recipe(bases["distill"], backend={"context_parallel": 4}),
+    }
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, with_frozen):
     folder = tmp_path_factory.mktemp("sequences")
+    lora = recipe(with_frozen["dpo"], model={"lora": {"r": 2}}, train={"steps": 2})
     cases = EXACT | {f"refused-{n}": content for n, content in enumerate(REFUSED.values())}
-    cases |= {
+    cases |= with_frozen | {
+        "lora": lora,
+        "lora-unsplit": recipe(lora, backend={"context_parallel": 1}),
         "demo": case("llama", "packed", "fsdp", 2, DEMO, replicas=2),
         "demo-unsplit": case("llama", "packed", "fsdp", 1, DEMO, replicas=2),
         "to-ddp": resumed(folder, "qwen3-muon", "ddp", 1),
@@ -107,7 +119,12 @@ def test_a_checkpoint_resumes_with_sequences_split_otherwise(runs, name, first):
     assert share_of_movement(runs[name].weights, long_rows.plain_loop(EXACT[first])) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["demo"])
+@pytest.mark.parametrize("task", ["dpo", "distill"])
+def test_a_frozen_model_is_split_too(runs, with_frozen, task):
+    assert_matches(runs[task], frozen.plain_loop(with_frozen[task])[0])
+
+
+@pytest.mark.parametrize("name", ["demo", "lora"])
 def test_demo_and_lora_train_as_they_do_unsplit(runs, name):
     for key in ("loss", "grad_norm", "eval_loss"):
         assert runs[name].column(key) == pytest.approx(runs[f"{name}-unsplit"].column(key), abs=1e-5)
