@@ -75,6 +75,8 @@ class BatchCut:
                 "Each rank has its own buffers, and recomputation writes again, so the result can depend "
                 "on both."
             )
+        if DRAWS in causes and self.sizes.sharing > 1:
+            log.warning(f"model: {DRAWS}, so the result depends on how tensors and sequences are split.")
         self.matters |= bool(causes)
         if causes and follows_from_ranks(self.sizes):
             log.warning(
