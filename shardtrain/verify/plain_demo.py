@@ -30,28 +30,43 @@ class SimulatedDeMo(torch.optim.Optimizer):
 
     def _step_one(self, whole: Tensor, index: tuple[int, ...], group: dict[str, Any]) -> None:
         parameter = whole[index]
-        rows = parameter.shape[0] if parameter.ndim else 1
-        columns = parameter.numel() // rows
-        height, width = (_tile_side(length, group["compression_chunk"]) for length in (rows, columns))
-        down, across = _dct(height).to(parameter), _dct(width).to(parameter)
+        tiling = DenseTiles(parameter, group["compression_chunk"])
+        down, across, area = tiling.down, tiling.across, tiling.height * tiling.width
         sent = []
         for replica, grads in self._grads.items():
             grad = torch.zeros_like(parameter) if (own := grads[whole]) is None else own[index]
-            padded = F.pad(grad.reshape(rows, columns), (0, -columns % width, 0, -rows % height))
-            tiles = padded.unfold(0, height, height).unfold(1, width, width)
+            tiles = tiling.split(grad)
             residual = (
                 group["compression_decay"] * self._residuals[replica, whole, index] + group["lr"] * tiles
             )
             spectrum = (down @ residual @ across.T).flatten(2)
-            largest = spectrum.abs().topk(min(group["compression_topk"], height * width)).indices
+            largest = spectrum.abs().topk(min(group["compression_topk"], area)).indices
             kept = torch.zeros_like(spectrum).scatter(2, largest, 1.0).view_as(residual)
             values = spectrum.view_as(residual) * kept
             self._residuals[replica, whole, index] = residual - down.T @ values @ across
             sent.append(torch.stack([values, values != 0]))
         values, senders = torch.stack(sent).sum(0)
-        tiles = down.T @ (values / senders.clamp(min=1)) @ across
-        update = tiles.permute(0, 2, 1, 3).flatten(2).flatten(0, 1)[:rows, :columns].reshape(parameter.shape)
+        update = tiling.join(down.T @ (values / senders.clamp(min=1)) @ across)
         parameter.mul_(1 - group["lr"] * group["weight_decay"]).sub_(group["lr"] * update.sign())
+
+
+class DenseTiles:
+    """A tensor as a grid of tiles, and the matrices that transform a tile from the left and the right."""
+
+    def __init__(self, like: Tensor, chunk: int) -> None:
+        self._shape, self._rows = like.shape, like.shape[0] if like.ndim > 1 else 1
+        self._columns = like.numel() // self._rows
+        self.height, self.width = (_tile_side(length, chunk) for length in (self._rows, self._columns))
+        self.down, self.across = _dct(self.height).to(like), _dct(self.width).to(like)
+
+    def split(self, tensor: Tensor) -> Tensor:
+        overhang = (0, -self._columns % self.width, 0, -self._rows % self.height)
+        padded = F.pad(tensor.reshape(self._rows, self._columns), overhang)
+        return padded.unfold(0, self.height, self.height).unfold(1, self.width, self.width)
+
+    def join(self, tiles: Tensor) -> Tensor:
+        padded = tiles.permute(0, 2, 1, 3).flatten(2).flatten(0, 1)
+        return padded[: self._rows, : self._columns].reshape(self._shape)
 
 
 def _tile_side(length: int, chunk: int) -> int:

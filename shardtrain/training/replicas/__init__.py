@@ -1,0 +1,1 @@
+"""A run whose replicas train on their own between two syncs."""
