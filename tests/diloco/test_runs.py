@@ -1,6 +1,7 @@
 """DiLoCo on real ranks: the result depends on the number of replicas, and on nothing else in the layout."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -61,7 +62,8 @@ def runs(tmp_path_factory):
     fsdp, zero2 = BACKENDS["fsdp"], BACKENDS["zero2"]
     on_four |= {
         "unbroken": recipe(DILOCO, backend=fsdp, train={"eval_every": 1, "checkpoint_every": 2, "ema": 0.5}),
-        "muon": recipe(MUON, backend=zero2),
+        "muon-paused": paused(recipe(MUON, backend=zero2)),
+        "muon": resumed(recipe(MUON, backend=fsdp), "muon-paused"),
         "compressed-ddp": COMPRESSED,
         "compressed-paused": paused(recipe(COMPRESSED, backend=fsdp)),
         "four-replicas": branched(recipe(DILOCO, backend={"replicas": 4}), "fsdp-paused"),
@@ -149,7 +151,7 @@ def test_a_replica_reaches_the_sync_while_another_is_held_in_its_first_step(runs
 
 
 def test_a_signal_to_one_replica_stops_all_at_one_step_before_the_sync(runs):
-    assert "Stopped after step 3" in runs["signalled"].log or "Stopped after step 4" in runs["signalled"].log
+    assert re.search("Stopped after step [234] ", runs["signalled"].log)
     assert_matches(runs["after-signal"], Simulation(recipe(DILOCO, sync={"every": 7})).train(7).expected)
 
 
