@@ -130,7 +130,7 @@ class OwnPace(Pace):
             job.health.condemn(f"At step {step}, no replica is fit for a sync: the first {faults[0]}.")
             return
         self._diloco.sync([fault is None for fault in faults], stopwatch)
-        job.backend.refresh()
+        job.adopt_weights()
         if faults[self._mesh.dp_outer.index]:
             job.updater.start_again()
         for replica, (report, fault) in enumerate(zip(reports, faults, strict=True)):

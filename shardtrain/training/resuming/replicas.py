@@ -62,7 +62,7 @@ class Replicas:
         if not is_synced:
             self._require_a_step(checkpoint)
             _read_mean(checkpoint, OWN_WEIGHT, sources, [s for s in job.backend.shards if s.trainable])
-            job.backend.refresh()
+            job.adopt_weights()
         if diloco is not None:
             diloco.is_synced = is_synced
             _read_mean(checkpoint, OUTER_MOMENTUM, [0], diloco.momentum)
