@@ -4,7 +4,7 @@ HELD_OUT = "eval_"
 
 OF_A_STEP = frozenset(
     {"step", "epoch", "loss", "grad_norm", "lr", "samples", "sync_bytes", "loss_scale", "skipped"}
-    | {"samples_per_s", "tokens_per_s", "mfu", "peak_memory_mb"}
+    | {"skipped_replicas", "samples_per_s", "tokens_per_s", "mfu", "peak_memory_mb"}
     | {f"{phase}_time_s" for phase in ("step", "data", "passes", "exchange", "optimizer")}
 )
 OF_AN_EVALUATION = frozenset({"eval_loss", "eval_samples"})

@@ -21,11 +21,16 @@ OWN_BUFFER = "own-buffer"  # where a rank differed from that
 EXTRA_STATE = "extra-state"  # from modules' `get_extra_state`
 EMA = "ema"  # the average of the trainable weights
 CALLBACK_STATE = "callback-state"  # the first rank's, by each callback's name and its number among namesakes
+OWN_WEIGHT = "own-weight"  # each DiLoCo replica's, between two syncs. `WEIGHT` has the shared ones
+OUTER_MOMENTUM = "outer-momentum"
+OUTER_RESIDUAL = "outer-residual"  # what compression has yet to send; its trees are those of `STATE`
 
 # Keys of `values`.
 LOSS_SCALE = "loss_scale"
 BATCH_CUT = "batch_cut"
 HEALTH = "health"
+REPLICAS = "replicas"  # a list, with an entry for each of DiLoCo's
+SYNC_COURSE = "sync_course"
 BEST = "best"
 CALLBACKS = "callbacks"
 SOURCES = "sources"  # fingerprints of the user's code and files, by the words that a warning has for them
@@ -117,6 +122,16 @@ class StoredBest(TypedDict):
 class StoredCallbacks(TypedDict):
     evaluated: int  # the step of the last evaluation that they saw
     added: dict[str, float]  # to it
+
+
+class StoredReplica(TypedDict):
+    finite: bool  # its own weights
+    loss_scale: dict[str, Any]  # as `LOSS_SCALE`
+
+
+class StoredSyncCourse(TypedDict):
+    failures: list[int]  # for each replica, the syncs that have left it out since it last was well
+    ending: str | None  # why the next sync is to end the run
 
 
 class StoredState(TypedDict):

@@ -10,7 +10,7 @@ from shardtrain.config.loading import draft_recipe
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.problems import InvalidConfig, Problem, counted, raise_if_fatal, warning
 from shardtrain.config.ranks import Ranks
-from shardtrain.config.replicas import demo_warnings, resolve_replicas
+from shardtrain.config.replicas import resolve_replicas, slow_link_warnings
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.config.schema.optimizer import DeMoConfig, FactoryConfig, optimizer_kind
 from shardtrain.config.schema.recipe import SECTIONS, BatchConfig, Recipe
@@ -47,8 +47,8 @@ class Plan:
 
     @property
     def local_gradients(self) -> bool:
-        """Whether each replica keeps its own gradient, for the optimizer to exchange."""
-        return isinstance(self.recipe.optimizer, DeMoConfig)
+        """Whether each replica keeps its own gradient, as under DeMo and DiLoCo."""
+        return isinstance(self.recipe.optimizer, DeMoConfig) or self.recipe.sync.name is not None
 
     @property
     def dims(self) -> ParallelDims:
@@ -56,7 +56,8 @@ class Plan:
         tp, cp, ep = backend.tensor_parallel, backend.context_parallel, backend.expert_parallel
         dp_outer = self.replicas if self.local_gradients else 1
         dp_shard = self.world_size // tp // self.replicas if backend.is_sharded else 1
-        return ParallelDims(dp_outer, self.world_size // tp // dp_outer // dp_shard, dp_shard, tp, cp, ep)
+        dp_replicate, independent = self.world_size // tp // dp_outer // dp_shard, bool(self.recipe.sync.name)
+        return ParallelDims(dp_outer, dp_replicate, dp_shard, tp, cp, ep, independent)
 
     def resolved_recipe(self) -> Recipe:
         """The recipe with its batch pinned. Accumulation stays auto, to absorb a change in the ranks."""
@@ -80,6 +81,7 @@ class Plan:
                 ("backend", self._describe_backend()),
                 *describe_splits(self.dims),
                 ("optimizer", f"{name}{rate}, {schedule.factory or schedule.name} schedule"),
+                *([("sync", str(self.recipe.sync))] if self.recipe.sync.name else []),
                 (
                     "clipping",
                     f"to a global norm of {train.max_grad_norm:g}" if train.max_grad_norm else "none",
@@ -106,8 +108,8 @@ class Plan:
 
 def resolve(recipe: Recipe, ranks: Ranks, kept_batch_size: int | None = None) -> Plan:
     """`kept_batch_size` is a resumed checkpoint's. It holds unless the recipe states a train_batch_size."""
-    demo = isinstance(recipe.optimizer, DeMoConfig)
-    batch, replicas, problems = _lay_out(recipe.batch, recipe.backend, demo, ranks, kept_batch_size)
+    method = _slow_link_method(isinstance(recipe.optimizer, DeMoConfig), recipe.sync.name)
+    batch, replicas, problems = _lay_out(recipe.batch, recipe.backend, method, ranks, kept_batch_size)
     raise_if_fatal(problems)
     assert batch is not None and replicas is not None
     sections = {name: getattr(recipe, name) for name in SECTIONS}
@@ -121,10 +123,11 @@ def plan_recipe(
     """Load and resolve. Every problem comes at once, with its file and line."""
     draft = draft_recipe(path, overrides)
     batch, backend = draft.sections.get("batch"), draft.sections.get("backend")
+    demo = optimizer_kind(draft.document.section("optimizer")) == "demo"
     _, _, problems = _lay_out(
         batch if isinstance(batch, BatchConfig) else None,
         backend if isinstance(backend, BackendConfig) else None,
-        optimizer_kind(draft.document.section("optimizer")) == "demo",
+        _slow_link_method(demo, draft.document.get("sync.name")),
         ranks,
         kept_batch_size,
     )
@@ -139,8 +142,16 @@ def aligned(rows: Iterable[tuple[str, str]]) -> list[str]:
     return [f"{label:<{width}}  {text}" for label, text in rows]
 
 
+def _slow_link_method(demo: bool, sync: object) -> str | None:
+    return "DiLoCo" if sync else "DeMo" if demo else None
+
+
 def _lay_out(
-    batch: BatchConfig | None, backend: BackendConfig | None, demo: bool, ranks: Ranks, kept: int | None
+    batch: BatchConfig | None,
+    backend: BackendConfig | None,
+    method: str | None,
+    ranks: Ranks,
+    kept: int | None,
 ) -> tuple[BatchSizes | None, int | None, list[Problem]]:
     sizes, replicas = None, None
     problems = [] if backend is None else list(split_problems(backend, ranks))
@@ -154,9 +165,9 @@ def _lay_out(
             problems += invalid.errors
     if backend is not None:
         try:
-            replicas = resolve_replicas(backend, demo, ranks)
-            problems += replica_problems(backend, ranks, replicas, demo)
-            problems += demo_warnings(replicas, ranks) if demo else ()
+            replicas = resolve_replicas(backend, method is not None, ranks)
+            problems += replica_problems(backend, ranks, replicas, method is not None)
+            problems += slow_link_warnings(method, replicas, ranks) if method else ()
         except InvalidConfig as invalid:
             problems += invalid.errors
     return sizes, replicas, problems

@@ -11,11 +11,12 @@ from shardtrain.config.schema.backend import BackendConfig
 _KEY = "backend.replicas"
 
 
-def resolve_replicas(backend: BackendConfig, demo: bool, ranks: Ranks) -> int:
+def resolve_replicas(backend: BackendConfig, apart: bool, ranks: Ranks) -> int:
+    """`apart`: each replica keeps its own gradient."""
     never_shards = not backend.is_sharded and backend.zero_stage is None
-    most = ranks.size // backend.ranks_per_sample if demo else ranks.size
-    replicas = backend.replicas or (most if never_shards else min(most, ranks.nodes) if demo else 1)
-    if never_shards and not demo and replicas != ranks.size:
+    most = ranks.size // backend.ranks_per_sample if apart else ranks.size
+    replicas = backend.replicas or (most if never_shards else min(most, ranks.nodes) if apart else 1)
+    if never_shards and not apart and replicas != ranks.size:
         advice = f"Use auto or {ranks.size}, or shard with fsdp or deepspeed."
         message = f"under {backend.name} every rank is a replica. {advice}"
         raise refusal(None, message, _KEY)
@@ -27,11 +28,11 @@ def resolve_replicas(backend: BackendConfig, demo: bool, ranks: Ranks) -> int:
     return replicas
 
 
-def demo_warnings(replicas: int, ranks: Ranks) -> Iterator[Problem]:
+def slow_link_warnings(method: str, replicas: int, ranks: Ranks) -> Iterator[Problem]:
     if replicas == 1:
         how = "Run on several nodes, or set backend.replicas" if ranks.size > 1 else "Run on more ranks"
         yield warning(
-            _KEY, f"with one replica DeMo saves nothing: it compresses only between replicas. {how}."
+            _KEY, f"with one replica {method} saves nothing: it works only between replicas. {how}."
         )
     if ranks.per_node and ranks.nodes > 1 and ranks.per_node % (ranks.size // replicas):
         yield warning(

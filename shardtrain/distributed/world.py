@@ -88,3 +88,11 @@ class World:
             yield
         finally:
             self.stall_timeout_s = None
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """A pause in `expect_progress`, for a rank that waits for others which are making some."""
+        timeout_s, self.stall_timeout_s = self.stall_timeout_s, None
+        yield
+        self.tick()
+        self.stall_timeout_s = timeout_s

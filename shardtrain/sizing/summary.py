@@ -12,6 +12,7 @@ from shardtrain.config.schema.backend import BACKENDS
 from shardtrain.sizing.activations import Activations
 from shardtrain.sizing.footprint import footprint
 from shardtrain.sizing.model_size import ModelSize
+from shardtrain.sizing.outer_step import sync_payload, with_outer_step
 from shardtrain.sizing.traffic import demo_payload
 from shardtrain.terminal import format_bytes
 from shardtrain.training.reporter import describe_parameters
@@ -44,7 +45,7 @@ class JobSize:
             "steps": self.steps,
             "steps_per_epoch": self.steps_per_epoch,
             "tokens": self.tokens,
-            "sync_bytes": demo_payload(self.model, self.plan.dims) if self.plan.local_gradients else None,
+            "sync_bytes": self._payload() if self.plan.local_gradients else None,
             "memory": {label: memory for label in BACKENDS if (memory := self._memory(label))},
         }
         return {key: value for key, value in known.items() if value is not None}
@@ -67,13 +68,19 @@ class JobSize:
         if self.tokens:
             rows.append(("tokens", f"{'at most ' if self.ragged else ''}{self.tokens:,}"))
         if "sync_bytes" in facts:
-            rows.append(("DeMo", f"a replica's payload is {format_bytes(facts['sync_bytes'])} a step"))
+            method, period = ("DiLoCo", "sync") if self.plan.recipe.sync.name else ("DeMo", "step")
+            rows.append((method, f"a replica's payload is {format_bytes(facts['sync_bytes'])} a {period}"))
         return [*aligned(rows), "", *self._table(facts["memory"])]
+
+    def _payload(self) -> int:
+        model, plan = self.model, self.plan
+        return sync_payload(model, plan) if plan.recipe.sync.name else demo_payload(model, plan.dims)
 
     def _memory(self, label: str) -> dict[str, Any] | None:
         plan = on_backend(self.plan, label)
         if (held := footprint(self.model, plan.recipe.backend, plan.dims, plan.grad_accum_steps)) is None:
             return None
+        held = with_outer_step(held, self.model, plan)
         line = self.activations.get(plan.recipe.backend.is_sharded)
         activations = line.at(self.plan.micro_batch_size) if line else None
         memory: dict[str, Any] = asdict(held) | {

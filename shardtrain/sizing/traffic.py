@@ -45,7 +45,7 @@ def _sum_width(backend: BackendConfig) -> int:
 
 def demo_payload(model: ModelSize, dims: ParallelDims) -> int:
     """What one replica sends to each of the others in a step."""
-    if dims.dp_outer == 1:
+    if dims.dp_outer == 1 or dims.independent:
         return 0
     return sum(
         DeMo.payload_bytes(model.shapes[n], model.method.options | own) for n, own in model.options.items()

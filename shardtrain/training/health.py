@@ -30,6 +30,7 @@ class Health:
         self._shards = [shard for shard in shards if shard.trainable]
         self._were_infinite = self._sums().isinf()  # a model may forbid something with a weight of -inf
         self._empty_steps = 0
+        self._verdict: str | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return dict(StoredHealth(empty_steps=self._empty_steps))
@@ -41,6 +42,10 @@ class Health:
     def is_stepping(self) -> bool:
         """Whether the last step's loss and gradient were finite, or a lower loss scale may make them so."""
         return self._loss_scale.hopeless_steps == 0
+
+    def condemn(self, reason: str) -> None:
+        """End the run, once this step is logged."""
+        self._verdict = f"{reason} {_ADVICE}"
 
     def note(self, step: int, had_units: bool) -> None:
         self._empty_steps += not had_units
@@ -62,6 +67,8 @@ class Health:
             )
 
     def _require(self, step: int, skipped: int, empty: int) -> None:
+        if self._verdict is not None:
+            raise Diverged(self._verdict)
         if (in_a_row := self._loss_scale.hopeless_steps) >= skipped > 0:
             raise Diverged(
                 f"The loss or its gradient was not finite for {counted(in_a_row, 'step')} in a row, up to "

@@ -1,11 +1,13 @@
 """Everything that a run is made of, built from its plan."""
 
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from shardtrain.backends.base import Backend
 from shardtrain.backends.build import build_backend
+from shardtrain.backends.other_weights import computing_with
 from shardtrain.checkpoint.manifest import AdapterRecord, Manifest, ModelRecord
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.plan import Plan
@@ -59,7 +61,17 @@ class Job:
     @property
     def shared_shards(self) -> list[Shard]:
         """The weights that the run stands for, which all replicas agree on."""
-        return self.backend.shards
+        return self.updater.agreement.shared_shards(self.backend.shards)
+
+    def adopt_weights(self) -> None:
+        """Between two steps: train on from what has been written to the backend's shards."""
+        self.backend.refresh()
+        self.updater.reload_weights()
+
+    def with_shared_weights(self) -> AbstractContextManager[None]:
+        pairs = zip(self.shared_shards, self.backend.shards, strict=True)
+        others = {shared.name: shared.weight for shared, own in pairs if shared is not own}
+        return computing_with(self.backend, others) if others else nullcontext()
 
 
 def open_task(
@@ -106,6 +118,7 @@ def open_feed(
     layout = BatchLayout(
         batch.train, batch.micro, rank // batch.sharing, batch.ranks, plan.dims.dp_outer, batch.sharing, ramp
     )
+    layout = replace(layout, independent=plan.dims.independent)
     feed = Feed(data, recipe.data, layout, seed=recipe.seed, device=device, epochs=recipe.train.epochs)
     if resumed is not None:
         step, saved = resumed.progress.step, resumed.identity
@@ -119,6 +132,8 @@ def open_feed(
             f"schedule.name: {recipe.schedule.name} must know its end, and a stream has no length. "
             "Give train.steps."
         )
+    if steps is None and recipe.sync.name is not None:
+        raise UserError("sync: the last step ends with a sync, and a stream has no length. Give train.steps.")
     return feed, steps
 
 
@@ -162,11 +177,13 @@ def build_job(
         backend.objective.dtype,
         optimizer=recipe.optimizer,
         backend=recipe.backend,
+        sync=recipe.sync,
         max_grad_norm=recipe.train.max_grad_norm,
         expected_count=plan.train_batch_size * ((task.counts_tokens and data.tokens_per_sample) or 1),
     )
     buffers = StepBuffers(blueprint.module, backend.mesh.in_step)
-    health = Health(backend.shards, updater.loss_scale, recipe.train.max_skipped_steps, world)
+    most_skipped = 0 if plan.dims.independent else recipe.train.max_skipped_steps  # a sync judges those
+    health = Health(updater.agreement.shared_shards(backend.shards), updater.loss_scale, most_skipped, world)
     return Job(
         plan=plan,
         world=world,

@@ -25,20 +25,23 @@ def train_steps(run: Run, last_step: int | None, tick: Callable[[], None]) -> bo
             tally.wants_stop = bool(run.stop)
             sums, outcome = _update(job, tally, step, stopwatch)
             progress.step, progress.data_position = step, batch.position
+            meeting = run.pace.meet(sums, outcome, step == last_step, stopwatch)
             for hook in run.hooks:
                 hook.after_step(batch, outcome)
                 stopwatch.lap("hooks")
 
-            run.reporter.step(step, batch, outcome, stopwatch.read())
+            run.reporter.step(step, batch, outcome, stopwatch.read(), meeting)
             job.health.note(step, had_units=any(sums.counts))
-            run.checkpoints.save_if_due(progress)  # before an evaluation that may fail
-            is_last = step == last_step or sums.stop or run.ends_early  # those are saved first
-            if run.evaluation_is_due and not is_last:
-                run.evaluate()
+            stops = meeting is not None and meeting.stop
+            if meeting is not None:  # all ranks are at this step
+                run.checkpoints.save_if_due(progress)  # before an evaluation that may fail
+                is_last = step == last_step or stops or run.ends_early  # those are saved first
+                if run.evaluation_is_due and not is_last:
+                    run.evaluate()
             tick()
             if step == last_step or run.ends_early:
                 break
-            if sums.stop:
+            if stops:
                 return False
             stopwatch.lap(None)
     return True
@@ -51,7 +54,7 @@ def _update(job: Job, tally: Tally, step: int, stopwatch: Stopwatch) -> tuple[St
     if sums.doubted:
         backend.refuse()
     seed_update(job.plan, job.world.device, step)
-    lr_scale = agreed_lr_scale(job.plan.recipe.schedule, step, job.steps, job.world.everyone)
+    lr_scale = agreed_lr_scale(job.plan.recipe.schedule, step, job.steps, backend.mesh.in_step)
     outcome = job.updater.step(shards, sums, lr_scale, stopwatch)
     backend.commit()
     job.buffers.end(outcome.skipped)

@@ -9,6 +9,7 @@ from shardtrain.terminal import log
 from shardtrain.training.evaluation import evaluate
 from shardtrain.training.hooks import Hook
 from shardtrain.training.job import Job
+from shardtrain.training.pace import Pace
 from shardtrain.training.reporter import Reporter
 from shardtrain.training.resuming.notes import note_early_stop
 from shardtrain.training.resuming.saving import Checkpoints
@@ -24,6 +25,7 @@ class Run:
     checkpoints: Checkpoints
     stop: StopRequest
     hooks: list[Hook] = field(default_factory=list)
+    pace: Pace = field(default_factory=Pace)
     ends_early: bool = False  # a hook has made this step the last
     evaluation: Metrics = field(default_factory=dict)  # the latest, with its step
 
@@ -38,7 +40,7 @@ class Run:
 
     def end_early(self, reason: str) -> None:
         """Make this step the last, also for a later attempt. It is noted before the step can be saved."""
-        if self.ends_early:
+        if self.ends_early or self.pace.puts_off(reason):
             return
         self.ends_early = True
         self.reporter.begin()
@@ -65,7 +67,8 @@ class Run:
         return any(hook.awaits_evaluation() for hook in self.hooks)
 
     def evaluate(self) -> None:
-        results = evaluate(self.job)
+        with self.job.with_shared_weights():
+            results = evaluate(self.job)
         for hook in self.hooks:
             hook.extend_evaluation(results)
         self.reporter.evaluation(self.progress.step, results)

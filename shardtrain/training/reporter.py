@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from math import prod
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from shardtrain.reporting.throughput import Throughput
 from shardtrain.reporting.trackers import Trackers
 from shardtrain.terminal import format_bytes, log
 from shardtrain.training.job import Job
+from shardtrain.training.pace import Meeting
 from shardtrain.update.groups import Options
 from shardtrain.update.updater import Outcome
 
@@ -43,6 +46,7 @@ class Reporter:
         self._job, self._first_step = job, resumed_step + 1
         self._output_dir, self._make_room = output_dir, make_room
         self._log: MetricsLog | None = None
+        self._unwritten: list[Callable[[Outcome], Metrics]] = []  # lines that await all ranks' outcome
         if not job.world.is_first:
             return
         recipe, world = job.plan.recipe, job.world
@@ -64,35 +68,42 @@ class Reporter:
         if self._job.world.is_first:
             self._open_log()
 
-    def step(self, step: int, batch: StepBatch, outcome: Outcome, seconds: dict[str, float]) -> None:
+    def step(
+        self,
+        step: int,
+        batch: StepBatch,
+        outcome: Outcome,
+        seconds: dict[str, float],
+        meeting: Meeting | None,
+    ) -> None:
         job = self._job
-        of_optimizer = {}
-        sent = job.updater.bytes_between_replicas()
+        more: Metrics = dict(outcome.metrics)
+        sent = job.updater.bytes_between_replicas(outcome.skipped)
         if sent is not None and step % job.plan.recipe.optimizer.metrics_log_interval == 0:
-            of_optimizer["sync_bytes"] = 0 if outcome.skipped else sent
+            more["sync_bytes"] = sent
+        if job.updater.loss_scale.dynamic:
+            more["loss_scale"] = job.updater.loss_scale.value
         if step == self._first_step:
             self._report_optimizer()
         if step == self._first_step + 1 and isinstance(job.plan.recipe.optimizer, FactoryConfig):
             self._warn_of_pooled_statistics()
         if not job.world.is_first:
             return
-        metrics = {
-            "step": step,
-            "epoch": batch.epoch,
-            "loss": outcome.loss,
-            "grad_norm": outcome.grad_norm,
-            "lr": outcome.lr,
-            "samples": batch.samples_seen,
-            **outcome.metrics,
-            **self._throughput.measure(seconds, outcome.samples, outcome.tokens),
-            **of_optimizer,
-        }
-        if job.updater.loss_scale.dynamic:
-            metrics["loss_scale"] = job.updater.loss_scale.value
-        if outcome.skipped:
-            metrics["skipped"] = True
-            log.warning(f"step {step} is skipped: its loss or gradient is not finite.")
-        self._record(metrics)
+        self._unwritten.append(partial(self._line, step, batch.epoch, batch.samples_seen, seconds, more))
+        if meeting is None:
+            self.begin()
+            replicas = job.plan.replicas  # the others' throughput is taken to be this one's
+            guess = replace(outcome, samples=replicas * outcome.samples, tokens=replicas * outcome.tokens)
+            self._display.show(self._unwritten[-1](guess))
+            return
+        for line, of_all in zip(self._unwritten, meeting.outcomes, strict=True):
+            metrics = line(of_all)
+            if of_all.skipped:
+                log.warning(f"step {metrics['step']} is skipped: its loss or gradient is not finite.")
+            elif replicas := metrics.get("skipped_replicas", 0):
+                log.warning(f"step {metrics['step']} is not finite on {counted(replicas, 'replica')}.")
+            self._record(metrics)
+        self._unwritten.clear()
         self._display.show(metrics)
 
     def evaluation(self, step: int, results: Metrics) -> None:
@@ -113,6 +124,22 @@ class Reporter:
             self._trackers.close()
         if self._log is not None:
             self._log.close()
+
+    def _line(
+        self, step: int, epoch: int, seen: int, seconds: dict[str, float], more: Metrics, outcome: Outcome
+    ) -> Metrics:
+        return {
+            "step": step,
+            "epoch": epoch,
+            "loss": outcome.loss,
+            "grad_norm": outcome.grad_norm,
+            "lr": outcome.lr,
+            "samples": seen,
+            **more,
+            **outcome.metrics,
+            **self._throughput.measure(seconds, outcome.samples, outcome.tokens),
+            **({"skipped": True} if outcome.skipped else {}),
+        }
 
     def _open_log(self) -> MetricsLog:
         if self._log is None:

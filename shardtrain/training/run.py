@@ -20,6 +20,7 @@ from shardtrain.training.memory_advice import advise_on_memory
 from shardtrain.training.ongoing import Run
 from shardtrain.training.passes import require_packing_support
 from shardtrain.training.profiling import profile_steps
+from shardtrain.training.replicas.own_pace import choose_pace
 from shardtrain.training.reporter import Reporter
 from shardtrain.training.resuming import resume
 from shardtrain.training.resuming.identity import Identity, frozen_identity, require_agreement, run_identity
@@ -116,7 +117,8 @@ def _train(
         closing(Reporter(job, output_dir, first_step, partial(_take_over, output_dir, job))) as reporter,
     ):
         run = Run(job, progress, output_dir, reporter, checkpoints, stop)
-        run.start(choose_hooks(run))
+        run.pace = choose_pace(run)
+        run.start([*choose_hooks(run), run.pace])
         undisturbed = _take_steps(run, options)
         reporter.begin()  # if there was no step left to take
         paused = options.stop_after is not None and options.stop_after <= progress.step
@@ -142,7 +144,7 @@ def _take_steps(run: Run, options: RunOptions) -> bool:
     if options.profile:
         steps_left = last_step and last_step - run.progress.step
         ticking = profile_steps(run.output_dir / "profile", world.rank, steps_left)
-    with ticking as tick, world.expect_progress(job.plan.recipe.backend.timeout_s):
+    with ticking as tick, run.pace.kept(), world.expect_progress(job.plan.recipe.backend.timeout_s):
         is_due = run.evaluation_is_due and not run.is_over
         if is_due and (run.hooks_await_evaluation or run.reporter.lacks_evaluation()):
             run.evaluate()  # the checkpoint was saved before it

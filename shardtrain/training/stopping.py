@@ -19,9 +19,10 @@ class StopRequest:
         started = float(os.environ.get("SHARDTRAIN_LAUNCHED_AT") or psutil.Process().create_time())
         self._deadline = started + (time_limit_s or float("inf"))
         self._signalled_at: float | None = None
+        self.is_relayed = False  # from a replica that goes at its own pace
 
     def __bool__(self) -> bool:
-        return self._signalled_at is not None or time.time() > self._deadline
+        return self.is_relayed or self._signalled_at is not None or time.time() > self._deadline
 
     @contextmanager
     def listening(self) -> Iterator[None]:

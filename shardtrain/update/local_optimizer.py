@@ -33,9 +33,14 @@ class LocalOptimizer:
         self._method, self._options = method, options
         self._weights = [shard.weight if method.needs == "elements" else shard.rows() for shard in shards]
         self._parameters = [nn.Parameter(weight) for weight in self._weights]  # views of the same memory
+        self.start_again()
+
+    def start_again(self) -> None:
+        """With a new optimizer, since some make their state when they are built."""
+        method = self._method
         groups: dict[str, Options] = {}
-        for shard, parameter in zip(shards, self._parameters, strict=True):
-            own = options[shard.name]
+        for shard, parameter in zip(self.shards, self._parameters, strict=True):
+            own = self._options[shard.name]
             groups.setdefault(repr(own), own | {"params": []})["params"].append(parameter)
         with method.guard():
             self.optimizer = method.create(list(groups.values()), **method.options)

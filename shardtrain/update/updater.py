@@ -8,10 +8,13 @@ import torch
 
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.config.schema.optimizer import DeMoConfig, OptimizerConfig
+from shardtrain.config.schema.sync import SyncConfig
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
+from shardtrain.errors import UserError
 from shardtrain.stopwatch import Stopwatch
 from shardtrain.update.agreement import Agreement, ThroughOptimizer
+from shardtrain.update.diloco import DiLoCo
 from shardtrain.update.exchange import OwnerExchange
 from shardtrain.update.groups import Options
 from shardtrain.update.local_optimizer import LocalOptimizer
@@ -19,11 +22,15 @@ from shardtrain.update.loss_scale import LossScale
 from shardtrain.update.methods import Method, choose_method
 from shardtrain.update.statistics import Statistics, means
 
+_STALE_OWNERS = (
+    "sync: this release cannot use a matrix optimizer in a sharded replica. Use backend.name: ddp."
+)
+
 
 @dataclass(frozen=True)
 class Outcome:
     loss: float
-    grad_norm: float  # before clipping; under DeMo, the mean of the replicas' norms
+    grad_norm: float  # before clipping; under DeMo and DiLoCo, the mean of the replicas' norms
     lr: float | None
     samples: int
     tokens: int
@@ -54,6 +61,7 @@ class Updater:
         *,
         optimizer: OptimizerConfig,
         backend: BackendConfig,
+        sync: SyncConfig,
         max_grad_norm: float | None,
         expected_count: int,
     ) -> None:
@@ -68,13 +76,18 @@ class Updater:
 
         on_gpu = mesh.world.device.type == "cuda" and backend.offload == "none"
         fast_bf16 = on_gpu and dtype != torch.float32
-        self._agreement = ThroughOptimizer(mesh) if isinstance(optimizer, DeMoConfig) else Agreement()
-        self.method = method = choose_method(optimizer, fast_bf16, **self._agreement.optimizer_arguments())
+        self.agreement = ThroughOptimizer(mesh) if isinstance(optimizer, DeMoConfig) else Agreement()
+        if sync.name is not None:
+            self.agreement = DiLoCo(shards, sync, mesh, backend.exchange_bucket_mb)
+        self.method = method = choose_method(optimizer, fast_bf16, **self.agreement.optimizer_arguments())
         self._stepper = (
             InPlace(shards, options, method)
             if method.needs == "elements"
             else OwnerExchange(shards, options, method, mesh, backend.exchange_bucket_mb)
         )
+        self._owners_have_copies = method.needs != "elements" and mesh.replica.size > 1
+        if sync.name is not None and self._owners_have_copies:
+            raise UserError(_STALE_OWNERS)
         self.optimizers = self._stepper.optimizers
         rates = mesh.world.everyone.gather([local.default_lr for local in self.optimizers])
         self._lr = next(rate for of_rank in rates for rate in of_rank)
@@ -100,8 +113,19 @@ class Updater:
         lr = None if self._lr is None else self._lr * lr_scale
         return Outcome(loss, fmean(norms), lr, sums.samples, sums.tokens, skipped, means(sums.metrics))
 
-    def bytes_between_replicas(self) -> int | None:
-        return self._agreement.bytes_sent(self.optimizers)
+    def reload_weights(self) -> None:
+        """After a write to the shards that is to last."""
+        if self._owners_have_copies:
+            raise UserError(_STALE_OWNERS)
+
+    def start_again(self) -> None:
+        """For a replica that has been given other weights, after its own diverged."""
+        self.loss_scale.hopeless_steps = 0
+        for optimizer in self.optimizers:
+            optimizer.start_again()
+
+    def bytes_between_replicas(self, skipped: bool = False) -> int | None:
+        return self.agreement.bytes_sent(self.optimizers, skipped)
 
 
 def _scale_gradients(shards: list[Shard], factor: float) -> None:

@@ -17,7 +17,7 @@ from shardtrain.checkpoint.folder import locate_checkpoint
 from shardtrain.checkpoint.format import BUFFER
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.plan import Plan
-from shardtrain.config.problems import listed
+from shardtrain.config.problems import counted, listed
 from shardtrain.config.schema.backend import BACKENDS
 from shardtrain.config.schema.recipe import LoggingConfig
 from shardtrain.distributed.world import World
@@ -51,11 +51,12 @@ class Comparison:
     """A recipe's first steps in the plain loop, to hold real runs against. All ranks make the same calls."""
 
     def __init__(self, plan: Plan, world: World, steps: int | None) -> None:
-        self._plan, self._world = plan, world
+        self._world, given = world, plan.recipe.sync
         with _quiet():
             data, _ = open_task(plan.recipe)
             feed, total_steps = open_feed(plan, data, world.rank, world.device)
             steps = min(filter(None, (steps or _enough_steps(plan), total_steps)))
+            self._plan = plan = _with_two_syncs(plan, steps)
             batches = reference_batches(plan, data.with_held_out_limit(HELD_OUT), feed, steps, world)
             self._reference = Reference(plan, batches, total_steps, world.device) if world.is_first else None
         self.steps = len(batches.steps)
@@ -63,6 +64,8 @@ class Comparison:
         self.notes = self._reference.notes if self._reference else []
         if data.eval is not None and not batches.held_out:
             self.notes.append("The held-out data is a stream, so the held-out loss is not compared.")
+        if (every := plan.recipe.sync.every) != given.every:
+            self.notes.append(f"To check the outer step too, these runs sync every {counted(every, 'step')}.")
         train = plan.recipe.train
         steering = {"train.ema": train.ema, "train.best": train.best, "callbacks": plan.recipe.callbacks}
         if left_out := [key for key, value in steering.items() if value]:
@@ -132,6 +135,14 @@ def _enough_steps(plan: Plan) -> int:
     return max(5, 2 + options.get("start_preconditioning_step", options.get("precondition_frequency", 0)))
 
 
+def _with_two_syncs(plan: Plan, steps: int) -> Plan:
+    """The second one is the first to use the outer momentum, and the residual."""
+    if (sync := plan.recipe.sync).name is None:
+        return plan
+    sync = sync.model_copy(update={"every": min(sync.every, max(1, steps // 2))})
+    return replace(plan, recipe=plan.recipe.model_copy(update={"sync": sync}))
+
+
 def _scratch_run(plan: Plan, folder: Path, eval_every: int | None) -> Plan:
     quiet = {
         "eval_every": eval_every,
@@ -148,7 +159,11 @@ def _scratch_run(plan: Plan, folder: Path, eval_every: int | None) -> Plan:
 def _read_run(folder: Path) -> Trajectory:
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
     losses, norms, evaluations = (
-        [math.nan if line[key] is None else line[key] for line in lines if key in line]
+        [
+            math.nan if line[key] is None or "skipped_replicas" in line else line[key]
+            for line in lines
+            if key in line
+        ]
         for key in ("loss", "grad_norm", "eval_loss")
     )
     checkpoint = Checkpoint(locate_checkpoint(folder))

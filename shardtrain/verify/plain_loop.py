@@ -4,8 +4,9 @@ It takes the model, the samples and the meaning of the recipe's keys from the tr
 touches a gradient or a weight.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from shardtrain.config.plan import Plan
+from shardtrain.config.schema.optimizer import DeMoConfig
 from shardtrain.data.feed import MicroBatch
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.seeds import seed_pass
@@ -24,9 +26,10 @@ from shardtrain.update.groups import group_options
 from shardtrain.update.methods import choose_method
 from shardtrain.update.schedule import lr_scale
 from shardtrain.verify.plain_demo import SimulatedDeMo
+from shardtrain.verify.plain_diloco import SimulatedDiLoCo
 from shardtrain.verify.plain_whole_batch import whole_batch_gradient
 
-Step = Sequence[Sequence[MicroBatch]]  # each DeMo replica's micro-batches; otherwise just one list
+Step = Sequence[Sequence[MicroBatch]]  # the micro-batches of each replica that keeps its own gradient
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,11 @@ def train_plainly(
     for name, options in group_options(model, recipe.optimizer).items():
         groups.setdefault(repr(options), options | {"params": []})["params"].append(parameters[name])
     method = choose_method(recipe.optimizer, fast_bf16=dtype != torch.float32 and device.type == "cuda")
-    create = SimulatedDeMo if plan.local_gradients else method.create
-    optimizer = create(list(groups.values()), **method.options)
+    kind = SimulatedDeMo if isinstance(recipe.optimizer, DeMoConfig) else method.create
+    create: Callable[..., Any] = partial(kind, **method.options)
+    if recipe.sync.name is not None:
+        create = partial(SimulatedDiLoCo, model, create, plan.replicas, recipe.sync, total_steps)
+    optimizer = create(list(groups.values()))
     rates = [group.get("lr") for group in optimizer.param_groups]
 
     losses, norms = [], []
@@ -70,10 +76,13 @@ def train_plainly(
         for replica, micro_batches in enumerate(replicas):
             model.zero_grad()
             beside = [micro for other in replicas if other is not micro_batches for micro in other]
+            if isinstance(optimizer, SimulatedDiLoCo):
+                optimizer.enter(replica)
+                beside = []
             sums += _mean_gradient(plan, blueprint, micro_batches, step, device, dtype, beside)
             limit = recipe.train.max_grad_norm or float("inf")
             replica_norms.append(nn.utils.clip_grad_norm_(model.parameters(), limit).item())
-            if isinstance(optimizer, SimulatedDeMo):
+            if plan.local_gradients:
                 optimizer.take_gradients(replica)
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate and rate * lr_scale(recipe.schedule, step, total_steps)

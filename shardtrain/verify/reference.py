@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset
 from shardtrain.backends.precision import compute_dtype
 from shardtrain.config.batch import resolve_batch
 from shardtrain.config.plan import Plan
+from shardtrain.config.schema.optimizer import DeMoConfig
 from shardtrain.data.feed import BatchLayout, Feed, MicroBatch, StepBatch
 from shardtrain.data.order.ramp import Ramp
 from shardtrain.data.sources import Data
@@ -21,7 +22,7 @@ from shardtrain.verify.gaps import Gap
 from shardtrain.verify.plain_loop import Batches, Trajectory, train_plainly
 
 LEAST_ALLOWED = 1e-4
-LEAST_ALLOWED_FOR_DEMO = 0.03  # what a flipped sign in 0.1% of the weights comes to
+LEAST_ALLOWED_IF_COMPRESSED = 0.03  # what a flipped sign in 0.1% of the weights comes to
 INCONCLUSIVE = 0.5
 
 
@@ -39,7 +40,8 @@ class Reference:
         blueprint = open_task(plan.recipe)[1]
         blueprint.read_range = sliced(lambda name: _nudged(self._initial[name]))
         rounded = self.gap(train_plainly(plan, blueprint, batches, total_steps, device, dtype))
-        self.allowed = rounded.allowance(LEAST_ALLOWED_FOR_DEMO if plan.local_gradients else LEAST_ALLOWED)
+        compresses = isinstance(plan.recipe.optimizer, DeMoConfig) or plan.recipe.sync.compression_bits
+        self.allowed = rounded.allowance(LEAST_ALLOWED_IF_COMPRESSED if compresses else LEAST_ALLOWED)
         cause = (
             "fp32 rounding"
             if dtype == torch.float32
@@ -58,7 +60,7 @@ class Reference:
 
 
 def one_rank_micro_batch(plan: Plan) -> int:
-    """What the recipe gives one rank, or under DeMo, one rank for each replica."""
+    """What the recipe gives one rank, or under DeMo and DiLoCo, one rank for each replica."""
     given = plan.recipe.batch
     if given.micro_batch_size is not None:
         return given.micro_batch_size

@@ -85,6 +85,7 @@ NEEDS = (
     Needs("backend", ("reshard_after_forward", "reduce_dtype"), "name", ("fsdp",)),
     Needs("backend", ("loss_scale",), "precision", ("fp16",)),
     Needs("schedule", ("args",), "factory"),
+    Needs("sync", ("every", "lr", "momentum", "compression_bits", "offload"), "name"),
     Needs("schedule", ("decay_steps",), "name", ("wsd",)),
     Needs("schedule", ("min_lr_ratio",), "name", ("cosine", "linear", "wsd")),
 )

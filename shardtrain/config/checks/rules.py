@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from shardtrain.config.checks.deepspeed_keys import pass_through_problems
 from shardtrain.config.checks.model_types import model_types
 from shardtrain.config.checks.steering_rules import steering_problems
+from shardtrain.config.checks.sync_rules import sync_problems
 from shardtrain.config.checks.task_rules import task_problems
 from shardtrain.config.checks.validation import validate
 from shardtrain.config.files.document import dotted
@@ -42,6 +43,7 @@ def rule_problems(sections: dict[str, Section]) -> Iterator[Problem]:
     if isinstance(schedule, ScheduleConfig) and isinstance(train, TrainConfig) and train.steps:
         yield from _schedule(schedule, train.steps)
     yield from steering_problems(sections)
+    yield from sync_problems(sections)
 
 
 def _model(model: ModelConfig, data: DataConfig | None) -> Iterator[Problem]:

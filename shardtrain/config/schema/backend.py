@@ -24,7 +24,7 @@ class BackendConfig(Section):
     stage: Annotated[int, Field(ge=0, le=3), Whole] | None = None
     """`deepspeed` only. The ZeRO stage. Default: 2."""
     replicas: Annotated[Count | None, Auto] = None
-    """Copies of the model. `auto`: every rank under `ddp`, else 1 (with `demo`: one on each node)."""
+    """Copies of the model. `auto`: every rank under `ddp`, else 1 (`demo` and `sync`: one a node)."""
     tensor_parallel: Count = 1
     """`fsdp` only. Ranks of one node that split each layer's weights, and share their samples."""
     context_parallel: Count = 1

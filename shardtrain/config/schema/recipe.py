@@ -20,6 +20,7 @@ from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.optimizer import AdamWConfig, OptimizerConfig
 from shardtrain.config.schema.steering import BestConfig, CallbackConfig, RampStage
+from shardtrain.config.schema.sync import SyncConfig
 from shardtrain.config.schema.task import TaskConfig, default_task
 
 
@@ -113,6 +114,7 @@ class Recipe(RunConfig):
     batch: BatchConfig = BatchConfig()
     backend: BackendConfig = BackendConfig()
     optimizer: OptimizerConfig = AdamWConfig()
+    sync: SyncConfig = SyncConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     train: TrainConfig
     logging: LoggingConfig = LoggingConfig()
@@ -134,6 +136,7 @@ SECTIONS: dict[str, type[Section]] = {
     "batch": BatchConfig,
     "backend": BackendConfig,
     "optimizer": AdamWConfig,  # the default; `OPTIMIZERS` has them all
+    "sync": SyncConfig,
     "schedule": ScheduleConfig,
     "train": TrainConfig,
     "logging": LoggingConfig,

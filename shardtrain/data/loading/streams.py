@@ -62,6 +62,7 @@ class Stream:
 
     def __init__(self, loader: Loader, workers: Workers, layout: BatchLayout) -> None:
         self._loader, self._config, self._workers, self._layout = loader, loader.config, workers, layout
+        self._is_alone = layout.independent and layout.parts > 1
         if workers.count > 1 and not splits_by_worker(loader, workers):
             log.warning(
                 f"data.factory: each of the {workers.count} workers would yield the same samples, so one is "
@@ -74,6 +75,11 @@ class Stream:
     ) -> Generator[StepBatch, None, None]:
         """It finds its place at once, and not at the first step."""
         reader, position = self._resume(Position.from_stored(saved)) if saved else self._start(epoch=1)
+        if position.sharded and self._is_alone:
+            raise UserError(
+                "data.already_sharded: the ranks would have to compare their streams in every step, and "
+                "under sync no replica waits for another. Yield the whole stream on every rank."
+            )
         return self._steps(reader, position, epochs, after_step + 1)
 
     def _steps(
@@ -151,7 +157,9 @@ class Stream:
         """The next step's passes and the position after it, or None at the end of the epoch."""
         layout = self._layout
         samples = reader.take(self._share(size) if position.sharded else size)
-        counts, hashes = self._gather(len(samples), reader.last_hash)
+        counts, hashes = [len(samples)], [reader.last_hash]
+        if not self._is_alone:  # or the positions are compared at a sync
+            counts, hashes = self._gather(len(samples), reader.last_hash)
         if not position.sharded:
             # A user who says that the stream is whole may have noise in it that differs by rank.
             if len(set(counts)) > 1 or (self._config.already_sharded is None and len(set(hashes)) > 1):

@@ -50,10 +50,12 @@ class BatchLayout:
     rank: int
     world_size: int
     parts: int = 1
-    """Runs of ranks that each train on their own consecutive part of the batch: DeMo's replicas."""
+    """Runs of ranks that each train on their own consecutive part of the batch: DeMo's or DiLoCo's."""
     sharing: int = 1
     """Consecutive processes that take the same samples. `rank` and `world_size` count them as one."""
     ramp: Ramp = field(default_factory=Ramp)
+    independent: bool = False
+    """Whether the parts must not wait for each other."""
 
     def size_at(self, step: int) -> int:
         return self.ramp.size_at(step, self.train_batch_size)

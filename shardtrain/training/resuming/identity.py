@@ -45,6 +45,7 @@ def _deciding_keys(recipe: Recipe) -> Identity:
         "data": recipe.data.model_dump(mode="json", exclude=_NOT_THE_DATA),
         "optimizer": {"name": None}
         | recipe.optimizer.model_dump(mode="json", exclude={"metrics_log_interval"}),
+        "sync": recipe.sync.model_dump(mode="json", exclude={"offload"}),
         "schedule": recipe.schedule.model_dump(mode="json"),
     }
     if recipe.task.name == default_task(recipe.data.format):  # spelling it out changes nothing

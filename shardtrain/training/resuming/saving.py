@@ -85,6 +85,9 @@ class Checkpoints:
         self._good_step = 0  # the weights up to here gave a finite loss in the step after
         self._unproved = False  # whether a checkpoint has been saved since
 
+    def is_due(self, step: int) -> bool:
+        return self._every is not None and step % self._every == 0 and step != self._last_step
+
     def save_if_due(self, progress: Progress) -> None:
         self._writer.raise_if_failed()
         if self._health.is_stepping:
@@ -94,7 +97,7 @@ class Checkpoints:
                 self._writer.prune(self._good_step)
         if self._every is None:
             return
-        is_due = progress.step % self._every == 0 and progress.step != self._last_step
+        is_due = self.is_due(progress.step)
         # Rehearsing after the first step means that state which cannot be saved costs one step, not many.
         if is_due or not self._rehearsed:
             self._rehearsed = True

@@ -1,6 +1,6 @@
 """The parts of a run that carry over a resume. Each saves and loads its own state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -15,6 +15,7 @@ from shardtrain.checkpoint.format import (
     EXTRA_STATE,
     HEALTH,
     LOSS_SCALE,
+    OUTER_RESIDUAL,
     OWN_BUFFER,
     SOURCES,
     STATE,
@@ -28,9 +29,10 @@ from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Range, Shard
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
-from shardtrain.terminal import log
 from shardtrain.training.cut.buffers import average_buffers, load_buffers, saved_buffers, with_extra_state
 from shardtrain.training.job import Job
+from shardtrain.training.resuming.replicas import Replicas, predecessor
+from shardtrain.update.diloco import DiLoCo
 from shardtrain.update.local_optimizer import LocalOptimizer, ShardState
 
 
@@ -48,21 +50,30 @@ def components(job: Job, with_optimizer: bool = True) -> list[Component]:
     state = _placement(mesh, replicas_differ=True, has_owners=not elementwise)
     return [
         Weights(
-            [shard for shard in job.backend.shards if shard.name not in job.record.borrowed],
+            [shard for shard in job.shared_shards if shard.name not in job.record.borrowed],
             weight_placement(mesh),
         ),
         *([Optimizers(updater.optimizers, elementwise, state)] if with_optimizer else []),
         Buffers(job.backend.objective.model, job.world),
         ExtraState(job.backend.objective.model, job.world),
         Values(LOSS_SCALE, updater.loss_scale),
+        *_of_replicas(job),
         Values(HEALTH, job.health),
         Values(BATCH_CUT, job.cut),
         Values(SOURCES, job.sources),
     ]
 
 
+def _of_replicas(job: Job) -> Iterator[Component]:
+    mesh, agreement = job.backend.mesh, job.updater.agreement
+    yield Replicas(job, weight_placement(mesh), _placement(mesh, replicas_differ=True, has_owners=False))
+    if isinstance(agreement, DiLoCo) and job.plan.recipe.sync.compression_bits:
+        owners = _placement(mesh, replicas_differ=True, has_owners=True)
+        yield Optimizers(agreement.compressors, False, owners, OUTER_RESIDUAL)
+
+
 def weight_placement(mesh: Mesh) -> Placement:
-    """Replicas have equal weights after every step, even under DeMo, where their optimizers differ."""
+    """Of the shared weights, which are equal in all replicas even where their optimizers differ."""
     return _placement(mesh, replicas_differ=False, has_owners=False)
 
 
@@ -94,6 +105,7 @@ class Optimizers:
     optimizers: Sequence[LocalOptimizer]
     elementwise: bool
     placement: Placement
+    section: str = STATE
 
     def save(self, snapshot: Snapshot) -> None:
         ranges = {
@@ -102,18 +114,14 @@ class Optimizers:
             for shard, state in zip(optimizer.shards, optimizer.export_state(), strict=True)
         }
         try:
-            snapshot.add_ranges(STATE, ranges, self.placement)
+            snapshot.add_ranges(self.section, ranges, self.placement)
         except Unsaveable as reason:
             snapshot.unsaved = str(reason)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        replica: int | None = self.placement.replica
-        if (before := checkpoint.replicas(STATE)) != self.placement.replicas:
-            replica = None
-            log.warning(
-                f"DeMo had {before} replicas and now has {self.placement.replicas}. Each starts from "
-                "the mean of the old residuals, and the run will differ from an unbroken one."
-            )
+        if not checkpoint.replicas(self.section):
+            return
+        replica = predecessor(checkpoint, self.section, self.placement)
         for optimizer in self.optimizers:
             optimizer.import_state(partial(self._read, checkpoint, replica, optimizer))
 
@@ -121,12 +129,12 @@ class Optimizers:
         self, checkpoint: Checkpoint, replica: int | None, optimizer: LocalOptimizer, shard: Shard
     ) -> ShardState:
         def read(elements: range) -> ShardState:
-            stored = checkpoint.read_range(shard.name, elements.start, elements.stop, STATE, replica)
+            stored = checkpoint.read_range(shard.name, elements.start, elements.stop, self.section, replica)
             stored = tree_map_only(Tensor, lambda tensor: tensor.to(shard.weight.device), stored)
             return ShardState(stored["own"], stored["group"], stored["shared"], stored["attributes"])
 
         wanted = range(shard.start, shard.stop)
-        saved = checkpoint.stored_ranges(shard.name, wanted.start, wanted.stop, STATE)
+        saved = checkpoint.stored_ranges(shard.name, wanted.start, wanted.stop, self.section)
         if not saved:  # the parameter was frozen then
             return ShardState()
         if self.elementwise or saved == [wanted]:
