@@ -16,6 +16,9 @@ from shardtrain.config.plan import aligned
 from shardtrain.config.ranks import detect_ranks
 from shardtrain.terminal import printable
 
+# What only a step needs of the ranks.
+_NO_STEPS = ("batch.uneven=true", "backend.replicas=null", "sync=null")
+
 
 def eval(
     recipe: Annotated[Path, typer.Argument(help="The recipe, for its model, task and held-out data.")],
@@ -28,7 +31,7 @@ def eval(
     as_json: Annotated[bool, typer.Option("--json", help="Print one object, as in metrics.jsonl.")] = False,
 ) -> None:
     """Evaluate trained weights on a recipe's held-out data."""
-    overrides = ["batch.uneven=true", *(overrides or [])]  # no step is taken, so any ranks will do
+    overrides = [*_NO_STEPS, *(overrides or [])]
     if cluster := cluster_to_start(nproc):
         plan_quietly(recipe, overrides, cluster.ranks)
         from shardtrain.distributed.launch import launch

@@ -42,6 +42,14 @@ def test_more_ranks_than_the_batch_suits_give_the_same_line(train_with_cli, warm
     assert line == pytest.approx(evaluations(run)[-1], rel=1e-5)
 
 
+def test_a_recipe_for_many_replicas_is_evaluated_on_one_rank(train_with_cli, cli, tmp_path):
+    _, run = train_with_cli(AWKWARD)
+    file = write_recipe(
+        tmp_path, recipe(backend={"replicas": 4}, sync={"name": "diloco", "every": 2}), "many"
+    )
+    assert evaluated(cli, file, "--weights", run) == evaluations(run)[-1]
+
+
 def test_what_cannot_be_evaluated_is_one_message(train_with_cli, cli, tmp_path):
     file, run = train_with_cli(CONTENT)
     text = CONTENT | {"model": {"name": "gpt"}, "data": {"format": "text", "train": TASKS}}
