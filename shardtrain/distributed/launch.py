@@ -26,9 +26,9 @@ def launch(arguments: Sequence[str], cluster: Cluster, max_restarts: int = 0) ->
             log.warning(f"Restarting from the last checkpoint ({attempt} of {max_restarts}).")
         node = Node(arguments, cluster, attempt, launch_id)
         status = node.wait(math.inf)
-        assert status is not None
         if node.told_to_stop or status in (0, UserError.exit_status, Stopped.exit_status):
             break
+    assert status is not None
     return status
 
 

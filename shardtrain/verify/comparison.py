@@ -147,6 +147,7 @@ def _scratch_run(plan: Plan, folder: Path, eval_every: int | None) -> Plan:
     quiet = {
         "eval_every": eval_every,
         "checkpoint_every": None,
+        "checkpoint_every_s": None,
         "time_limit_s": None,
         "ema": None,
         "best": None,

@@ -8,11 +8,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from shardtrain.checkpoint.folder import CheckpointFolder
+from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.cli.ranks import parse_nodes
 from shardtrain.errors import UserError
 from tests.support.forked import free_port
 from tests.support.oracle import assert_matches, plain_loop
-from tests.support.ranks import Run, finish, recipe, shardtrain, start, write_recipe
+from tests.support.ranks import Run, finish, recipe, shardtrain, start, train_all, write_recipe
 
 # Three nodes take one micro-batch each, and two cannot split the batch evenly.
 PLAIN = recipe(
@@ -48,9 +50,6 @@ def job(command, folder, env=None):
 
 
 def wait_for_checkpoint_of(ranks, folder, first):
-    from shardtrain.checkpoint.folder import CheckpointFolder
-    from shardtrain.checkpoint.reader import Checkpoint
-
     deadline = time.monotonic() + 240
     while first.poll() is None and time.monotonic() < deadline:
         with suppress(Exception):  # there is none yet, or it was just pruned
@@ -120,6 +119,23 @@ def test_a_failure_that_no_lost_node_explains_ends_the_job(tmp_path):
     status, output = shardtrain("run", path, *flags)
     assert status == 1
     assert output.count("Rank 0 failed") == 1, output
+
+
+@pytest.mark.slow
+def test_checkpoints_are_due_by_the_first_ranks_clock(tmp_path):
+    def every(seconds):
+        train = {
+            "steps": 5,
+            "checkpoint_every": None,
+            "keep_checkpoints": None,
+            "checkpoint_every_s": seconds,
+        }
+        return recipe(PLAIN, batch={"micro_batch_size": 3}, train=train, backend={"name": "fsdp"})
+
+    runs = train_all(tmp_path, 2, {"always": every(1e-9), "never": every(1e9)})
+    steps = {name: list(CheckpointFolder(run.folder).published()) for name, run in runs.items()}
+    assert steps == {"always": [1, 2, 3, 4, 5], "never": [5]}
+    assert_matches(runs["always"], plain_loop(every(1)))
 
 
 def test_every_count_of_nodes_is_checked_first(tmp_path):

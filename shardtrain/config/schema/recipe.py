@@ -69,6 +69,8 @@ class TrainConfig(Section):
     """Steps between evaluations. There is always one at the end, if there is held-out data."""
     checkpoint_every: Count | None = None
     """Steps between checkpoints. There is always one at the end."""
+    checkpoint_every_s: Positive | None = None
+    """Also save once the last checkpoint is this many seconds old. Under `sync`, at the next sync."""
     keep_checkpoints: Count | None = None
     """Keep only this many of the newest checkpoints. Default: all."""
     time_limit_s: Positive | None = None

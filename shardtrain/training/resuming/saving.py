@@ -22,6 +22,7 @@ from shardtrain.training.health import Diverged
 from shardtrain.training.hooks import Hook
 from shardtrain.training.job import Job
 from shardtrain.training.resuming.identity import Identity
+from shardtrain.training.resuming.save_timer import SaveTimer
 from shardtrain.training.resuming.state import ExtraState, components
 
 
@@ -80,6 +81,10 @@ class Checkpoints:
         self.hooks: list[Hook] = []
         self._health, self._world = job.health, job.world
         self._every, self._last_step = job.plan.recipe.train.checkpoint_every, job.steps
+        self._timer = None
+        if every_s := job.plan.recipe.train.checkpoint_every_s:
+            first_step = job.resumed.manifest.progress.step if job.resumed else 0
+            self._timer = SaveTimer(every_s, job.world.everyone, first_step)
         self._rehearsed = False
         self._saved_step = saved_step
         self._good_step = 0  # the weights up to here gave a finite loss in the step after
@@ -95,9 +100,11 @@ class Checkpoints:
             if self._unproved:
                 self._unproved = False
                 self._writer.prune(self._good_step)
-        if self._every is None:
+        if self._every is None and self._timer is None:
             return
         is_due = self.is_due(progress.step)
+        if self._timer is not None and progress.step != self._last_step:
+            is_due = is_due or self._timer.is_due(progress.step)
         # Rehearsing after the first step means that state which cannot be saved costs one step, not many.
         if is_due or not self._rehearsed:
             self._rehearsed = True
@@ -108,7 +115,7 @@ class Checkpoints:
                 )
             if is_due:
                 self._save(snapshot, progress, wait=False)
-            elif self._last_step is None or self._every < self._last_step:
+            elif self._last_step is None or (self._every or 0) < self._last_step:
                 self._writer.reserve(snapshot)
 
     def has(self, step: int) -> bool:
@@ -151,6 +158,8 @@ class Checkpoints:
         self._writer.save(snapshot, manifest, wait)
         self._saved_step = progress.step
         self._unproved = True
+        if self._timer is not None:
+            self._timer.restart(progress.step)
         for hook in self.hooks:
             hook.after_checkpoint()
 
