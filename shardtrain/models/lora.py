@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +48,8 @@ def add_lora(
         peft.inject_adapter_in_model(settings, model)
     except ValueError as error:
         raise UserError(f"model.lora.target_modules: {error}") from error
-    for part in (*also_trained, *map(model.get_submodule, whole)):
-        part.requires_grad_(True)
+    for parameter in chain(also_trained, *(model.get_submodule(path).parameters() for path in whole)):
+        parameter.requires_grad_(True)
     settings.modules_to_save = whole or None  # only now, or peft would keep a frozen copy of each
     if settings.task_type is None:
         settings.auto_mapping = {

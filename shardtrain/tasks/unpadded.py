@@ -47,7 +47,7 @@ class UnpaddedEncoder:
                 if isinstance(layer, nn.Dropout):
                     layer.forward = partial(self._dropout, layer)  # type: ignore[method-assign]
                 elif hasattr(layer, "is_causal"):
-                    layer.unpadded = self
+                    layer.unpadded = self  # type: ignore[assignment]
 
     @classmethod
     def of(cls, model: Any) -> "UnpaddedEncoder | None":
