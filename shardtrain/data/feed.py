@@ -37,9 +37,9 @@ class Feed:
     ) -> None:
         self._data, self._config, self._layout, self._epochs = data, config, layout, epochs
         self._on_gpu = torch.device(device).type == "cuda"
-        loader = partial(Loader, config=config, seed=seed, pin=self._on_gpu, draws=data.draws)
-        self._train = loader(data.train, data.collate)
-        self._eval = loader(data.eval, data.eval_collate or data.collate)
+        loader_of = partial(Loader, config=config, seed=seed, pin=self._on_gpu, draws=data.draws)
+        self._train = loader_of(data.train, data.collate)
+        self._eval = loader_of(data.eval, data.eval_collate or data.collate)
         self.order: RampedOrder | None = None
         if not isinstance(data.train, IterableDataset):
             self._order_of = partial(

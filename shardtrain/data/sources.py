@@ -135,7 +135,7 @@ def _open_files(config: DataConfig, files_format: Format) -> Data:
     trained, held_out = [files_format.augmented(train) for train, _ in splits], [rest for _, rest in splits]
     if config.eval:
         held_out = [_split(files_format, corpora["data.eval"], None)[0]]
-    evaluated = [samples for samples in held_out if samples is not None]
+    evaluated: list[Any] = [samples for samples in held_out if samples is not None]
 
     weights = [source.weight for source in config.mixture or []]
     content = [[corpora[key].digest, len(samples)] for key, samples in zip(training, trained, strict=True)]
