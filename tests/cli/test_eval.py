@@ -110,3 +110,5 @@ def test_each_task_and_folder_scores_as_in_its_run(train_with_cli, cli, tmp_path
         Path(rows).write_text(Path(rows).read_text().replace("odd", "all"))
         Path(held_out).write_text(Path(rows).read_text())
         assert "tells the classes even, odd apart" in cli("eval", str(file)).err
+        (run / "final" / "classes.txt").unlink()  # as if transformers had saved it
+        assert "is for even, odd, not all, even" in cli("eval", str(file)).err

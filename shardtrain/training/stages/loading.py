@@ -57,6 +57,8 @@ def load_weights(
     result.missing.extend(states.keys() - saved.extra_state.keys() - skipped)
     result.extra.extend(saved.extra_state.keys() - states.keys() - skipped)
     _review(result, blueprint.module, saved, config, as_start)
+    if not skipped:
+        _review_classes(blueprint.module, saved, as_start)
 
     found = result.found
     parameters = {name: found[plain(name)] for name in blueprint.shapes if plain(name) in found} | factors
@@ -200,6 +202,26 @@ def _review(result: Match, model: Any, saved: SavedWeights, config: ModelConfig,
     advice = "Give the model the sizes that it was trained with"
     advice += ", or list what is to be left out in model.init_except." if as_start else "."
     raise UserError(f"The weights in {saved.path} do not fit the model:{details}\n{advice}")
+
+
+def _review_classes(model: Any, saved: SavedWeights, as_start: bool) -> None:
+    """A head for as many classes fits, whichever they were."""
+    before = saved.configs.get("config.json", {}).get("id2label") or {}
+    if (
+        not before
+        or not type(model).__name__.endswith("Classification")
+        or len(before) != model.config.num_labels
+    ):
+        return
+    theirs = [str(name) for _, name in sorted((int(key), name) for key, name in before.items())]
+    ours = [str(name) for _, name in sorted(model.config.id2label.items())]
+    are_unnamed = theirs[0] == "LABEL_0" or ours == [str(label) for label in range(len(ours))]
+    if are_unnamed or list(map(str.casefold, theirs)) == list(map(str.casefold, ours)):
+        return
+    problem = f"The head in {saved.path} is for {', '.join(theirs):.200}, not {', '.join(ours):.200}."
+    if not as_start:
+        raise UserError(f"{problem} Use data with those classes, in that order.")
+    log.warning(f"{problem} For a new one, list the head in model.init_except.")
 
 
 def _is_in_head(name: str, model: Any) -> bool:
