@@ -3,13 +3,15 @@
 Every chunk has one owner among the ranks that average their gradients. A step goes through the owners'
 buckets in rounds:
 
-    collect   an all-to-all along `dp_shard` brings every owner the gradients of its bucket
+    collect   an all-to-all within a replica brings every owner the gradients of its bucket
     step      the owner's optimizer updates the whole tensors
     return    a second all-to-all takes the new weights back to the ranges that they came from
 
 While one round is stepped, the next is on its way in and the last on its way out. Replicas have then stepped
 only their own owners' chunks, and finish by sharing those along `dp_replicate`: two collectives for each
 bucket of weights, however many replicas there are.
+
+Experts that are spread over the ranks need no owner. Each rank steps those that it holds, in a last round.
 """
 
 from collections import deque
@@ -22,11 +24,12 @@ import torch.distributed as dist
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Range, Shard
 from shardtrain.distributed.world import Group
+from shardtrain.optim.options import is_stack
 from shardtrain.stopwatch import Stopwatch
 from shardtrain.update.groups import Options
 from shardtrain.update.local_optimizer import LocalOptimizer
 from shardtrain.update.methods import Method
-from shardtrain.update.owners import Chunk, assign_buckets, cut_chunks
+from shardtrain.update.owners import Chunk, assign_buckets, cut_chunks, share_matrices
 from shardtrain.update.routes import (
     Buckets,
     held_ranges,
@@ -46,27 +49,37 @@ class OwnerExchange:
         mesh: Mesh,
         bucket_mb: float,
     ) -> None:
-        dp_shard, dp_replicate = mesh.dp_shard, mesh.dp_replicate
+        within, dp_replicate = mesh.replica, mesh.dp_replicate
         by_name = {shard.name: shard for shard in shards if shard.name in options}
         ranges = {name: shard.range for name, shard in by_name.items()}
-        chunks = cut_chunks({name: shard.shape for name, shard in by_name.items()}, options, method)
-        ranks, homes = dp_replicate.size * dp_shard.size, _find_homes(chunks, ranges, dp_shard)
+        shapes = {name: shard.shape for name, shard in by_name.items()}
+        at_home = _stacks_at_home(by_name, options, method, within) if mesh.dims.ep > 1 else []
+        chunks = cut_chunks(shapes, {k: own for k, own in options.items() if k not in at_home}, method)
+        ranks, homes = dp_replicate.size * within.size, _find_homes(chunks, ranges, within)
         everyone = assign_buckets(chunks, method, ranks, bucket_mb, homes)
-        replicas = [everyone[first : first + dp_shard.size] for first in range(0, ranks, dp_shard.size)]
+        replicas = [everyone[first : first + within.size] for first in range(0, ranks, within.size)]
 
         owners = replicas[dp_replicate.index]
         self._buckets = [
-            ShardedBucket(route, by_name, dp_shard) if dp_shard.size > 1 else LocalBucket(route, by_name)
-            for route in shard_routes(owners, dp_shard.index, ranges, _tell_owners(owners, ranges, dp_shard))
+            ShardedBucket(route, by_name, within) if within.size > 1 else LocalBucket(route.chunks, by_name)
+            for route in shard_routes(owners, within.index, ranges, _tell_owners(owners, ranges, within))
         ]
+        experts = share_matrices([ranges[name] for name in at_home], shapes, dp_replicate.size)
+        if own := experts[dp_replicate.index]:
+            self._buckets.append(LocalBucket(own, by_name))
         # An optimizer for each bucket: one that counts its calls must be called once a step.
-        self.optimizers = [
-            LocalOptimizer(method, bucket.owned, options) for bucket in self._buckets if bucket.chunks
+        self._optimizers = [
+            LocalOptimizer(method, bucket.owned, options) if bucket.chunks else None
+            for bucket in self._buckets
         ]
+        self.optimizers = [optimizer for optimizer in self._optimizers if optimizer is not None]
 
         self._replicated: list[ReplicatedBucket] = []
         if dp_replicate.size > 1:
-            stepped = [held_ranges(chain(*chain(*of_replica)), ranges) for of_replica in replicas]
+            stepped = [
+                held_ranges(chain(*chain(*of_replica), its_experts), ranges)
+                for of_replica, its_experts in zip(replicas, experts, strict=True)
+            ]
             routes = replica_routes(stepped, dp_replicate.index, limit=max(1, int(bucket_mb * 1e6) // 4))
             self._replicated = [ReplicatedBucket(route, by_name, dp_replicate) for route in routes]
 
@@ -79,9 +92,9 @@ class OwnerExchange:
             if index + 1 < len(self._buckets):
                 arriving.append(self._buckets[index + 1].collect_gradients())
             stopwatch.lap("exchange")
-            if bucket.chunks:  # an owner with fewer buckets than the others sits out the last rounds
+            if optimizer := self._optimizers[index]:  # an owner with fewer buckets sits out some rounds
                 used = [None if c.name in idle else g for c, g in zip(bucket.chunks, grads, strict=True)]
-                self.optimizers[index].step(used, lr_scale)
+                optimizer.step(used, lr_scale)
             stopwatch.lap("optimizer")
             in_flight.append(bucket.return_weights())
             _drain(in_flight, keep=1)
@@ -93,29 +106,42 @@ class OwnerExchange:
         stopwatch.lap("exchange")
 
 
-def _find_homes(chunks: list[Chunk], ranges: Mapping[str, Range], dp_shard: Group) -> dict[Chunk, int]:
+def _stacks_at_home(
+    shards: Mapping[str, Shard], options: Mapping[str, Options], method: Method, within: Group
+) -> list[str]:
+    """The stacks of which every rank holds whole matrices."""
+    stacks = [
+        shard
+        for name, shard in shards.items()
+        if method.knows_stacks and is_stack(shard.shape, method.options | options[name])
+    ]
+    cuts_a_matrix = torch.tensor([int(s.start % s.shape[1:].numel() > 0) for s in stacks], device="cpu")
+    if stacks:
+        within.sum_(cuts_a_matrix)
+    return [shard.name for shard, cuts in zip(stacks, cuts_a_matrix.tolist(), strict=True) if not cuts]
+
+
+def _find_homes(chunks: list[Chunk], ranges: Mapping[str, Range], within: Group) -> dict[Chunk, int]:
     """The rank that holds all of a chunk, where one does. Under ZeRO 1 and 2, most chunks have one."""
-    if dp_shard.size == 1:
+    if within.size == 1 or not chunks:
         return {}
     is_whole = (chunk.overlap(ranges[chunk.name]).length == chunk.length > 0 for chunk in chunks)
-    homes = torch.tensor([dp_shard.index if whole else -1 for whole in is_whole], device="cpu")
-    dist.all_reduce(homes, dist.ReduceOp.MAX, dp_shard.handle)
+    homes = torch.tensor([within.index if whole else -1 for whole in is_whole], device="cpu")
+    dist.all_reduce(homes, dist.ReduceOp.MAX, within.handle)
     return {chunk: home for chunk, home in zip(chunks, homes.tolist(), strict=True) if home >= 0}
 
 
-def _tell_owners(
-    owners: Sequence[Buckets], ranges: Mapping[str, Range], dp_shard: Group
-) -> list[list[Range]]:
+def _tell_owners(owners: Sequence[Buckets], ranges: Mapping[str, Range], within: Group) -> list[list[Range]]:
     """Returns what each rank told this one. Gathering all ranges everywhere would cost ranks × parameters."""
     messages = ranges_for_owners(owners, ranges)
-    if dp_shard.size == 1:
+    if within.size == 1:
         return messages
     sizes = [len(message) for message in messages]
-    mine = sizes[dp_shard.index]
+    mine = sizes[within.index]
     outgoing = torch.tensor([(each.start, each.stop) for each in chain(*messages)], device="cpu")
-    told = outgoing.new_zeros(dp_shard.size, mine, 2)
-    dist.all_to_all_single(told.flatten(0, 1), outgoing, [mine] * dp_shard.size, sizes, dp_shard.handle)
-    names = [each.name for each in messages[dp_shard.index]]
+    told = outgoing.new_zeros(within.size, mine, 2)
+    dist.all_to_all_single(told.flatten(0, 1), outgoing, [mine] * within.size, sizes, within.handle)
+    names = [each.name for each in messages[within.index]]
     return [[Range(name, *ends) for name, ends in zip(names, row, strict=True)] for row in told.tolist()]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from math import prod
 
-from shardtrain.distributed.shard import Range
+from shardtrain.distributed.shard import Range, balanced_sizes
 from shardtrain.update.groups import Options
 from shardtrain.update.methods import Method, Shape
 
@@ -42,6 +42,20 @@ def cut_chunks(shapes: Mapping[str, Shape], options: Mapping[str, Options], meth
         for start, cut in cuts:
             chunks.append(Chunk(name, start, start + prod(cut), cut, method.state_elements(cut, settings)))
     return chunks
+
+
+def share_matrices(held: Iterable[Range], shapes: Mapping[str, Shape], replicas: int) -> list[list[Chunk]]:
+    """For each replica, its share of the whole matrices that a rank holds of some stacks."""
+    shares: list[list[Chunk]] = [[] for _ in range(replicas)]
+    for turn, each in enumerate(held):
+        matrix = tuple(shapes[each.name][1:])
+        size, start = prod(matrix), each.start
+        for place, count in enumerate(balanced_sizes(each.length // size, replicas)):
+            if count:  # the larger shares go round
+                chunk = Chunk(each.name, start, start + count * size, (count, *matrix), cost=0)
+                shares[(turn + place) % replicas].append(chunk)
+                start = chunk.stop
+    return shares
 
 
 def assign_buckets(

@@ -28,7 +28,7 @@ class Lineup:
 
 @dataclass(frozen=True)
 class ShardRoute:
-    """One rank's part in one round along `dp_shard`. Gradients go from `held` to `owned`, weights back."""
+    """One rank's part in one round within a replica. Gradients go from `held` to `owned`, weights back."""
 
     chunks: Sequence[Chunk]  # this rank's bucket
     held: Lineup  # what this rank holds of the round's chunks, by owner

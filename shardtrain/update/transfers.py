@@ -19,10 +19,10 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class LocalBucket:
-    """The bucket of an owner that holds the whole model. It works on the shards, and nothing travels."""
+    """The bucket of an owner that holds all of its chunks. It works on the shards, and nothing travels."""
 
-    def __init__(self, route: ShardRoute, shards: Mapping[str, Shard]) -> None:
-        self.chunks, self._shards = route.chunks, shards
+    def __init__(self, chunks: Sequence[Chunk], shards: Mapping[str, Shard]) -> None:
+        self.chunks, self._shards = chunks, shards
         self.owned = _as_shards(self.chunks, _weights(shards, self.chunks), shards)
 
     def collect_gradients(self) -> Callable[[], list[Tensor]]:
@@ -39,8 +39,8 @@ class LocalBucket:
 class ShardedBucket:
     """An owner's whole tensors for one round, and the all-to-alls between them and the shards."""
 
-    def __init__(self, route: ShardRoute, shards: Mapping[str, Shard], dp_shard: Group) -> None:
-        self.chunks, self._route, self._shards, self._group = route.chunks, route, shards, dp_shard
+    def __init__(self, route: ShardRoute, shards: Mapping[str, Shard], within: Group) -> None:
+        self.chunks, self._route, self._shards, self._group = route.chunks, route, shards, within
         self._blank = next(iter(shards.values())).weight.new_empty(0)
         self._held_weights = _weights(shards, route.held.ranges)
         self._places = _places(route.owned.ranges, self.chunks)
