@@ -11,10 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardtrain.distributed.collectives import Parts
 from shardtrain.errors import UserError
 from shardtrain.tasks.cross_entropy import IGNORED
 from shardtrain.tasks.deferred_head import DeferredLogits
 from shardtrain.tasks.head_loss import FEW_LOGITS, Squash, chunk_rows
+from shardtrain.tasks.split_vocabulary import log_softmax, own_targets, softmax, sum_over_vocabulary_
 
 Result = TypeVar("Result")
 ALL = slice(None)
@@ -27,9 +29,12 @@ class Logits(NamedTuple):
     weight_VD: Tensor | None = None
     bias_V: Tensor | None = None
     squash: Squash = Squash()
+    parts: Parts | None = None  # if the weight is this rank's part of the vocabulary
 
     @property
     def vocabulary(self) -> int:
+        if self.parts:
+            return sum(self.parts.sizes)
         return self.hidden_ND.shape[1] if self.weight_VD is None else len(self.weight_VD)
 
     def rows(self, rows: slice = ALL) -> Tensor:
@@ -46,18 +51,23 @@ class Logits(NamedTuple):
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight_VD.dtype
         )
         bias_V = None if self.bias_V is None else self.bias_V.to(dtype, copy=copy)
-        return Logits(self.hidden_ND.to(dtype), self.weight_VD.to(dtype, copy=copy), bias_V, self.squash)
+        weight_VD = self.weight_VD.to(dtype, copy=copy)
+        return self._replace(hidden_ND=self.hidden_ND.to(dtype), weight_VD=weight_VD, bias_V=bias_V)
 
 
 class Teacher(NamedTuple):
     logits: Logits
     temperature: float
 
-    def softened(self, rows: slice, vocabulary: int) -> Tensor:
-        """Its logits over a student's vocabulary. Where the two differ, the rest is padding."""
-        logits_RV = self.logits.rows(rows)[:, :vocabulary] / self.temperature
-        missing = vocabulary - logits_RV.shape[1]
-        return F.pad(logits_RV, (0, missing), value=torch.finfo(torch.float32).min) if missing else logits_RV
+    def softened(self, rows: slice, student: Logits) -> Tensor:
+        """Its logits in a student's columns. Where the vocabularies differ, the rest is padding."""
+        logits_RV, parts = self.logits.rows(rows) / self.temperature, self.logits.parts
+        if parts and parts == student.parts:
+            return logits_RV
+        logits_RV = (parts.whole(logits_RV) if parts else logits_RV)[:, : student.vocabulary]
+        if missing := student.vocabulary - logits_RV.shape[1]:
+            logits_RV = F.pad(logits_RV, (0, missing), value=torch.finfo(torch.float32).min)
+        return student.parts.own(logits_RV) if student.parts else logits_RV
 
 
 def at_the_head(
@@ -71,8 +81,8 @@ def at_the_head(
     if isinstance(logits, DeferredLogits):
         if logits.is_pending and logits.hidden.shape[:-1].numel() == len(targets):
 
-            def score(hidden: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Result:
-                return use(Logits(hidden, weight, bias, squash), wanted)
+            def score(hidden: Tensor, weight: Tensor, bias: Tensor | None, *others: Any) -> Result:
+                return use(Logits(hidden, weight, bias, squash, parts=others[-1]), wanted)
 
             hidden, squash = logits.hidden.flatten(0, -2), logits.squash
             return logits.head(hidden if scored is None else hidden[scored], wanted, squash, score)
@@ -88,18 +98,21 @@ def at_the_head(
 
 def token_scores(logits: Logits, targets_N: Tensor, teacher: Teacher | None = None) -> Tensor:
     """A row of cross-entropies in fp32 and, with a teacher, a row of KL divergences. 0 without a target."""
-    if logits.weight_VD is None or len(targets_N) * logits.vocabulary <= FEW_LOGITS:
+    if logits.parts and not len(targets_N):
+        logits = Logits(logits.parts.whole(logits.rows()))
+    if logits.weight_VD is None or (len(targets_N) * logits.vocabulary <= FEW_LOGITS and not logits.parts):
         return _scores(logits, targets_N, teacher, ALL)
     return _ChunkedScores.apply(*logits, targets_N, teacher)
 
 
 def _scores(logits: Logits, targets_N: Tensor, teacher: Teacher | None, rows: slice) -> Tensor:
-    logits_RV, targets_R = logits.rows(rows), targets_N[rows]
-    entropy_R = F.cross_entropy(logits_RV, targets_R, reduction="none")
+    """With a split vocabulary, this rank's terms of them."""
+    logits_RV, targets_R, parts = logits.rows(rows), targets_N[rows], logits.parts
+    entropy_R = F.nll_loss(log_softmax(logits_RV, parts), own_targets(targets_R, parts), reduction="none")
     if teacher is None:
         return entropy_R[None]
-    own_RV = (logits_RV / teacher.temperature).log_softmax(-1)
-    taught_RV = teacher.softened(rows, logits.vocabulary).log_softmax(-1)
+    own_RV = log_softmax(logits_RV / teacher.temperature, parts)
+    taught_RV = log_softmax(teacher.softened(rows, logits), parts)
     divergence_R = F.kl_div(own_RV, taught_RV, reduction="none", log_target=True).sum(-1)
     return torch.stack([entropy_R, divergence_R * (targets_R != IGNORED)])
 
@@ -110,10 +123,11 @@ def _gradient(
     """Of the head's output, given those of `_scores`."""
     logits_RV, targets_R1, (scale, cap) = logits.rows(rows), targets_N[rows, None], logits.squash
     weights = grads[:, rows, None] * (targets_R1 != IGNORED) * scale
-    grad_RV = logits_RV.softmax(-1).mul_(weights[0]).scatter_add_(1, targets_R1.clamp(min=0), -weights[0])
+    grad_RV, own_R1 = softmax(logits_RV, logits.parts).mul_(weights[0]), own_targets(targets_R1, logits.parts)
+    grad_RV.scatter_add_(1, own_R1.clamp(min=0), -weights[0] * (own_R1 != IGNORED))
     if teacher is not None:
-        gap_RV = (logits_RV / teacher.temperature).softmax(-1)
-        gap_RV -= teacher.softened(rows, logits.vocabulary).softmax(-1)
+        gap_RV = softmax(logits_RV / teacher.temperature, logits.parts)
+        gap_RV -= softmax(teacher.softened(rows, logits), logits.parts)
         grad_RV.addcmul_(gap_RV, weights[1] / teacher.temperature)
     if cap is not None:
         grad_RV *= cap - logits_RV.square_().div_(cap)
@@ -128,13 +142,15 @@ class _ChunkedScores(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         squash: Squash,
+        parts: Parts | None,
         targets: Tensor,
         teacher: Teacher | None,
     ) -> Tensor:
-        logits = Logits(hidden, weight, bias, squash).in_compute_dtype()
+        logits = Logits(hidden, weight, bias, squash, parts).in_compute_dtype()
         ctx.save_for_backward(logits.hidden_ND, weight, bias, targets)
-        ctx.squash, ctx.teacher = squash, teacher
-        return torch.cat([_scores(logits, targets, teacher, rows) for rows in _chunks(logits, teacher)], 1)
+        ctx.squash, ctx.parts, ctx.teacher = squash, parts, teacher
+        scores = [_scores(logits, targets, teacher, rows) for rows in _chunks(logits, teacher)]
+        return sum_over_vocabulary_(torch.cat(scores, 1), parts)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -142,7 +158,9 @@ class _ChunkedScores(torch.autograd.Function):
         dtype, wanted, teacher = hidden_ND.dtype, ctx.needs_input_grad, ctx.teacher
         del ctx.teacher  # autograd frees only the tensors that it was given to save
         weight_VD = weight_VD.to(dtype)
-        logits = Logits(hidden_ND, weight_VD, None if bias_V is None else bias_V.to(dtype), ctx.squash)
+        logits = Logits(
+            hidden_ND, weight_VD, None if bias_V is None else bias_V.to(dtype), ctx.squash, ctx.parts
+        )
         grad_hidden = torch.empty_like(hidden_ND) if wanted[0] else None
         grad_weight = torch.zeros_like(weight_VD, dtype=torch.float32) if wanted[1] else None
         grad_bias = torch.zeros_like(bias_V, dtype=torch.float32) if wanted[2] else None
@@ -157,7 +175,7 @@ class _ChunkedScores(torch.autograd.Function):
             if grad_bias is not None:
                 grad_bias += grad_RV.sum(0, dtype=torch.float32)
             del grad_RV  # before the next chunk is made
-        return grad_hidden, grad_weight, grad_bias, None, None, None
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None
 
 
 def _chunks(logits: Logits, teacher: Teacher | None) -> Iterator[slice]:

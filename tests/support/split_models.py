@@ -1,7 +1,5 @@
 """Tiny models to split, a plain loop for them, and a user's own model with its faults."""
 
-import os
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -123,10 +121,21 @@ class Attending(nn.Module):
 
 
 def sequences(split, repeatable=True):
-    seed = 0 if repeatable else int(os.environ["RANK"])
-    rows = torch.randint(11, (SAMPLES, 5), generator=torch.Generator().manual_seed(0))
-    rows[2:] = (rows[2:] + seed) % 11
-    return list(rows) if split == "train" else None
+    rows = list(torch.randint(11, (SAMPLES, 5), generator=torch.Generator().manual_seed(0)))
+    return None if split != "train" else rows if repeatable else _Augmented(rows)
+
+
+class _Augmented(torch.utils.data.Dataset):
+    """By a generator that no seed reaches. The first samples, which a plan is tried on, are left alone."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index] if index < 2 else torch.from_numpy(np.random.default_rng().integers(11, size=5))
 
 
 def reversing_loss(model, batch):

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.pretend_cuda import pretend_environment
-from tests.support import oracle, split_models
+from tests.support import frozen, oracle, split_models
 from tests.support.oracle import assert_matches, largest_gap, share_of_movement
 from tests.support.ranks import recipe, train_all
 from tests.support.split_models import BATCH, SEQ_LEN, plain_loop, weights_of
@@ -46,7 +46,7 @@ PLAIN = [
     "llama-adamw-tp4",
     "llama-muon-tp2-recomputed-buckets",
     "llama-adafactor-tp2-replicas",
-    "qwen3-adamw-tp2-replicas-compiled-recomputed",
+    "qwen3-adamw-tp2-replicas",
     "qwen3-muon-tp4-kept",
     "qwen3-shampoo-tp2",
     "gemma2-sgd-tp2",
@@ -224,13 +224,42 @@ def test_format_1_checkpoints_resume_on_split_tensors(tmp_path):
         assert largest_gap(load_file(final), load_file(FIXTURES / f"{name}-final.safetensors")) < 1e-5
 
 
+def test_format_1_experts_resume_on_spread_experts_as_they_do_on_ddp(tmp_path):
+    recipes = {"ddp": {}, "spread": {"name": "fsdp", "expert_parallel": 2, "tensor_parallel": 2}}
+    for name, backend in recipes.items():
+        shutil.copytree(FIXTURES / "experts", tmp_path / name)
+        recipes[name] = {"extends": str(FIXTURES / "experts.yaml"), "backend": backend}
+    whole, spread = train_all(tmp_path, 4, recipes).values()
+    assert "Resuming after step 3" in spread.log, spread.error
+    assert "its optimizer state starts again" in spread.log
+    assert largest_gap(spread.weights, whole.weights) < 1e-5
+
+
+def test_a_frozen_model_is_split_beside_the_trained_one(tmp_path):
+    bases, backend = frozen.base_recipes(tmp_path), {"name": "fsdp", "tensor_parallel": 2}
+    teachers = {
+        "wider": frozen.save_model(tmp_path / "teacher-wider", 2, vocab_size=261),
+        "unsplit": frozen.save_model(tmp_path / "teacher-unsplit", 3, num_key_value_heads=1),
+    }
+    bases |= {name: recipe(bases["distill"], task={"teacher": path}) for name, path in teachers.items()}
+    recipes = {name: recipe(base, backend=backend) for name, base in bases.items()}
+    experts = frozen.save_model(tmp_path / "mixture", kind="mixtral", num_local_experts=2)
+    recipes["experts"] = recipe(recipes["distill"], model={"hf": experts}, backend={"expert_parallel": 2})
+    recipes["wider-whole"] = bases["wider"]
+    runs = train_all(tmp_path, 4, recipes)
+    for name in ("dpo", "distill", "unsplit"):
+        assert_matches(runs[name], frozen.plain_loop(recipes[name])[0])
+    assert_matches(Loaded(runs["experts"]), frozen.plain_loop(recipes["experts"])[0])
+    assert largest_gap(runs["wider"].weights, runs["wider-whole"].weights) < 1e-5
+
+
 @pytest.fixture(scope="module")
 def users_runs(tmp_path_factory):
     cases = {
         "sound": users(),
         "fixed heads": users(model={"args": {"fixed_heads": True}}),
         "partial": users({key: style for key, style in PLAN.items() if key != "norm"}),
-        "unpaired": users(PLAN | {"out": "colwise"}),
+        "unpaired": users({"query": "colwise"}),
         "unrepeatable": users(data={"args": {"repeatable": False}}),
     }
     return train_all(tmp_path_factory.mktemp("users"), 4, cases)

@@ -10,7 +10,7 @@ from shardtrain.backends.fsdp import FSDPBackend
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.split.experts import Dispatcher, ExpertLoad
 from shardtrain.backends.split.layers import split_layers
-from shardtrain.backends.split.plan import SplitPlan, plan_split
+from shardtrain.backends.split.plan import SplitPlan, plan_split, plan_what_can_be_split
 from shardtrain.backends.split.same_batches import SameBatches
 from shardtrain.backends.split.trades import Columns, Trade, Whole, trade_gradients, trade_weights
 from shardtrain.config.schema.backend import BackendConfig
@@ -19,13 +19,15 @@ from shardtrain.distributed.shard import Shard
 from shardtrain.distributed.world import Group
 from shardtrain.models.blueprint import Blueprint, assign
 from shardtrain.tasks.base import Loss
+from shardtrain.tasks.frozen import Frozen
 
 
 class SplitBackend(FSDPBackend):
     """FSDP takes this rank's parts for the parameters. Its shards of them become ranges of the real ones."""
 
     def __init__(self, objective: Objective, blueprint: Blueprint, mesh: Mesh, config: BackendConfig) -> None:
-        plan = plan_split(objective.model, config)
+        is_frozen = isinstance(objective.task, Frozen)
+        plan = (plan_what_can_be_split if is_frozen else plan_split)(objective.model, config)
         self._plan, self._shapes, self._bucket_mb = plan, blueprint.shapes, config.exchange_bucket_mb
         split_layers(plan.layers.values(), mesh.tp)
         experts = list(plan.experts.values())

@@ -1,7 +1,8 @@
 """What is split, or why it cannot be. It reads only shapes, and needs neither weights nor other ranks."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from math import gcd
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from shardtrain.config.problems import counted, listed
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.errors import UserError
 from shardtrain.tasks.known_models import without_peft
+from shardtrain.terminal import log
 
 # The styles have transformers' names.
 COLWISE, GATHERED = "colwise", "colwise_gather_output"
@@ -56,6 +58,17 @@ def plan_split(model: nn.Module, config: BackendConfig) -> SplitPlan:
                 plan.cuts[names[parameter]] = cut
     _require_ties_to_hold(model, plan)
     return plan
+
+
+def plan_what_can_be_split(model: nn.Module, config: BackendConfig) -> SplitPlan:
+    """For a teacher, which may have no experts, or other heads. Whole, it gives the same logits."""
+    with suppress(UserError):
+        return plan_split(model, config)
+    with suppress(UserError):
+        own = config.model_copy(update={"expert_parallel": 1, "tensor_parallel_plan": {}})
+        return replace(plan_split(model, own), experts={})
+    log.info(f"{_TENSORS}: the frozen {type(model).__name__} cannot be split, and is only sharded.")
+    return SplitPlan()
 
 
 def unwrapped(layer: Any) -> Any:

@@ -1,5 +1,6 @@
 """Ranks along `tp` each load the samples that they share, which takes a dataset that is repeatable."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,17 +11,16 @@ from shardtrain.distributed.world import Group
 
 
 class SameBatches:
-    """Looks at passes 1, 2, 4, 8 and so on, and compares with no collective of its own."""
+    """Compares them with no collective of its own."""
 
     def __init__(self, tp: Group) -> None:
-        self._tp, self._passes = tp, 0
+        self._tp = tp
         self._checksum: Tensor | int = 0
 
     def note(self, batch: Any) -> None:
-        self._passes += 1
-        if self._tp.size == 1 or self._passes.bit_count() > 1:
+        if self._tp.size == 1:
             return
-        for leaf in tree_leaves(dict(batch) if hasattr(batch, "keys") else batch):
+        for leaf in tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch):
             if isinstance(leaf, Tensor) and not leaf.is_complex() and not leaf.is_sparse:
                 # The bits of a sum are a whole number, and those add up exactly.
                 bits = leaf.sum(dtype=torch.float32).nan_to_num().view(torch.int32)
