@@ -83,6 +83,11 @@ class OwnerExchange:
             routes = replica_routes(stepped, dp_replicate.index, limit=max(1, int(bucket_mb * 1e6) // 4))
             self._replicated = [ReplicatedBucket(route, by_name, dp_replicate) for route in routes]
 
+    def reload_weights(self) -> None:
+        """After something else has written to the shards, of which the owners keep copies."""
+        for bucket in self._buckets:
+            bucket.reload_weights()
+
     def step(self, idle: set[str], lr_scale: float, stopwatch: Stopwatch) -> None:
         """`idle` parameters travel too, which keeps the routes fixed, but the optimizer sees no gradient."""
         in_flight: deque[Wait] = deque()

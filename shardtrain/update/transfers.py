@@ -35,6 +35,9 @@ class LocalBucket:
     def return_weights(self) -> Wait:
         return lambda: None
 
+    def reload_weights(self) -> None:
+        pass
+
 
 class ShardedBucket:
     """An owner's whole tensors for one round, and the all-to-alls between them and the shards."""
@@ -55,6 +58,10 @@ class ShardedBucket:
     def return_weights(self) -> Wait:
         arrive = self._all_to_all(self._owned_weights, self._route.owned.sizes, self._route.held.sizes)
         return lambda: _unpack(arrive(), self._held_weights)
+
+    def reload_weights(self) -> None:
+        arrive = self._all_to_all(self._held_weights, self._route.held.sizes, self._route.owned.sizes)
+        _unpack(arrive(), self._owned_weights)
 
     def _collect(self, held: list[Tensor]) -> Callable[[], list[Tensor]]:
         arrive = self._all_to_all(held, self._route.held.sizes, self._route.owned.sizes)

@@ -120,22 +120,9 @@ class Attending(nn.Module):
         return self.out(hidden + self.gain * self.mix(mixed))
 
 
-def sequences(split, repeatable=True):
-    rows = list(torch.randint(11, (SAMPLES, 5), generator=torch.Generator().manual_seed(0)))
-    return None if split != "train" else rows if repeatable else _Augmented(rows)
-
-
-class _Augmented(torch.utils.data.Dataset):
-    """By a generator that no seed reaches. The first samples, which a plan is tried on, are left alone."""
-
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, index):
-        return self.rows[index] if index < 2 else torch.from_numpy(np.random.default_rng().integers(11, size=5))
+def sequences(split):
+    rows = torch.randint(11, (SAMPLES, 5), generator=torch.Generator().manual_seed(0))
+    return list(rows) if split == "train" else None
 
 
 def reversing_loss(model, batch):

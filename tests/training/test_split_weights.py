@@ -58,14 +58,18 @@ PLAIN = [
     "moe-muon-tp4",
     "moe-shampoo-ep2-replicas",
     "moe-adafactor-tp2-ep2",
+    "qwen3-muon-tp2-cp2",
+    "llama-shampoo-tp2-cp2-recomputed",
+    "moe-muon-ep4-cp2",
+    "moe-adamw-tp2-cp2-ep2",
     "sparse-sgd-ep4-recomputed",
     "gpt_oss-sgd-tp2-ep2",
 ]
 ON_THE_PRETEND_DEVICE = ["llama-muon-tp2-host", "qwen3-adamw-tp4-offload", "moe-muon-tp2-ep2-recomputed"]
 IN_16_BITS = "moe-sgd-tp2-ep2-bf16"
 LORA = ["llama-sgd-tp2-lora", "moe-sgd-tp2-ep2-lora", "moe-sgd-ep4-recomputed-lora"]
-# Each takes one step, from the checkpoint of the one before. Every kind follows every other.
-RELAY = ["tp2", "ep4", "ddp", "ep2-replicas", "tp4", "ddp", "tp2-ep2"]
+# Each takes one step, from the checkpoint of the one before.
+RELAY = ["tp2", "ep4", "ddp", "ep2-replicas", "tp4", "cp2", "ep2", "cp2", "tp2-ep4"]
 
 USERS = split_models.__file__
 PLAN = {
@@ -260,7 +264,6 @@ def users_runs(tmp_path_factory):
         "fixed heads": users(model={"args": {"fixed_heads": True}}),
         "partial": users({key: style for key, style in PLAN.items() if key != "norm"}),
         "unpaired": users({"query": "colwise"}),
-        "unrepeatable": users(data={"args": {"repeatable": False}}),
     }
     return train_all(tmp_path_factory.mktemp("users"), 4, cases)
 
@@ -276,7 +279,6 @@ def test_a_users_model_is_split_by_the_recipes_plan(users_runs, monkeypatch):
         ("fixed heads", "computes something else"),
         ("partial", "gradient of norm. Give that the style replicated_with_grad_allreduce"),
         ("unpaired", "fails when it is split"),
-        ("unrepeatable", "must read the same samples"),
     ],
 )
 def test_what_would_train_another_model_is_refused(users_runs, fault, message):

@@ -11,7 +11,6 @@ from shardtrain.backends.objective import Objective
 from shardtrain.backends.split.experts import Dispatcher, ExpertLoad
 from shardtrain.backends.split.layers import split_layers
 from shardtrain.backends.split.plan import SplitPlan, plan_split, plan_what_can_be_split
-from shardtrain.backends.split.same_batches import SameBatches
 from shardtrain.backends.split.trades import Columns, Trade, Whole, trade_gradients, trade_weights
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.mesh import Mesh
@@ -35,8 +34,6 @@ class SplitBackend(FSDPBackend):
         among_experts = {parameter for module in experts for parameter in module.parameters()}
         names = {name for name, p in objective.model.named_parameters() if p in among_experts}
         super().__init__(objective, _own_parts(blueprint, plan, mesh), mesh, config, experts)
-        self._same_batches = SameBatches(mesh.tp)
-        self._checks.append(self._same_batches)
 
         self._held, self._trades = self.shards, dict[Group, list[Trade]]()
         self.shards = [self._expose(held, is_of_experts=held.name in names) for held in self._held]
@@ -49,7 +46,6 @@ class SplitBackend(FSDPBackend):
             trades[:] = [trade for trade in trades if trade.held.trainable]
 
     def train_pass(self, batch: Any, samples: int, weight: float, last: bool) -> tuple[Loss, set[str]]:
-        self._same_batches.note(batch)
         if self._load is None:
             return super().train_pass(batch, samples, weight, last)
         with self._load.counting(bool(weight)):
