@@ -110,7 +110,7 @@ def _scores(logits: Logits, targets_N: Tensor, teacher: Teacher | None, rows: sl
     logits_RV, targets_R, parts = logits.rows(rows), targets_N[rows], logits.parts
     entropy_R = F.nll_loss(log_softmax(logits_RV, parts), own_targets(targets_R, parts), reduction="none")
     if teacher is None:
-        return entropy_R[None]
+        return torch.stack([entropy_R])
     own_RV = log_softmax(logits_RV / teacher.temperature, parts)
     taught_RV = log_softmax(teacher.softened(rows, logits), parts)
     divergence_R = F.kl_div(own_RV, taught_RV, reduction="none", log_target=True).sum(-1)
