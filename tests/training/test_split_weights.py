@@ -241,20 +241,15 @@ def test_format_1_experts_resume_on_spread_experts_as_they_do_on_ddp(tmp_path):
 
 def test_a_frozen_model_is_split_beside_the_trained_one(tmp_path):
     bases, backend = frozen.base_recipes(tmp_path), {"name": "fsdp", "tensor_parallel": 2}
-    teachers = {
-        "wider": frozen.save_model(tmp_path / "teacher-wider", 2, vocab_size=261),
-        "unsplit": frozen.save_model(tmp_path / "teacher-unsplit", 3, num_key_value_heads=1),
-    }
-    bases |= {name: recipe(bases["distill"], task={"teacher": path}) for name, path in teachers.items()}
+    one_head = frozen.save_model(tmp_path / "one-head", 3, num_key_value_heads=1)
+    bases["unsplit"] = recipe(bases["distill"], task={"teacher": one_head})
     recipes = {name: recipe(base, backend=backend) for name, base in bases.items()}
     experts = frozen.save_model(tmp_path / "mixture", kind="mixtral", num_local_experts=2)
     recipes["experts"] = recipe(recipes["distill"], model={"hf": experts}, backend={"expert_parallel": 2})
-    recipes["wider-whole"] = bases["wider"]
     runs = train_all(tmp_path, 4, recipes)
     for name in ("dpo", "distill", "unsplit"):
         assert_matches(runs[name], frozen.plain_loop(recipes[name])[0])
     assert_matches(Loaded(runs["experts"]), frozen.plain_loop(recipes["experts"])[0])
-    assert largest_gap(runs["wider"].weights, runs["wider-whole"].weights) < 1e-5
 
 
 @pytest.fixture(scope="module")

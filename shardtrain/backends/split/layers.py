@@ -27,22 +27,27 @@ def split_layers(layers: Iterable[plan.Layer], tp: Group) -> None:
         base = plan.unwrapped(module)
         if style in (plan.ROWWISE, plan.SPLIT_INPUT):
             if base.bias is not None:
-                base.forward = partial(_without_bias, base)
+                base.forward = _bound(_without_bias, base)
             parts = Parts.of(base.in_features, tp, -1) if style == plan.SPLIT_INPUT else None
-            module.forward = partial(_rowwise, module.forward, base, parts, inputs[parent])
+            module.forward = _bound(_rowwise, module.forward, base, parts, inputs[parent])
         elif style in (plan.COLWISE, plan.GATHERED):
             module.output_parts = Parts.of(base.out_features, tp, -1)  # a head's loss looks for this
             gathered = module.output_parts if style == plan.GATHERED else None
-            enter = inputs.get(parent) or partial(with_summed_gradient, group=tp)
-            module.forward = partial(_colwise, module.forward, enter, gathered)
+            enter = inputs.get(parent) or (lambda shared: with_summed_gradient(shared, tp))
+            module.forward = _bound(_colwise, module.forward, enter, gathered)
         elif style == plan.EMBEDDING:
             rows = Parts.of(module.num_embeddings, tp, 0)
             if module.padding_idx is not None:
                 row = module.padding_idx - rows.start
                 module.padding_idx = row if 0 <= row < rows.length else None
-            module.forward = partial(_embed, module.forward, rows)
+            module.forward = _bound(_embed, module.forward, rows)
         elif style == plan.LATENT:
-            module.forward = partial(_latent, module.forward, parent.qk_rope_head_dim, tp)
+            module.forward = _bound(_latent, module.forward, parent.qk_rope_head_dim, tp)
+
+
+def _bound(function: Forward, *first: Any) -> Forward:
+    """torch.compile tells one `partial` from another by its address, and would compile every block anew."""
+    return lambda *others: function(*first, *others)
 
 
 class _SharedInput:

@@ -92,6 +92,11 @@ def _find_layers(model: nn.Module, given: Mapping[str, str], has_experts: bool) 
             parent = modules[name.rpartition(".")[0]]
             layers.setdefault(name, Layer(modules[name], EMBEDDING if is_embedding else style, parent))
 
+    for name, layer in list(layers.items()):  # transformers' plans leave out activations that learn
+        activation = getattr(layer.parent, "act_fn", None)
+        if not given and layer.style == ROWWISE and isinstance(activation, nn.Module):
+            layers.setdefault(f"{name.rpartition('.')[0]}.act_fn", Layer(activation, PARTIAL, layer.parent))
+
     head = root.get_output_embeddings() if hasattr(root, "get_output_embeddings") else None
     only_ends = all(layer.module is head or layer.style == EMBEDDING for layer in layers.values())
     if only_ends and not given and not has_experts:
@@ -157,7 +162,8 @@ def _layer_cuts(name: str, layer: Layer, ranks: int) -> Iterator[tuple[nn.Parame
     if style not in (COLWISE, GATHERED, ROWWISE, SPLIT_INPUT) or not is_linear:
         raise UserError(
             f"{_TENSORS}: the plan has {style} for {name}, a {type(base).__name__}, which cannot be split "
-            "so. Plain nn.Linear layers can, and an nn.Embedding by rows. Otherwise, use fsdp without it."
+            "that way. An nn.Linear is split by columns or rows, and an nn.Embedding by rows. For a model "
+            "whose plan needs more, use fsdp alone."
         )
     if len(own) != len([*base.parameters(), *down, *up]):
         raise UserError(f"{_TENSORS}: {name} has an adapter that is not plain LoRA. Use fsdp without it.")
