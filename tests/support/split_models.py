@@ -33,6 +33,7 @@ MODELS = {
     "sparse": ("qwen3_moe", EXPERTS | {"num_experts": 8, "num_experts_per_tok": 1}),
     "gemma2": ("gemma2", {"final_logit_softcapping": 3.0}),
     "olmo2": ("olmo2", {}),
+    "apertus": ("apertus", {}),  # its own plan forgets its activation's weights
     "gpt_oss": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2}),
 }
 
@@ -120,9 +121,17 @@ class Attending(nn.Module):
         return self.out(hidden + self.gain * self.mix(mixed))
 
 
-def sequences(split):
+def sequences(split, stream=False):
     rows = torch.randint(11, (SAMPLES, 5), generator=torch.Generator().manual_seed(0))
-    return list(rows) if split == "train" else None
+    return (_Stream(rows) if stream else list(rows)) if split == "train" else None
+
+
+class _Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
 
 
 def reversing_loss(model, batch):

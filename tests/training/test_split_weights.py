@@ -50,6 +50,7 @@ PLAIN = [
     "qwen3-muon-tp4-kept",
     "qwen3-shampoo-tp2",
     "gemma2-sgd-tp2",
+    "apertus-sgd-tp2",
     "olmo2-sgd-tp4",
     "moe-adamw-ep2-recomputed-kept",
     "moe-adamw-tp2-ep2-compiled-recomputed",
@@ -254,10 +255,12 @@ def test_a_frozen_model_is_split_beside_the_trained_one(tmp_path):
 
 @pytest.fixture(scope="module")
 def users_runs(tmp_path_factory):
+    forgetful = {key: style for key, style in PLAN.items() if key != "norm"}
     cases = {
         "sound": users(),
         "fixed heads": users(model={"args": {"fixed_heads": True}}),
-        "partial": users({key: style for key, style in PLAN.items() if key != "norm"}),
+        "partial": users(forgetful),
+        "partial, on a stream": users(forgetful, data={"args": {"stream": True}, "shuffle": None}),
         "unpaired": users({"query": "colwise"}),
     }
     return train_all(tmp_path_factory.mktemp("users"), 4, cases)
@@ -273,6 +276,7 @@ def test_a_users_model_is_split_by_the_recipes_plan(users_runs, monkeypatch):
     [
         ("fixed heads", "computes something else"),
         ("partial", "gradient of norm. Give that the style replicated_with_grad_allreduce"),
+        ("partial, on a stream", "different gradients for norm."),
         ("unpaired", "fails when it is split"),
     ],
 )

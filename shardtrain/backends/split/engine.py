@@ -11,6 +11,7 @@ from shardtrain.backends.objective import Objective
 from shardtrain.backends.split.experts import Dispatcher, ExpertLoad
 from shardtrain.backends.split.layers import split_layers
 from shardtrain.backends.split.plan import SplitPlan, plan_split, plan_what_can_be_split
+from shardtrain.backends.split.same_gradients import SameGradients
 from shardtrain.backends.split.trades import Columns, Trade, Whole, trade_gradients, trade_weights
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.mesh import Mesh
@@ -44,6 +45,9 @@ class SplitBackend(FSDPBackend):
                 shard.weight.copy_(blueprint.read_range(shard.name, shard.start, shard.stop))
             trade_weights(columns, group, self._bucket_mb)
             trades[:] = [trade for trade in trades if trade.held.trainable]
+        alike = [trade.held for trade in self._trades.get(mesh.tp, ()) if not trade.sends_gradient]
+        self._same_gradients = SameGradients(alike, mesh.tp)
+        self._checks.append(self._same_gradients)
 
     def train_pass(self, batch: Any, samples: int, weight: float, last: bool) -> tuple[Loss, set[str]]:
         if self._load is None:
@@ -54,6 +58,7 @@ class SplitBackend(FSDPBackend):
 
     def gradients(self) -> list[Shard]:
         super().gradients()
+        self._same_gradients.compare()
         for shard, held in zip(self.shards, self._held, strict=True):
             shard.grad = held.grad
         for group, trades in self._trades.items():

@@ -92,10 +92,8 @@ def _find_layers(model: nn.Module, given: Mapping[str, str], has_experts: bool) 
             parent = modules[name.rpartition(".")[0]]
             layers.setdefault(name, Layer(modules[name], EMBEDDING if is_embedding else style, parent))
 
-    for name, layer in list(layers.items()):  # transformers' plans leave out activations that learn
-        activation = getattr(layer.parent, "act_fn", None)
-        if not given and layer.style == ROWWISE and isinstance(activation, nn.Module):
-            layers.setdefault(f"{name.rpartition('.')[0]}.act_fn", Layer(activation, PARTIAL, layer.parent))
+    if not given:
+        layers = dict(_left_out(layers)) | layers
 
     head = root.get_output_embeddings() if hasattr(root, "get_output_embeddings") else None
     only_ends = all(layer.module is head or layer.style == EMBEDDING for layer in layers.values())
@@ -111,6 +109,17 @@ def _find_layers(model: nn.Module, given: Mapping[str, str], has_experts: bool) 
                 f"the plan has {layer.style}."
             )
     return layers
+
+
+def _left_out(layers: Mapping[str, Layer]) -> Iterator[tuple[str, Layer]]:
+    """Some of transformers' plans forget an activation that learns, or the norm of each head."""
+    for name, (_, style, parent) in layers.items():
+        path = name.rpartition(".")[0]
+        for key, child in parent.named_children() if style == ROWWISE else ():
+            shapes = [parameter.shape for parameter in child.parameters()]
+            is_per_head = key in ("q_norm", "k_norm") and shapes == [(getattr(parent, "head_dim", None),)]
+            if is_per_head or (key == "act_fn" and shapes):
+                yield f"{path}.{key}", Layer(child, PARTIAL, parent)
 
 
 def _matches(name: str, pattern: str) -> bool:
