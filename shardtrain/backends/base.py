@@ -9,7 +9,6 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor, nn
 
-from shardtrain.backends.lockstep import Lockstep
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.write_guard import ReplicaWriteGuard, WriteGuard, refuse_renormalised_embeddings
 from shardtrain.distributed.mesh import Mesh
@@ -50,6 +49,16 @@ class Backend(Protocol):
         """The same between two steps, after a write to the trainable shards."""
 
 
+class Check(Protocol):
+    """For something that an engine would get wrong in silence."""
+
+    def doubt(self) -> Sum: ...
+
+    def finding(self) -> str | None: ...
+
+    def clear(self) -> None: ...
+
+
 class Engine(ABC):
     """What the three real backends share."""
 
@@ -60,7 +69,7 @@ class Engine(ABC):
         self.objective = objective
         self.mesh = mesh
         self._sharded = sharded
-        self._checks: list[Lockstep | WriteGuard] = []
+        self._checks: list[Check] = []
         self._always_unused: set[str] | None = None
         # Tensors that autograd may reach, by the name of the trainable parameter that each stands for.
         self._leaves = {name: p for name, p in objective.model.named_parameters() if p.requires_grad}

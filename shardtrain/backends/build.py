@@ -14,7 +14,6 @@ from shardtrain.config.plan import Plan
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.world import World
-from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.tasks.base import Task
 from shardtrain.tasks.frozen import Frozen
@@ -36,8 +35,6 @@ def build_backend(plan: Plan, blueprint: Blueprint, task: Task, world: World) ->
 def _build(plan: Plan, config: BackendConfig, blueprint: Blueprint, task: Task, world: World) -> Backend:
     """A frozen model comes this way too."""
     mesh = Mesh.of(world, plan.dims)
-    if config.tensor_parallel > 1 or config.expert_parallel > 1:
-        raise UserError("backend: this release cannot split tensors or experts. Use 1.")
     blueprint.move_buffers(world.device)
     objective = Objective(task, config, world.device)
     if mesh.cp.size > 1:
@@ -60,6 +57,10 @@ def _start_engine(
             from shardtrain.backends.ddp import DDPBackend
 
             return DDPBackend(objective, blueprint, mesh)
+        case "fsdp" if config.splits_weights:
+            from shardtrain.backends.split.engine import SplitBackend
+
+            return SplitBackend(objective, blueprint, mesh, config)
         case "fsdp":
             from shardtrain.backends.fsdp import FSDPBackend
 

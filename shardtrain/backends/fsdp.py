@@ -1,6 +1,6 @@
 """FSDP2: each rank along `dp_shard` holds some rows of every parameter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
@@ -22,15 +22,24 @@ from shardtrain.models.blueprint import Blueprint
 
 
 class FSDPBackend(Engine):
-    def __init__(self, objective: Objective, blueprint: Blueprint, mesh: Mesh, config: BackendConfig) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        blueprint: Blueprint,
+        mesh: Mesh,
+        config: BackendConfig,
+        experts: Sequence[nn.Module] = (),
+    ) -> None:
+        """`experts` are units inside the blocks, which are sharded along `expert_shard`."""
         super().__init__(objective, mesh, sharded=True)
         device, offload = mesh.world.device, config.offload == "all"
         self._reshards = config.reshard_after_forward
         self._shard_device = torch.device("cpu") if offload else device
         # FSDP cannot shard a scalar. Every rank keeps these, and the first of each replica updates them.
         self._scalars = {name: p for name, p in objective.model.named_parameters() if p.ndim == 0}
+        replicas = ["dp_replicate"] if mesh.dp_replicate.size > 1 else []
         options: dict[str, Any] = {
-            "mesh": mesh.devices["dp_shard" if mesh.dp_replicate.size == 1 else ("dp_replicate", "dp_shard")],
+            "mesh": mesh.devices[*replicas, "dp_shard"],
             "mp_policy": MixedPrecisionPolicy(
                 objective.dtype, DTYPES[config.reduce_dtype], cast_forward_inputs=False
             ),
@@ -48,15 +57,16 @@ class FSDPBackend(Engine):
         }
         blueprint.fill(self._scalars.values(), device)
         ends = objective.untied_ends() if config.blocks is None else []
-        self._units: list[Any] = [*objective.blocks, *ends, objective]
+        self._units: list[Any] = list(dict.fromkeys([*experts, *objective.blocks, *ends, objective]))
         self._guard_against_writes(self._units[:-1])
         for unit in self._units:  # one at a time, so that no rank has room for the whole model
             blueprint.allocate(unit.parameters(), device)
-            if unit in objective.blocks:
+            if unit in objective.blocks or unit in experts:
                 unit.register_forward_hook(_copy_outputs)
             # The backward pass starts with the head and the root, so these would only be gathered again.
             is_last = unit is objective or unit in ends[1:]
-            fully_shard(unit, reshard_after_forward=self._reshards and not is_last, **options)
+            own = {"mesh": mesh.expert_devices[*replicas, "expert_shard"]} if unit in experts else {}
+            fully_shard(unit, reshard_after_forward=self._reshards and not is_last, **options | own)
         self._engine = objective
         self._root = cast(FSDPModule, objective)
         self._parameters = dict(objective.model.named_parameters())
@@ -120,7 +130,8 @@ class FSDPBackend(Engine):
             start, stop = even_range(1, dp_shard.index, dp_shard.size)
             weight = parameter.data.view(-1)[start:stop].to(self._shard_device)
             return Shard(name, shape, start, weight, parameter.requires_grad)
-        first_row, _ = even_range(shape[0], dp_shard.index, dp_shard.size)
+        devices = cast(DTensor, parameter).device_mesh
+        first_row, _ = even_range(shape[0], devices.get_local_rank(devices.ndim - 1), devices.shape[-1])
         weight = _local(parameter).detach().view(-1)
         return Shard(name, shape, first_row * shape[1:].numel(), weight, parameter.requires_grad)
 

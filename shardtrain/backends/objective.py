@@ -41,9 +41,12 @@ class Objective(nn.Module):
             self._loss, recomputes = recomputed(task.loss, model), False
         # Replacing `forward` keeps the parameters' names, and keeps the engines' hooks outside.
         for block in self.blocks or [model]:
+            # Sending tokens to experts breaks the graph, and then nothing in a `checkpoint` is compiled.
+            if config.compile and config.splits_weights:
+                block.forward = compiler(block.forward)
             if recomputes:
                 block.forward = recomputed(block.forward, block)
-            if config.compile:
+            if config.compile and not config.splits_weights:
                 block.forward = compiler(block.forward)
 
     def forward(self, batch: Any, samples: int, weight: float) -> tuple[Tensor, Loss]:

@@ -20,7 +20,7 @@ class WriteGuard:
         self._written: dict[str, Tensor] = {}
         names = {parameter: name for name, parameter in model.named_parameters()}
         for unit in units:
-            own = [names.pop(parameter) for parameter in unit.parameters()]
+            own = [names.pop(parameter) for parameter in unit.parameters() if parameter in names]
             if not blind_to_units:
                 unit.forward = self._guarded(unit.forward, own)
         self._outside_units = list(names.values())

@@ -15,7 +15,7 @@ class ParallelDims:
     dp_shard: int = 1  # an engine shards over these; with `tp`, they hold one copy of the model
     tp: int = 1  # these split each tensor, and share their samples
     cp: int = 1  # of `dp`: these split each sequence, and share their samples
-    ep: int = 1  # of `dp_shard`: these split each layer's experts, and have tokens of their own
+    ep: int = 1  # of `replica`: these split each layer's experts, and have tokens of their own
     independent: bool = False  # whether those along `dp_outer` take steps without waiting for each other
 
     @property

@@ -13,7 +13,7 @@ class Mesh:
     5 and 7 (`dp_replicate`), and 4 and 5 (`dp_shard`).
 
     `replica` is `dp_shard` × `tp`, which holds each element once. `expert_shard` is what `ep` leaves of
-    `dp_shard`: the ranks that have the same experts. `in_step` is all that a collective in a step may wait
+    `replica`: the ranks that have the same experts. `in_step` is all that a collective in a step may wait
     for: every rank, or one replica's where they are `independent`.
     """
 
@@ -31,8 +31,8 @@ class Mesh:
             by_sequence = self._view(data=world.size // dims.ranks_per_sample, cp=dims.cp, tp=dims.tp)
             self.cp = self._group(by_sequence, "cp")
         if dims.tp > 1 or dims.ep > 1:
-            inner = {"expert_shard": dims.dp_shard // dims.ep, "ep": dims.ep}
-            self.expert_devices = self._view(**outer, **inner, tp=dims.tp)
+            inner = {"expert_shard": dims.replica // dims.ep, "ep": dims.ep}
+            self.expert_devices = self._view(**outer, **inner)
             self.expert_shard, self.ep = (self._group(self.expert_devices, name) for name in inner)
         self.in_step = world.everyone
         if dims.independent and dims.dp_outer > 1:

@@ -51,3 +51,8 @@ def even_range(length: int, index: int, ranks: int) -> tuple[int, int]:
     """Start and stop of a rank's range when all but the last ones are equal, as FSDP and ZeRO-3 cut them."""
     size = -(-length // ranks)
     return min(index * size, length), min((index + 1) * size, length)
+
+
+def balanced_sizes(length: int, ranks: int) -> tuple[int, ...]:
+    """Each rank's share, when they differ by at most one."""
+    return tuple(length // ranks + (index < length % ranks) for index in range(ranks))

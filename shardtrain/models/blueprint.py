@@ -69,14 +69,14 @@ class Blueprint:
                 share = torch.zeros(-(-length // readers.size), dtype=dtype, device=device)
                 share[: stop - start] = self.read_range(name, start, stop)
                 value = readers.concatenate(share)[:length]
-            _assign(parameter, value.view(parameter.shape))
+            assign(parameter, value.view(parameter.shape))
 
     def allocate(
         self, parameters: Iterable[nn.Parameter], device: torch.device, dtype: torch.dtype = torch.float32
     ) -> None:
         """Give parameters memory without values, for an engine to cut its shards from."""
         for _, parameter in self._unfilled(parameters):
-            _assign(parameter, torch.empty(parameter.shape, dtype=dtype, device=device))
+            assign(parameter, torch.empty(parameter.shape, dtype=dtype, device=device))
 
     def _unfilled(self, parameters: Iterable[nn.Parameter]) -> Iterator[tuple[str, nn.Parameter]]:
         for parameter in parameters:
@@ -93,7 +93,7 @@ class Blueprint:
         del self.read_range
 
 
-def _assign(parameter: nn.Parameter, value: torch.Tensor) -> None:
+def assign(parameter: nn.Parameter, value: torch.Tensor) -> None:
     """In place, so that ties hold."""
     value = value.detach()  # a parameter may not be a view
     if parameter.is_meta:

@@ -1,5 +1,7 @@
 """The built-in decoder-only transformer."""
 
+from typing import ClassVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -44,6 +46,15 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
+    tp_plan: ClassVar = {
+        "tokens": "embedding_rowwise",
+        "blocks.*.qkv": "colwise_gather_output",  # a run of its rows is no set of heads
+        "blocks.*.attention_out": "rowwise_split_input",
+        "blocks.*.mlp_in": "colwise",
+        "blocks.*.mlp_out": "rowwise",
+        "head": "colwise_gather_output",
+    }
+
     def __init__(
         self,
         dim: int,

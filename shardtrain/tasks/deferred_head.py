@@ -33,7 +33,8 @@ class DeferredHead:
         ) -> Any:
             if targets is None:
                 return nn.Linear.forward(head, hidden)
-            return score(hidden, head.weight, head.bias, targets, squash, kernel)
+            parts = getattr(head, "output_parts", None)  # of a vocabulary that is split along `tp`
+            return score(hidden, head.weight, head.bias, targets, squash, kernel, parts)
 
         head.forward = forward  # type: ignore[method-assign, assignment]
 

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardtrain.distributed.collectives import Parts
 from shardtrain.tasks.cross_entropy import IGNORED
+from shardtrain.tasks.split_vocabulary import log_softmax, own_targets, sum_over_vocabulary_
 
 FEW_LOGITS = 2**21  # so few are quicker in one piece
 MOST_LOGITS = 2**28  # in a chunk
@@ -34,6 +36,7 @@ def chunk_loss(
     vocabulary: int,
     squash: Squash,
     grad_total: Tensor | None,
+    parts: Parts | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """A chunk's total and, given the total's gradient, that of the head's output."""
     logits_RV = squash(F.linear(hidden_RD, weight_VD, bias_V).float())
@@ -44,7 +47,8 @@ def chunk_loss(
         logits_RV.masked_fill_(
             torch.arange(len(weight_VD), device=targets_R.device) >= vocabulary, -torch.inf
         )
-    logits_RV = logits_RV.log_softmax(-1)
+    is_scored_R1 = targets_R[:, None] != IGNORED
+    logits_RV, targets_R = log_softmax(logits_RV, parts), own_targets(targets_R, parts)
     total = F.nll_loss(logits_RV, targets_R, reduction="sum")
     if grad_total is None:
         return total, None
@@ -53,8 +57,8 @@ def chunk_loss(
     if torch.compiler.is_compiling():  # this fuses with its neighbours, and a scatter does not
         grad_RV = grad_RV - (torch.arange(len(weight_VD), device=targets_R.device) == targets_R1).float()
     else:
-        grad_RV.scatter_add_(1, targets_R1.clamp(min=0), grad_RV.new_full(targets_R1.shape, -1))
-    grad_RV.mul_((targets_R1 != IGNORED) * (grad_total * squash.scale))
+        grad_RV.scatter_add_(1, targets_R1.clamp(min=0), -(targets_R1 != IGNORED).float())
+    grad_RV.mul_(is_scored_R1 * (grad_total * squash.scale))
     return total, (grad_RV if slopes_RV is None else grad_RV.mul_(slopes_RV)).to(hidden_RD.dtype)
 
 
@@ -65,14 +69,18 @@ def head_loss(
     targets_N: Tensor,
     squash: Squash,
     kernel: Callable[..., Any] = chunk_loss,
+    parts: Parts | None = None,
 ) -> Tensor:
-    """`cross_entropy(squash(linear(hidden, weight, bias)), targets)`, summed. `kernel` may be compiled."""
-    if len(hidden_ND) * len(weight_VD) <= FEW_LOGITS:
+    """`cross_entropy(squash(linear(hidden, weight, bias)), targets)`, summed. `kernel` may be compiled.
+
+    With `parts`, the weight is this rank's part of the vocabulary.
+    """
+    if len(hidden_ND) * len(weight_VD) <= (0 if parts else FEW_LOGITS):
         logits_NV = squash(F.linear(hidden_ND, weight_VD, bias_V).float())
         return F.cross_entropy(logits_NV, targets_N, reduction="sum")
     device = hidden_ND.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight_VD.dtype
-    sweep = _Sweep(targets_N, squash, dtype, kernel)
+    sweep = _Sweep(targets_N, squash, dtype, kernel, parts)
     if not torch.is_grad_enabled():
         return sweep((hidden_ND, weight_VD, bias_V), (False, False, False), None)[0]
     return _HeadLoss.apply(hidden_ND, weight_VD, bias_V, sweep)
@@ -85,6 +93,7 @@ class _Sweep(NamedTuple):
     squash: Squash
     dtype: torch.dtype
     kernel: Callable[..., Any]
+    parts: Parts | None
 
     def __call__(
         self, inputs: tuple[Any, ...], wanted: tuple[bool, ...], grad_total: Tensor | None
@@ -96,7 +105,7 @@ class _Sweep(NamedTuple):
         if weight_VD.is_cuda and (padding := -vocabulary % ALIGNMENT):
             weight_VD = F.pad(weight_VD, (0, 0, 0, padding))
             bias_V = None if bias_V is None else F.pad(bias_V, (0, padding))
-        rows = chunk_rows(len(hidden_ND), vocabulary)
+        rows = chunk_rows(len(hidden_ND), max(self.parts.sizes) if self.parts else vocabulary)
         grad_hidden = torch.empty_like(hidden_ND) if wanted[0] else None
         grad_weight = weight_VD.new_zeros(weight_VD.shape, dtype=torch.float32) if wanted[1] else None
         grad_bias = weight_VD.new_zeros(len(weight_VD), dtype=torch.float32) if wanted[2] else None
@@ -105,7 +114,7 @@ class _Sweep(NamedTuple):
         for start in range(0, len(hidden_ND), rows):
             hidden_RD, targets_R = hidden_ND[start : start + rows], self.targets_N[start : start + rows]
             total, grad_RV = self.kernel(
-                hidden_RD, weight_VD, bias_V, targets_R, vocabulary, self.squash, grad_total
+                hidden_RD, weight_VD, bias_V, targets_R, vocabulary, self.squash, grad_total, self.parts
             )
             totals.append(total)
             if grad_hidden is not None:
@@ -118,7 +127,7 @@ class _Sweep(NamedTuple):
                 grad_bias += grad_RV.sum(0, dtype=torch.float32)
             del grad_RV  # before the next chunk is made
         unpadded = (None if grad is None else grad[:vocabulary] for grad in (grad_weight, grad_bias))
-        return torch.stack(totals).sum(), [grad_hidden, *unpadded]
+        return sum_over_vocabulary_(torch.stack(totals).sum(), self.parts), [grad_hidden, *unpadded]
 
 
 class _HeadLoss(torch.autograd.Function):

@@ -8,6 +8,7 @@ import torch
 from shardtrain.backends.base import Backend
 from shardtrain.backends.build import build_backend
 from shardtrain.backends.other_weights import computing_with
+from shardtrain.backends.split.probe import require_sound_plan
 from shardtrain.checkpoint.manifest import AdapterRecord, Manifest, ModelRecord
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.plan import Plan
@@ -15,6 +16,7 @@ from shardtrain.config.schema.recipe import Recipe
 from shardtrain.data.feed import BatchLayout, Feed
 from shardtrain.data.order.ramp import Ramp
 from shardtrain.data.sources import Data, open_data
+from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
@@ -167,6 +169,9 @@ def build_job(
     has_users_code = recipe.model.factory or recipe.model.loss or recipe.model.encode or recipe.data.collate
     if world.is_first and follows_from_ranks(plan.batch) and has_users_code:
         cut.note_experiment(why_the_cut_matters(blueprint, task, data))
+
+    if plan.dims.tp > 1 and (recipe.model.factory or recipe.model.loss or recipe.model.encode):
+        require_sound_plan(task, blueprint, data, recipe.backend, Mesh.of(world, plan.dims))
 
     backend = build_backend(plan, blueprint, task, world)
     blueprint.forget_weights()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from shardtrain.distributed.shard import Shard
 from shardtrain.optim.base import BaseOptimizer
+from shardtrain.terminal import log
 from shardtrain.update.groups import Options
 from shardtrain.update.methods import Method
 
@@ -110,6 +111,11 @@ class LocalOptimizer:
         if not states[0].own:  # it has had no gradient yet
             return states[0]
         options = optimizer.defaults | self._options[shard.name]
+        found = {key: tuple(value.shape) for key, value in states[0].own.items() if key != "step"}
+        as_one = optimizer.state_shapes(shard.shape, options | {"stacked": False})
+        if found == as_one != optimizer.state_shapes(shard.shape, options):
+            log.warning(f"{shard.name} was stepped as one tensor, so its optimizer state starts again.")
+            return replace(states[0], own={})
         rows_before = (shard.start - start) // row.numel()
         before = optimizer.state_shapes((rows_before, *row), options) if rows_before else {}
         own = {key: value for key, value in states[0].own.items() if key == "step"}

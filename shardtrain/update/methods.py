@@ -28,6 +28,7 @@ class Method:
     # For a shape and its options: the size of its state, and the rows at whose multiples it can be cut.
     state_elements: Callable[[Shape, Options], int] = lambda shape, options: prod(shape)
     independent_rows: Callable[[Shape, Options], int | None] = lambda shape, options: None
+    knows_stacks: bool = False  # with the option `stacked`, it steps each matrix of a stack alone
     guard: Callable[[], AbstractContextManager[None]] = nullcontext  # around calls into its code
 
 
@@ -45,7 +46,7 @@ def choose_method(config: OptimizerConfig, fast_bf16: bool = False, **arguments:
         options["ns_precision"] = "bf16" if fast_bf16 else "fp32"
     cls = next(getattr(optim, name) for name in optim.__all__ if name.lower() == config.name)
     create = partial(cls, **arguments)
-    return Method(cls.__name__, cls.needs, create, options, cls.state_elements, cls.independent_rows)
+    return Method(cls.__name__, cls.needs, create, options, cls.state_elements, cls.independent_rows, True)
 
 
 def _users_method(config: FactoryConfig) -> Method:

@@ -38,6 +38,9 @@ def rule_problems(sections: dict[str, Section]) -> Iterator[Problem]:
         yield from _data(data, train if isinstance(train, TrainConfig) else None)
     if isinstance(backend, BackendConfig):
         yield from _backend(backend)
+        if backend.tensor_parallel_plan and isinstance(model, ModelConfig) and not model.factory:
+            message = "is for a model.factory. Other models are split by their own plans. Remove it."
+            yield Problem("backend.tensor_parallel_plan", message)
     if isinstance(optimizer, BaseOptimizerConfig):
         yield from _optimizer(optimizer)
     if isinstance(schedule, ScheduleConfig) and isinstance(train, TrainConfig) and train.steps:

@@ -7,6 +7,9 @@ from pydantic import Field
 from shardtrain.config.schema.base import AnyCase, Auto, Count, Number, Positive, Section, Whole
 
 Name = Literal["ddp", "fsdp", "deepspeed"]
+Style = Literal[
+    "colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", "replicated_with_grad_allreduce"
+]
 DEFAULT_STAGE = 2
 
 # The name and the stage behind each label that `verify` and `check-config --deep` list.
@@ -27,6 +30,8 @@ class BackendConfig(Section):
     """Copies of the model. `auto`: every rank under `ddp`, else 1 (`demo` and `sync`: one a node)."""
     tensor_parallel: Count = 1
     """`fsdp` only. Ranks of one node that split each layer's weights, and share their samples."""
+    tensor_parallel_plan: dict[str, Style] = Field(default_factory=dict)
+    """For `model.factory`: the style in which to split each module, by pattern. Default: its `tp_plan`."""
     context_parallel: Count = 1
     """Ranks that split each sequence of a language model, and share their samples."""
     expert_parallel: Count = 1
@@ -66,6 +71,11 @@ class BackendConfig(Section):
     @property
     def ranks_per_sample(self) -> int:
         return self.tensor_parallel * self.context_parallel
+
+    @property
+    def splits_weights(self) -> bool:
+        """Whether a rank computes with only a part of some layers."""
+        return self.tensor_parallel > 1 or self.expert_parallel > 1
 
     @property
     def gathers_weights(self) -> bool:

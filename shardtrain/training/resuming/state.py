@@ -79,7 +79,7 @@ def weight_placement(mesh: Mesh) -> Placement:
 
 def _placement(mesh: Mesh, replicas_differ: bool, has_owners: bool) -> Placement:
     """`replicas_differ`: along `dp_outer`. Ranks with equal values share the writing."""
-    shard, outer, equal = mesh.dp_shard.index, mesh.dp_outer, mesh.dp_replicate
+    shard, outer, equal = mesh.replica.index, mesh.dp_outer, mesh.dp_replicate
     replica, replicas, writer, writers = outer.index, outer.size, equal.index, equal.size
     if not replicas_differ:
         replica, replicas, writer, writers = 0, 1, replica * writers + writer, replicas * writers
