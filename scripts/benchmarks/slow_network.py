@@ -29,7 +29,7 @@ DILOCO = {"name": "diloco", "every": 40, "lr": 0.8, "compression_bits": 2}
 # Each has the best of the rates that docs/slow-links.md lists.
 METHODS: dict[str, Recipe] = {
     "AdamW": {"optimizer": ADAMW | {"lr": 5e-3}},
-    "DeMo": {"optimizer": {"name": "demo", "lr": 4e-3, "compression_decay": 0.99}},
+    "DeMo": {"optimizer": {"name": "demo", "lr": 8e-3, "compression_decay": 0.99}},
     "DiLoCo, AdamW": {"optimizer": ADAMW | {"lr": 4e-3}, "sync": DILOCO | {"momentum": 0.6}},
     "DiLoCo, Muon": {"optimizer": {"name": "muon", "lr": 0.015}, "sync": DILOCO | {"momentum": 0.5}},
 }

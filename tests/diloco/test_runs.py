@@ -59,15 +59,15 @@ def runs(tmp_path_factory):
     for label, backend in BACKENDS.items():
         on_four[f"{label}-paused"] = paused(recipe(DILOCO, backend=backend))
         on_four[label] = resumed(recipe(DILOCO, backend=backend), f"{label}-paused")
-    fsdp = BACKENDS["fsdp"]
+    fsdp, zero2 = BACKENDS["fsdp"], BACKENDS["zero2"]
     on_four |= {
         "unbroken": recipe(DILOCO, backend=fsdp, train={"eval_every": 1, "checkpoint_every": 2, "ema": 0.5}),
-        "muon-paused": paused(MUON),
-        "muon": resumed(MUON, "muon-paused"),
+        "muon-paused": paused(recipe(MUON, backend=zero2)),
+        "muon": resumed(recipe(MUON, backend=fsdp), "muon-paused"),
         "compressed-ddp": COMPRESSED,
         "compressed-paused": paused(recipe(COMPRESSED, backend=fsdp)),
         "four-replicas": branched(recipe(DILOCO, backend={"replicas": 4}), "fsdp-paused"),
-        "held-up": TALKATIVE,
+        "held-up": recipe(TALKATIVE, backend=fsdp),
         "ruined-shard": recipe(ruined("shard", at=2), backend=fsdp),
     }
     stop = [{"factory": f"{CODE}:HoldUp", "args": {"every": 3, "then_signal": True}}]
