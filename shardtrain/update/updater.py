@@ -11,7 +11,6 @@ from shardtrain.config.schema.optimizer import DeMoConfig, OptimizerConfig
 from shardtrain.config.schema.sync import SyncConfig
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
-from shardtrain.errors import UserError
 from shardtrain.stopwatch import Stopwatch
 from shardtrain.update.agreement import Agreement, ThroughOptimizer
 from shardtrain.update.diloco import DiLoCo
@@ -21,10 +20,6 @@ from shardtrain.update.local_optimizer import LocalOptimizer
 from shardtrain.update.loss_scale import LossScale
 from shardtrain.update.methods import Method, choose_method
 from shardtrain.update.statistics import Statistics, means
-
-_STALE_OWNERS = (
-    "sync: this release cannot use a matrix optimizer in a sharded replica. Use backend.name: ddp."
-)
 
 
 @dataclass(frozen=True)
@@ -85,9 +80,6 @@ class Updater:
             if method.needs == "elements"
             else OwnerExchange(shards, options, method, mesh, backend.exchange_bucket_mb)
         )
-        self._owners_have_copies = method.needs != "elements" and mesh.replica.size > 1
-        if sync.name is not None and self._owners_have_copies:
-            raise UserError(_STALE_OWNERS)
         self.optimizers = self._stepper.optimizers
         rates = mesh.world.everyone.gather([local.default_lr for local in self.optimizers])
         self._lr = next(rate for of_rank in rates for rate in of_rank)
@@ -115,8 +107,8 @@ class Updater:
 
     def reload_weights(self) -> None:
         """After a write to the shards that is to last."""
-        if self._owners_have_copies:
-            raise UserError(_STALE_OWNERS)
+        if isinstance(self._stepper, OwnerExchange):
+            self._stepper.reload_weights()
 
     def start_again(self) -> None:
         """For a replica that has been given other weights, after its own diverged."""
