@@ -26,7 +26,7 @@ class WholeFrozenBackend(Engine):
         dtype = objective.dtype if config.zero_stage else torch.float32
         if dtype != torch.float32:
             keep_norms_in_fp32(objective.model, mesh.world.device)
-        blueprint.fill(objective.parameters(), mesh.world.device, dtype, mesh.world.everyone)
+        blueprint.fill(objective.parameters(), mesh.world.device, dtype, mesh.in_step)
         self.shards, self._engine = [], objective
 
     def gradients(self) -> list[Shard]:

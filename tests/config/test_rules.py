@@ -12,9 +12,9 @@ DEEPSPEED = "backend.name=deepspeed backend.deepspeed."
     [
         ("gradient_cliping=1", "gradient_cliping", "train.max_grad_norm"),
         ("optimiser.lr=1", "optimiser", "Did you mean optimizer?"),
-        ("schedule.factory=a:b", "schedule.factory", "unknown key. Choose from name, warmup_steps"),
+        ("batch.factory=a:b", "batch.factory", "unknown key. Choose from train_batch_size"),
         ("train.args.a=1", "train.args", "unknown key. Choose from steps"),
-        ("factory=a:b", "factory", "model.factory or data.factory?"),
+        ("factory=a:b", "factory", "model.factory, data.factory or schedule.factory?"),
         ("fsdp={wrapping_strategy:~by_block,precision:~mixed}", "fsdp", "backend.name: fsdp"),
         ("backend.fsdp.precision=mixed", "backend.fsdp", "backend.name: fsdp"),
         ("ddp.grad_sync_mode=batch", "ddp", "backend.name: ddp"),
