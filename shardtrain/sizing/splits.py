@@ -1,0 +1,122 @@
+"""Splitting a weightless model as its first rank would, with no other rank there."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardtrain.backends.objective import Objective
+from shardtrain.backends.split.experts import Dispatcher
+from shardtrain.backends.split.layers import split_layers
+from shardtrain.backends.split.plan import plan_split, plan_what_can_be_split
+from shardtrain.config.parallel_dims import ParallelDims
+from shardtrain.config.schema.backend import BackendConfig
+from shardtrain.distributed.world import Group
+from shardtrain.models.blueprint import assign
+from shardtrain.tasks.frozen import Frozen
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What tensor and expert parallelism change for a rank, in elements."""
+
+    computed: int  # of the parameters that it computes with
+    fetched: int  # of those, what FSDP brings from other ranks
+    copies: int  # that it keeps beyond its share of the model
+    trainable_copies: int
+    spread: frozenset[str]  # stacks of experts, which a matrix optimizer steps where they are
+
+
+@dataclass
+class Traffic:
+    """Bytes of activations and their gradients that the rank has sent."""
+
+    sent: float = 0
+
+
+@dataclass(frozen=True)
+class _Absent(Group):
+    """A group whose collectives return at once."""
+
+    traffic: Traffic = field(default_factory=Traffic, compare=False)
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        self._note(2 * tensor.nbytes)
+        return tensor
+
+    def all_to_all(self, parts: Tensor) -> Tensor:
+        self._note(parts.nbytes)
+        return parts.clone(memory_format=torch.contiguous_format)
+
+    def _note(self, size: int) -> None:
+        self.traffic.sent += size * (self.size - 1) / self.size
+
+
+class _Exchanged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return group.all_to_all(rows)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.all_to_all(grads[0]), None
+
+
+class _EvenDispatcher(Dispatcher):
+    """As many tokens arrive as leave. The real one must read their number from a tensor."""
+
+    def _mix(self, hidden_ND: Tensor, choices_NK: Tensor, weights_NK: Tensor) -> Tensor:
+        if self._ep.size == 1:
+            return self._run_here(hidden_ND, choices_NK, weights_NK)
+        rows = _Exchanged.apply(hidden_ND.repeat_interleave(choices_NK.shape[1], 0), self._ep)
+        rows = self._run_here(rows, choices_NK.reshape(-1, 1), rows.new_ones(len(rows), 1))
+        rows_NKD = _Exchanged.apply(rows, self._ep).clone().unflatten(0, choices_NK.shape)
+        return (rows_NKD * weights_NK[..., None]).sum(1).to(hidden_ND.dtype)
+
+
+def split_alone(
+    objective: Objective, config: BackendConfig, dims: ParallelDims, traffic: Traffic
+) -> Parts | None:
+    """It refuses what a run would, as far as shapes tell. None if the weights stay whole."""
+    nobody: Any = dist.GroupMember.NON_GROUP_MEMBER
+    tp, cp, ep = (_Absent(tuple(range(size)), 0, nobody, traffic) for size in (dims.tp, dims.cp, dims.ep))
+    if cp.size > 1:
+        objective.task.split_sequences(cp, tp.size)
+    if not config.splits_weights:
+        return None
+    plan = (plan_what_can_be_split if isinstance(objective.task, Frozen) else plan_split)(
+        objective.model, config
+    )
+    split_layers(plan.layers.values(), tp)
+    mesh: Any = SimpleNamespace(tp=tp, ep=ep)
+    for experts in plan.experts.values():
+        _EvenDispatcher(experts, mesh)
+
+    among_experts = {parameter for experts in plan.experts.values() for parameter in experts.parameters()}
+    computed = fetched = copies = trainable_copies = 0
+    for name, parameter in objective.model.named_parameters():
+        share = parameter.numel() // dims.replica
+        shards = dims.replica // dims.ep if parameter in among_experts else dims.dp_shard
+        if cut := plan.cuts.get(name):
+            assign(parameter, parameter.new_empty(cut.shape(parameter.shape, 0)))
+        held = parameter.numel() // shards
+        # Columns are no range of the elements, so a rank has its range beside them.
+        extra = held if cut and cut.columns else max(0, held - share)
+        computed, fetched = computed + parameter.numel(), fetched + parameter.numel() - held
+        copies, trainable_copies = copies + extra, trainable_copies + extra * parameter.requires_grad
+    spread = frozenset(name for name, cut in plan.cuts.items() if cut.along == "ep")
+    return Parts(computed, fetched, copies, trainable_copies, spread)
+
+
+@contextmanager
+def without_other_ranks() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*does not belong to the given group")
+        yield
