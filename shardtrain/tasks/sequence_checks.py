@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from shardtrain.config.problems import listed
 from shardtrain.errors import UserError
 from shardtrain.models.attention import says_all_about_its_mask
-from shardtrain.models.gpt import GPT
+from shardtrain.models.gpt import GPT, Block
 from shardtrain.tasks import known_models
 from shardtrain.tasks.extra_terms import adds_only_the_usual_balance, has_extra_terms
 
@@ -34,7 +34,7 @@ def refusal(reason: str) -> UserError:
 
 def require_splittable(model: Any, ranks: int, tensor_ranks: int) -> None:
     if type(model) is GPT:
-        _require_whole_heads(model.blocks[0].heads, ranks, tensor_ranks)
+        _require_whole_heads(cast(Block, model.blocks[0]).heads, ranks, 1)  # `tp` leaves it every head
         return
     kind = type(model).__name__
     if not known_models.runs_transformers_code(model) or known_models.is_no_causal_lm(model):
