@@ -27,6 +27,7 @@ PARTS = (
     "checkpoint_pause",
     "tensor_growth",
     "scale",
+    "splits",
     "owner_balance",
     "corpus_growth",
     "peak_memory",

@@ -8,12 +8,13 @@ from tests.support.ranks import ROOT, SHARED_DATA, Run, shardtrain
 from tests.support.warm_python import warm_python
 
 RECIPES = ROOT / "recipes"
+FOR_NODES = ("demo-1b", "dense-70b-512", "long-context", "moe-30b")
 
 
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_recipe_is_valid_on_one_node_or_several(path, tmp_path):
     overrides = [f"data.train={tmp_path}"] if path.stem == "images" else []
-    ranks = Ranks(32, "a test", per_node=8) if path.stem == "demo-1b" else Ranks(2, "a test")
+    ranks = Ranks(32, "a test", per_node=8) if path.stem in FOR_NODES else Ranks(2, "a test")
     assert plan_recipe(path, overrides, ranks).warnings == []
 
 

@@ -16,4 +16,9 @@ def on_backend(plan: Plan, label: str) -> Plan:
         "offload": "optimizer" if backend.offload == "all" else backend.offload,
         "deepspeed": {},
     }
-    return resolve(plan.recipe.model_copy(update={"backend": backend.model_copy(update=changes)}), plan.ranks)
+    recipe = plan.recipe
+    if backend.splits_weights:  # only fsdp does. More ranks now take samples, of the same micro-batches
+        changes |= {"tensor_parallel": 1, "tensor_parallel_plan": {}, "expert_parallel": 1}
+        batch = plan.resolved_recipe().batch.model_copy(update={"uneven": True})
+        recipe = recipe.model_copy(update={"batch": batch})
+    return resolve(recipe.model_copy(update={"backend": backend.model_copy(update=changes)}), plan.ranks)

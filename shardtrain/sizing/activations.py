@@ -12,32 +12,40 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardtrain.backends.objective import Objective
+from shardtrain.sizing.splits import Traffic, without_other_ranks
 
 
 @dataclass(frozen=True)
 class Activations:
     fixed: int
     per_sample: int
+    sent: int = 0  # in a pass of the first size, to the ranks that split it
 
     def at(self, micro_batch_size: int) -> int:
         return self.fixed + self.per_sample * micro_batch_size
 
 
 def estimate_activations(
-    objective: Objective, batch_of: Callable[[int], Any], sizes: list[int], weights: torch.dtype
+    objective: Objective,
+    batch_of: Callable[[int], Any],
+    sizes: list[int],
+    traffic: Traffic,
+    weights: torch.dtype,
 ) -> Activations:
     """A line through the peaks at one or two micro-batch sizes. It uses up the model."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     with mode:
         _replace_parameters(objective, weights)
-    peaks = []
+    peaks, sent = [], []
     for samples in sizes:
         batch = tree_map_only(Tensor, mode.from_tensor, batch_of(samples))
-        with mode, _PeakBytes(list(objective.parameters())) as meter:
+        traffic.sent = 0
+        with mode, without_other_ranks(), _PeakBytes(list(objective.parameters())) as meter:
             objective(batch, samples, 1.0)[0].backward()
         peaks.append(meter.peak)
+        sent.append(int(traffic.sent))
     per_sample = max(1, (peaks[-1] - peaks[0]) // max(1, sizes[-1] - sizes[0]))
-    return Activations(peaks[0] - per_sample * sizes[0], per_sample)
+    return Activations(peaks[0] - per_sample * sizes[0], per_sample, sent[0])
 
 
 def _replace_parameters(model: nn.Module, dtype: torch.dtype) -> None:

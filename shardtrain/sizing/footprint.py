@@ -27,7 +27,7 @@ class Footprint:
 
 def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, passes: int) -> Footprint | None:
     """`passes`: in a step. None for a backend that has no formula here."""
-    label, dp_shard, offload = backend.label, dims.dp_shard, backend.offload
+    label, dp_shard, offload = backend.label, dims.replica, backend.offload
     everything, trainable, width = model.elements, model.trainable, model.width
     master = FP32 * trainable // dp_shard
     keeps_all = label == "fsdp" and not backend.reshard_after_forward
@@ -43,7 +43,8 @@ def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pass
         "fsdp": (
             FP32 * everything // dp_shard,
             master,
-            (2 * width + FP32) * gathered + keeps_all * width * everything,
+            (2 * width + FP32) * gathered
+            + keeps_all * width * (model.parts.computed if model.parts else everything),
         ),
         "zero1": (
             width * everything + master,
@@ -60,6 +61,9 @@ def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pass
     if label not in formulas:
         return None
     weights, gradients, buffers = formulas[label]
+    if model.parts:
+        weights += FP32 * model.parts.copies
+        gradients += FP32 * model.parts.trainable_copies
     weights += model.frozen.weights(backend, dp_shard, width)
     buffers += model.frozen.buffers(backend, width)
     average = master * model.averaged  # it lies where the fp32 weights do
@@ -77,11 +81,15 @@ def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pass
 
 def _owners_share(model: ModelSize, dims: ParallelDims, bucket_mb: float) -> tuple[int, int]:
     """The largest rank's optimizer state, and its whole tensors and buckets in flight."""
-    dp_shard, chunks = dims.dp_shard, cut_chunks(model.shapes, model.options, model.method)
+    dp_shard, chunks = dims.replica, cut_chunks(model.shapes, model.options, model.method)
     if model.method.needs == "elements":
         return FP32 * sum(chunk.cost for chunk in chunks) // dp_shard, 0
-    owners = assign_buckets(chunks, model.method, dims.dp, bucket_mb)
-    state = max(sum(chunk.cost for bucket in buckets for chunk in bucket) for buckets in owners)
+    spread = model.parts.spread if model.parts else frozenset()
+    at_home = {name for name, own in model.options.items() if name in spread and own.get("stacked")}
+    ranks, travelling = dims.dp * dims.tp, [chunk for chunk in chunks if chunk.name not in at_home]
+    owners = assign_buckets(travelling, model.method, ranks, bucket_mb)
+    state = sum(chunk.cost for chunk in chunks if chunk.name in at_home) // ranks
+    state += max(sum(chunk.cost for bucket in buckets for chunk in bucket) for buckets in owners)
     lengths = [[sum(chunk.length for chunk in bucket) for bucket in buckets] for buckets in owners]
     largest = max(max(of_owner, default=0) for of_owner in lengths)
     if dp_shard == 1:

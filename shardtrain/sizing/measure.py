@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -13,11 +14,13 @@ from torch.utils.data import IterableDataset
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.precision import keep_norms_in_fp32
 from shardtrain.config.plan import Plan
+from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.data.sources import Data
 from shardtrain.errors import ShardtrainError
 from shardtrain.sizing.activations import Activations, estimate_activations
 from shardtrain.sizing.frozen import include_frozen
 from shardtrain.sizing.model_size import ModelSize, with_measured_state
+from shardtrain.sizing.splits import Traffic, split_alone
 from shardtrain.sizing.summary import JobSize
 from shardtrain.tasks import choose_task
 from shardtrain.terminal import log
@@ -41,10 +44,16 @@ def size_job(plan: Plan, gpu_memory: int | None) -> JobSize:
         precision = "bf16"
     backend = recipe.backend.model_copy(update={"precision": precision, "compile": False})
     objective = Objective(choose_task(recipe, blueprint.module, blueprint.frozen), backend, host)
+    split = partial(split_alone, config=backend, dims=plan.dims, traffic=(traffic := Traffic()))
+    parts = split(objective)
     ends = objective.untied_ends() if backend.blocks is None else []
     resharded = {parameter for embedding in ends[:1] for parameter in embedding.parameters()}
     stays = sum(p.numel() for p in objective.outside_blocks().values() if p not in resharded)
     frozen = include_frozen(objective, backend, recipe.task_name == "dpo")
+    if isinstance(beside := getattr(objective, "frozen", None), Objective):
+        if (its := split(beside)) and parts:
+            parts = replace(parts, copies=parts.copies + its.copies)
+        frozen = replace(frozen, gathered=beside.gathered_elements())
     width = objective.dtype.itemsize
     model = ModelSize(
         shapes,
@@ -55,6 +64,7 @@ def size_job(plan: Plan, gpu_memory: int | None) -> JobSize:
         width,
         frozen,
         recipe.train.ema is not None,
+        parts,
     )
     import_steering_code(recipe)
     samples = feed.order.samples_seen(steps) if feed.order and steps else 0
@@ -62,21 +72,33 @@ def size_job(plan: Plan, gpu_memory: int | None) -> JobSize:
     tokens = sequences * (data.tokens_per_sample or 0) or None
     micro = plan.micro_batch_size
     # The passes take most of the time, and a second size serves only to find the largest that fits.
-    activations = _try_activations(objective, data, [micro] if gpu_memory is None else [micro, 2 * micro])
+    sizes = [micro] if gpu_memory is None else [micro, 2 * micro]
+    activations = _try_activations(objective, backend, data, sizes, traffic)
     return JobSize(plan, model, steps, feed.steps_per_epoch, tokens, data.ragged, activations, gpu_memory)
 
 
-def _try_activations(objective: Objective, data: Data, sizes: list[int]) -> dict[bool, Activations]:
+def _try_activations(
+    objective: Objective, backend: BackendConfig, data: Data, sizes: list[int], traffic: Traffic
+) -> dict[bool, Activations]:
     logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
     try:
         longest = _largest_sample(data)
-        estimate = partial(estimate_activations, objective, lambda n: data.collate([longest] * n), sizes)
+
+        def batch_of(samples: int) -> Any:
+            batch = data.collate([longest] * samples)
+            return (
+                objective.task.to_device(batch, torch.device("cpu"))
+                if backend.context_parallel > 1
+                else batch
+            )
+
+        estimate = partial(estimate_activations, objective, batch_of, sizes, traffic)
         # The unsharded engines keep fp32 weights, and a pass holds autocast's copies of them.
-        unsharded = sharded = estimate(torch.float32)
-        if objective.dtype != torch.float32:
-            keep_norms_in_fp32(objective, torch.device("cpu"))
-            sharded = estimate(objective.dtype)
-        return {False: unsharded, True: sharded}
+        if objective.dtype == torch.float32:
+            return dict.fromkeys((False, True), estimate(torch.float32))
+        unsharded = {} if backend.splits_weights else {False: estimate(torch.float32)}
+        keep_norms_in_fp32(objective, torch.device("cpu"))
+        return unsharded | {True: estimate(objective.dtype)}
     except ShardtrainError:
         raise
     except Exception as error:  # any code that branches on a tensor's value ends here

@@ -9,6 +9,7 @@ import torch
 
 from shardtrain.distributed.shard import Shard
 from shardtrain.sizing.frozen import FrozenSize
+from shardtrain.sizing.splits import Parts
 from shardtrain.update.groups import Options
 from shardtrain.update.local_optimizer import LocalOptimizer
 from shardtrain.update.methods import Method, Shape
@@ -26,6 +27,7 @@ class ModelSize:
     width: int  # bytes of an element in the passes
     frozen: FrozenSize = field(default_factory=FrozenSize)  # a reference or a teacher
     averaged: bool = False  # by train.ema
+    parts: Parts | None = None  # if tensors or experts are split
 
     @property
     def elements(self) -> int:

@@ -77,6 +77,8 @@ class JobSize:
         return sync_payload(model, plan) if plan.recipe.sync.name else demo_payload(model, plan.dims)
 
     def _memory(self, label: str) -> dict[str, Any] | None:
+        if self.model.parts and label != self.plan.recipe.backend.label:
+            return None
         plan = on_backend(self.plan, label)
         if (held := footprint(self.model, plan.recipe.backend, plan.dims, plan.grad_accum_steps)) is None:
             return None
@@ -85,6 +87,7 @@ class JobSize:
         activations = line.at(self.plan.micro_batch_size) if line else None
         memory: dict[str, Any] = asdict(held) | {
             "activations": activations,
+            "sent": held.sent + (line.sent * plan.grad_accum_steps if line else 0),
             "total": held.on_device + (activations or 0),
         }
         if self.gpu_memory is not None:
@@ -105,7 +108,8 @@ class JobSize:
         for label in BACKENDS:
             title = f"{'*' if label == self.plan.recipe.backend.label else ' '} {label:<6}"
             if (row := memory.get(label)) is None:
-                lines.append(f"{title}  has no estimate")
+                why = "cannot split tensors or experts" if self.model.parts else "has no estimate"
+                lines.append(f"{title}  {why}")
                 continue
             cells = "".join(f"{'?' if row[key] is None else format_bytes(row[key]):>12}" for key in columns)
             verdict = "" if "fits" not in row else "  fits" if row["fits"] else "  does not fit"

@@ -11,14 +11,16 @@ from shardtrain.sizing.model_size import FP32, ModelSize
 def bytes_sent(model: ModelSize, backend: BackendConfig, dims: ParallelDims, passes: int) -> int:
     """With ring collectives: a rank sends (n - 1) / n of a tensor to gather or scatter it, and twice that
     to all-reduce it."""
-    dp_shard, replicas = dims.dp_shard, dims.dp_replicate
+    dp_shard, replicas = dims.replica, dims.dp_replicate
     along_shards, along_replicas = (dp_shard - 1) / dp_shard, (replicas - 1) / replicas
     held = model.trainable / dp_shard
-    sent = along_shards * _gathered_and_scattered(model, backend, passes)
+    fetched = model.parts.fetched / model.elements if model.parts else along_shards
+    sent = fetched * _gathered_and_scattered(model, backend, passes)
+    sent += 2 * FP32 * model.parts.trainable_copies if model.parts else 0  # gradients there, weights back
     sent += 2 * along_replicas * _sum_width(backend) * held
     if model.method.needs != "elements":  # to the owners and back, and then to the other replicas
         sent += FP32 * (2 * along_shards * held / replicas + along_replicas * held * (1 + 1 / replicas))
-    return int(sent + demo_payload(model, dims) * (dims.dp_outer - 1) / dims.dp)
+    return int(sent + demo_payload(model, dims) * (dims.dp_outer - 1) / (dims.dp * dims.tp))
 
 
 def _gathered_and_scattered(model: ModelSize, backend: BackendConfig, passes: int) -> int:

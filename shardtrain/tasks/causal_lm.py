@@ -121,7 +121,7 @@ class CausalLM(Task):
             if not self._has_extra_terms:
                 output = model(ids, **arguments)
             else:
-                with extra_terms_alone(self._base, batch, self._split and self._split.add_up):
+                with extra_terms_alone(self._base, batch, self.over_slices if self._split else None):
                     output = model(ids, labels=ids, **arguments)
         if not self._has_extra_terms:
             warn_of_unused_losses(output)

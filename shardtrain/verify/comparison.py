@@ -66,6 +66,8 @@ class Comparison:
             self.notes.append("The held-out data is a stream, so the held-out loss is not compared.")
         if (every := plan.recipe.sync.every) != given.every:
             self.notes.append(f"To check the outer step too, these runs sync every {counted(every, 'step')}.")
+        if plan.recipe.backend.splits_weights:
+            self.notes.append("Only fsdp splits tensors and experts. The other backends keep them whole.")
         train = plan.recipe.train
         steering = {"train.ema": train.ema, "train.best": train.best, "callbacks": plan.recipe.callbacks}
         if left_out := [key for key, value in steering.items() if value]:
@@ -176,6 +178,8 @@ def _read_run(folder: Path) -> Trajectory:
 
 def _causes(plan: Plan) -> str:
     causes = "a model or loss that keeps state between calls, or draws from a random generator of its own"
+    if plan.dims.ranks_per_sample > 1 or plan.dims.ep > 1:
+        causes = f"dropout, whose masks change with a split, a token routed by a near tie, or {causes}"
     if hasattr(plan.recipe.optimizer, "needs"):
         causes = f"an optimizer that needs more than optimizer.needs says, or {causes}"
     if (alone := one_rank_micro_batch(plan)) != plan.micro_batch_size:
