@@ -7,6 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from shardtrain.checkpoint.format import STATE
+from shardtrain.checkpoint.reader import Checkpoint
 from tests.pretend_cuda import pretend_environment
 from tests.support import frozen, oracle, split_models
 from tests.support.oracle import assert_matches, largest_gap, share_of_movement
@@ -171,6 +173,13 @@ def test_the_experts_load_is_that_of_the_whole_batch(files, runs, name):
     counts = torch.stack([each.bincount(minlength=model.config.num_experts) for each in choices]).float()
     assert runs[name].column("expert_imbalance")[0] == pytest.approx((counts.amax(1) / counts.mean(1)).max())
     assert runs[name].column("idle_experts")[0] == pytest.approx((counts == 0).float().mean())
+
+
+@pytest.mark.parametrize("name", ["moe-muon-ep4"])
+def test_a_matrix_optimizer_has_each_experts_state_on_its_own_rank(runs, name):
+    checkpoint = Checkpoint(runs[name].folder / "checkpoints" / "step-00000003")
+    stack, size = "model.layers.0.mlp.experts.down_proj", 16 * 8
+    assert list(map(len, checkpoint.stored_ranges(stack, 0, 4 * size, STATE))) == [size] * 4
 
 
 @pytest.mark.parametrize("name", LORA)

@@ -77,9 +77,9 @@ def unwrapped(layer: Any) -> Any:
 
 
 def _find_layers(model: nn.Module, given: Mapping[str, str], has_experts: bool) -> dict[str, Layer]:
-    root = model if given else without_peft(model)
+    root: Any = model if given else without_peft(model)
     patterns = given or getattr(root, "tp_plan", None) or {}
-    modules, layers = dict(root.named_modules()), {}
+    modules, layers = dict(root.named_modules()), dict[str, Layer]()
     for pattern, style in patterns.items():
         found = [name for name in modules if _matches(name, pattern)]
         if given and not found:
@@ -152,7 +152,7 @@ def _require_divisible(model: nn.Module, layers: Mapping[str, Layer], ranks: int
             )
 
 
-def _layer_cuts(name: str, layer: Layer, ranks: int) -> Iterator[tuple[nn.Parameter, Cut | None]]:
+def _layer_cuts(name: str, layer: Layer, ranks: int) -> Iterator[tuple[Any, Cut | None]]:
     """None for a parameter that stays whole, and gets a partial gradient."""
     module, style, base = layer.module, layer.style, unwrapped(layer.module)
     if style == PARTIAL:
