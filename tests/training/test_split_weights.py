@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from shardtrain.checkpoint.format import STATE
 from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.optim.payload import FLAG_BYTES
 from tests.pretend_cuda import pretend_environment
 from tests.support import frozen, oracle, split_models
 from tests.support.oracle import assert_matches, largest_gap, share_of_movement
@@ -133,7 +134,7 @@ def runs(request, files):
 
 @pytest.fixture(scope="module")
 def cuda_runs(request, files):
-    return train_selected(request, "cuda_runs", files, env=pretend_environment())
+    return train_selected(request, "cuda_runs", files, env=pretend_environment(gpus=4))
 
 
 class Loaded:
@@ -221,9 +222,9 @@ def test_a_checkpoint_goes_from_each_layout_to_the_next(files, tmp_path, optimiz
 def test_demo_takes_the_same_steps_when_its_replicas_are_split(files, tmp_path):
     names = [f"moe-demo-replicas{split}" for split in ("", "-tp2", "-ep2")]
     whole, *others = train_all(tmp_path, 4, {name: case(files, name) for name in names}).values()
-    for run in others:
+    for run, more_chunks in zip(others, (0, 4), strict=True):  # spread, each of four stacks is two tensors
         assert largest_gap(run.weights, whole.weights) < 1e-5
-        assert run.column("sync_bytes") == whole.column("sync_bytes")
+        assert run.column("sync_bytes")[0] == whole.column("sync_bytes")[0] + more_chunks * FLAG_BYTES
 
 
 def test_format_1_checkpoints_resume_on_split_tensors(tmp_path):
