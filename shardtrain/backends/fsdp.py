@@ -65,8 +65,10 @@ class FSDPBackend(Engine):
                 unit.register_forward_hook(_copy_outputs)
             # The backward pass starts with the head and the root, so these would only be gathered again.
             is_last = unit is objective or unit in ends[1:]
-            own = {"mesh": mesh.expert_devices[*replicas, "expert_shard"]} if unit in experts else {}
-            fully_shard(unit, reshard_after_forward=self._reshards and not is_last, **options | own)
+            own = dict(options)
+            if unit in experts:
+                own["mesh"] = mesh.expert_devices[*replicas, "expert_shard"]
+            fully_shard(unit, reshard_after_forward=self._reshards and not is_last, **own)
         self._engine = objective
         self._root = cast(FSDPModule, objective)
         self._parameters = dict(objective.model.named_parameters())

@@ -19,6 +19,7 @@ def install(library):
     flash_attention.register(library)
     torch.backends.cuda.is_flash_attention_available = lambda: True
     use_gloo_for_nccl()
+    count_whole_numbers()
     if os.environ.get("PRETEND_CUDA_LOG"):
         library.pretend_listen(record_event)
         atexit.register(library.pretend_listen, None)  # no thread may call into an interpreter that has gone
@@ -37,6 +38,18 @@ def route_operators(library):
             library.pretend_report_collective(operator)
         if is_collective or name in FUSED:
             library.pretend_run_on_host(space, operator)
+
+
+def count_whole_numbers():
+    """A GPU's `histc` takes integers, as transformers' experts know, and the host's does not."""
+    histc = torch.histc
+
+    def on_either(values, *arguments, **options):
+        if values.is_cuda and not values.is_floating_point():
+            return histc(values.double(), *arguments, **options).to(values.dtype)
+        return histc(values, *arguments, **options)
+
+    torch.histc = on_either
 
 
 def use_gloo_for_nccl():
