@@ -68,6 +68,7 @@ REFUSED = {
     ),
 }
 DEMO = {"name": "demo", "lr": 1e-3, "compression_topk": 3, "compression_chunk": 4}
+DILOCO = {"sync": {"name": "diloco", "every": 2}}
 
 
 def resumed(folder, first, label, ranks, **backend):
@@ -95,6 +96,8 @@ def runs(tmp_path_factory, with_frozen):
         "lora-unsplit": recipe(lora, backend={"context_parallel": 1}),
         "demo": case("llama", "packed", "fsdp", 2, DEMO, replicas=2),
         "demo-unsplit": case("llama", "packed", "fsdp", 1, DEMO, replicas=2),
+        "diloco": case("llama", "packed", "ddp", 2, SGD, replicas=2) | DILOCO,
+        "diloco-unsplit": case("llama", "packed", "ddp", 1, SGD, replicas=2) | DILOCO,
         "to-ddp": resumed(folder, "qwen3-muon", "ddp", 1),
         "to-zero3": resumed(folder, "llama-muon", "zero3", 4),
     }
@@ -124,8 +127,8 @@ def test_a_frozen_model_is_split_too(runs, with_frozen, task):
     assert_matches(runs[task], frozen.plain_loop(with_frozen[task])[0])
 
 
-@pytest.mark.parametrize("name", ["demo", "lora"])
-def test_demo_and_lora_train_as_they_do_unsplit(runs, name):
+@pytest.mark.parametrize("name", ["demo", "diloco", "lora"])
+def test_these_train_as_they_do_unsplit(runs, name):
     for key in ("loss", "grad_norm", "eval_loss"):
         assert runs[name].column(key) == pytest.approx(runs[f"{name}-unsplit"].column(key), abs=1e-5)
 
