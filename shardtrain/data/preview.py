@@ -10,7 +10,6 @@ from torch.utils.data import IterableDataset
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.data.formats.chat.preference_rows import SIDES
 from shardtrain.data.formats.chat.samples import NO_LOSS
-from shardtrain.data.formats.retrieval import RetrievalFormat
 from shardtrain.data.loading.loader import EVALUATION, Loader, Request
 from shardtrain.data.loading.stream_reader import StreamReader
 from shardtrain.data.loading.workers import Workers
@@ -59,8 +58,6 @@ def previews(data: Data, config: DataConfig, seed: int, *, held_out: bool, count
             ids, trained = tokens
             title += _sizes(trained)
             yield Preview(title, list(_runs(ids, trained, data.tokenizer if is_text else None)))
-        elif isinstance(data.files_format, RetrievalFormat) and not config.collate:
-            yield Preview(title, [Run(data.files_format.in_words(batch), trained=False)])
         else:
             if data.classes and not config.collate:
                 title += f": {data.classes[int(batch[1])]}"

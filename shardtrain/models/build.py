@@ -22,6 +22,7 @@ from shardtrain.models.lora import add_lora
 from shardtrain.models.recording import writes_of
 from shardtrain.models.seeded import draw_range
 from shardtrain.models.sentence_modules import export_as_sentence_model
+from shardtrain.models.token_limits import context_of, vocabulary_of
 from shardtrain.seeds import seed_host
 
 
@@ -35,7 +36,7 @@ def build_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only
         blueprint = _from_module(_convnet(ConvnetArgs(**config.args), data))
     else:
         blueprint = _from_factory(config, data, seed, shapes_only)
-    if data.task == "contrastive" and not (config.loss or config.encode):
+    if data.task == "contrastive" and not config.has_own_loss:
         export_as_sentence_model(blueprint, config, data.seq_len)
     _freeze(blueprint.module, config.freeze)
     if config.factory is None and data.largest_token is not None:
@@ -82,9 +83,9 @@ def _from_factory(config: ModelConfig, data: DataShape, seed: int, shapes_only: 
     model = _call_factory(config, shapes_only)
     blueprint, kind = _from_module(model), None
     if is_from_transformers(model):
-        if config.loss is None:
+        if not config.has_own_loss:
             require_task_fit(model, data)
-        blueprint.save_config, kind = adopt(model, data), kind_of(model)
+        blueprint.save_config, kind = adopt(model, data, config.has_own_loss), kind_of(model)
     return add_lora(blueprint, config, seed, kind) if config.lora else blueprint
 
 
@@ -148,15 +149,10 @@ def _freeze(model: nn.Module, patterns: list[str]) -> None:
 def _check_tokens_fit(model: Any, largest_token: int, seq_len: int) -> None:
     if isinstance(model, ConvNet):
         raise UserError("model.name: convnet takes images, and the data is tokens.")
-    vocab_size = len(model.get_input_embeddings().weight)
-    if largest_token >= vocab_size:
+    if (vocab_size := vocabulary_of(model)) and largest_token >= vocab_size:
         raise UserError(
             f"data: token {largest_token} is beyond the model's vocabulary of {vocab_size}. "
             "Use the model's own tokenizer, or raise model.args.vocab_size."
         )
-    if isinstance(model, GPT):
-        context = model.positions.num_embeddings
-    else:
-        context = getattr(model.config, "max_position_embeddings", None) or seq_len
-    if seq_len > context:
+    if (context := context_of(model)) and seq_len > context:
         raise UserError(f"data.seq_len: the model takes at most {context} tokens, not {seq_len}.")

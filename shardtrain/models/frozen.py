@@ -17,6 +17,7 @@ from shardtrain.hub import hub_turn
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.models.build import build_blueprint
 from shardtrain.models.data_shape import DataShape
+from shardtrain.models.token_limits import context_of, vocabulary_of
 from shardtrain.seeds import derive_seed
 
 _ELEMENTS_AT_ONCE = 2**22
@@ -26,10 +27,10 @@ def with_frozen_model(
     recipe: Recipe, data: DataShape, build: Callable[[], Blueprint], shapes_only: bool
 ) -> Blueprint:
     """`build` gives the trained model with its starting weights, which a resume later replaces."""
-    blueprint, has_own_loss = build(), recipe.model.loss or recipe.model.encode
+    blueprint = build()
     if recipe.task_name == "distill":
         blueprint.frozen = _teacher(recipe, data, blueprint.module, shapes_only)
-    elif recipe.task_name == "dpo" and not has_own_loss and not _starts_as_its_base(blueprint):
+    elif recipe.task_name == "dpo" and not recipe.model.has_own_loss and not _starts_as_its_base(blueprint):
         blueprint.frozen = build()
     if blueprint.frozen is not None:
         blueprint.frozen.module.requires_grad_(False).eval()
@@ -68,9 +69,8 @@ def _teacher(recipe: Recipe, data: DataShape, student: Any, shapes_only: bool) -
         problem = str(error).removeprefix("model.hf: ").partition(" Set model.")[0]
         raise UserError(f"task.teacher: {problem}") from error
 
-    model: Any = teacher.module
-    rows, context = _rows(model), getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    _require_same_vocabulary(source, rows, _rows(student), data, trusted)
+    _require_same_vocabulary(source, vocabulary_of(teacher.module), vocabulary_of(student), data, trusted)
+    context = context_of(teacher.module)
     if data.largest_token is not None and data.seq_len > (context or data.seq_len):
         raise UserError(f"data.seq_len: the teacher takes at most {context} tokens, not {data.seq_len}.")
     return teacher
@@ -101,10 +101,6 @@ def _require_same_vocabulary(
             f"task.teacher: token {data.largest_token} of the data is beyond the vocabulary of {source}, "
             f"which has {rows:,}. Use a teacher with the model's tokenizer."
         )
-
-
-def _rows(model: Any) -> int | None:
-    return len(model.get_input_embeddings().weight) if hasattr(model, "get_input_embeddings") else None
 
 
 def _tokens(source: str | None, trust_remote_code: bool) -> dict[int, str]:

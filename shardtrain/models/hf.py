@@ -38,7 +38,7 @@ def hf_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: b
     grows = config.hf is not None and resize_vocabulary(architecture, config, data)
     class_order = fit_to_data(architecture, config, data)
     model = _weightless_model(kind, architecture, config)
-    if kind is CAUSAL_LM and not (config.loss or config.encode) and sees_later_tokens(model):
+    if kind is CAUSAL_LM and not config.has_own_loss and sees_later_tokens(model):
         switch = "Set model.args.is_decoder: true to train it left to right. "
         raise UserError(
             f"{_named(config)} is an encoder: each token sees those after it, so predicting the next one "

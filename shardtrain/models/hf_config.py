@@ -96,7 +96,9 @@ def fit_to_data(architecture: Any, config: ModelConfig, data: DataShape) -> list
             f"model.args: gives the model {architecture.num_labels} outputs, and the data needs {outputs}. "
             "Remove num_labels and id2label: they follow from the data."
         )
-    if data.special_tokens:  # a decoder classifies at the last token that is no padding
+    # A decoder classifies at the last token that is no padding. An embedding goes by the mask, and a padding
+    # row would never learn, though it may be that of the end token that is pooled.
+    if data.special_tokens and data.task != "contrastive":
         architecture.get_text_config().pad_token_id = pad = data.special_tokens["pad_token_id"]
         has_decoder = getattr(architecture, "is_encoder_decoder", False)
         if has_decoder and getattr(architecture, "decoder_start_token_id", None) is None:
@@ -109,7 +111,15 @@ def fit_to_data(architecture: Any, config: ModelConfig, data: DataShape) -> list
         and hasattr(architecture, "patch_size")
     ):
         raise UserError(f"data.image_size: the model takes images of {own} pixels, not {data.image_size}.")
-    return name_classes(architecture, data) if outputs else None
+    if not outputs:
+        return None
+    class_order = name_classes(architecture, data)
+    if config.has_own_loss:  # which may well read the outputs in another way
+        architecture.problem_type = config.args.get("problem_type", architecture.problem_type)
+    for key in filter(config.args.get, ("problem_type", "id2label", "label2id")):
+        if _as_text(config.args[key]) != _as_text(needed := getattr(architecture, key)):
+            raise UserError(f"model.args.{key}: the data makes it {needed!s:.200}. Remove the key.")
+    return class_order
 
 
 def unusable(config: ModelConfig, error: Exception) -> UserError:
@@ -122,6 +132,11 @@ def unusable(config: ModelConfig, error: Exception) -> UserError:
     if config.architecture:
         return UserError(f"model.architecture: cannot build {config.architecture} from model.args: {reason}")
     return UserError(f"model.hf: cannot open {config.hf}: {reason}")
+
+
+def _as_text(value: Any) -> Any:
+    """YAML gives an id as a number, and JSON as text."""
+    return {str(key): str(item) for key, item in value.items()} if isinstance(value, Mapping) else value
 
 
 def _token_settings(config: ModelConfig, data: DataShape) -> dict[str, Any]:

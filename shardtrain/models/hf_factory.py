@@ -1,5 +1,6 @@
 """A model that a user's factory took from transformers."""
 
+import copy
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -28,22 +29,11 @@ def require_task_fit(model: Any, data: DataShape) -> None:
         )
 
 
-def adopt(model: Any, data: DataShape) -> Callable[[Path], None]:
+def adopt(model: Any, data: DataShape, has_own_loss: bool) -> Callable[[Path], None]:
     """Fits the model's config to the data. Returns what writes it, so that the export loads."""
     config, kind = model.config, kind_of(model)
     if kind in (TEXT_CLASSIFIER, IMAGE_CLASSIFIER) and (data.classes or data.regression):
-        wanted = len(data.classes) or 1
-        if config.num_labels == wanted:
-            if name_classes(config, data) is not None:
-                raise UserError(
-                    "model.factory: the model knows these classes in another order. Name it in model.hf, "
-                    f"which reorders its head, or build it with the order {', '.join(data.classes)}."
-                )
-        elif data.regression or config.num_labels < wanted:
-            raise UserError(
-                f"model.factory: the data needs {wanted} outputs, and the model has {config.num_labels}. "
-                f"Build it with num_labels={wanted}."
-            )
+        _name_classes(config, data, has_own_loss)
     if data.special_tokens and getattr(config.get_text_config(), "pad_token_id", None) is None:
         config.get_text_config().pad_token_id = data.special_tokens["pad_token_id"]
     config.architectures = [type(model).__name__]
@@ -57,3 +47,24 @@ def adopt(model: Any, data: DataShape) -> Callable[[Path], None]:
             save_byte_tokenizer(folder, data.chat_template)
 
     return save_config
+
+
+def _name_classes(config: Any, data: DataShape, has_own_loss: bool) -> None:
+    """A user's loss may read the outputs in any way, such as one logit for two classes."""
+    wanted, named = len(data.classes) or 1, copy.deepcopy(config)
+    if config.num_labels == wanted and name_classes(named, data) is None:
+        config.id2label, config.label2id = named.id2label, named.label2id
+        if not has_own_loss and (data.regression or config.problem_type):  # unset, the labels decide
+            config.problem_type = named.problem_type
+    elif has_own_loss:
+        return
+    elif config.num_labels == wanted:
+        raise UserError(
+            "model.factory: the model knows these classes in another order. Name it in model.hf, "
+            f"which reorders its head, or build it with the order {', '.join(data.classes)}."
+        )
+    elif data.regression or config.num_labels < wanted:
+        raise UserError(
+            f"model.factory: the data needs {wanted} outputs, and the model has {config.num_labels}. "
+            f"Build it with num_labels={wanted}."
+        )

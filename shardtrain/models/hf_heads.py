@@ -8,6 +8,7 @@ from shardtrain.config.problems import listed
 from shardtrain.errors import UserError
 from shardtrain.extras import require
 from shardtrain.models.data_shape import DataShape
+from shardtrain.terminal import log
 
 
 class Kind(NamedTuple):
@@ -97,13 +98,16 @@ def head_modules(model: Any) -> list[str]:
 
 
 def class_parameters(model: Any) -> list[str]:
-    """Those of a classifier's last layer, which have a row for each class."""
-    last: list[str] = []
-    for head in head_modules(model):
-        for path, layer in model.get_submodule(head).named_modules(prefix=head):
-            if isinstance(layer, nn.Linear) and layer.out_features == model.config.num_labels:
-                last = [name for name, _ in layer.named_parameters(path)]
-    return last
+    """Those with a row for each class: of a classifier's last layer, or of a distilled one's two."""
+    layers = [
+        (path, layer)
+        for head in head_modules(model)
+        for path, layer in model.get_submodule(head).named_modules(prefix=head)
+        if isinstance(layer, nn.Linear) and layer.out_features == model.config.num_labels
+    ]
+    # A square one before the last only happens to be as wide as there are classes.
+    outputs = [each for each in layers[:-1] if each[1].in_features != each[1].out_features] + layers[-1:]
+    return [name for path, layer in outputs for name, _ in layer.named_parameters(path)]
 
 
 def name_classes(architecture: Any, data: DataShape) -> list[int] | None:
@@ -119,6 +123,7 @@ def name_classes(architecture: Any, data: DataShape) -> list[int] | None:
     are_ids = names == [str(label) for label in range(len(known))]
     if are_ids and known != [f"LABEL_{name}" for name in names]:
         names = known
+        log.info(f"model: the labels from 0 on have the names in its id2label: {', '.join(names):.200}.")
     architecture.id2label = dict(enumerate(names))
     architecture.label2id = {name: label for label, name in enumerate(names)}
     architecture.problem_type = "single_label_classification"

@@ -15,6 +15,7 @@ from shardtrain.models.hf_files import open_weights
 from shardtrain.models.hf_heads import class_parameters, head_modules
 from shardtrain.models.hf_init import SeededWeights
 from shardtrain.models.stored import Stored, joined
+from shardtrain.models.token_limits import vocabulary_of
 from shardtrain.terminal import log
 
 _ELEMENTS_AT_ONCE = 2**22
@@ -51,7 +52,7 @@ class PretrainedWeights:
 
     def new_modules(self) -> list[str]:
         """Those that the files have no weights for."""
-        return _modules_of(name for name in self._tied_to if name not in self._checked)
+        return _modules_of(self._lacking(self._checked))
 
     def untie_what_differs(self, model: Any) -> None:
         """Where the config says tied and the files hold two tensors, transformers goes by the files."""
@@ -92,9 +93,7 @@ class PretrainedWeights:
             self._fit_head(found)
         for name, stored in found.items():
             self._require_shape(name, stored.shape, self._twin.get_parameter(name).shape)
-        if missing := [
-            name for name in self._tied_to if name not in found and not name.startswith(self._heads)
-        ]:
+        if missing := [name for name in self._lacking(found) if not name.startswith(self._heads)]:
             log.warning(
                 f"{self._source} lacks {counted(len(missing), 'parameter')}, such as {missing[0]}. "
                 "They start from random values."
@@ -104,6 +103,11 @@ class PretrainedWeights:
             self._require_shape(name, stored.shape, buffer.shape)
             buffer.copy_(stored.whole())
         return found
+
+    def _lacking(self, found: dict[str, Stored]) -> list[str]:
+        """Less those that a model computes and never saves, such as Marian's sinusoidal positions."""
+        computed = self._twin._keys_to_ignore_on_save or ()
+        return [name for name in self._tied_to if name not in found and name not in computed]
 
     def _fit_head(self, found: dict[str, Stored]) -> None:
         replaced = ""
@@ -117,7 +121,7 @@ class PretrainedWeights:
                 row = stored.shape[1:]
                 rows = [stored.part(place * row.numel(), row) for place in self._class_order]
                 found[name] = joined(stored.shape, rows)
-        if new := [name for name in self._tied_to if name not in found and name.startswith(self._heads)]:
+        if new := [name for name in self._lacking(found) if name.startswith(self._heads)]:
             log.info(f"model: a new head starts from the seed{replaced}: {listed(_modules_of(new), 'and')}.")
 
     @cached_property
@@ -135,7 +139,7 @@ class PretrainedWeights:
 
 def token_rows(model: Any) -> dict[str, nn.Parameter]:
     """The parameters that have a row for each token, under all of their names."""
-    if getattr(model, "main_input_name", "input_ids") != "input_ids":
+    if getattr(model, "main_input_name", "input_ids") != "input_ids" or not vocabulary_of(model):
         return {}
     layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
     own = {id(parameter) for layer in layers for parameter in layer.parameters()}

@@ -131,10 +131,7 @@ class CausalLM(Task):
         arguments: dict[str, Any] = {key: batch[key] for key in batch if key in self._passed}
         if self._attention:
             self._attention.use("sample_starts" in arguments or not arguments)
-        config: Any = getattr(self.model, "config", None)
-        if hasattr(config.get_text_config() if hasattr(config, "get_text_config") else config, "use_cache"):
-            arguments["use_cache"] = False
-        return arguments
+        return arguments | known_models.without_cache(self.model)
 
     def _check_targets(self, batch: Mapping[str, Tensor]) -> None:
         ids, targets = batch["input_ids"], targets_of(batch)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from shardtrain.errors import UserError
 from shardtrain.models.pooling import pooled
 from shardtrain.tasks.base import Loss, Rows
+from shardtrain.tasks.known_models import without_cache
 from shardtrain.tasks.rows import described
 from shardtrain.tasks.whole_batch import WholeBatchTask
 
@@ -27,8 +28,7 @@ class Contrastive(WholeBatchTask):
     def __init__(self, model: nn.Module, pooling: Sequence[str], scale: float) -> None:
         super().__init__(model)
         self._pooling, self._scale = pooling, scale
-        has_cache = hasattr(getattr(model, "config", None), "use_cache")
-        self._arguments = {"use_cache": False} if has_cache else {}
+        self._arguments = without_cache(model)
 
     def encode(self, batch: Mapping[str, Any], samples: int) -> Rows:
         keys_NK = batch["keys"]

@@ -35,5 +35,12 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
+def without_cache(model: nn.Module) -> dict[str, bool]:
+    """The arguments with which a decoder keeps no keys and values for a next token."""
+    config: Any = getattr(model, "config", None)
+    text = config.get_text_config() if hasattr(config, "get_text_config") else config
+    return {"use_cache": False} if hasattr(text, "use_cache") else {}
+
+
 def argument_names(model: nn.Module) -> set[str]:
     return set(inspect.signature(model.forward).parameters)

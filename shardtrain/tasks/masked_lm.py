@@ -33,11 +33,8 @@ class MaskedLM(Task):
 
     def loss(self, batch: Mapping[str, Tensor], samples: int) -> Loss:
         arguments = dict(batch)
-        ids, labels, scored = (
-            arguments.pop("input_ids"),
-            arguments.pop("labels"),
-            arguments.pop("scored", None),
-        )
+        ids, labels = arguments.pop("input_ids"), arguments.pop("labels")
+        scored = arguments.pop("scored", None)
         with head_on_scored_positions(self.model, ids, scored):
             output = self.model(ids, **arguments)
         warn_of_unused_losses(output)

@@ -13,7 +13,7 @@ from shardtrain.extras import install_command
 from shardtrain.tasks.base import Compiler, Forward, Loss, warn_once
 from shardtrain.tasks.classification import Classification
 from shardtrain.tasks.cross_entropy import IGNORED
-from shardtrain.tasks.known_models import runs_transformers_code, without_peft
+from shardtrain.tasks.known_models import runs_transformers_code, without_cache, without_peft
 from shardtrain.tasks.models_own import ModelsOwnLoss
 from shardtrain.tasks.unpadded import UnpaddedEncoder
 
@@ -29,18 +29,22 @@ class SampleLabels(Classification):
         self._regression = _says_regression(base) if regression is None else regression
         self._models_own = ModelsOwnLoss(model)
         self._unpadded: UnpaddedEncoder | None = None
-        self._caches = runs_transformers_code(base) and hasattr(base.config.get_text_config(), "use_cache")
+        is_stock = runs_transformers_code(base)
+        self._settings = without_cache(base) if is_stock else {}
+        summary = getattr(base, "sequence_summary", None) if is_stock else None
+        self._reads_last_position = getattr(summary, "summary_type", None) == "last"  # XLNet, padding or not
 
     def tune(self, device: torch.device, compiler: Compiler) -> Forward:
-        if (
-            compiler(_labels_of) is _labels_of
-        ):  # compiled blocks would be compiled again for each of its cases
+        # Compiled blocks would be compiled again for each of its cases.
+        if compiler(_labels_of) is _labels_of:
             self._unpadded = UnpaddedEncoder.of(self.model)
         return Forward(is_fixed=self._unpadded is not None)
 
     def to_device(self, batch: Any, device: torch.device) -> Any:
         if self._unpadded and isinstance(batch, Mapping):
             batch = self._unpadded.arguments(batch)
+        if self._reads_last_position and isinstance(batch, Mapping) and "attention_mask" in batch:
+            batch = _padded_on_the_left(batch)
         return super().to_device(batch, device)
 
     def loss(self, batch: Any, samples: int) -> Loss:
@@ -49,8 +53,8 @@ class SampleLabels(Classification):
                 "task.name: classification takes (inputs, labels) or a mapping with `labels`, and this "
                 f"batch is a {type(batch).__name__} of something else. Change the data, or give model.loss."
             )
-        if self._caches and isinstance(batch, Mapping):
-            batch = {**batch, "use_cache": False}
+        if isinstance(batch, Mapping):
+            batch = {**batch, **self._settings}
         is_one_each = labels.numel() == len(labels)
         if self._regression or (self._regression is None and labels.is_floating_point() and is_one_each):
             return self._squared_error(self.logits(batch), labels)
@@ -101,6 +105,12 @@ def _says_regression(model: nn.Module) -> bool | None:
     if problem := getattr(config, "problem_type", None):
         return problem == "regression"
     return getattr(config, "num_labels", None) == 1 or None
+
+
+def _padded_on_the_left(batch: Mapping[str, Any]) -> dict[str, Any]:
+    order_BT = batch["attention_mask"].argsort(dim=1, stable=True)
+    of_tokens = batch.keys() & {"input_ids", "attention_mask", "token_type_ids"}
+    return {**batch, **{key: batch[key].gather(1, order_BT) for key in of_tokens}}
 
 
 def _labels_of(batch: Any) -> Any:

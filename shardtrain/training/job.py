@@ -166,11 +166,11 @@ def build_job(
     task, cut = choose_task(recipe, blueprint.module, blueprint.frozen), BatchCut(plan.batch)
     if isinstance(task, WholeBatchTask):
         task.batch_size = plan.train_batch_size
-    has_users_code = recipe.model.factory or recipe.model.loss or recipe.model.encode or recipe.data.collate
+    has_users_code = recipe.model.factory or recipe.model.has_own_loss or recipe.data.collate
     if world.is_first and follows_from_ranks(plan.batch) and has_users_code:
         cut.note_experiment(why_the_cut_matters(blueprint, task, data))
 
-    if plan.dims.tp > 1 and (recipe.model.factory or recipe.model.loss or recipe.model.encode):
+    if plan.dims.tp > 1 and (recipe.model.factory or recipe.model.has_own_loss):
         require_sound_plan(task, blueprint, data, recipe.backend, Mesh.of(world, plan.dims))
 
     backend = build_backend(plan, blueprint, task, world)

@@ -73,6 +73,7 @@ def test_a_table_holds_messages_as_json(tmp_path):
         (FINE | {"chosen": 1}, "'chosen' must be text, or a list of messages"),
         (FINE | {"chosen": []}, "'chosen' must be text, or a list of messages"),
         (FINE | {"rejected": "Red"}, "must both be text"),
+        ({name: str(turns) for name, turns in FINE.items()}, "'chosen' holds messages as Python prints"),
         (FINE | {"rejected": [turn("robot", "Red")]}, r"'rejected\[0\]' has the role 'robot'"),
         (FINE | {"chosen": [GOOD | {"weight": 0}]}, "switches a message's loss"),
         ({"chosen": [GOOD], "rejected": [BAD]}, "no prompt"),

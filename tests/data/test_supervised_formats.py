@@ -71,6 +71,7 @@ def test_fractions_mean_regression_unless_the_recipe_says(opened, column, regres
         ("a,0.5\nb,1\nc,n/a\n", None, r"train.csv:4: the label is 'n/a', among numbers"),
         ('a,"0,5"\nb,1\n', None, r"train.csv:2: .*with a point"),
         ("a,0.5\nb,NaN\n", None, r"train.csv:3: 'label' is empty"),
+        ("a,[0]\nb,[1 3]\n", None, r"train.csv:2: 'label' must be one class"),
         ("a,good\nb,good\n", None, r"every row has the label 'good'"),
         ("", None, r"data.train: holds no row"),
         ("a,good\nb,bad\n", "c,bad\nd,goood\n", r"eval.csv:3: the label 'goood' is in no row.*good\?"),
@@ -93,6 +94,31 @@ def test_what_is_cut_unread_or_likely_mistyped_is_told_also_from_the_cache(tmp_p
             assert part in "\n".join(warnings)
 
 
+def test_a_class_label_column_keeps_its_names_and_ids_and_needs_every_label(tmp_path):
+    import datasets
+
+    names = ["entailment", "neutral", "unused", "contradiction"]
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=names))
+
+    def with_labels(*ids, **task):
+        table = datasets.Dataset.from_dict({"text": ["a"] * len(ids), "label": ids}, features)
+        table.to_parquet(path := tmp_path / f"{len(ids)}.parquet")
+        return open_data(config_of(format="labelled", train=path), ModelConfig(), TaskConfig(**task), seed=0)
+
+    data = with_labels(3, 0, 1)
+    assert data.classes == names and labels(data.train) == [3, 0, 1]
+    on_the_hub = config_of(format="labelled", train=f"hf:{tmp_path}")
+    assert open_data(on_the_hub, ModelConfig(), TaskConfig(), seed=0).classes == names
+    assert labels(with_labels(3, 0, regression=True).train) == [3.0, 0.0]
+    with pytest.raises(UserError, match="row 4: 'label' is -1, which marks a row without a label"):
+        with_labels(3, 0, 1, -1)
+
+
+def test_minus_one_among_ids_is_pointed_out(opened, warnings):
+    opened("labelled", "text,label\n" + "a,0\nb,1\nc,-1\n" * 2)
+    assert "train.csv:4: -1 is trained as a class" in "\n".join(warnings)
+
+
 def test_two_spellings_of_one_accent_are_one_class(opened):
     data, _ = opened("labelled", "text,label\na,th\u00e9\nb,the\u0301\nc,eau\nd,eau\n")
     assert data.classes == ["eau", "thé"]
@@ -109,6 +135,25 @@ def test_a_labelled_pair_is_shown_with_its_class(opened):
 def test_pairs_are_found_by_their_fields_and_a_cut_one_keeps_its_end_token(opened, header, keys):
     pairs = opened("pairs", f"{header}\nab,cdefgh\n", source_prefix=">", seq_len=6, **keys)
     assert shown(*pairs) == "<s>>ab</s>\n«<s>cdef</s>»"
+
+
+def test_a_dotted_name_reaches_into_a_column(opened, warnings):
+    keys = {"source_field": "translation.en", "target_field": "translation.de"}
+    pairs = opened("pairs", '{"translation": {"de": "ja", "en": "yes"}}\n', suffix=".jsonl", **keys)
+    assert shown(*pairs) == "<s>yes</s>\n«<s>ja</s>»" and not warnings
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"), [("negative_1,negative_2", "c,d"), ("negatives", '"[""c"", ""d""]"')]
+)
+def test_negatives_are_numbered_columns_or_a_list_in_a_cell(opened, header, cells):
+    pairs = opened("pairs", f"anchor,positive,{header}\na,b,{cells}\n", task={"name": "contrastive"})
+    assert shown(*pairs).endswith("positive: <s>b</s>\nnegative: <s>c</s>\nnegative: <s>d</s>")
+
+
+def test_a_printed_list_is_not_taken_for_one_negative(opened):
+    with pytest.raises(UserError, match=r"train.csv:2: 'negatives' looks like a list"):
+        opened("pairs", "anchor,positive,negatives\na,b,['c' 'd']\n", task={"name": "contrastive"})
 
 
 def test_half_a_pair_is_named_with_its_line(opened):

@@ -81,6 +81,13 @@ class BagOfWords(nn.Module):
         return self.head(self.mix((self.words(input_ids) * attention_mask[..., None]).sum(1)).tanh())
 
 
+def one_hot_loss(model, batch):
+    """transformers chooses the loss by these labels, and by the number of outputs."""
+    images, labels = batch
+    wanted = nn.functional.one_hot(labels, len(CLASSES))[:, : model.config.num_labels]
+    return model(images, labels=wanted.float()).loss
+
+
 def saved(folder, *parts):
     for part in parts:
         part.save_pretrained(folder)

@@ -173,6 +173,16 @@ def test_a_plain_model_is_exported_with_its_pooling(base, train_here, architectu
     assert held_out_loss(model) == pytest.approx(run.column("eval_loss")[-1], abs=1e-5)
 
 
+def test_a_pooled_end_token_learns_though_it_also_pads(base, train_here, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    decoder = transformers.LlamaModel(transformers.LlamaConfig(**sizes, vocab_size=31))
+    words = transformers.AutoTokenizer.from_pretrained(base["model"]["hf"], pad_token="[SEP]")
+    for part in (decoder, words):
+        part.save_pretrained(tmp_path / "decoder")
+    run, end = train_here(recipe(base, model={"hf": str(tmp_path / "decoder")})), words.sep_token_id
+    assert not torch.equal(run.weights["embed_tokens.weight"][end], decoder.embed_tokens.weight[end])
+
+
 @pytest.mark.parametrize(
     ("file", "change", "named"),
     [

@@ -256,6 +256,15 @@ def test_a_factorys_transformers_model_is_exported_with_its_config(cases, train_
     assert loss_of(exported, made.held_out) == pytest.approx(run.column("eval_loss")[-1], abs=1e-5)
 
 
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_a_users_loss_reads_a_factorys_outputs_in_its_own_way(cases, train_here, outputs):
+    model = {"hf": None, "factory": f"{FACTORIES}:vit", "args": {"labels": outputs}}
+    model["loss"] = f"{FACTORIES}:one_hot_loss"
+    run = train_here(recipe(cases["images"].recipe, model=model, data={"image_size": 8}))
+    exported = transformers.AutoConfig.from_pretrained(run.folder / "final")
+    assert exported.num_labels == outputs and exported.problem_type != "single_label_classification"
+
+
 def test_lora_on_a_plain_module_changes_only_what_it_names(cases, train_here):
     made, lora = cases["texts"], LORA | {"modules_to_save": ["head"]}
     model = {"hf": None, "factory": f"{FACTORIES}:BagOfWords", "lora": lora}
@@ -308,6 +317,74 @@ def test_a_factorys_model_of_another_task_is_refused(cases, train_here):
     model = {"hf": None, "factory": f"{FACTORIES}:bert"}
     with pytest.raises(UserError, match="BertForSequenceClassification is not a masked language model"):
         train_here(recipe(made.recipe, model=model, data={"tokenizer": made.recipe["model"]["hf"]}))
+
+
+def test_xlnet_classifies_at_each_texts_last_token(cases, train_here, tmp_path):
+    sizes = {"d_model": 8, "d_inner": 8, "n_layer": 1, "n_head": 2, "initializer_range": 0.5}
+    config = transformers.XLNetConfig(**sizes, vocab_size=18, num_labels=3)
+    stored = saved(tmp_path / "model", TEXT.from_config(config), tiny.tokenizer())
+    run = train_here(recipe(cases["texts"].recipe, model={"hf": stored}))
+    batch = encoded(tiny.tokenizer(), EVAL, "text", padding_side="left") | {"labels": class_ids(EVAL)}
+    exported = TEXT.from_pretrained(run.folder / "final")
+    assert loss_of(exported, batch) == pytest.approx(run.column("eval_loss")[-1], abs=1e-5)
+
+
+def test_a_model_without_a_table_of_tokens_classifies(cases, train_here, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.CanineConfig(**sizes, num_hash_buckets=128, max_position_embeddings=128)
+    config.downsampling_rate = 1
+    stored = saved(tmp_path / "model", transformers.CanineModel(config), tiny.tokenizer())
+    run = train_here(recipe(cases["texts"].recipe, model={"hf": stored}))
+    assert list(TEXT.from_pretrained(run.folder / "final").config.id2label.values()) == CLASSES
+
+
+def test_the_positions_that_roberta_skips_do_not_count_as_context(cases, train_here):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = {"hf": None, "architecture": "roberta", "args": sizes | {"max_position_embeddings": 14}}
+    data = {"seq_len": 14, "tokenizer": cases["texts"].recipe["model"]["hf"]}
+    with pytest.raises(UserError, match="at most 13 tokens, not 14"):  # the tokenizer pads with 0
+        train_here(recipe(cases["texts"].recipe, model=model, data=data))
+
+
+def test_both_heads_of_a_distilled_model_are_replaced(cases, train_here, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.DeiTConfig(**sizes, image_size=8, patch_size=4, num_labels=10)
+    stored = saved(
+        tmp_path / "model", transformers.DeiTForImageClassificationWithTeacher(config), tiny.processor()
+    )
+    weights = train_here(recipe(cases["images"].recipe, model={"hf": stored})).weights
+    assert len(weights["cls_classifier.weight"]) == len(weights["distillation_classifier.weight"]) == 3
+
+
+def test_marians_positions_are_neither_missed_nor_trained_beside_lora(cases, train_here, tmp_path):
+    sizes = {
+        f"{half}_{key}": 2
+        for half in ("encoder", "decoder")
+        for key in ("layers", "attention_heads", "ffn_dim")
+    }
+    config = transformers.MarianConfig(
+        **sizes, d_model=8, vocab_size=18, pad_token_id=0, decoder_start_token_id=0
+    )
+    stored = saved(tmp_path / "model", transformers.MarianMTModel(config), tiny.tokenizer())
+    run = train_here(recipe(cases["seq2seq"].recipe, model={"hf": stored, "lora": LORA}))
+    assert "random values" not in run.log
+    assert peft.PeftConfig.from_pretrained(run.folder / "final").modules_to_save is None
+
+
+@pytest.mark.parametrize(
+    "args", [{"problem_type": "multi_label_classification"}, {"id2label": dict(enumerate(CLASSES[::-1]))}]
+)
+def test_arguments_that_the_data_would_overrule_are_refused(cases, train_here, args):
+    with pytest.raises(UserError, match=f"model.args.{min(args)}: the data makes it"):
+        train_here(recipe(cases["texts"].recipe, model={"args": args}))
+
+
+def test_id2label_names_labels_that_are_ids(cases, train_here, tmp_path):
+    numbered = [{"text": row["text"], "label": CLASSES.index(row["label"])} for row in TRAIN]
+    data = {"train": write_rows(tmp_path / "ids.csv", numbered), "eval": None}
+    names = dict(enumerate("zyx"))
+    run = train_here(recipe(cases["texts"].recipe, model={"args": {"id2label": names}}, data=data))
+    assert transformers.AutoConfig.from_pretrained(run.folder / "final").id2label == names
 
 
 def test_one_output_means_regression_also_for_whole_numbers():

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils.data import default_collate
 
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import detect_ranks
@@ -25,6 +26,14 @@ TOWERS = {
 RANDOM = recipe(TOWERS, model={"args": {"dropout": 0.3, "stateful": True}})
 SEEDED = partial(seed_pass, torch.device("cpu"), 0)
 DEMO = recipe(TOWERS, optimizer={"name": "demo", "lr": 1e-9}, backend={"replicas": 3})
+DILOCO = recipe(
+    TOWERS,
+    batch={"train_batch_size": 12},
+    optimizer={"name": "sgd", "lr": 0.3},
+    sync={"name": "diloco", "every": 1, "lr": 1.0, "momentum": 0.0},
+    backend={"replicas": 3},
+    train={"steps": 3, "max_grad_norm": None},
+)
 
 EXACT = {
     **{label: recipe(TOWERS, backend=backend) for label, backend in BACKENDS.items()},
@@ -49,6 +58,7 @@ def runs(tmp_path_factory):
         "resumed": recipe(RANDOM, backend=BACKENDS["zero2"]) | shared,
         "fp16": recipe(TOWERS, backend={"name": "fsdp", "precision": "fp16", "loss_scale": 1024}),
         "demo": DEMO,
+        "diloco": DILOCO,
         "noisy": recipe(TOWERS, model={"encode": f"{CODE}:noisy_encode"}),
     }
     return train_all(folder, 3, EXACT | DRAWING | others)
@@ -79,6 +89,22 @@ def test_the_loss_scale_of_fp16_reaches_the_second_pass(runs):
 def test_demos_replicas_are_each_others_negatives(runs):
     expected = towers.plain_loop(recipe(TOWERS, optimizer={"lr": 1e-9}))
     assert runs["demo"].column("loss") == pytest.approx(expected.losses, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_dilocos_replicas_each_take_their_part_as_the_whole_batch(runs):
+    """With these settings, a sync is a step along the mean of the replicas' gradients."""
+    torch.manual_seed(0)
+    model, samples = towers.Towers(), towers.pairs("train")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+    for starts in ((0, 4, 8), (12, 16, 20), (24,)):  # the last leaves two replicas without a sample
+        optimizer.zero_grad()
+        for start in starts:
+            rows = towers.encode(model, default_collate(samples[start : start + 4]))
+            (towers.batch_loss(*rows)["loss"] / 3).backward()
+        optimizer.step()
+    torch.testing.assert_close(runs["diloco"].weights, dict(model.state_dict()), atol=1e-5, rtol=0)
+    assert runs["diloco"].column("rows") == pytest.approx([4, 4, 1])
 
 
 @pytest.mark.slow

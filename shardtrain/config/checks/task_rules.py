@@ -20,7 +20,7 @@ def task_problems(task: TaskConfig, model: ModelConfig, data: DataConfig) -> Ite
     elif model.name and task.name in ("masked_lm", "seq2seq", "contrastive"):
         yield Problem("task.name", f"{model.name} cannot learn {task.name}. Name a model in model.hf.")
 
-    if task.name == "contrastive" and (model.loss or model.encode):
+    if task.name == "contrastive" and model.has_own_loss:
         if task.scale != TaskConfig().scale:
             yield Problem("task.scale", "has no effect on a loss of your own. Remove it.")
     elif task.name == "contrastive" and (data.factory or data.collate):
@@ -37,7 +37,7 @@ def task_problems(task: TaskConfig, model: ModelConfig, data: DataConfig) -> Ite
             "task.regression", "the folders of `images` are classes. For numbers, give data.factory."
         )
     asked_for = task.name or ("dpo" if task.beta != TaskConfig().beta else None)
-    if asked_for in ("dpo", "distill") and (model.loss or model.encode):
+    if asked_for in ("dpo", "distill") and model.has_own_loss:
         yield Problem(
             "model.loss" if model.loss else "model.encode",
             f"would take the place of the loss of {asked_for}. Remove one of the two.",

@@ -97,6 +97,10 @@ class ModelConfig(Section):
     freeze: list[str] = Field(default_factory=list)
     """Parameters to leave untrained, as shell patterns of their names."""
 
+    @property
+    def has_own_loss(self) -> bool:
+        return bool(self.loss or self.encode)
+
     @field_validator("args")
     @classmethod
     def _convert_built_in_args(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:

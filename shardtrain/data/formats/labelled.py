@@ -21,9 +21,10 @@ from shardtrain.errors import UserError
 from shardtrain.terminal import log
 
 # Raise it whenever a row would give other tokens or another label, so that no older entry is taken for it.
-_REVISION = 2
+_REVISION = 3
 _SECOND_TEXT = "text_pair"
 _CLASSES_COUNTED = 20
+_UNLABELLED = {"-1", "-100"}
 
 
 class LabelledText(NamedTuple):
@@ -106,10 +107,16 @@ class LabelledFormat(TableFormat):
             for name, (_, count, where) in labels.classes.items():
                 rows[name] += count
                 first.setdefault(name, where)
-        self.classes = in_order(set(rows))
         if len(rows) == 1:
             raise UserError(
-                f"data.train: every row has the label {self.classes[0]!r}, so there is nothing to learn."
+                f"data.train: every row has the label {min(rows)!r}, so there is nothing to learn."
+            )
+        declared = next((labels.declared for labels in seen if labels.declared), [])
+        self.classes = declared if rows.keys() <= set(declared) else in_order(set(rows))
+        for name in rows.keys() & _UNLABELLED if "0" in rows else ():
+            log.warning(
+                f"{first[name]}: {name} is trained as a class, so the label 0 does not get the id 0. "
+                "If it marks rows without a label, remove those."
             )
         if lone := [name for name, count in rows.items() if count == 1]:
             log.warning(
@@ -146,6 +153,7 @@ class LabelledFormat(TableFormat):
             ]
             for row, text in zip(rows, framed, strict=True):
                 label = read_label(row, config.label_field, self._told)
+                seen.declared = seen.declared or row.class_names.get(config.label_field)
                 texts.append(row, [text], columns)
                 writer.append("types", text.types)
                 writer.append("codes", np.array([seen.code_of(label, row.where, self._told)], np.int32))

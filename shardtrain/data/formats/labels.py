@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardtrain.data.preparing.rows import Row
+from shardtrain.data.preparing.rows import Row, is_printed_list
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+", re.ASCII)
@@ -31,10 +31,14 @@ def read_label(row: Row, column: str, regression: bool | None) -> Label:
         raise row.error(
             f"the row has no '{column}', only: {others}. data.label_field names the field to read."
         )
-    if isinstance(value, list | dict):
+    if isinstance(value, list | dict) or (isinstance(value, str) and is_printed_list(value)):
         raise row.error(
             f"'{column}' must be one class or one number, not {json.dumps(value, default=str):.60}."
         )
+    if (names := row.class_names.get(column)) and isinstance(value, int):
+        if not 0 <= value < len(names):
+            raise row.error(f"'{column}' is {value}, which marks a row without a label. Remove such rows.")
+        return Label(str(value), float(value)) if regression else Label(names[value], math.nan)
     written = row.string(column, "" if value is None else str(value))
     name = unicodedata.normalize("NFC", " ".join(written.split()))
     if name.lower() in ("", "nan"):
@@ -62,6 +66,8 @@ class SeenLabels:
     first_word: list[str] | None = None
     first_fraction: list[str] | None = None
     """The place and the label."""
+    declared: list[str] | None = None
+    """The classes in the order of their ids, if the table has them."""
 
     def code_of(self, label: Label, where: str, regression: bool | None) -> int:
         """-1 for what cannot be a class, of which there may be as many as rows."""

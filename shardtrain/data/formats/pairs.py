@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from shardtrain.data.formats.chat.messages import decoded
 from shardtrain.data.formats.chat.samples import NO_LOSS
 from shardtrain.data.formats.tables import TableFormat, Texts, TextWriter, model_inputs, padded, text_of
 from shardtrain.data.preparing.cache import Writer, cached
 from shardtrain.data.preparing.files import Selection, signature
-from shardtrain.data.preparing.rows import Row
+from shardtrain.data.preparing.rows import Row, is_printed_list
 from shardtrain.data.samples import Collate, Corpus
 
 # Raise it whenever a row would give other tokens, so that no older entry is taken for it.
-_REVISION = 1
+_REVISION = 2
 _USUAL_FIELDS = (
     ("source", "target"),
     ("anchor", "positive"),
@@ -24,7 +25,7 @@ _USUAL_FIELDS = (
     ("prompt", "completion"),
     ("question", "answer"),
 )
-_NEGATIVE_FIELDS = ("negative", "negatives")
+_NEGATIVE_FIELDS = ("negative", "negatives", *(f"negative_{number}" for number in range(1, 101)))
 
 
 class Pair(NamedTuple):
@@ -61,7 +62,9 @@ class PairFormat(TableFormat):
         columns = dict.fromkeys(
             name for names in (*self._fields(), self._negative_fields()) for name in names
         )
-        for rows in self.rows(selection, columns):
+        nested = {name.partition(".")[0] for name in columns if "." in name}
+        for rows in self.rows(selection, [*columns, *sorted(nested)]):
+            rows = [_flattened(row, nested) for row in rows]
             pairs = [self._read(row) for row in rows]
             sources = self.tokenizer.framed(
                 [self.config.source_prefix + pair.source for pair in pairs], limit
@@ -80,7 +83,7 @@ class PairFormat(TableFormat):
             raise row.error(f"the row has no '{named}'. For a pair without negatives, leave it empty.")
         for name in filter(row.fields.__contains__, self._negative_fields()):
             fields.append(name)
-            for value in given if isinstance(given := row.fields[name], list) else [given]:
+            for value in _negatives(row, name):
                 if value is not None and row.string(name, value).strip():
                     others.append(value)
         return Pair(first, others, fields)
@@ -95,6 +98,23 @@ class PairFormat(TableFormat):
         if self.is_generated:
             return ()
         return (self.config.negative_field,) if self.config.negative_field else _NEGATIVE_FIELDS
+
+
+def _flattened(row: Row, nested: set[str]) -> Row:
+    """So that `translation.en` names a field."""
+    fields = dict(row.fields)
+    for name in nested:
+        if isinstance(fields.get(name), dict):
+            fields |= {f"{name}.{key}": value for key, value in fields.pop(name).items()}
+    return row._replace(fields=fields)
+
+
+def _negatives(row: Row, name: str) -> list[Any]:
+    if isinstance(given := decoded(row.fields[name]), list):
+        return given
+    if isinstance(text := row.fields[name], str) and is_printed_list(text):
+        raise row.error(f"'{name}' looks like a list that Python printed. Write it as a JSON list.")
+    return [text]
 
 
 class Seq2SeqFormat(PairFormat):

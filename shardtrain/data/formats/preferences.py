@@ -24,7 +24,7 @@ from shardtrain.errors import UserError
 from shardtrain.terminal import log
 
 # Raise it whenever a row would give other tokens or another loss, so that no older entry is taken for it.
-_REVISION = 1
+_REVISION = 2
 _ROWS_AT_ONCE = 128
 _OUTCOMES = {
     "cut": "cut to {} tokens",

@@ -15,15 +15,14 @@ class RetrievalFormat(PairFormat):
     def collate(self) -> Collate:
         return partial(collate_retrieval, pad_id=self.tokenizer.pad_id)
 
-    def in_words(self, batch: dict[str, Any]) -> str:
-        """A batch of one pair."""
+    def shown(self, batch: Any) -> list[tuple[str, bool]]:
         texts = [
             self.tokenizer.decode(ids[mask.bool()].tolist())
             for side in (batch["anchors"], batch["candidates"])
             for ids, mask in zip(side["input_ids"], side["attention_mask"], strict=True)
         ]
         names = ["anchor", "positive", *["negative"] * (len(texts) - 2)]
-        return "\n".join(f"{name}: {text}" for name, text in zip(names, texts, strict=True))
+        return [("\n".join(f"{name}: {text}" for name, text in zip(names, texts, strict=True)), False)]
 
 
 def collate_retrieval(pairs: list[list[np.ndarray]], pad_id: int) -> dict[str, Any]:

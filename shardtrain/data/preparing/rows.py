@@ -3,9 +3,10 @@
 import csv
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple, TextIO
 
 from shardtrain.data.preparing.files import HubDataset, Source, kind_of
@@ -18,6 +19,7 @@ JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
 ROW_SUFFIXES = (*JSON_LINES_SUFFIXES, ".json", ".csv", ".tsv", ".parquet")
 
 _BETWEEN_JSON_ROWS = re.compile(r"[\s,]*")
+_PRINTED_LIST = re.compile(r"""\[\s*(['"].*['"]|\{.*\}|\d[\d\s,.]*)\s*\]""", re.DOTALL)
 _COLUMNS_NAMED = 4
 _PARQUET_ROWS_AT_ONCE = 256
 
@@ -27,6 +29,8 @@ class Row(NamedTuple):
     fields: dict[str, Any]
     unread: tuple[str, ...] = ()
     """The columns of its table that were left out."""
+    class_names: Mapping[str, list[str]] = MappingProxyType({})
+    """For each of its table's columns that `datasets` calls a ClassLabel, the names of the ids."""
 
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.where}: {problem}")
@@ -41,6 +45,11 @@ class Row(NamedTuple):
             half = ascii(value[error.start])
             raise self.error(f"'{name}' holds {half}, which is half of a character. Remove it.") from None
         return value
+
+
+def is_printed_list(text: str) -> bool:
+    """As pandas and `datasets` write a list into a cell of a .csv file."""
+    return bool(_PRINTED_LIST.fullmatch(text.strip()))
 
 
 def read_rows(source: Source, columns: Collection[str], advance: Advance) -> Iterator[Row]:
@@ -161,10 +170,12 @@ def _parquet_rows(path: Path, columns: Collection[str], advance: Advance) -> Ite
         with parquet.ParquetFile(path, pre_buffer=False) as file:
             wanted, unread = _columns_of(str(path), file.schema_arrow.names, columns)
             bytes_per_row = path.stat().st_size // max(1, file.metadata.num_rows)
+            described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+            names = _class_names(described.get("info", {}).get("features") or {})
             batches = file.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=wanted)
             for number, fields in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
                 advance(bytes_per_row)
-                yield _table_row(f"{path}, row {number}", fields, unread)
+                yield _table_row(f"{path}, row {number}", fields, unread, names)
     except (arrow.ArrowException, OSError) as error:
         raise UserError(f"{path}: cannot be read as Parquet: {error}") from error
 
@@ -185,17 +196,28 @@ def _hub_rows(source: HubDataset, columns: Collection[str], advance: Advance) ->
         if dataset.column_names:  # leaves out images and audio, which would be decoded
             wanted, unread = _columns_of(where, dataset.column_names, columns)
             dataset = dataset.select_columns(wanted)
+        names = _class_names(dataset.features.to_dict() if dataset.features else {})
         for number, fields in enumerate(dataset, 1):
             advance(len(str(fields)))
-            yield _table_row(f"{where}, row {number}", fields, unread)
+            yield _table_row(f"{where}, row {number}", fields, unread, names)
     except ShardtrainError:
         raise
     except Exception as error:  # `datasets` passes on those of every library that it reads through
         raise UserError(f"{where}: `datasets` cannot load it: {type(error).__name__}: {error}") from error
 
 
-def _table_row(where: str, fields: dict[str, Any], unread: tuple[str, ...]) -> Row:
-    return Row(where, {name: _as_written(value) for name, value in fields.items()}, unread)
+def _table_row(
+    where: str, fields: dict[str, Any], unread: tuple[str, ...], names: dict[str, list[str]]
+) -> Row:
+    return Row(where, {name: _as_written(value) for name, value in fields.items()}, unread, names)
+
+
+def _class_names(features: dict[str, Any]) -> dict[str, list[str]]:
+    return {
+        column: feature["names"]
+        for column, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and feature.get("names")
+    }
 
 
 def _as_written(value: Any) -> Any:

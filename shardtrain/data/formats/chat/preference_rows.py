@@ -12,6 +12,9 @@ SIDES = ("chosen", "rejected")
 _EARLIER_TURNS = ("prompt", "messages", "conversations")
 _QUESTION_PARTS = ("question", "instruction", "input")
 _SETTINGS = ("system", "tools", "functions", "documents", "chat_template_kwargs")
+_PRINTED_MESSAGES = re.compile(
+    r"\[?\{'(role|content|from|value)': .*'(role|content|from|value)': ", re.DOTALL
+)
 COLUMNS = (*SIDES, *_EARLIER_TURNS, *_QUESTION_PARTS, *_SETTINGS)
 
 
@@ -90,6 +93,8 @@ def _turns_or_text(row: Row, name: str, value: Any) -> str | list[Any]:
             f"'{name}' must be text, or a list of messages with 'role' and 'content', "
             f"not {json.dumps(value, default=str):.60}."
         )
+    if _PRINTED_MESSAGES.match(value):
+        raise row.error(f"'{name}' holds messages as Python prints them. Write them as JSON.")
     return row.string(name, value)
 
 
