@@ -141,7 +141,7 @@ def needs_whole_model(checkpoint: Checkpoint) -> bool:
     if not checkpoint.manifest.model.adapters:
         return False
     classes = read_configs(checkpoint.path / ASSETS).get("config.json", {}).get("architectures") or [""]
-    return bool(checkpoint.manifest.identity.get("model.factory")) or classes[0].endswith("Classification")
+    return bool(checkpoint.manifest.identity.get("model.factory")) or "Classification" in classes[0]
 
 
 def draft_of(target: Path) -> Path:

@@ -18,6 +18,8 @@ from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.models.build import matches
 from shardtrain.models.frozen_base import FrozenBase, files_of, tensors_in, without_adapters
+from shardtrain.models.hf_factory import is_from_transformers
+from shardtrain.models.hf_heads import class_parameters
 from shardtrain.models.stored import Stored, computed
 from shardtrain.terminal import log
 from shardtrain.training.cut.buffers import load_buffers, saved_buffers, with_extra_state
@@ -57,8 +59,7 @@ def load_weights(
     result.missing.extend(states.keys() - saved.extra_state.keys() - skipped)
     result.extra.extend(saved.extra_state.keys() - states.keys() - skipped)
     _review(result, blueprint.module, saved, config, as_start)
-    if not skipped:
-        _review_classes(blueprint.module, saved, as_start)
+    _review_classes(blueprint.module, saved, skipped, as_start)
 
     found = result.found
     parameters = {name: found[plain(name)] for name in blueprint.shapes if plain(name) in found} | factors
@@ -204,14 +205,12 @@ def _review(result: Match, model: Any, saved: SavedWeights, config: ModelConfig,
     raise UserError(f"The weights in {saved.path} do not fit the model:{details}\n{advice}")
 
 
-def _review_classes(model: Any, saved: SavedWeights, as_start: bool) -> None:
+def _review_classes(model: Any, saved: SavedWeights, skipped: set[str], as_start: bool) -> None:
     """A head for as many classes fits, whichever they were."""
     before = saved.configs.get("config.json", {}).get("id2label") or {}
-    if (
-        not before
-        or not type(model).__name__.endswith("Classification")
-        or len(before) != model.config.num_labels
-    ):
+    if not before or not is_from_transformers(model) or "Classification" not in type(model).__name__:
+        return
+    if len(before) != model.config.num_labels or skipped.intersection(class_parameters(model)):
         return
     theirs = [str(name) for _, name in sorted((int(key), name) for key, name in before.items())]
     ours = [str(name) for _, name in sorted(model.config.id2label.items())]
