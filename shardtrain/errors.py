@@ -19,3 +19,8 @@ class Stopped(ShardtrainError):
     """The run saved and stopped on request; the same command resumes it."""
 
     exit_status = 75  # EX_TEMPFAIL
+
+
+def first_line(error: Exception) -> str:
+    """Of a library's error, to quote in one of these."""
+    return str(error).strip().partition("\n")[0]

@@ -9,11 +9,11 @@ from torch.utils.data import IterableDataset
 
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.data.formats.chat.preference_rows import SIDES
-from shardtrain.data.formats.chat.samples import NO_LOSS
 from shardtrain.data.loading.loader import EVALUATION, Loader, Request
 from shardtrain.data.loading.stream_reader import StreamReader
 from shardtrain.data.loading.workers import Workers
 from shardtrain.data.preparing.tokenizer import ByteTokenizer, Tokenizer
+from shardtrain.data.samples import NO_LOSS
 from shardtrain.data.sources import Data
 
 _VALUES_SHOWN = 8

@@ -11,6 +11,7 @@ import torch
 
 Collate = Callable[[list[Any]], Any]
 
+NO_LOSS = -100  # a target that torch's losses ignore
 _DEEPEST_NESTING = 8  # a sample may refer back to its dataset, or to itself
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
 from shardtrain.extras import require
+from shardtrain.models.autocast import autocast_dtype
 
 IMPLEMENTATION = "shardtrain"
 _CHANGE_THE_SCORES = ("softcap", "s_aux", "position_bias", "indices")
@@ -41,7 +42,7 @@ def causal_attention(
     """By the variable-length kernel. The result is (B, T, H, K). A `window` includes the token itself."""
     rows, heads, length, _ = query_BHTK.shape
     query, key, value = (
-        x.transpose(1, 2).flatten(0, 1).to(compute_dtype(value_BGTK))
+        x.transpose(1, 2).flatten(0, 1).to(autocast_dtype(value_BGTK))
         for x in (query_BHTK, key_BGTK, value_BGTK)
     )
     options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
@@ -58,7 +59,7 @@ def has_kernel(query: Tensor, value: Tensor) -> bool:
     return (
         query.is_cuda
         and _HAS_FLASH
-        and compute_dtype(value) in (torch.bfloat16, torch.float16)
+        and autocast_dtype(value) in (torch.bfloat16, torch.float16)
         and width == value.shape[-1]
         and width % 8 == 0
         and width <= 256
@@ -168,8 +169,3 @@ def _for_transformers(
             return causal_attention(query, key, value, sample_starts, window, options.get("scaling")), None
         attention_mask = dense_mask(sample_starts, rows, length, window)
     return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-
-
-def compute_dtype(tensor: Tensor) -> torch.dtype:
-    device = tensor.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype

@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError
 
 from shardtrain.distributed.world import Group
-from shardtrain.errors import UserError
+from shardtrain.errors import UserError, first_line
 from shardtrain.extras import require
 from shardtrain.models.hf_conversion import locate
 from shardtrain.models.hf_files import weight_files
@@ -35,7 +35,7 @@ def files_of(source: str) -> list[Path]:
     try:
         return weight_files(source)
     except (OSError, ValueError, KeyError) as error:
-        raise UserError(f"Cannot find the weights of {source}: {_first_line(error)}") from error
+        raise UserError(f"Cannot find the weights of {source}: {first_line(error)}") from error
 
 
 def tensors_in(files: Iterable[Path]) -> dict[str, Stored]:
@@ -44,7 +44,7 @@ def tensors_in(files: Iterable[Path]) -> dict[str, Stored]:
         try:
             tensors |= open_tensors(path)
         except (OSError, ValueError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
-            raise UserError(f"Cannot read {path}: {_first_line(error)}") from error
+            raise UserError(f"Cannot read {path}: {first_line(error)}") from error
     return tensors
 
 
@@ -79,7 +79,3 @@ def _hash_block(path: Path, start: int) -> bytes:
         for offset in range(start, start + BLOCK_BYTES, piece):
             digest.update(os.pread(file.fileno(), piece, offset))
     return digest.digest()
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

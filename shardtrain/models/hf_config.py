@@ -10,7 +10,7 @@ from typing import Any
 
 from shardtrain.config.problems import did_you_mean
 from shardtrain.config.schema.model import ModelConfig
-from shardtrain.errors import UserError
+from shardtrain.errors import UserError, first_line
 from shardtrain.extras import require
 from shardtrain.hub import hub_turn
 from shardtrain.models.data_shape import DataShape
@@ -128,7 +128,7 @@ def unusable(config: ModelConfig, error: Exception) -> UserError:
             f"model.hf: {config.hf} comes with its own Python code. "
             "If you trust it, set model.trust_remote_code: true."
         )
-    reason = str(error).strip().partition("\n")[0]
+    reason = first_line(error)
     if config.architecture:
         return UserError(f"model.architecture: cannot build {config.architecture} from model.args: {reason}")
     return UserError(f"model.hf: cannot open {config.hf}: {reason}")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from shardtrain.errors import UserError
+from shardtrain.errors import UserError, first_line
 from shardtrain.extras import require
 from shardtrain.hub import hub_turn
 from shardtrain.models.stored import Stored, open_tensors
@@ -32,7 +32,7 @@ def open_weights(source: str) -> dict[str, Stored]:
     try:
         return {key: tensor for path in weight_files(source) for key, tensor in open_tensors(path).items()}
     except (OSError, ValueError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise UserError(f"model.hf: cannot load the weights of {source}: {reason}") from error
 
 

@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardtrain.distributed.world import Group
-from shardtrain.models.attention import causal_attention, compute_dtype, has_kernel
+from shardtrain.models.attention import causal_attention, has_kernel
+from shardtrain.models.autocast import autocast_dtype
 
 WINDOW_QUERIES = 512  # that attend at once where there is no kernel for a window
 
@@ -58,7 +59,7 @@ class SplitAttention:
         if groups % ranks:  # ranks whose queries share a key head each get a copy of it
             copies = math.lcm(groups, ranks) // groups
             key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
-        dtype = compute_dtype(value)
+        dtype = autocast_dtype(value)
         parts_RSBHK = [
             x.to(dtype).unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4) for x in (query, key, value)
         ]

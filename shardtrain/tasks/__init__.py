@@ -21,30 +21,29 @@ from shardtrain.tasks.sample_labels import SampleLabels
 from shardtrain.tasks.seq2seq import Seq2Seq
 from shardtrain.tasks.whole_batch import UsersBatchLoss
 
-# Without `model.loss`, the first of these that accepts a batch gets it.
-BUILT_IN: tuple[type[Task], ...] = (Classification, ModelsOwnLoss, CausalLM)
-
 
 def choose_task(recipe: Recipe, model: nn.Module, frozen: Blueprint | None = None) -> Task:
     if recipe.model.loss is not None:
         return UsersLoss(model, load_factory(recipe.model.loss, "model.loss"))
     if recipe.model.encode and recipe.model.batch_loss:
         return UsersBatchLoss(model, recipe.model.encode, recipe.model.batch_loss)
-    if recipe.task_name == "contrastive":
-        return Contrastive(model, sentence_modules(recipe.model, model).modes, recipe.task.scale)
-    if recipe.task_name == "dpo":
-        return DPO(model, Frozen(frozen) if frozen else None, recipe.task.beta)
-    if recipe.task_name == "distill":
-        assert frozen is not None
-        return Distill(model, Frozen(frozen), recipe.task)
-    if recipe.task_name == "masked_lm":
-        return MaskedLM(model)
-    if recipe.task_name == "seq2seq":
-        return Seq2Seq(model)
-    if recipe.task_name == "classification" and (recipe.task.name or not recipe.data.collate):
-        return SampleLabels(model, recipe.task.regression)
+    match recipe.task_name:
+        case "classification" if recipe.task.name or not recipe.data.collate:
+            return SampleLabels(model, recipe.task.regression)
+        case "masked_lm":
+            return MaskedLM(model)
+        case "seq2seq":
+            return Seq2Seq(model)
+        case "dpo":
+            return DPO(model, Frozen(frozen) if frozen else None, recipe.task.beta)
+        case "distill":
+            assert frozen is not None
+            return Distill(model, Frozen(frozen), recipe.task)
+        case "contrastive":
+            return Contrastive(model, sentence_modules(recipe.model, model).modes, recipe.task.scale)
     return inferred_task(model)
 
 
 def inferred_task(model: nn.Module) -> Task:
-    return Inferred(model, [task(model) for task in BUILT_IN])
+    """For `causal_lm` and for users' own batches. The first of these that accepts a batch gets it."""
+    return Inferred(model, [Classification(model), ModelsOwnLoss(model), CausalLM(model)])

@@ -48,7 +48,7 @@ class CausalLM(Task):
     def tune(self, device: torch.device, compiler: Compiler) -> Forward:
         model = self.model
         # A subclass, or code that came with the weights, may do anything with its head.
-        is_known = isinstance(model, GPT) or type(model).__module__.startswith("transformers.models.")
+        is_known = isinstance(model, GPT) or known_models.is_transformers_class(model)
         if not is_known or known_models.is_no_causal_lm(model):
             return Forward()
         is_unaltered, head = known_models.is_unaltered(model), model.get_output_embeddings()

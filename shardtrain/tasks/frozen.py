@@ -1,7 +1,7 @@
 """A language model that a task consults and does not train: DPO's reference, or a teacher."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,9 +9,7 @@ from torch import Tensor
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.tasks.base import Loss
 from shardtrain.tasks.causal_lm import CausalLM
-from shardtrain.tasks.token_scores import Logits
-
-Result = TypeVar("Result")
+from shardtrain.tasks.token_scores import Logits, Result
 
 
 class Frozen(CausalLM):

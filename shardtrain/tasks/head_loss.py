@@ -1,6 +1,6 @@
 """A linear head and its cross-entropy, a chunk of tokens at a time, so that the logits never exist whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardtrain.distributed.collectives import Parts
+from shardtrain.models.autocast import autocast_dtype
 from shardtrain.tasks.cross_entropy import IGNORED
 from shardtrain.tasks.split_vocabulary import log_softmax, own_targets, sum_over_vocabulary_
 
@@ -78,12 +79,31 @@ def head_loss(
     if len(hidden_ND) * len(weight_VD) <= (0 if parts else FEW_LOGITS):
         logits_NV = squash(F.linear(hidden_ND, weight_VD, bias_V).float())
         return F.cross_entropy(logits_NV, targets_N, reduction="sum")
-    device = hidden_ND.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight_VD.dtype
-    sweep = _Sweep(targets_N, squash, dtype, kernel, parts)
+    sweep = _Sweep(targets_N, squash, autocast_dtype(weight_VD), kernel, parts)
     if not torch.is_grad_enabled():
         return sweep((hidden_ND, weight_VD, bias_V), (False, False, False), None)[0]
     return _HeadLoss.apply(hidden_ND, weight_VD, bias_V, sweep)
+
+
+class HeadGradients:
+    """Of a linear head's input, weight and bias, where they are `wanted`. Chunks are summed in fp32."""
+
+    def __init__(self, hidden_ND: Tensor, weight_VD: Tensor, wanted: Sequence[bool]) -> None:
+        self._hidden_ND, self._weight_VD = hidden_ND, weight_VD
+        self.hidden = torch.empty_like(hidden_ND) if wanted[0] else None
+        self.weight = weight_VD.new_zeros(weight_VD.shape, dtype=torch.float32) if wanted[1] else None
+        self.bias = weight_VD.new_zeros(len(weight_VD), dtype=torch.float32) if wanted[2] else None
+
+    def add(self, rows: slice, grad_RV: Tensor) -> None:
+        """Takes the gradient of the head's output in these rows."""
+        if self.hidden is not None:
+            torch.mm(grad_RV, self._weight_VD, out=self.hidden[rows])
+        if self.weight is not None and self._hidden_ND.dtype == torch.float32:
+            self.weight.addmm_(grad_RV.T, self._hidden_ND[rows])
+        elif self.weight is not None:
+            self.weight += grad_RV.T @ self._hidden_ND[rows]
+        if self.bias is not None:
+            self.bias += grad_RV.sum(0, dtype=torch.float32)
 
 
 class _Sweep(NamedTuple):
@@ -105,29 +125,19 @@ class _Sweep(NamedTuple):
         if weight_VD.is_cuda and (padding := -vocabulary % ALIGNMENT):
             weight_VD = F.pad(weight_VD, (0, 0, 0, padding))
             bias_V = None if bias_V is None else F.pad(bias_V, (0, padding))
-        rows = chunk_rows(len(hidden_ND), max(self.parts.sizes) if self.parts else vocabulary)
-        grad_hidden = torch.empty_like(hidden_ND) if wanted[0] else None
-        grad_weight = weight_VD.new_zeros(weight_VD.shape, dtype=torch.float32) if wanted[1] else None
-        grad_bias = weight_VD.new_zeros(len(weight_VD), dtype=torch.float32) if wanted[2] else None
-
-        totals = []
-        for start in range(0, len(hidden_ND), rows):
-            hidden_RD, targets_R = hidden_ND[start : start + rows], self.targets_N[start : start + rows]
+        size = chunk_rows(len(hidden_ND), max(self.parts.sizes) if self.parts else vocabulary)
+        grads, totals = HeadGradients(hidden_ND, weight_VD, wanted), []
+        for start in range(0, len(hidden_ND), size):
+            rows = slice(start, start + size)
+            hidden_RD, targets_R = hidden_ND[rows], self.targets_N[rows]
             total, grad_RV = self.kernel(
                 hidden_RD, weight_VD, bias_V, targets_R, vocabulary, self.squash, grad_total, self.parts
             )
             totals.append(total)
-            if grad_hidden is not None:
-                torch.mm(grad_RV, weight_VD, out=grad_hidden[start : start + rows])
-            if grad_weight is not None and self.dtype == torch.float32:
-                grad_weight.addmm_(grad_RV.T, hidden_RD)
-            elif grad_weight is not None:
-                grad_weight += grad_RV.T @ hidden_RD
-            if grad_bias is not None:
-                grad_bias += grad_RV.sum(0, dtype=torch.float32)
+            grads.add(rows, grad_RV)
             del grad_RV  # before the next chunk is made
-        unpadded = (None if grad is None else grad[:vocabulary] for grad in (grad_weight, grad_bias))
-        return sum_over_vocabulary_(torch.stack(totals).sum(), self.parts), [grad_hidden, *unpadded]
+        unpadded = (None if grad is None else grad[:vocabulary] for grad in (grads.weight, grads.bias))
+        return sum_over_vocabulary_(torch.stack(totals).sum(), self.parts), [grads.hidden, *unpadded]
 
 
 class _HeadLoss(torch.autograd.Function):

@@ -13,6 +13,11 @@ def without_peft(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def is_transformers_class(model: nn.Module) -> bool:
+    """False for any subclass, and for code that came with the weights."""
+    return type(model).__module__.startswith("transformers.models.")
+
+
 def runs_transformers_code(model: nn.Module) -> bool:
     """False for a subclass with a `forward` of its own, and for code that came with the weights."""
     return type(model).forward.__module__.startswith("transformers.")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardtrain.models.autocast import autocast_dtype
 from shardtrain.tasks import known_models
 from shardtrain.tasks.cross_entropy import IGNORED
 
@@ -31,7 +32,7 @@ class SharedPrompts:
 
     @classmethod
     def of(cls, model: Any, device: torch.device) -> "SharedPrompts | None":
-        if not type(model).__module__.startswith("transformers.models."):
+        if not known_models.is_transformers_class(model):
             return None
         config = model.config
         if config.model_type not in MODEL_TYPES or config._attn_implementation != "sdpa":
@@ -81,7 +82,6 @@ class SharedPrompts:
 
 def attention_mask(parts_BT: Tensor) -> Tensor:
     """(B, 1, T, T). To be added, and in the passes' type, so that no layer makes a copy of its own."""
-    device = parts_BT.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+    dtype = autocast_dtype(parts_BT, otherwise=torch.float32)
     is_seen_BTT = ((parts_BT != _REJECTED)[:, :, None] | (parts_BT != _CHOSEN)[:, None, :]).tril()
     return torch.zeros_like(is_seen_BTT, dtype=dtype).masked_fill_(~is_seen_BTT, -torch.inf)[:, None]

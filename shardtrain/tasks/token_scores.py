@@ -13,9 +13,10 @@ from torch import Tensor
 
 from shardtrain.distributed.collectives import Parts
 from shardtrain.errors import UserError
+from shardtrain.models.autocast import autocast_dtype
 from shardtrain.tasks.cross_entropy import IGNORED
 from shardtrain.tasks.deferred_head import DeferredLogits
-from shardtrain.tasks.head_loss import FEW_LOGITS, Squash, chunk_rows
+from shardtrain.tasks.head_loss import FEW_LOGITS, HeadGradients, Squash, chunk_rows
 from shardtrain.tasks.split_vocabulary import log_softmax, own_targets, softmax, sum_over_vocabulary_
 
 Result = TypeVar("Result")
@@ -46,10 +47,7 @@ class Logits(NamedTuple):
         """Cast once, as autocast would for every chunk. A `copy` outlives the gathered weights."""
         if self.weight_VD is None:
             return self
-        device = self.hidden_ND.device.type
-        dtype = (
-            torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight_VD.dtype
-        )
+        dtype = autocast_dtype(self.weight_VD)
         bias_V = None if self.bias_V is None else self.bias_V.to(dtype, copy=copy)
         weight_VD = self.weight_VD.to(dtype, copy=copy)
         return self._replace(hidden_ND=self.hidden_ND.to(dtype), weight_VD=weight_VD, bias_V=bias_V)
@@ -155,27 +153,16 @@ class _ChunkedScores(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         hidden_ND, weight_VD, bias_V, targets_N = ctx.saved_tensors
-        dtype, wanted, teacher = hidden_ND.dtype, ctx.needs_input_grad, ctx.teacher
+        dtype, teacher = hidden_ND.dtype, ctx.teacher
         del ctx.teacher  # autograd frees only the tensors that it was given to save
         weight_VD = weight_VD.to(dtype)
         logits = Logits(
             hidden_ND, weight_VD, None if bias_V is None else bias_V.to(dtype), ctx.squash, ctx.parts
         )
-        grad_hidden = torch.empty_like(hidden_ND) if wanted[0] else None
-        grad_weight = torch.zeros_like(weight_VD, dtype=torch.float32) if wanted[1] else None
-        grad_bias = torch.zeros_like(bias_V, dtype=torch.float32) if wanted[2] else None
+        head = HeadGradients(hidden_ND, weight_VD, ctx.needs_input_grad)
         for rows in _chunks(logits, teacher):
-            grad_RV = _gradient(logits, targets_N, teacher, rows, grads[0])
-            if grad_hidden is not None:
-                torch.mm(grad_RV, weight_VD, out=grad_hidden[rows])
-            if grad_weight is not None and dtype == torch.float32:
-                grad_weight.addmm_(grad_RV.T, hidden_ND[rows])
-            elif grad_weight is not None:
-                grad_weight += grad_RV.T @ hidden_ND[rows]
-            if grad_bias is not None:
-                grad_bias += grad_RV.sum(0, dtype=torch.float32)
-            del grad_RV  # before the next chunk is made
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None
+            head.add(rows, _gradient(logits, targets_N, teacher, rows, grads[0]))
+        return head.hidden, head.weight, head.bias, None, None, None, None
 
 
 def _chunks(logits: Logits, teacher: Teacher | None) -> Iterator[slice]:

@@ -10,7 +10,6 @@ from shardtrain.config.schema.base import AnyCase, Auto, Count, Natural, Number,
 Files = str | Annotated[list[str], Field(min_length=1)]
 
 Format = Literal["text", "chat", "tokens", "images", "labelled", "pairs", "preferences"]
-TOKEN_FORMATS = ("text", "chat", "tokens")  # what a language model can train on
 
 # The keys that have an effect in only some formats.
 FORMAT_KEYS = {

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardtrain.data.formats.chat.samples import NO_LOSS
 from shardtrain.data.formats.tables import FramedFormat
 from shardtrain.data.formats.text import TextFormat
 from shardtrain.data.preparing.files import Selection
-from shardtrain.data.samples import Collate, Corpus, Samples
+from shardtrain.data.samples import NO_LOSS, Collate, Corpus, Samples
 from shardtrain.errors import UserError
 
 # Of the tokens to predict, as in BERT. The rest stay as they are.

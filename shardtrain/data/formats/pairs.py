@@ -8,12 +8,11 @@ import numpy as np
 import torch
 
 from shardtrain.data.formats.chat.messages import decoded
-from shardtrain.data.formats.chat.samples import NO_LOSS
 from shardtrain.data.formats.tables import TableFormat, Texts, TextWriter, model_inputs, padded, text_of
 from shardtrain.data.preparing.cache import Writer, cached
 from shardtrain.data.preparing.files import Selection, signature
 from shardtrain.data.preparing.rows import Row, is_printed_list
-from shardtrain.data.samples import Collate, Corpus
+from shardtrain.data.samples import NO_LOSS, Collate, Corpus
 
 # Raise it whenever a row would give other tokens, so that no older entry is taken for it.
 _REVISION = 2

@@ -16,9 +16,8 @@ from shardtrain.data.formats.chat.preference_rows import COLUMNS, as_chat_rows
 from shardtrain.data.formats.chat.rendering import Renderer
 from shardtrain.data.formats.chat.samples import Chat, Chats, collate_chats
 from shardtrain.data.preparing.cache import Writer, cached
-from shardtrain.data.preparing.files import Selection, bytes_to_read, signature
-from shardtrain.data.preparing.progress import progress
-from shardtrain.data.preparing.rows import ROW_SUFFIXES, Row, read_rows
+from shardtrain.data.preparing.files import Selection, signature
+from shardtrain.data.preparing.rows import ROW_SUFFIXES, Row, rows_to_tokenize
 from shardtrain.data.samples import Collate, Corpus
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
@@ -80,8 +79,7 @@ class PreferenceFormat(Format):
         counts, seq_len, largest = findings.counts, self.config.seq_len, 0
         firsts: dict[str, str] = {}
         writer.append("edges", np.array([0]))
-        with progress(f"Tokenizing {selection.key}", bytes_to_read(selection.sources)) as advance:
-            rows = (row for source in selection.sources for row in read_rows(source, COLUMNS, advance))
+        with rows_to_tokenize(selection, COLUMNS) as rows:
             for row, (chosen, rejected) in self._tokenize(rows, renderer, findings):
                 shared = _shared_length(chosen.tokens, rejected.tokens)
                 counts.update(["read", outcome := self._outcome(chosen, rejected, shared)])

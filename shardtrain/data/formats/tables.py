@@ -13,16 +13,14 @@ from shardtrain.config.problems import counted
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.data.formats.base import Format, Purpose
 from shardtrain.data.preparing.cache import ArrayFile, Writer
-from shardtrain.data.preparing.files import Selection, bytes_to_read
+from shardtrain.data.preparing.files import Selection
 from shardtrain.data.preparing.framing import Framed, FramingTokenizer
-from shardtrain.data.preparing.progress import progress
-from shardtrain.data.preparing.rows import ROW_SUFFIXES, Row, read_rows
+from shardtrain.data.preparing.rows import ROW_SUFFIXES, Row, rows_to_tokenize, some_fields
 from shardtrain.data.preparing.tokenizer import Tokenizer
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
 
 _ROWS_AT_ONCE = 1024
-_FIELDS_NAMED = 12
 
 
 class FramedFormat(Format):
@@ -46,8 +44,7 @@ class TableFormat(FramedFormat):
 
     def rows(self, selection: Selection, columns: Collection[str]) -> Iterator[list[Row]]:
         """As many at a time as a tokenizer is best given."""
-        with progress(f"Tokenizing {selection.key}", bytes_to_read(selection.sources)) as advance:
-            rows = (row for source in selection.sources for row in read_rows(source, columns, advance))
+        with rows_to_tokenize(selection, columns) as rows:
             while some := list(islice(rows, _ROWS_AT_ONCE)):
                 yield some
 
@@ -62,9 +59,8 @@ class TableFormat(FramedFormat):
                 "A larger data.seq_len keeps more."
             )
         if unread := list(facts["unread"].items()):
-            names = ", ".join(f"'{name}'" for name, _ in unread[:_FIELDS_NAMED])
-            more = f" and {len(unread) - _FIELDS_NAMED:,} more" if len(unread) > _FIELDS_NAMED else ""
-            log.warning(f"{key}: these fields are not read: {names}{more}. The first is at {unread[0][1]}.")
+            names = some_fields([f"'{name}'" for name, _ in unread])
+            log.warning(f"{key}: these fields are not read: {names}. The first is at {unread[0][1]}.")
         return {"rows": counts["rows"], "tokens": counts["tokens"], f"cut to {limit} tokens": counts["cut"]}
 
 

@@ -3,14 +3,15 @@
 import csv
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple, TextIO
 
-from shardtrain.data.preparing.files import HubDataset, Source, kind_of
-from shardtrain.data.preparing.progress import Advance
+from shardtrain.data.preparing.files import HubDataset, Selection, Source, bytes_to_read, kind_of
+from shardtrain.data.preparing.progress import Advance, progress
 from shardtrain.data.preparing.text_files import open_text
 from shardtrain.errors import ShardtrainError, UserError
 from shardtrain.extras import require
@@ -21,6 +22,7 @@ ROW_SUFFIXES = (*JSON_LINES_SUFFIXES, ".json", ".csv", ".tsv", ".parquet")
 _BETWEEN_JSON_ROWS = re.compile(r"[\s,]*")
 _PRINTED_LIST = re.compile(r"""\[\s*(['"].*['"]|\{.*\}|\d[\d\s,.]*)\s*\]""", re.DOTALL)
 _COLUMNS_NAMED = 4
+_FIELDS_NAMED = 12
 _PARQUET_ROWS_AT_ONCE = 256
 
 
@@ -66,6 +68,19 @@ def read_rows(source: Source, columns: Collection[str], advance: Advance) -> Ite
         case ".parquet":
             return _parquet_rows(source, columns, advance)
     raise UserError(f"{source}: rows are read from files that end in {', '.join(ROW_SUFFIXES)}.")
+
+
+@contextmanager
+def rows_to_tokenize(selection: Selection, columns: Collection[str]) -> Iterator[Iterator[Row]]:
+    """The rows of all its sources, with a display of how many have been read."""
+    with progress(f"Tokenizing {selection.key}", bytes_to_read(selection.sources)) as advance:
+        yield (row for source in selection.sources for row in read_rows(source, columns, advance))
+
+
+def some_fields(names: Sequence[str]) -> str:
+    """For a message. A table may have thousands."""
+    more = f" and {len(names) - _FIELDS_NAMED:,} more" if len(names) > _FIELDS_NAMED else ""
+    return ", ".join(names[:_FIELDS_NAMED]) + more
 
 
 def _json_row(where: str, value: Any) -> Row:

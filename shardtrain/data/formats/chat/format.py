@@ -18,9 +18,8 @@ from shardtrain.data.formats.chat.rendering import Renderer, Text
 from shardtrain.data.formats.chat.replies import UnfitTemplate
 from shardtrain.data.formats.chat.samples import Chat, Chats, collate_chats, collate_packs
 from shardtrain.data.preparing.cache import Writer, cached
-from shardtrain.data.preparing.files import Selection, bytes_to_read, signature
-from shardtrain.data.preparing.progress import progress
-from shardtrain.data.preparing.rows import ROW_SUFFIXES, Row, read_rows
+from shardtrain.data.preparing.files import Selection, signature
+from shardtrain.data.preparing.rows import ROW_SUFFIXES, Row, rows_to_tokenize, some_fields
 from shardtrain.data.samples import Collate, Corpus, Samples
 from shardtrain.errors import ShardtrainError, UserError
 from shardtrain.terminal import log
@@ -28,7 +27,6 @@ from shardtrain.terminal import log
 # Raise it whenever a row would give other tokens or another loss, so that no older entry is taken for it.
 _REVISION = 2
 _CHATS_AT_ONCE = 256
-_FIELDS_NAMED = 12
 
 
 @dataclass
@@ -86,8 +84,7 @@ class ChatFormat(Format):
         renderer, findings = Renderer(self.tokenizer, self.config.split_chats), Findings()
         counts, largest = findings.counts, 0
         writer.append("edges", np.array([0]))
-        with progress(f"Tokenizing {selection.key}", bytes_to_read(selection.sources)) as advance:
-            rows = (row for source in selection.sources for row in read_rows(source, COLUMNS, advance))
+        with rows_to_tokenize(selection, COLUMNS) as rows:
             for samples in self._tokenize(render_row(row, renderer, findings) for row in rows):
                 for place, (tokens, in_reply) in enumerate(self._fit(samples, counts)):
                     if place:
@@ -204,13 +201,8 @@ def _report(key: str, seq_len: int, facts: dict[str, Any]) -> dict[str, int]:
 
 def warn_of_findings(key: str, facts: dict[str, Any]) -> None:
     if unread := list(facts["unread"].items()):
-        names = ", ".join(
-            f"'{name}' ({counted(count, 'row')})" for name, (count, _) in unread[:_FIELDS_NAMED]
-        )
-        more = f" and {len(unread) - _FIELDS_NAMED:,} more" if len(unread) > _FIELDS_NAMED else ""
-        log.warning(
-            f"{key}: these fields are not trained on: {names}{more}. The first is at {unread[0][1][1]}."
-        )
+        names = some_fields([f"'{name}' ({counted(count, 'row')})" for name, (count, _) in unread])
+        log.warning(f"{key}: these fields are not trained on: {names}. The first is at {unread[0][1][1]}.")
     for what, (count, first) in facts["left_out"].items():
         log.warning(
             f"{key}: the chat template leaves out {what} in {counted(count, 'chat')}, first at {first}."

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 
 from shardtrain.data.preparing.cache import ArrayFile
-
-NO_LOSS = -100
+from shardtrain.data.samples import NO_LOSS
 
 
 class Chat(NamedTuple):
