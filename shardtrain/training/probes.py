@@ -1,0 +1,43 @@
+"""Trial passes, which show whether a model can take its data packed or split."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from shardtrain.backends.base import Backend
+from shardtrain.errors import UserError
+from shardtrain.tasks.packing_probe import leaks_between_samples
+from shardtrain.terminal import log
+from shardtrain.training.cut.buffers import buffers_restored
+from shardtrain.training.evaluation import evaluating
+from shardtrain.training.job import Job
+from shardtrain.training.split_checks import require_splittable_sequences
+
+
+def probe_model(job: Job) -> None:
+    if job.plan.dims.cp > 1:  # which keeps packed samples apart itself
+        require_splittable_sequences(job)
+    elif job.plan.recipe.data.pack:
+        _probe_packing(job, job.backend, "this model")
+        if frozen := job.backend.objective.task.frozen:
+            _probe_packing(job, frozen.engine, "the teacher")
+
+
+def _probe_packing(job: Job, backend: Backend, model: str) -> None:
+    objective = backend.objective
+
+    def run_pass(batch: Any) -> None:
+        backend.train_pass(objective.task.to_device(batch, job.world.device), 1, 1.0, last=True)
+        backend.gradients()
+        backend.commit()  # as after a step that is skipped
+
+    uncompiled = (
+        torch.compiler.set_stance("force_eager") if job.plan.recipe.backend.compile else nullcontext()
+    )
+    with uncompiled, evaluating(objective.model), buffers_restored(objective.model):
+        leaks = leaks_between_samples(objective.model, run_pass)
+    if leaks:
+        raise UserError(f"data.pack: {model} lets packed chats attend to each other. Set data.pack: false.")
+    if leaks is None:
+        log.warning(f"data.pack: whether {model} keeps packed chats apart could not be checked.")
