@@ -112,6 +112,7 @@ class StoredBatchCut(TypedDict):
 class StoredBest(TypedDict):
     metric: str
     mode: str
+    held_out: NotRequired[str]  # the fingerprint of the data that is scored
     step: int  # 0 until there is one
     value: float | None
     only_for_best: bool  # that step would have no checkpoint otherwise

@@ -21,6 +21,7 @@ from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.checkpoint.tensor_file import DTYPES, bytes_of
 from shardtrain.checkpoint.trees import decode, tensor_keys
 from shardtrain.checkpoint.upgrades import index_of_format_1
+from shardtrain.distributed.world import Group
 from shardtrain.models.frozen_base import FrozenBase, open_borrowed
 from shardtrain.models.stored import Stored
 
@@ -111,9 +112,9 @@ class Checkpoint:
         offset = stored.holder["offset"] + stored.tensors[key]["offset"] + skip
         self._files.read_into(target, stored.holder["rank"], offset)
 
-    def find_base(self, moved_to: str | None = None) -> FrozenBase | None:
+    def find_base(self, moved_to: str | None = None, ranks: Group | None = None) -> FrozenBase | None:
         if self.base is None and (base := self.manifest.model.base) and base.borrowed:
-            self.base = require_base(base, self.path, moved_to)
+            self.base = require_base(base, self.path, moved_to, ranks)
         return self.base
 
     @cached_property

@@ -52,6 +52,8 @@ class Data:
     """For people: what each key's files hold."""
     files_format: Format | None = None
     """What read the files, and knows more of them."""
+    eval_digest: str | None = None
+    """Of the files in `data.eval`."""
 
     @property
     def draws(self) -> bool:
@@ -85,6 +87,13 @@ def open_data(config: DataConfig, model: ModelConfig, task: TaskConfig, *, seed:
     if config.collate:
         data = replace(data, collate=load_factory(config.collate, "data.collate"), eval_collate=None)
     return data
+
+
+def held_out_fingerprint(data: Data, config: DataConfig) -> str:
+    """As `Data.fingerprint`, for a run that compares its evaluations. Others need not read those samples."""
+    if config.format is None:
+        return f"{user.fingerprint(config, data.eval):016x}"
+    return f"{content_hash([data.eval_digest or data.fingerprint, config.seq_len]):016x}"
 
 
 def _open_factory(config: DataConfig, tokenizer: Tokenizer, seed: int) -> Data:
@@ -153,6 +162,7 @@ def _open_files(config: DataConfig, files_format: Format) -> Data:
         stop_tokens=tuple(dict.fromkeys(token for key in training for token in corpora[key].stop_tokens)),
         counts={key: corpus.counts for key, corpus in corpora.items()},
         files_format=files_format,
+        eval_digest=corpora["data.eval"].digest if config.eval else None,
         tokenizer=files_format.tokenizer if files_format.holds_tokens else None,
         tokens_per_sample=config.seq_len if files_format.holds_tokens else None,
     )

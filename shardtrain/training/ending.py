@@ -1,31 +1,63 @@
 """What follows the last step: a checkpoint, an evaluation, and unless the run is to go on, `final/`."""
 
 import math
+from enum import Enum, auto
 from pathlib import Path
 
-from shardtrain.checkpoint.export import Export
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.shared_export import SharedExport
 from shardtrain.terminal import log
 from shardtrain.training.ongoing import Run
+from shardtrain.training.resuming.saving import open_export
+
+Exports = dict[Path, SharedExport]
 
 
-def pause(run: Run, evaluates: bool) -> None:
-    """Save a run that is to go on later. Its evaluation may yet find that it is over."""
+class Halt(Enum):
+    """Why no more steps are taken."""
+
+    AT_THE_END = auto()
+    PAUSED = auto()  # by --stop-after
+    INTERRUPTED = auto()  # by a signal or the time limit
+
+
+def wind_up(run: Run, halt: Halt) -> Exports:
+    """Save and evaluate. Returns the folders of weights that are left to write: none, if it is to go on."""
+    run.reporter.begin()  # if there was no step left to take
+    if halt is Halt.AT_THE_END or run.is_over:
+        return _conclude(run)
     run.checkpoints.save_now(run.progress)  # before an evaluation that may fail
-    if evaluates and not run.is_evaluated:
+    is_due = run.evaluation_is_due and not run.is_evaluated and run.progress.step > run.job.resumed_step
+    if halt is Halt.PAUSED and is_due:
         _evaluate(run)
+    return _conclude(run) if run.is_over else {}  # a hook may have ended it after all
 
 
-def conclude(run: Run) -> dict[Path, SharedExport]:
-    """Save and evaluate the last step. Returns the folders of weights that are left to write."""
+def leave(run: Run, halt: Halt, exports: Exports, resume: str) -> bool:
+    """Returns False if a signal or the time limit keeps the run from its end."""
+    advice = "The same command resumes."
+    if resume != "auto" or (halt is Halt.PAUSED and not exports):
+        advice = "Run it again without --resume or --stop-after to go on."
+    if exports:
+        finished = undisturbed = _write_weights(run, exports, advice)
+    else:
+        finished, undisturbed = False, halt is Halt.PAUSED
+        saved = run.checkpoints.folder.at(run.progress.step)
+        log.info(f"Stopped after step {run.progress.step} and saved {saved}. {advice}")
+    for hook in run.hooks:
+        hook.at_end(finished)
+    return undisturbed
+
+
+def _conclude(run: Run) -> Exports:
+    run.is_concluding = True
     job, step = run.job, run.progress.step
     checkpoint = run.checkpoints.save_now(run.progress)  # before an evaluation that may fail
     job.health.require_good_end(step)
     sources = {name: source for hook in run.hooks for name, source in hook.exports(checkpoint).items()}
     sources["final"] = Checkpoint(checkpoint)  # last, so that it stands for all of them
     exports = {
-        (folder := run.output_dir / name): SharedExport(Export(source), folder, job.world.everyone)
+        (folder := run.output_dir / name): open_export(job, source, folder)
         for name, source in sources.items()
     }
     # A run that is back only to finish writing must not spend its time on the same evaluation.
@@ -37,7 +69,7 @@ def conclude(run: Run) -> dict[Path, SharedExport]:
     return exports
 
 
-def write_weights(run: Run, exports: dict[Path, SharedExport], how_to_go_on: str) -> bool:
+def _write_weights(run: Run, exports: Exports, how_to_go_on: str) -> bool:
     """Returns False if a signal or the time limit came first."""
     run.job.health.require_finite_weights(run.progress.step)  # an earlier release may have saved them
     for folder, export in exports.items():

@@ -49,11 +49,13 @@ class Health:
 
     def note(self, step: int, had_units: bool) -> None:
         self._empty_steps += not had_units
-        self._require(step, self._most_skipped, EMPTY_STEPS)
+        self._require(step, self._loss_scale.hopeless_steps, self._most_skipped, EMPTY_STEPS)
 
     def require_good_end(self, step: int) -> None:
         """One bad batch may happen to be the last. Two mean bad weights."""
-        self._require(step, min(2, step), step)
+        # DiLoCo's replicas each count their own, and one that is well will do.
+        in_a_row = min(self._world.everyone.gather(self._loss_scale.hopeless_steps))
+        self._require(step, in_a_row, min(2, step), step)
 
     def require_finite_weights(self, step: int) -> None:
         sums = self._sums()
@@ -66,10 +68,10 @@ class Health:
                 "Lower optimizer.lr, or raise the optimizer's eps."
             )
 
-    def _require(self, step: int, skipped: int, empty: int) -> None:
+    def _require(self, step: int, in_a_row: int, skipped: int, empty: int) -> None:
         if self._verdict is not None:
             raise Diverged(self._verdict)
-        if (in_a_row := self._loss_scale.hopeless_steps) >= skipped > 0:
+        if in_a_row >= skipped > 0:
             raise Diverged(
                 f"The loss or its gradient was not finite for {counted(in_a_row, 'step')} in a row, up to "
                 f"step {step}. Such steps are skipped. {_ADVICE}"

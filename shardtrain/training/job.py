@@ -61,6 +61,10 @@ class Job:
     metric_names: list[str] = field(default_factory=list)  # that the steps have had so far
 
     @property
+    def resumed_step(self) -> int:
+        return 0 if self.resumed is None else self.resumed.manifest.progress.step
+
+    @property
     def shared_shards(self) -> list[Shard]:
         """The weights that the run stands for, which all replicas agree on."""
         return self.updater.agreement.shared_shards(self.backend.shards)

@@ -27,6 +27,7 @@ class Run:
     hooks: list[Hook] = field(default_factory=list)
     pace: Pace = field(default_factory=Pace)
     ends_early: bool = False  # a hook has made this step the last
+    is_concluding: bool = False  # which, for a stream, no count of steps shows
     evaluation: Metrics = field(default_factory=dict)  # the latest, with its step
 
     def start(self, hooks: list[Hook]) -> None:
@@ -50,7 +51,7 @@ class Run:
 
     @property
     def is_over(self) -> bool:
-        return self.ends_early or self.progress.step == self.job.steps
+        return self.ends_early or self.is_concluding or self.progress.step == self.job.steps
 
     @property
     def evaluation_is_due(self) -> bool:

@@ -1,21 +1,15 @@
 """A step's forward and backward passes."""
 
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 
-from shardtrain.backends.base import Backend
 from shardtrain.config.plan import Plan
 from shardtrain.config.schema.optimizer import FactoryConfig
 from shardtrain.data.feed import MicroBatch
-from shardtrain.errors import UserError
 from shardtrain.seeds import seed_pass
 from shardtrain.tasks.base import tokens_in
-from shardtrain.tasks.packing_probe import leaks_between_samples
-from shardtrain.terminal import log
 from shardtrain.training.cut.buffers import buffers_restored
-from shardtrain.training.evaluation import evaluating
 from shardtrain.training.job import Job
 from shardtrain.training.split_checks import require_same_samples
 from shardtrain.training.whole_batch import WholeBatch
@@ -50,31 +44,6 @@ def accumulate(job: Job, micro_batches: list[MicroBatch], step: int) -> Tally:
         job.cut.conclude(backend.mesh.in_step)
         require_same_samples(micro_batches, backend.mesh)
     return tally
-
-
-def require_packing_support(job: Job) -> None:
-    _probe_packing(job, job.backend, "this model")
-    if frozen := job.backend.objective.task.frozen:
-        _probe_packing(job, frozen.engine, "the teacher")
-
-
-def _probe_packing(job: Job, backend: Backend, model: str) -> None:
-    objective = backend.objective
-
-    def run_pass(batch: Any) -> None:
-        backend.train_pass(objective.task.to_device(batch, job.world.device), 1, 1.0, last=True)
-        backend.gradients()
-        backend.commit()  # as after a step that is skipped
-
-    uncompiled = (
-        torch.compiler.set_stance("force_eager") if job.plan.recipe.backend.compile else nullcontext()
-    )
-    with uncompiled, evaluating(objective.model), buffers_restored(objective.model):
-        leaks = leaks_between_samples(objective.model, run_pass)
-    if leaks:
-        raise UserError(f"data.pack: {model} lets packed chats attend to each other. Set data.pack: false.")
-    if leaks is None:
-        log.warning(f"data.pack: whether {model} keeps packed chats apart could not be checked.")
 
 
 def seed_update(plan: Plan, device: torch.device, step: int) -> None:

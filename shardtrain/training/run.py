@@ -14,11 +14,12 @@ from shardtrain.distributed.world import World
 from shardtrain.errors import RunError
 from shardtrain.terminal import log
 from shardtrain.training import ending
+from shardtrain.training.ending import Halt
 from shardtrain.training.job import Job, build_job, describe_model, open_task
 from shardtrain.training.loop import train_steps
 from shardtrain.training.memory_advice import advise_on_memory
 from shardtrain.training.ongoing import Run
-from shardtrain.training.passes import require_packing_support
+from shardtrain.training.probes import probe_model
 from shardtrain.training.profiling import profile_steps
 from shardtrain.training.replicas.own_pace import choose_pace
 from shardtrain.training.reporter import Reporter
@@ -28,7 +29,6 @@ from shardtrain.training.resuming.notes import stopped_early
 from shardtrain.training.resuming.output_dir import claim, recipe_file, write_recipe
 from shardtrain.training.resuming.saving import open_checkpoints, require_saveable
 from shardtrain.training.resuming.state import components
-from shardtrain.training.split_checks import require_splittable_sequences
 from shardtrain.training.stages.start import start_of
 from shardtrain.training.steering import choose_hooks, import_steering_code
 from shardtrain.training.stopping import StopRequest
@@ -86,10 +86,7 @@ def prepare(
         resume.restore(components(job, with_optimizer=keeps_state), checkpoint, job.steps)
         if stopped_early(checkpoint, plan.recipe, output_dir, world):
             job = replace(job, steps=progress.step)
-    if plan.dims.cp > 1:  # which keeps packed samples apart itself
-        require_splittable_sequences(job)
-    elif plan.recipe.data.pack:
-        require_packing_support(job)
+    probe_model(job)
     if world.is_first:
         CheckpointFolder(output_dir).clear_drafts()  # a killed run's may be what fills the disk
     if progress.step != job.steps:
@@ -119,25 +116,12 @@ def _train(
         run = Run(job, progress, output_dir, reporter, checkpoints, stop)
         run.pace = choose_pace(run)
         run.start([*choose_hooks(run), run.pace])
-        undisturbed = _take_steps(run, options)
-        reporter.begin()  # if there was no step left to take
-        paused = options.stop_after is not None and options.stop_after <= progress.step
-        if (paused or not undisturbed) and not run.is_over:
-            ending.pause(run, evaluates=paused and run.evaluation_is_due and progress.step > first_step)
-        exports = ending.conclude(run) if run.is_over or (undisturbed and not paused) else None
-    advice = _how_to_go_on(options, paused and not run.is_over)
-    if exports is None:
-        saved = checkpoints.folder.at(progress.step)
-        log.info(f"Stopped after step {progress.step} and saved {saved}. {advice}")
-    else:
-        undisturbed = ending.write_weights(run, exports, advice)
-    for hook in run.hooks:
-        hook.at_end(finished=undisturbed and exports is not None)
-    return undisturbed
+        halt = _take_steps(run, options)
+        exports = ending.wind_up(run, halt)
+    return ending.leave(run, halt, exports, options.resume)
 
 
-def _take_steps(run: Run, options: RunOptions) -> bool:
-    """Returns False if a signal or the time limit stopped them."""
+def _take_steps(run: Run, options: RunOptions) -> Halt:
     job, world = run.job, run.job.world
     last_step = min(filter(None, (job.steps, options.stop_after)), default=None)
     ticking: AbstractContextManager[Callable[[], None]] = nullcontext(world.tick)
@@ -148,10 +132,7 @@ def _take_steps(run: Run, options: RunOptions) -> bool:
         is_due = run.evaluation_is_due and not run.is_over
         if is_due and (run.hooks_await_evaluation or run.reporter.lacks_evaluation()):
             run.evaluate()  # the checkpoint was saved before it
-        return train_steps(run, last_step, tick)
-
-
-def _how_to_go_on(options: RunOptions, paused: bool) -> str:
-    if options.resume != "auto" or paused:
-        return "Run it again without --resume or --stop-after to go on."
-    return "The same command resumes."
+        if not train_steps(run, last_step, tick):
+            return Halt.INTERRUPTED
+    is_paused = options.stop_after is not None and options.stop_after <= run.progress.step
+    return Halt.PAUSED if is_paused else Halt.AT_THE_END

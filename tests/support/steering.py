@@ -28,6 +28,15 @@ def no_rate(step, steps):
     return None
 
 
+def stream_with_held_out(split):
+    return tasks.stream(split) if split == "train" else tasks.ragged(split)
+
+
+def never_finite_on_rank_1(model, batch):
+    total, count = tasks.token_loss(model, batch)
+    return total * (torch.nan if model.training and tasks.rank() == 1 else 1), count
+
+
 class Smoothed:
     """Keeps state through every kind of event, and logs it from the last rank alone."""
 

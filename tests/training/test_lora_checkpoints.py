@@ -136,6 +136,18 @@ def test_a_classifier_starts_from_a_language_model_and_names_the_head(lora, trai
     assert torch.equal(run.weights["model.norm.weight"], first.weights["model.norm.weight"])
 
 
+def test_a_classifier_is_written_whole_from_a_base_that_has_moved(lora, train_here, tmp_path):
+    config = transformers.AutoConfig.from_pretrained(OLD / "llama", vocab_size=260)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(lora["model"]["hf"])
+    rows = [json.dumps({"text": text, "label": len(text) % 2}) for text in ("a", "bc", "def", "ghij")]
+    (texts := tmp_path / "texts.jsonl").write_text("\n".join(rows))
+    content = lora | {"data": {"format": "labelled", "train": str(texts), "seq_len": 6, "tokenizer": "bytes"}}
+    weights = train_here(content).weights
+    (tmp_path / "run" / "final").rename(tmp_path / "taken")
+    moved = shutil.move(lora["model"]["hf"], tmp_path / "elsewhere" / "llama")
+    assert largest_gap(train_here(recipe(content, model={"hf": str(moved)})).weights, weights) == 0
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "qwen3_moe"])
 def test_a_base_whose_files_need_converting_is_read_as_the_run_read_it(lora, train_here, tmp_path, kind):
     """GPT-2's layers are transposed, and experts are saved one by one, but stacked in the model."""

@@ -47,6 +47,13 @@ def one_callback(event, step, does, **sections):
     return recipe(callbacks=[callback("once", event=event, step=step, does=does)], **sections)
 
 
+ONE_REPLICA_IS_BAD = one_callback(
+    "on_step",
+    1,
+    "stop",
+    model={"loss": f"{STEERING}:never_finite_on_rank_1"},
+    sync={"name": "diloco", "every": 2},
+)
 # Where the first launch stops (in the ramp, at its end, and after it), and the backends of both.
 MOVES = [(1, "ddp", "zero3"), (2, "zero3", "fsdp"), (5, "fsdp", "zero1"), (7, "zero2", "ddp")]
 
@@ -70,6 +77,7 @@ def moved(tmp_path_factory):
             does: one_callback("on_step", 2, does, backend=BACKENDS["fsdp"])
             for does in ("stop", "raise", "exit")
         }
+        | {"bad-replica": ONE_REPLICA_IS_BAD}
         | {"by-rank": recipe(schedule={"factory": f"{STEERING}:rate_by_rank"}, backend=BACKENDS["fsdp"])},
     )
 
@@ -94,6 +102,11 @@ def test_what_a_callback_does_on_one_rank_reaches_all(moved):
     assert largest_gap(moved["stop"].weights, plain_loop(recipe(train={"steps": 2})).weights) <= 1e-5
     assert "callbacks.0" in moved["raise"].error and "ZeroDivisionError" in moved["raise"].error
     assert "call run.stop()" in moved["exit"].error
+
+
+@pytest.mark.slow
+def test_one_replicas_skipped_steps_do_not_fail_a_run_that_ends_early(moved):
+    assert moved["bad-replica"].weights and moved["bad-replica"].column("skipped_replicas") == [1, 1]
 
 
 @pytest.mark.slow
@@ -169,6 +182,37 @@ def test_the_best_so_far_follows_a_resume_into_another_folder(train_here, expect
     first = train_here(STEERED, stop_after=expected.best_step + 1)
     second = train_here(STEERED, "second", resume=str(first.folder))
     assert largest_gap(load_file(second.folder / "best" / "model.safetensors"), expected.best) <= 1e-5
+
+
+def test_a_search_that_is_taken_up_again_keeps_the_earlier_best(train_here, expected):
+    content = recipe(STEERED, train={"best": {}})
+    train_here(content, stop_after=expected.best_step)
+    train_here(recipe(content, train={"best": None}), stop_after=expected.best_step + 1)
+    run = train_here(content, stop_after=expected.best_step + 2)
+    assert largest_gap(load_file(run.folder / "earlier-1/best/model.safetensors"), expected.best) <= 1e-5
+
+
+def test_scores_on_other_held_out_data_are_not_compared(train_here, tmp_path):
+    def scored_on(text, steps):
+        (held_out := tmp_path / "held-out.txt").write_text(text * 20)
+        data = {"format": "text", "train": STEERING, "eval": str(held_out), "seq_len": 8}
+        content = {"model": {"name": "gpt", "args": {"dim": 8, "layers": 1, "heads": 1}}, "data": data}
+        content |= {"batch": {"train_batch_size": 8}, "optimizer": {"lr": 0.05}}
+        run = train_here(content | {"train": {"steps": steps, "best": {}}})
+        return run, json.loads((run.folder / "best.json").read_text())
+
+    easy = scored_on("    ", steps=2)[1]
+    run, hard = scored_on("~^|@", steps=3)
+    assert hard["step"] == 3 and hard["value"] > easy["value"]
+    assert json.loads((run.folder / "earlier-2/best.json").read_text()) == easy
+    assert scored_on("~^|@", steps=3)[1] == hard
+
+
+def test_the_end_of_a_stream_is_no_early_stop(train_here):
+    train = {"steps": None, "epochs": 1, "eval_every": 2, "best": {"patience": 1}}
+    content = recipe(data={"factory": f"{STEERING}:stream_with_held_out"}, optimizer={"lr": 0.0}, train=train)
+    assert "Stopping early" not in train_here(content).log
+    assert train_here(recipe(content, train={"epochs": 2})).column("step") == [1, 2, 3, 4]
 
 
 def test_starting_again_sets_the_earlier_results_aside(train_here):

@@ -12,8 +12,11 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from shardtrain.checkpoint.export import Export, needs_whole_model
 from shardtrain.checkpoint.folder import CheckpointFolder
 from shardtrain.checkpoint.manifest import Manifest, Progress
+from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.checkpoint.shared_export import SharedExport
 from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.checkpoint.writer import CheckpointWriter
 from shardtrain.errors import UserError
@@ -32,7 +35,7 @@ def open_checkpoints(job: Job, identity: Identity, output_dir: Path) -> "Checkpo
     manifest = Manifest(identity, job.record, trained=list(job.options), world_size=job.world.size)
     saved_step = None  # whatever else the folder has is yet to be set aside
     if job.world.is_first and job.resumed is not None and folder.holds(job.resumed.path):
-        saved_step = step if folder.at(step := job.resumed.manifest.progress.step).exists() else None
+        saved_step = job.resumed_step if folder.at(job.resumed_step).exists() else None
     return Checkpoints(job, manifest, writer, job.world.everyone.gather(saved_step)[0])
 
 
@@ -59,6 +62,13 @@ def require_saveable(job: Job, output_dir: Path) -> None:
         )
 
 
+def open_export(job: Job, checkpoint: Checkpoint, folder: Path) -> SharedExport:
+    """All ranks ask. LoRA's base may have moved since the checkpoint, or changed since the start."""
+    if job.record.base is not None and needs_whole_model(checkpoint):
+        checkpoint.find_base(job.record.base.folder, job.world.everyone)
+    return SharedExport(Export(checkpoint), folder, job.world.everyone)
+
+
 def _save_assets(job: Job, assets: Path) -> None:
     assets.mkdir(exist_ok=True)
     if job.blueprint.save_config is not None:
@@ -83,8 +93,7 @@ class Checkpoints:
         self._every, self._last_step = job.plan.recipe.train.checkpoint_every, job.steps
         self._timer = None
         if every_s := job.plan.recipe.train.checkpoint_every_s:
-            first_step = job.resumed.manifest.progress.step if job.resumed else 0
-            self._timer = SaveTimer(every_s, job.world.everyone, first_step)
+            self._timer = SaveTimer(every_s, job.world.everyone, job.resumed_step)
         self._rehearsed = False
         self._saved_step = saved_step
         self._good_step = 0  # the weights up to here gave a finite loss in the step after

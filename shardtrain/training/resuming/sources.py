@@ -10,13 +10,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from shardtrain.checkpoint.folder import locate_checkpoint
+from shardtrain.checkpoint.format import MANIFEST
 from shardtrain.config.files.document import leaves
 from shardtrain.config.schema.model import CODE_KEYS
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.terminal import log
 
 _CODE = (*CODE_KEYS, "data.factory", "data.collate", "optimizer.factory")
-_PATHS = ("model.hf", "model.init_from", "model.args.", "data.args.", "optimizer.args.")
+_PATHS = ("model.hf", "model.args.", "data.args.", "optimizer.args.")
 _HASHED_BYTES = 2**24  # at each end of a file
 
 
@@ -32,6 +34,8 @@ class Sources:
         for key, value in settings.items():
             if key.startswith(_PATHS) and isinstance(value, str) and value and os.path.exists(value):  # noqa: PTH110
                 self._fingerprints[f"what {key} names"] = _of_path(Path(value))
+        if (start := recipe.model.init_from) and Path(start).is_dir():
+            self._fingerprints["the weights in model.init_from"] = _of_weights(Path(start))
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._fingerprints)
@@ -79,6 +83,12 @@ def _of_code(path: Path) -> str:
 @cache
 def _of_source(source: bytes) -> str:
     return hashlib.sha256(ast.unparse(ast.parse(source)).encode()).hexdigest()
+
+
+def _of_weights(source: Path) -> str:
+    """By their content, since an earlier stage is trained again in the same place."""
+    folder = source / "final" if (source / "final").is_dir() else locate_checkpoint(source)
+    return _of_path(max([*folder.glob(MANIFEST)] or folder.glob("*.safetensors"), default=folder))
 
 
 def _of_path(path: Path) -> str:

@@ -12,8 +12,7 @@ from shardtrain.reporting.metrics import Metrics
 from shardtrain.training.evaluation import evaluate
 from shardtrain.training.job import build_job, open_task
 from shardtrain.training.memory_advice import advise_on_memory
-from shardtrain.training.passes import require_packing_support
-from shardtrain.training.split_checks import require_splittable_sequences
+from shardtrain.training.probes import probe_model
 from shardtrain.training.stages.loading import load_weights
 from shardtrain.training.stages.start import PastStart
 
@@ -32,10 +31,7 @@ def evaluate_saved(plan: Plan, world: World, path: Path) -> Metrics:
         _require_same_classes(data, saved)
         load_weights(blueprint, saved, model, world.everyone)
         job = build_job(plan, world, data, blueprint)
-        if plan.dims.cp > 1:
-            require_splittable_sequences(job)
-        elif plan.recipe.data.pack:
-            require_packing_support(job)
+        probe_model(job)
         with world.expect_progress(plan.recipe.backend.timeout_s):
             return {"step": saved.step} | evaluate(job)
 

@@ -6,25 +6,28 @@ interrupts can be done again.
 
 import math
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from shardtrain.checkpoint.averaged import AveragedCheckpoint
 from shardtrain.checkpoint.checksums import Damaged
-from shardtrain.checkpoint.export import Export
 from shardtrain.checkpoint.format import BEST, StoredBest
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.saved import open_verified
-from shardtrain.checkpoint.shared_export import SharedExport
 from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.config.checks.steering_rules import EMA_PREFIX
 from shardtrain.config.problems import counted, listed
 from shardtrain.config.schema.steering import BestConfig
+from shardtrain.data.sources import held_out_fingerprint
 from shardtrain.errors import UserError
 from shardtrain.reporting.metrics import Metrics
 from shardtrain.terminal import log
 from shardtrain.training.hooks import Hook
 from shardtrain.training.ongoing import Run
 from shardtrain.training.resuming.notes import BEST_NOTE, read_note, write_note
+from shardtrain.training.resuming.output_dir import set_aside
+from shardtrain.training.resuming.saving import open_export
 
 
 class Best(Hook):
@@ -35,9 +38,14 @@ class Best(Hook):
             )
         self._run, self._world, self._patience = run, run.job.world, config.patience
         self._metric, self._mode = config.metric, config.mode or "min"
+        held_out = held_out_fingerprint(run.job.data, run.job.plan.recipe.data)
+        held_out = self._world.everyone.gather(held_out)[0]
+        # Values can be compared only while these stay the same.
+        self._measure = {"metric": self._metric, "mode": self._mode, "held_out": held_out}
         self._state = StoredBest(
             metric=self._metric,
             mode=self._mode,
+            held_out=held_out,
             step=0,
             value=None,
             only_for_best=False,
@@ -49,11 +57,13 @@ class Best(Hook):
     def load(self, checkpoint: Checkpoint) -> None:
         run, state = self._run, self._state
         saved = checkpoint.manifest.values.get(BEST, state)
-        if (saved["metric"], saved["mode"]) == (self._metric, self._mode):
+        if self._has_same_measure(saved):
             state.update(saved)
         else:
+            data = "" if saved.get("held_out") == state["held_out"] else " on other held-out data"
             log.warning(
-                f"train.best: it was the {saved['mode']} of {saved['metric']}, so the search starts anew."
+                f"train.best: it was the {saved['mode']} of {saved['metric']}{data}, "
+                "so the search starts anew."
             )
         # The checkpoint's own evaluation may have come after it, and been the best.
         step, note = run.progress.step, read_note(run.output_dir / BEST_NOTE, self._world)
@@ -77,7 +87,7 @@ class Best(Hook):
             return
         run, state, value = self._run, self._state, self._value_in(results)
         state["evaluated"] = run.progress.step
-        if self._is_better(value):
+        if self._is_better(value, than=state["value"]):
             self._keep(value)
             return
         state["waited"] += 1
@@ -93,7 +103,8 @@ class Best(Hook):
         step, value = self._state["step"], self._state["value"]
         if finished and value is None:
             log.warning(f"train.best: {self._metric} was never finite, so there are no best weights.")
-        elif finished and (folder := self._run.output_dir / "best").exists():
+        elif finished and self._is_on_disk():
+            folder = self._run.output_dir / "best"
             log.info(
                 f"The best {self._metric} was {value:.6g}, at step {step}. Those weights are in {folder}."
             )
@@ -107,11 +118,19 @@ class Best(Hook):
             )
         return results.get(self._metric, math.nan)
 
-    def _is_better(self, value: float) -> bool:
-        best = self._state["value"]
+    def _is_better(self, value: float, than: float | None) -> bool:
         return math.isfinite(value) and (
-            best is None or (value < best if self._mode == "min" else value > best)
+            than is None or (value < than if self._mode == "min" else value > than)
         )
+
+    def _has_same_measure(self, record: Mapping[str, Any]) -> bool:
+        return all(record.get(key, value) == value for key, value in self._measure.items())
+
+    def _is_on_disk(self) -> bool:
+        output_dir = self._run.output_dir
+        note = read_note(output_dir / BEST_NOTE, self._world)
+        has_folder = self._world.everyone.gather((output_dir / "best").exists())[0]
+        return has_folder and note == self._note(self._state["step"], self._state["value"])
 
     def _keep(self, value: float) -> None:
         run, former = self._run, self._state.copy()
@@ -131,9 +150,7 @@ class Best(Hook):
             return
         run, step, self._is_written = self._run, self._state["step"], True
         run.reporter.begin()
-        note = read_note(run.output_dir / BEST_NOTE, self._world)
-        has_folder = self._world.everyone.gather((run.output_dir / "best").exists())[0]
-        if has_folder and note == self._note(step, self._state["value"]):
+        if self._is_on_disk():
             return
         assert run.job.resumed is not None
         own = run.checkpoints.folder.at(step)
@@ -156,7 +173,8 @@ class Best(Hook):
         for left_by_a_kill in (new, old) if world.is_first else ():
             shutil.rmtree(left_by_a_kill, ignore_errors=True)
         source = (AveragedCheckpoint if self._metric.startswith(EMA_PREFIX) else Checkpoint)(checkpoint)
-        SharedExport(Export(source), new, world.everyone).write(wants_stop=never)
+        open_export(self._run.job, source, new).write(wants_stop=never)
+        self._spare_an_earlier_search()
         if world.is_first:
             (output_dir / BEST_NOTE).unlink(missing_ok=True)
             if best.exists():
@@ -165,5 +183,14 @@ class Best(Hook):
             write_note(output_dir / BEST_NOTE, self._note(self._state["step"], self._state["value"]))
             shutil.rmtree(old, ignore_errors=True)
 
+    def _spare_an_earlier_search(self) -> None:
+        """`best/` is replaced only by weights that are known to be as good."""
+        output_dir = self._run.output_dir
+        if not (note := read_note(output_dir / BEST_NOTE, self._world)) or not self._world.is_first:
+            return
+        if not self._has_same_measure(note) or self._is_better(note["value"], than=self._state["value"]):
+            aside = set_aside(output_dir, [output_dir / "best", output_dir / BEST_NOTE])
+            log.info(f"Moved the best weights of an earlier search to {aside}.")
+
     def _note(self, step: int, value: float | None) -> dict[str, object]:
-        return {"step": step, "metric": self._metric, "mode": self._mode, "value": value}
+        return {"step": step, **self._measure, "value": value}
