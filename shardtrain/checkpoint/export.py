@@ -87,7 +87,7 @@ class Export:
         model = self._model
         entries = {
             name: Entry(model.shapes[stored], self._dtype, partial(self._read_merged, stored))
-            for name, stored in ({name: name for name in model.shapes} | model.aliases).items()
+            for name, stored in model.stored_as.items()
         }
         for name, buffer in self.checkpoint.read_tensors(BUFFER).items():
             entries[name] = Entry.of(buffer, self._dtype if buffer.is_floating_point() else None)

@@ -32,6 +32,11 @@ class ModelRecord:
         """The parameters that are not stored."""
         return self.base.borrowed if self.base else {}
 
+    @property
+    def stored_as(self) -> dict[str, str]:
+        """For every name of a parameter, the one that a checkpoint goes by."""
+        return {name: name for name in self.shapes} | self.aliases
+
 
 @dataclass
 class Progress:

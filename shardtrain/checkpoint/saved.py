@@ -98,7 +98,7 @@ def _from_checkpoint(path: Path, ranks: Group | None) -> SavedWeights:
     manifest, model = checkpoint.manifest, checkpoint.manifest.model
     tensors = {
         name: Stored(torch.Size(model.shapes[stored]), partial(checkpoint.read_range, stored))
-        for name, stored in ({name: name for name in model.shapes} | model.aliases).items()
+        for name, stored in model.stored_as.items()
         if stored not in model.borrowed
     }
     tensors |= {name: computed(x.shape, x.detach) for name, x in checkpoint.read_tensors(BUFFER).items()}

@@ -8,6 +8,7 @@ from shardtrain.models.blueprint import Blueprint
 from shardtrain.models.sentence_modules import sentence_modules
 from shardtrain.tasks.base import Task
 from shardtrain.tasks.causal_lm import CausalLM
+from shardtrain.tasks.class_ids import ClassIds
 from shardtrain.tasks.classification import Classification
 from shardtrain.tasks.contrastive import Contrastive
 from shardtrain.tasks.custom import UsersLoss
@@ -17,7 +18,6 @@ from shardtrain.tasks.frozen import Frozen
 from shardtrain.tasks.inferred import Inferred
 from shardtrain.tasks.masked_lm import MaskedLM
 from shardtrain.tasks.models_own import ModelsOwnLoss
-from shardtrain.tasks.sample_labels import SampleLabels
 from shardtrain.tasks.seq2seq import Seq2Seq
 from shardtrain.tasks.whole_batch import UsersBatchLoss
 
@@ -29,7 +29,7 @@ def choose_task(recipe: Recipe, model: nn.Module, frozen: Blueprint | None = Non
         return UsersBatchLoss(model, recipe.model.encode, recipe.model.batch_loss)
     match recipe.task_name:
         case "classification" if recipe.task.name or not recipe.data.collate:
-            return SampleLabels(model, recipe.task.regression)
+            return Classification(model, recipe.task.regression)
         case "masked_lm":
             return MaskedLM(model)
         case "seq2seq":
@@ -46,4 +46,4 @@ def choose_task(recipe: Recipe, model: nn.Module, frozen: Blueprint | None = Non
 
 def inferred_task(model: nn.Module) -> Task:
     """For `causal_lm` and for users' own batches. The first of these that accepts a batch gets it."""
-    return Inferred(model, [Classification(model), ModelsOwnLoss(model), CausalLM(model)])
+    return Inferred(model, [ClassIds(model), ModelsOwnLoss(model), CausalLM(model)])

@@ -1,58 +1,119 @@
-"""A class for each sample, or for each of its positions."""
+"""`task.name: classification`: a class or a number for each sample, and the figures that judge it."""
 
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any
 
-from torch import Tensor
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from shardtrain.errors import UserError
-from shardtrain.tasks.base import Loss, Task, logits_of, warn_of_unused_losses
-from shardtrain.tasks.cross_entropy import IGNORED, cross_entropy_sum
+from shardtrain.extras import install_command
+from shardtrain.tasks.base import Compiler, Forward, Loss, warn_once
+from shardtrain.tasks.class_ids import ClassIds
+from shardtrain.tasks.cross_entropy import IGNORED
+from shardtrain.tasks.known_models import runs_transformers_code, without_cache, without_peft
+from shardtrain.tasks.models_own import ModelsOwnLoss
+from shardtrain.tasks.unpadded import UnpaddedEncoder
 
 
-class Classification(Task):
-    """Takes `(inputs, labels)`, or a mapping of the model's arguments with one of `labels` a sample."""
+class Classification(ClassIds):
+    """Floating-point labels are numbers to predict, by the mean squared error."""
 
-    def accepts(self, batch: Any) -> bool:
-        if isinstance(batch, Mapping):
-            is_regression = getattr(getattr(self.model, "config", None), "num_labels", None) == 1
-            return _holds_class_ids(batch.get("labels")) and batch["labels"].ndim == 1 and not is_regression
-        return isinstance(batch, Sequence) and len(batch) == 2 and _holds_class_ids(batch[1])
+    counts_tokens = False
+
+    def __init__(self, model: nn.Module, regression: bool | None) -> None:
+        super().__init__(model)
+        base = without_peft(model)
+        self._regression = _says_regression(base) if regression is None else regression
+        self._models_own = ModelsOwnLoss(model)
+        self._unpadded: UnpaddedEncoder | None = None
+        is_stock = runs_transformers_code(base)
+        self._settings = without_cache(base) if is_stock else {}
+        summary = getattr(base, "sequence_summary", None) if is_stock else None
+        self._reads_last_position = getattr(summary, "summary_type", None) == "last"  # XLNet, padding or not
+
+    def tune(self, device: torch.device, compiler: Compiler) -> Forward:
+        # Compiled blocks would be compiled again for each of its cases.
+        if compiler(_labels_of) is _labels_of:
+            self._unpadded = UnpaddedEncoder.of(self.model)
+        return Forward(is_fixed=self._unpadded is not None)
+
+    def to_device(self, batch: Any, device: torch.device) -> Any:
+        if self._unpadded and isinstance(batch, Mapping):
+            batch = self._unpadded.arguments(batch)
+        if self._reads_last_position and isinstance(batch, Mapping) and "attention_mask" in batch:
+            batch = _padded_on_the_left(batch)
+        return super().to_device(batch, device)
 
     def loss(self, batch: Any, samples: int) -> Loss:
-        return self.cross_entropy(self.logits(batch), batch["labels" if isinstance(batch, Mapping) else 1])
-
-    def logits(self, batch: Any) -> Tensor:
+        if not isinstance(labels := _labels_of(batch), Tensor):
+            raise UserError(
+                "task.name: classification takes (inputs, labels) or a mapping with `labels`, and this "
+                f"batch is a {type(batch).__name__} of something else. Change the data, or give model.loss."
+            )
         if isinstance(batch, Mapping):
-            output = self.model(**{key: batch[key] for key in batch if key != "labels"})
-        else:
-            output = self.model(batch[0])
-        warn_of_unused_losses(output)
-        return logits_of(output)
+            batch = {**batch, **self._settings}
+        is_one_each = labels.numel() == len(labels)
+        if self._regression or (self._regression is None and labels.is_floating_point() and is_one_each):
+            return self._squared_error(self.logits(batch), labels)
+        if labels.is_floating_point():  # several classes for a sample, or a distribution over them
+            if not self._models_own.accepts(batch):
+                raise UserError("model.loss is needed: the labels are neither class ids nor one number each.")
+            return self._models_own.loss(batch, samples)
+        logits = self.logits(batch)
+        loss = self.cross_entropy(logits, labels)
+        if self.model.training or not is_one_each:
+            return loss
+        return loss._replace(rows=(logits.flatten(1).argmax(1), labels.flatten()))
 
-    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Loss:
-        logits = _classes_last(logits, labels, hasattr(self.model, "get_output_embeddings"))
-        count = (labels != IGNORED).sum()
-        total = cross_entropy_sum(logits, labels.long())
-        if self.model.training:
-            return Loss(total, count)
-        return Loss(total, count, {"accuracy": ((logits.argmax(-1).view_as(labels) == labels).sum(), count)})
+    def score(self, *rows: Tensor) -> Mapping[str, float]:
+        if find_spec("sklearn") is None:
+            warn_once(f"F1 and the errors of a regression need scikit-learn: {install_command('vision')}")
+            return {}
+        from sklearn import metrics
+
+        predicted, labels = rows
+        if not labels.is_floating_point():
+            counts = labels != IGNORED
+            return {
+                "f1": metrics.f1_score(labels[counts], predicted[counts], average="macro", zero_division=0)
+            }
+        if not (predicted.isfinite().all() and labels.isfinite().all()):  # the loss says so
+            return {}
+        errors = {
+            "rmse": metrics.root_mean_squared_error(labels, predicted),
+            "mae": metrics.mean_absolute_error(labels, predicted),
+        }
+        return errors | ({"r2": metrics.r2_score(labels, predicted)} if len(labels) > 1 else {})
+
+    def _squared_error(self, outputs: Tensor, labels: Tensor) -> Loss:
+        if outputs.numel() != labels.numel():
+            raise UserError(
+                f"model: regression needs an output for each label, but they are {list(outputs.shape)} "
+                f"and the labels {list(labels.shape)}. For classes, give integer labels."
+            )
+        predicted, labels = outputs.float().reshape(len(labels), -1), labels.float().reshape(len(labels), -1)
+        rows = () if self.model.training else (predicted, labels)
+        return Loss(F.mse_loss(predicted, labels, reduction="sum"), labels.numel(), rows=rows)
 
 
-def _holds_class_ids(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_floating_point()
+def _says_regression(model: nn.Module) -> bool | None:
+    """As transformers reads a config. None where it leaves that to the labels."""
+    config = getattr(model, "config", None)
+    if problem := getattr(config, "problem_type", None):
+        return problem == "regression"
+    return getattr(config, "num_labels", None) == 1 or None
 
 
-def _classes_last(logits: Tensor, labels: Tensor, is_language_model: bool) -> Tensor:
-    """torch's losses take the classes second, and sequence models put them last."""
-    is_second = logits.ndim > 2 and logits.shape[:1] + logits.shape[2:] == labels.shape
-    is_last = logits.shape[:-1].numel() == labels.numel()
-    if is_last and (is_language_model or not is_second):
-        return logits
-    if is_second and not is_last:
-        return logits.movedim(1, -1)
-    problem = "either the second or the last axis could be the classes" if is_last else "they do not fit"
-    raise UserError(
-        f"model.loss is needed: the logits are {list(logits.shape)} and the labels {list(labels.shape)}, "
-        f"so {problem}."
-    )
+def _padded_on_the_left(batch: Mapping[str, Any]) -> dict[str, Any]:
+    order_BT = batch["attention_mask"].argsort(dim=1, stable=True)
+    of_tokens = batch.keys() & {"input_ids", "attention_mask", "token_type_ids"}
+    return {**batch, **{key: batch[key].gather(1, order_BT) for key in of_tokens}}
+
+
+def _labels_of(batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return batch.get("labels")
+    return batch[1] if isinstance(batch, Sequence) and len(batch) == 2 else None

@@ -3,7 +3,7 @@ import torch
 
 from shardtrain.backends.objective import Objective
 from shardtrain.config.schema.backend import BackendConfig
-from shardtrain.tasks.sample_labels import SampleLabels
+from shardtrain.tasks.classification import Classification
 from shardtrain.tasks.unpadded import _MODEL_TYPES
 
 transformers = pytest.importorskip("transformers")
@@ -25,7 +25,7 @@ def test_blocks_skip_the_padding_and_give_the_padded_gradients_even_with_dropout
     mask = (torch.arange(7) < torch.tensor([[3], [7], [1]])).long()
     ids = torch.randint(2, 20, mask.shape).masked_fill(mask == 0, plain.config.pad_token_id)
     batch = {"input_ids": ids, "attention_mask": mask, "labels": torch.tensor([0, 1, 1])}
-    task = SampleLabels(tuned, None)
+    task = Classification(tuned, None)
     objective, seen = Objective(task, BackendConfig(activation_checkpointing=recomputes), CPU), []
     objective.blocks[-2].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[:2]))
 

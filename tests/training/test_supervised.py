@@ -16,7 +16,7 @@ from shardtrain.config.schema.recipe import Recipe
 from shardtrain.data.feed import BatchLayout, Feed
 from shardtrain.data.sources import open_data
 from shardtrain.errors import UserError
-from shardtrain.tasks.sample_labels import SampleLabels
+from shardtrain.tasks.classification import Classification
 from tests.support import supervised as tiny
 from tests.support.oracle import assert_matches
 from tests.support.ranks import BACKENDS, recipe, shardtrain, train_all, write_recipe
@@ -397,5 +397,5 @@ def test_id2label_names_labels_that_are_ids(cases, train_here, tmp_path):
 def test_one_output_means_regression_also_for_whole_numbers():
     model = tiny.bert(num_labels=1)
     batch = encoded(tiny.tokenizer(), TRAIN, "text") | {"labels": class_ids(TRAIN)}
-    loss = SampleLabels(model, None).loss(batch, ROWS)
+    loss = Classification(model, None).loss(batch, ROWS)
     assert (loss.total / loss.units).item() == pytest.approx(loss_of(model, batch), abs=1e-5)

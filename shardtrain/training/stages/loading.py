@@ -12,18 +12,17 @@ import torch
 from shardtrain.checkpoint.adapters import ORIGINAL, factor_names, is_in_plain_model, plain_name
 from shardtrain.checkpoint.base_files import require_base
 from shardtrain.checkpoint.saved import SavedWeights, open_saved
-from shardtrain.config.schema.model import GptArgs, ModelConfig
+from shardtrain.config.schema.model import ModelConfig
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.models.build import matches
 from shardtrain.models.frozen_base import FrozenBase, files_of, tensors_in, without_adapters
-from shardtrain.models.hf_factory import is_from_transformers
-from shardtrain.models.hf_heads import class_parameters
 from shardtrain.models.stored import Stored, computed
 from shardtrain.terminal import log
 from shardtrain.training.cut.buffers import load_buffers, saved_buffers, with_extra_state
-from shardtrain.training.stages.matching import Match, in_words, match, renamed_for
+from shardtrain.training.stages.fit import require_same_heads, review_classes, review_match
+from shardtrain.training.stages.matching import in_words, match, renamed_for
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def load_weights(
     def plain(name: str) -> str:
         return plain_name(name) if blueprint.adapters else name
 
-    _require_same_heads(blueprint, saved, config)
+    require_same_heads(blueprint, saved, config)
     tensors, base, in_base = _whole_model(blueprint, saved, config, ranks)
     factors = _same_adapters(blueprint, saved) if blueprint.adapters and saved.adapters else {}
 
@@ -58,8 +57,8 @@ def load_weights(
     result = match(wanted, tensors, skipped)
     result.missing.extend(states.keys() - saved.extra_state.keys() - skipped)
     result.extra.extend(saved.extra_state.keys() - states.keys() - skipped)
-    _review(result, blueprint.module, saved, config, as_start)
-    _review_classes(blueprint.module, saved, skipped, as_start)
+    review_match(result, blueprint.module, saved, config, as_start)
+    review_classes(blueprint.module, saved, skipped, as_start)
 
     found = result.found
     parameters = {name: found[plain(name)] for name in blueprint.shapes if plain(name) in found} | factors
@@ -190,56 +189,3 @@ def _excepted(patterns: Sequence[str], names: set[str]) -> set[str]:
                 f"'{pattern}' in model.init_except matches no tensor. Names look like: {examples}."
             )
     return {name for name in names if any(matches(name, pattern) for pattern in patterns)}
-
-
-def _review(result: Match, model: Any, saved: SavedWeights, config: ModelConfig, as_start: bool) -> None:
-    if not (details := in_words(result.missing, result.extra, result.misfits)):
-        return
-    is_transformers = not (config.name or config.factory)
-    may_have_another_head = as_start and is_transformers and result.found and not result.misfits
-    if may_have_another_head and all(_is_in_head(name, model) for name in result.missing + result.extra):
-        log.warning(f"{saved.path} has another head than the model, which keeps its own:{details}")
-        return
-    advice = "Give the model the sizes that it was trained with"
-    advice += ", or list what is to be left out in model.init_except." if as_start else "."
-    raise UserError(f"The weights in {saved.path} do not fit the model:{details}\n{advice}")
-
-
-def _review_classes(model: Any, saved: SavedWeights, skipped: set[str], as_start: bool) -> None:
-    """A head for as many classes fits, whichever they were."""
-    before = saved.configs.get("config.json", {}).get("id2label") or {}
-    if not before or not is_from_transformers(model) or "Classification" not in type(model).__name__:
-        return
-    if len(before) != model.config.num_labels or skipped.intersection(class_parameters(model)):
-        return
-    theirs = [str(name) for _, name in sorted((int(key), name) for key, name in before.items())]
-    ours = [str(name) for _, name in sorted(model.config.id2label.items())]
-    are_unnamed = theirs[0] == "LABEL_0" or ours == [str(label) for label in range(len(ours))]
-    if are_unnamed or list(map(str.casefold, theirs)) == list(map(str.casefold, ours)):
-        return
-    problem = f"The head in {saved.path} is for {', '.join(theirs):.200}, not {', '.join(ours):.200}."
-    if not as_start:
-        raise UserError(f"{problem} Use data with those classes, in that order.")
-    log.warning(f"{problem} For a new one, list the head in model.init_except.")
-
-
-def _is_in_head(name: str, model: Any) -> bool:
-    """Outside the body that transformers' classes for the different tasks share."""
-    prefix = f"{model.base_model_prefix}."
-    part = name.removeprefix(prefix).partition(".")[0]
-    return part == "pooler" or not (name.startswith(prefix) or hasattr(model.base_model, part))
-
-
-def _require_same_heads(blueprint: Blueprint, saved: SavedWeights, config: ModelConfig) -> None:
-    """The number of attention heads changes what the weights mean, and none of their shapes."""
-    if config.name == "gpt" and saved.settings.get("model.name") == "gpt":
-        before, now = GptArgs(**saved.settings["model.args"]).heads, GptArgs(**config.args).heads
-    elif not (config.name or config.factory) and "config.json" in saved.configs:
-        architecture: Any = blueprint.module.config
-        key = architecture.attribute_map.get("num_attention_heads", "num_attention_heads")
-        now = getattr(architecture, key, 0)
-        before = saved.configs["config.json"].get(key, now)
-    else:
-        return
-    if before != now:
-        raise UserError(f"{saved.path} has {before} attention heads, and the model {now}. Set model.args.")
