@@ -1,4 +1,4 @@
-"""Every name and key that a checkpoint stores. docs/checkpoints.md describes them for users.
+"""Every name and key that a checkpoint stores. docs/checkpoint-format.md describes them for users.
 
 To change one: write fixtures with the last release, raise `VERSION`, and add a step to `upgrades.py`.
 """
