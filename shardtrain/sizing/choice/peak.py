@@ -1,0 +1,95 @@
+"""The most that a rank holds in a step: a traced pass, with what the engine has at each moment of it."""
+
+from dataclasses import dataclass, replace
+
+from shardtrain.config.plan import Plan
+from shardtrain.sizing.footprint import Footprint, footprint
+from shardtrain.sizing.model_size import FP32, ModelSize
+from shardtrain.sizing.trace import ROOT, Moment, Trace, Unit
+
+_NONE = Unit(0, 0)
+
+
+@dataclass(frozen=True)
+class Peak:
+    total: int
+    activations: int  # 0 where they are unknown
+    offloaded: int  # in host memory, and no part of the total
+
+    @property
+    def held(self) -> int:
+        return self.total - self.activations
+
+
+def between_passes(plan: Plan, model: ModelSize) -> Footprint:
+    """Without what FSDP gathers, which comes and goes."""
+    backend = plan.recipe.backend
+    if backend.name == "fsdp":
+        model, backend = replace(model, gathered=0), backend.model_copy(update={"reshard_after_forward": True})
+    held = footprint(model, backend, plan.dims, plan.grad_accum_steps)
+    assert held is not None
+    return held
+
+
+def predict_peak(plan: Plan, model: ModelSize, trace: Trace | None, resumes: bool) -> Peak:
+    backend, dims, passes = plan.recipe.backend, plan.dims, plan.grad_accum_steps
+    if trace is None or backend.name == "deepspeed":
+        whole = footprint(model, backend, dims, passes)
+        assert whole is not None
+        activations = trace.peak if trace else 0
+        return Peak(whole.on_device + activations, activations, whole.offloaded)
+
+    held = between_passes(plan, model)
+    gradients = 0 if backend.offload == "all" else held.gradients
+    trainable = max(1, sum(unit.trainable for unit in trace.units.values()))
+    has_buckets = backend.name == "ddp" and dims.dp > 1
+
+    def in_pass(moment: Moment) -> int:
+        made = moment.gradients
+        if backend.name == "fsdp":  # a unit's become shards once it is through
+            made -= moment.of_root + (moment.of_unit if moment.unit != ROOT else 0)
+        yet_to_make = 0 if passes > 1 or has_buckets else gradients - gradients * made // trainable
+        gathered = _gathered(plan, trace, moment, model.width) if backend.name == "fsdp" else 0
+        return moment.live + gathered - yet_to_make
+
+    extra = max(map(in_pass, trace.moments))
+    if has_buckets and passes > 1:  # until its first all-reduce, DDP has gradients beside its buckets
+        has_state = resumes or backend.offload != "none"
+        extra += gradients if has_state else max(0, gradients - held.optimizer_state)
+    if backend.name == "fsdp":
+        extra = max(extra, _while_reducing(plan, trace, model.width))
+    return Peak(held.on_device + max(0, extra), trace.peak, held.offloaded)
+
+
+def _gathered(plan: Plan, trace: Trace, moment: Moment, width: int) -> int:
+    """FSDP's whole weights and gradients."""
+    units, index, backend = trace.units, moment.unit, plan.recipe.backend
+    unit = units[index] if index != ROOT else _NONE
+    before = units[index - 1] if index > 0 else _NONE
+    collects = plan.dims.dp_shard > 1  # a unit arrives in one buffer, and is copied out of it
+    if backend.reshard_after_forward:
+        whole = units[ROOT].elements + unit.elements
+    elif plan.grad_accum_steps > 1 or index == ROOT:
+        whole = sum(each.elements for each in units.values())
+    else:
+        whole = sum(units[earlier].elements for earlier in range(ROOT, index + 1))
+    if not moment.is_backward:
+        return width * (whole + collects * (unit.elements or units[len(units) - 2].elements))
+    arriving = before.elements if collects and backend.reshard_after_forward else 0
+    leaving = units.get(index + 1, _NONE).trainable if index != ROOT else 0
+    made = moment.of_root + (moment.of_unit if index != ROOT else 0)
+    return width * (whole + arriving + made) + _sum_width(plan) * leaving
+
+
+def _while_reducing(plan: Plan, trace: Trace, width: int) -> int:
+    """A unit's gradients are copied into one buffer, which is summed into a new shard."""
+    largest, sum_width = max(unit.trainable for unit in trace.units.values()), _sum_width(plan)
+    new_shard = sum_width * largest // plan.dims.dp_shard
+    earlier_shard = FP32 * largest // plan.dims.dp_shard if plan.grad_accum_steps == 1 else 0
+    kept = 0 if plan.recipe.backend.reshard_after_forward or plan.grad_accum_steps == 1 else 1
+    whole = kept * width * sum(unit.elements for unit in trace.units.values())
+    return whole + sum_width * largest + max(width * largest, new_shard) - earlier_shard
+
+
+def _sum_width(plan: Plan) -> int:
+    return 2 if plan.recipe.backend.reduce_dtype == "bf16" else FP32

@@ -1,0 +1,159 @@
+"""A pass on tensors that have a shape but no storage: what is alive at each moment, and the work done."""
+
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import flop_registry
+
+from shardtrain.backends.objective import Objective
+from shardtrain.sizing.repeats import replaying_repeats
+
+ROOT = -1  # the unit that has all parameters outside the others
+
+
+class Unit(NamedTuple):
+    """Elements that FSDP gathers together."""
+
+    elements: int
+    trainable: int
+
+
+class Moment(NamedTuple):
+    live: int  # the most bytes since the moment before, without weights and their gradients
+    unit: int  # that was running
+    is_backward: bool
+    gradients: int  # elements of them that the pass had made
+    of_unit: int  # of those, the running unit's
+    of_root: int
+
+
+@dataclass(frozen=True)
+class Trace:
+    moments: list[Moment]
+    units: dict[int, Unit]  # in the order of the forward pass
+    head: int | None  # the unit that stays gathered for the backward pass
+    flops: int  # of the forward pass
+    operations: int
+
+    @property
+    def peak(self) -> int:
+        return max(moment.live for moment in self.moments)
+
+
+class Tracer:
+    """It uses up the model."""
+
+    def __init__(self, objective: Objective, weights: torch.dtype, ends: Sequence[nn.Module]) -> None:
+        """`ends`: the embedding and the head, if they are units."""
+        self._objective, self._mode = objective, FakeTensorMode(allow_non_fake_inputs=True)
+        self._units = [*ends[:1], *objective.blocks, *ends[1:]]
+        self._head = len(self._units) - 1 if ends else None
+        with self._mode:
+            _replace_parameters(objective, weights)
+
+    def trace(self, batch: Any, samples: int, replays: bool = True) -> Trace:
+        objective = self._objective
+        meter = _Meter(objective, self._units)
+        models = [module for module in objective.modules() if isinstance(module, Objective)]
+        with ExitStack() as stack:
+            for model in models if replays else ():  # a frozen one is among them
+                stack.enter_context(replaying_repeats(model.blocks, meter))
+            meter.listen(stack)
+            batch = tree_map_only(Tensor, self._mode.from_tensor, batch)
+            with self._mode, meter:
+                loss = objective(tree_map_only(Tensor, torch.clone, batch), samples, 1.0)[0]
+                flops = meter.flops
+                meter.enter(ROOT, is_backward=True)
+                loss.backward()
+                meter.enter(ROOT, is_backward=True)
+        return Trace(meter.moments, meter.units, self._head, flops, meter.operations)
+
+
+def _replace_parameters(model: nn.Module, dtype: torch.dtype) -> None:
+    stand_ins = {
+        p: nn.Parameter(torch.empty(p.shape, dtype=dtype), p.requires_grad) for p in model.parameters()
+    }
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, stand_ins[parameter])
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+
+
+class _Meter(TorchDispatchMode):
+    def __init__(self, objective: Objective, units: list[nn.Module]) -> None:
+        super().__init__()
+        self.live = self.flops = self.operations = self._peak = 0
+        self.moments: list[Moment] = []
+        self._modules, self._unit, self._is_backward = units, ROOT, False
+        self._gradients = Counter[int]()
+        self._seen = weakref.WeakSet(parameter.untyped_storage() for parameter in objective.parameters())
+        self._unit_of = dict.fromkeys(objective.model.parameters(), ROOT)
+        self._unit_of |= {p: index for index, unit in enumerate(units) for p in unit.parameters()}
+        elements, trainable = Counter[int](), Counter[int]()
+        for parameter, unit in self._unit_of.items():
+            elements[unit] += parameter.numel()
+            trainable[unit] += parameter.numel() * parameter.requires_grad
+        self.units = {unit: Unit(elements[unit], trainable[unit]) for unit in range(ROOT, len(units))}
+
+    def listen(self, stack: ExitStack) -> None:
+        for index, module in enumerate(self._modules):
+            stack.enter_context(module.register_forward_pre_hook(partial(self._before, index)))
+            stack.enter_context(module.register_forward_hook(partial(self._after, index)))
+        for parameter in self._unit_of:
+            if parameter.requires_grad:
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(self.note_gradient))
+
+    def enter(self, unit: int, is_backward: bool) -> None:
+        made = self._gradients
+        self.moments.append(
+            Moment(self._peak, self._unit, self._is_backward, made.total(), made[self._unit], made[ROOT])
+        )
+        self._unit, self._is_backward, self._peak = unit, is_backward, self.live
+
+    def note_gradient(self, parameter: nn.Parameter) -> None:
+        """What becomes of it is the engine's affair, and so it is counted apart."""
+        parameter.grad = None
+        self.enter(self._unit, is_backward=True)
+        self._gradients[self._unit_of[parameter]] += parameter.numel()
+        self._peak = 0
+
+    def _before(self, unit: int, *_: Any) -> None:
+        if not self._is_backward:  # or it is being recomputed
+            self.enter(unit, is_backward=False)
+
+    def _after(self, unit: int, _module: nn.Module, _inputs: Any, outputs: Any) -> None:
+        if self._is_backward:
+            return
+        self.enter(ROOT, is_backward=False)
+        for output in tree_leaves(outputs):
+            if isinstance(output, FakeTensor) and output.requires_grad:
+                output.register_hook(lambda _: self.enter(unit, is_backward=True))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.namespace == "prim":  # a question about a tensor
+            return result
+        self.operations += 1
+        if count := flop_registry.get(func.overloadpacket):
+            self.flops += count(*args, **(kwargs or {}), out_val=result)
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, Tensor) and (storage := tensor.untyped_storage()) not in self._seen:
+                self._seen.add(storage)
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
+        self._peak = max(self._peak, self.live)
+        return result
+
+    def _free(self, size: int) -> None:
+        self.live -= size
