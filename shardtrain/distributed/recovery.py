@@ -24,9 +24,10 @@ _PROGRAMS = ("shardtrain.__main__", "shardtrain.cli.called")
 class Recoverable(RunError):
     """A failure that the next attempt can avoid, given `finding`, which is JSON."""
 
-    def __init__(self, message: str, finding: Any) -> None:
+    def __init__(self, message: str, announcement: str, finding: Any) -> None:
+        """`announcement` takes the place of `message`, if there is to be a next attempt."""
         super().__init__(message)
-        self.finding = finding
+        self.announcement, self.finding = announcement, finding
 
 
 def findings() -> list[Any]:

@@ -65,7 +65,9 @@ class _Replayer:
         self._known: dict[Hashable, _Call] = {}
         self._last: tuple[Hashable, _Call] | None = None  # with the meter's readings at its start
 
-    def call(self, block: nn.Module, forward: Callable[..., Any], is_common: bool, /, *args: Any, **kwargs: Any) -> Any:
+    def call(
+        self, block: nn.Module, forward: Callable[..., Any], is_common: bool, /, *args: Any, **kwargs: Any
+    ) -> Any:
         meter, inputs = self._meter, [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if self._last:
             key, last = self._last

@@ -10,6 +10,7 @@ from typing import Any
 from shardtrain.config.plan import Plan, resolve
 from shardtrain.config.problems import InvalidConfig
 from shardtrain.config.schema.backend import BackendConfig
+from shardtrain.config.splits import sequence_problems
 from shardtrain.sizing.choice.devices import Devices
 
 SPLITS = ("tensor_parallel", "context_parallel", "expert_parallel")
@@ -25,6 +26,10 @@ class Layout:
     def overrides(self) -> list[str]:
         return [f"{key}={str(value).lower()}" for key, value in self.settings.items()]
 
+    @property
+    def splits(self) -> dict[str, int]:
+        return {key: self.settings[f"backend.{key}"] for key in SPLITS if f"backend.{key}" in self.settings}
+
     def __str__(self) -> str:
         return " ".join(self.overrides)
 
@@ -34,14 +39,21 @@ def layouts(plan: Plan, devices: Devices, splits: Mapping[str, int], most_sample
     for backend in _backends(plan, devices, splits):
         sharing = plan.recipe.backend.model_copy(update=backend).ranks_per_sample
         for batch in _batches(plan, sharing, most_samples):
+            settings = {f"backend.{key}": value for key, value in backend.items()}
             with suppress(InvalidConfig):
-                yield _layout(plan, backend, batch)
+                yield with_settings(plan, settings | {f"batch.{key}": value for key, value in batch.items()})
 
 
 def possible_splits(plan: Plan, devices: Devices) -> Iterator[dict[str, int]]:
     """As far as the ranks allow. Whether the model does is found out later."""
     backend, node = plan.recipe.backend, devices.node_size(plan.ranks)
     free = [key for key in SPLITS if backend.name == "auto" and key not in backend.model_fields_set]
+    if any(
+        sequence_problems(
+            backend.model_copy(update={"context_parallel": 2}), plan.recipe.model, plan.recipe.task_name
+        )
+    ):
+        free = [key for key in free if key != "context_parallel"]
     for sizes in product(SPLIT_SIZES, repeat=len(free)):
         splits = {key: size for key, size in zip(free, sizes, strict=True) if size > 1}
         split = backend.model_copy(update=splits)
@@ -57,7 +69,7 @@ def _backends(plan: Plan, devices: Devices, splits: Mapping[str, int]) -> Iterat
         yield {}
         return
     options: dict[str, list[Any]] = {
-        "replicas": [plan.replicas] if plan.dims.dp_outer > 1 or plan.local_gradients else _divisors(plan.world_size),
+        "replicas": [plan.replicas] if plan.local_gradients else _divisors(plan.world_size),
         "reshard_after_forward": [True, False],
         "activation_checkpointing": [False, True],
         "offload": ["none", "optimizer", "all"] if devices.are_gpus else ["none"],
@@ -92,16 +104,18 @@ def _batches(plan: Plan, sharing: int, most_samples: int) -> Iterator[dict[str, 
         sizes = sorted({-(-share // passes) for passes in range(1, share + 1)})
     else:
         sizes = _divisors(gcd(size, *(stage.train_batch_size for stage in given.ramp)) // ranks)
-    yield from ({"micro_batch_size": micro} for micro in sizes if micro <= most_samples)
+    yield from ({"micro_batch_size": micro} for micro in sizes if micro <= most_samples or micro == sizes[0])
 
 
-def _layout(plan: Plan, backend: dict[str, Any], batch: dict[str, Any]) -> Layout:
-    recipe, changes = plan.recipe, {"backend": backend, "batch": batch}
-    sections = {name: getattr(recipe, name).model_copy(update=keys) for name, keys in changes.items()}
+def with_settings(plan: Plan, settings: dict[str, Any]) -> Layout:
+    recipe, sections = plan.recipe, {}
+    for name in ("backend", "batch"):
+        keys = {key.partition(".")[2]: value for key, value in settings.items() if key.startswith(name)}
+        sections[name] = getattr(recipe, name).model_copy(update=keys)
     chosen = resolve(recipe.model_copy(update=sections), plan.ranks, plan.train_batch_size)
     # `given` tells the run that the micro-batch was not the user's, in case the result depends on it.
-    chosen = replace(chosen, batch=replace(chosen.batch, given=recipe.batch), warnings=plan.warnings)
-    return Layout(chosen, {f"{name}.{key}": x for name, keys in changes.items() for key, x in keys.items()})
+    batch = replace(chosen.batch, given=recipe.batch)
+    return Layout(replace(chosen, batch=batch, warnings=plan.warnings), settings)
 
 
 def _divisors(number: int) -> list[int]:

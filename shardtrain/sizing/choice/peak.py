@@ -25,7 +25,10 @@ def between_passes(plan: Plan, model: ModelSize) -> Footprint:
     """Without what FSDP gathers, which comes and goes."""
     backend = plan.recipe.backend
     if backend.name == "fsdp":
-        model, backend = replace(model, gathered=0), backend.model_copy(update={"reshard_after_forward": True})
+        model, backend = (
+            replace(model, gathered=0),
+            backend.model_copy(update={"reshard_after_forward": True}),
+        )
     held = footprint(model, backend, plan.dims, plan.grad_accum_steps)
     assert held is not None
     return held

@@ -1,0 +1,172 @@
+"""The choice for a job's ranks: made by the first for all, recorded, and made again if memory runs out."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from shardtrain.checkpoint.folder import CheckpointFolder
+from shardtrain.checkpoint.format import BATCH_CUT
+from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.config.plan import Plan, aligned, resolve
+from shardtrain.data.sources import Data, open_data
+from shardtrain.distributed import recovery
+from shardtrain.distributed.world import World
+from shardtrain.errors import RunError, ShardtrainError, UserError
+from shardtrain.seeds import drawing_apart
+from shardtrain.sizing.choice.devices import Devices
+from shardtrain.sizing.choice.layouts import SPLITS, with_settings
+from shardtrain.sizing.choice.measures import Measures
+from shardtrain.sizing.choice.peak import Peak
+from shardtrain.sizing.choice.search import Search
+from shardtrain.sizing.choice.shortages import MOST_RECOVERIES, Shortage
+from shardtrain.sizing.choice.wording import describe_peak, describe_shortage, reason
+from shardtrain.sizing.samples import largest_sample
+from shardtrain.tasks.base import warn_once
+from shardtrain.terminal import log
+from shardtrain.training.cut.experiment import in_a_fork
+from shardtrain.training.memory_advice import OutOfMemory
+from shardtrain.training.resuming.notes import LAYOUT_NOTE, read_note
+from shardtrain.training.run import RunOptions, run_recipe
+
+_ADVICE = "Use more ranks or shorter samples, or leave more keys of `backend` and `batch` to be chosen."
+
+
+class Chooser:
+    """Every rank makes the same calls."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._chosen: Shortage | None = None  # what there would be to say, if it ran out
+        self.record: dict[str, Any] = {}
+
+    def choose(self, plan: Plan, data: Data, checkpoint: Checkpoint | None = None) -> Plan:
+        world, output_dir = self._world, Path(plan.recipe.output_dir).expanduser()
+        is_own = checkpoint is not None and CheckpointFolder(output_dir).holds(checkpoint.path)
+        earlier = read_note(output_dir / LAYOUT_NOTE, world) if is_own else {}
+        known = earlier.get("out_of_memory", [])
+        shortages = [Shortage(**each) for each in known + [x for x in recovery.findings() if x not in known]]
+        is_pinned = checkpoint is not None and _cut_matters(checkpoint)
+        if checkpoint is not None and is_pinned:
+            plan = _keeping_the_cut(plan, checkpoint, earlier.get("settings", {}))
+        devices = Devices.at_hand(plan, world)
+        answer: Any = None
+        if world.is_first:
+            try:
+                answer = _decide(plan, data, devices, shortages, checkpoint is not None, is_pinned)
+            except ShardtrainError as error:
+                answer = UserError if isinstance(error, UserError) else RunError, str(error)
+        answer = world.everyone.gather(answer)[0]
+        if isinstance(answer, tuple):
+            raise answer[0](answer[1])
+        self.record = answer
+        layout = with_settings(plan, answer["settings"])
+        peak = Peak(answer["predicted_peak"], answer["activations"], 0)
+        self._chosen = Shortage.of(layout, peak, devices.memory)
+        return layout.plan
+
+    @contextmanager
+    def recovering(self) -> Iterator[None]:
+        """Makes running out of memory a failure that the ranks start again from."""
+        try:
+            yield
+        except OutOfMemory as error:
+            if self._chosen is None:
+                raise
+            shortage = replace(self._chosen, rank=self._world.rank, in_pass=error.in_pass)
+            message = f"{describe_shortage(shortage)}: {error.reason}"
+            if (count := len(recovery.findings()) + 1) > MOST_RECOVERIES:
+                raise RunError(f"{message}\nGiving up after {count} layouts. {_ADVICE}") from error
+            message += f"\nStarting again with a leaner layout ({count} of at most {MOST_RECOVERIES} times)."
+            raise recovery.Recoverable(str(error), message, asdict(shortage)) from error
+
+
+def choose_and_run(plan: Plan, world: World, options: RunOptions) -> bool:
+    """`run_recipe`, for a recipe that leaves its layout open."""
+    with (chooser := Chooser(world)).recovering():
+        return run_recipe(plan, world, replace(options, chooser=chooser))
+
+
+def settled(plan: Plan, world: World) -> Plan:
+    """For commands that resume nothing."""
+    if not plan.recipe.leaves_layout_open:
+        return plan
+    recipe = plan.recipe
+    with quietly():
+        data = open_data(recipe.data, recipe.model, recipe.task, seed=recipe.seed)
+    return Chooser(world).choose(plan, data)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """What there is to say of the model and the data is said when they are opened for good."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+        warn_once.cache_clear()
+
+
+def _decide(
+    plan: Plan, data: Data, devices: Devices, shortages: list[Shortage], resumes: bool, is_pinned: bool
+) -> dict[str, Any]:
+    with quietly(), drawing_apart(torch.device("cpu"), plan.recipe.seed, step=0):
+        is_stream = isinstance(data.train, IterableDataset)  # reading it here might use it up
+        sample = in_a_fork(largest_sample, data) if is_stream else largest_sample(data)
+        measures = Measures(data, sample, devices.precision)
+        search = Search(plan, measures, devices, shortages, resumes)
+        is_last_try = len(recovery.findings()) == MOST_RECOVERIES
+        found = (is_last_try and search.leanest()) or search.next()
+        if not found:
+            raise RunError(_none_left(shortages[-1], is_pinned))
+        why = reason(found[0], search, measures, devices, shortages)
+    option = found[0]
+    rows = [
+        ("chosen", str(option.layout) or "what the recipe gives"),
+        ("", describe_peak(option.peak, devices)),
+    ]
+    log.info("\n".join(aligned(rows + [("", line) for line in why])))
+    return {
+        "settings": option.layout.settings,
+        "why": why,
+        "world_size": plan.world_size,
+        "memory": devices.memory,
+        "predicted_peak": option.peak.total,
+        "activations": option.peak.activations,
+        "out_of_memory": [*map(asdict, shortages)],
+    }
+
+
+def _cut_matters(checkpoint: Checkpoint) -> bool:
+    return bool((cut := checkpoint.manifest.values.get(BATCH_CUT)) and cut["matters"])
+
+
+def _keeping_the_cut(plan: Plan, checkpoint: Checkpoint, settings: dict[str, Any]) -> Plan:
+    """Dropout's masks follow the micro-batch and the splits, so none of them is open any more."""
+    batch, backend = plan.recipe.batch, plan.recipe.backend
+    if batch.micro_batch_size == "fit":
+        micro = checkpoint.manifest.values[BATCH_CUT]["micro_batch_size"]
+        log.info(f"Keeping the checkpoint's micro_batch_size of {micro}, since the result depends on it.")
+        batch = batch.model_copy(update={"micro_batch_size": micro, "uneven": True})
+    if backend.name == "auto":
+        free = set(SPLITS) - backend.model_fields_set
+        backend = backend.model_copy(update={key: settings.get(f"backend.{key}", 1) for key in free})
+    recipe = plan.recipe.model_copy(update={"batch": batch, "backend": backend})
+    return replace(resolve(recipe, plan.ranks, plan.train_batch_size), warnings=plan.warnings)
+
+
+def _none_left(last: Shortage, is_pinned: bool) -> str:
+    message = f"Out of memory: no layout is leaner than those that ran out. {_ADVICE}"
+    if is_pinned and (micro := last.micro_batch_size) > 1:
+        message += (
+            f"\nThe result depends on the micro-batch, so it stayed at {micro}. To go on with "
+            f"another result, give batch.micro_batch_size={micro // 2} batch.uneven=true."
+        )
+    return message

@@ -1,0 +1,65 @@
+"""A model's sizes and traces under each layout. Those take a second or so, and so are shared and spared."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from shardtrain.config.plan import Plan
+from shardtrain.data.sources import Data
+from shardtrain.sizing.model_size import ModelSize
+from shardtrain.sizing.samples import collated_bytes
+from shardtrain.sizing.specimen import NeedsValues, Specimen
+from shardtrain.sizing.trace import Trace
+
+MOST_BATCH_BYTES = 2**28  # a traced micro-batch is collated for real
+
+
+class _Setting(NamedTuple):
+    """What a pass depends on, besides its size."""
+
+    recomputes: bool
+    casts_weights: bool
+    splits: Hashable
+
+
+class Measures:
+    def __init__(self, data: Data, sample: Any | None, precision: str) -> None:
+        """`sample`: the largest, if it could be read."""
+        self._data, self._sample, self._precision = data, sample, precision
+        self._specimens: dict[_Setting, Specimen] = {}
+        self._traces: dict[tuple[_Setting, int], Trace | None] = {}
+        self.why_untraced = "the data's first samples could not be read" if sample is None else ""
+        self.most_samples = max(
+            1, MOST_BATCH_BYTES // max(1, 0 if sample is None else collated_bytes(data, sample))
+        )
+
+    def size(self, plan: Plan) -> ModelSize:
+        return self._specimen(plan).size
+
+    def trace(self, plan: Plan) -> Trace | None:
+        key = self._setting(plan), plan.micro_batch_size
+        if key not in self._traces and self._sample is not None:
+            try:
+                self._traces[key] = self._specimen(plan).trace(self._sample, plan.micro_batch_size)
+            except NeedsValues as error:
+                self._traces[key], self.why_untraced = None, f"a pass needs real values ({error})"
+        return self._traces.get(key)
+
+    def least_activations(self, plan: Plan) -> int:
+        """From the traces so far: a share of the tokens takes at least that share of the memory."""
+        mine, least = self._setting(plan), 0.0
+        for (setting, samples), trace in self._traces.items():
+            if trace and setting in (mine, mine._replace(splits=None)):
+                ranks = 1 if setting == mine else plan.dims.ranks_per_sample
+                least = max(least, trace.peak * min(1, plan.micro_batch_size / samples) / ranks)
+        return int(least)
+
+    def _specimen(self, plan: Plan) -> Specimen:
+        if (setting := self._setting(plan)) not in self._specimens:
+            self._specimens[setting] = Specimen(plan, self._data, self._precision)
+        return self._specimens[setting]
+
+    def _setting(self, plan: Plan) -> _Setting:
+        backend, dims = plan.recipe.backend, plan.dims
+        splits = (dims.tp, dims.cp, dims.ep, dims.replica if dims.tp * dims.ep > 1 else 0)
+        casts_weights = self._precision != "fp32" and not backend.is_sharded
+        return _Setting(backend.activation_checkpointing, casts_weights, splits if max(splits) > 1 else None)

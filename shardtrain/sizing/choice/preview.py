@@ -1,0 +1,113 @@
+"""The choice that a run would make on GPUs of some size, for `check-config`."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardtrain.config.plan import Plan, aligned, resolve
+from shardtrain.config.problems import InvalidConfig, counted
+from shardtrain.config.schema.backend import BackendConfig
+from shardtrain.sizing.choice.devices import Devices
+from shardtrain.sizing.choice.layouts import Layout
+from shardtrain.sizing.choice.measures import Measures
+from shardtrain.sizing.choice.search import Option, Search
+from shardtrain.sizing.choice.wording import describe_peak, reason
+from shardtrain.terminal import format_bytes
+
+MOST_GPUS = 4096
+OPENING = "backend.name=auto batch.micro_batch_size=fit"
+
+
+@dataclass(frozen=True)
+class Preview:
+    plan: Plan  # as the user gave it
+    devices: Devices
+    options: list[Option]  # the best and the next, on more GPUs if need be
+    why: list[str]
+
+    @property
+    def fits(self) -> bool:
+        return bool(self.options) and self.options[0].layout.plan.world_size == self.plan.world_size
+
+    def as_json(self) -> dict[str, Any]:
+        options = [
+            {
+                "overrides": self._overrides(option.layout),
+                "peak": option.peak.total,
+                "offloaded": option.peak.offloaded,
+                "relative_step_time": option.seconds / self.options[0].seconds,
+            }
+            for option in self.options
+        ]
+        best, following = (*options, None, None)[:2]
+        if self.fits:
+            return {"choice": best, "next_best": following}
+        needed = self.options[0].layout.plan.world_size if self.options else None
+        return {"choice": None, "next_best": None, "gpus_needed": needed}
+
+    def lines(self) -> list[str]:
+        gpus = f"{counted(self.plan.world_size, 'GPU')} of {format_bytes(self.devices.memory)}"
+        if not self.options:
+            return [
+                f"No layout fits on {gpus}, nor on any number up to {MOST_GPUS:,} that the recipe allows."
+            ]
+        best = self.options[0]
+        if not self.fits:
+            heading = f"No layout fits on {gpus}. On {best.layout.plan.world_size:,} GPUs, one would:"
+        elif self.plan.recipe.leaves_layout_open:
+            heading = f"On {gpus}, a run would choose:"
+        else:
+            heading = f"On {gpus}, a run with {OPENING} would choose:"
+        rows = [*self._rows("choice", best), *(("", line) for line in self.why)]
+        for other in self.options[1:]:
+            rows += self._rows(
+                "next best", other, f"; a step about {other.seconds / best.seconds - 1:.0%} longer"
+            )
+        return [heading, *aligned(rows)]
+
+    def _rows(self, label: str, option: Option, more: str = "") -> list[tuple[str, str]]:
+        overrides = " ".join(self._overrides(option.layout))
+        return [(label, overrides), ("", describe_peak(option.peak, self.devices) + more)]
+
+    def _overrides(self, layout: Layout) -> list[str]:
+        """With those that keep the batch's size, where it had followed from the micro-batch."""
+        given, kept = self.plan.recipe.batch, []
+        if not self.plan.recipe.leaves_layout_open:
+            kept += [f"batch.train_batch_size={self.plan.train_batch_size}"] * (
+                given.train_batch_size is None
+            )
+            kept += ["batch.grad_accum_steps=auto"] * (given.grad_accum_steps is not None)
+            if self.plan.local_gradients and self.plan.recipe.backend.replicas is None:
+                kept.append(f"backend.replicas={self.plan.replicas}")
+        return layout.overrides + kept
+
+
+def preview(plan: Plan, measures: Measures, devices: Devices) -> Preview:
+    for candidate in _on_more_and_more_ranks(plan if plan.recipe.leaves_layout_open else _opened(plan)):
+        search = Search(candidate, measures, devices)
+        if options := search.best(2 if candidate.world_size == plan.world_size else 1):
+            return Preview(plan, devices, options, reason(options[0], search, measures, devices))
+    return Preview(plan, devices, [], [])
+
+
+def _opened(plan: Plan) -> Plan:
+    """With `auto` and `fit`, and whatever else the recipe sets."""
+    recipe = plan.recipe
+    keys = recipe.backend.model_dump(exclude_unset=True, exclude={"stage", "deepspeed"}) | {"name": "auto"}
+    backend = BackendConfig(**keys | ({"replicas": plan.replicas} if plan.local_gradients else {}))
+    sizes = {"train_batch_size": plan.train_batch_size, "micro_batch_size": "fit", "grad_accum_steps": None}
+    opened = recipe.model_copy(update={"backend": backend, "batch": recipe.batch.model_copy(update=sizes)})
+    return resolve(opened, plan.ranks)
+
+
+def _on_more_and_more_ranks(plan: Plan) -> Iterator[Plan]:
+    """Twice as many each time, and the same global batch."""
+    yield plan
+    sizes = {"train_batch_size": plan.train_batch_size, "grad_accum_steps": None}
+    recipe = plan.recipe.model_copy(update={"batch": plan.recipe.batch.model_copy(update=sizes)})
+    size = plan.world_size
+    while (size := 2 * size) <= MOST_GPUS:
+        uneven = recipe.model_copy(update={"batch": recipe.batch.model_copy(update={"uneven": True})})
+        with suppress(InvalidConfig):
+            yield resolve(uneven if size > plan.train_batch_size else recipe, replace(plan.ranks, size=size))

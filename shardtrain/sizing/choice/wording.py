@@ -1,0 +1,38 @@
+"""A choice and its reasons, in words."""
+
+from collections.abc import Sequence
+
+from shardtrain.config.problems import counted
+from shardtrain.sizing.choice.devices import USABLE_SHARE, Devices
+from shardtrain.sizing.choice.measures import Measures
+from shardtrain.sizing.choice.peak import Peak
+from shardtrain.sizing.choice.search import Option, Search
+from shardtrain.sizing.choice.shortages import Shortage
+from shardtrain.terminal import format_bytes
+
+
+def describe_peak(peak: Peak, devices: Devices) -> str:
+    kind = "a peak of" if peak.activations else "activations aside,"
+    host = f", and {format_bytes(peak.offloaded)} on the host" if peak.offloaded else ""
+    return f"{kind} about {format_bytes(peak.total)} of a rank's {format_bytes(devices.memory)}{host}"
+
+
+def describe_shortage(shortage: Shortage) -> str:
+    return f"Rank {shortage.rank} ran out of memory with {' '.join(shortage.overrides) or 'this layout'}"
+
+
+def reason(
+    option: Option, search: Search, measures: Measures, devices: Devices, shortages: Sequence[Shortage] = ()
+) -> list[str]:
+    if option.peak.total > devices.room:
+        lines = [f"by the estimates none fits in {USABLE_SHARE:.0%} of that, and this is the leanest"]
+    elif shortages:
+        lines = [f"leaner than the {counted(len(shortages), 'layout')} that ran out of memory"]
+    elif option.layout is search.quickest:
+        lines = ["the quickest of those that the recipe leaves open"]
+    else:
+        needed = format_bytes(search.peak(search.quickest).total)
+        lines = [f"the quickest that fits: {search.quickest} would need {needed}"]
+    if not search.is_traced:
+        lines.append(f"activations are unknown: {measures.why_untraced}")
+    return lines

@@ -1,0 +1,74 @@
+"""A weightless model, set up as one backend would set it up, to take its measure."""
+
+import logging
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from shardtrain.backends.objective import Objective
+from shardtrain.backends.precision import keep_norms_in_fp32
+from shardtrain.config.plan import Plan
+from shardtrain.data.sources import Data
+from shardtrain.errors import ShardtrainError
+from shardtrain.models.build import build_blueprint
+from shardtrain.models.frozen import with_frozen_model
+from shardtrain.sizing.frozen import include_frozen
+from shardtrain.sizing.model_size import ModelSize, with_measured_state
+from shardtrain.sizing.trace import Trace, Tracer
+from shardtrain.tasks import choose_task
+from shardtrain.training.job import shape_of
+from shardtrain.update.groups import group_options
+from shardtrain.update.methods import choose_method
+
+HOST = torch.device("cpu")
+
+
+class NeedsValues(Exception):
+    """A pass cannot be traced, as when its code branches on a tensor's value."""
+
+
+class Specimen:
+    def __init__(self, plan: Plan, data: Data, precision: str) -> None:
+        recipe, shape = plan.recipe, shape_of(data, plan.recipe)
+        build = partial(build_blueprint, recipe.model, shape, recipe.seed, True)
+        blueprint = with_frozen_model(recipe, shape, build, True)
+        shapes = {name: parameter.shape for name, parameter in blueprint.module.named_parameters()}
+        options, method = group_options(blueprint.module, recipe.optimizer), choose_method(recipe.optimizer)
+        if hasattr(recipe.optimizer, "factory"):
+            method = with_measured_state(method)
+
+        backend = recipe.backend.model_copy(update={"precision": precision, "compile": False})
+        objective = Objective(choose_task(recipe, blueprint.module, blueprint.frozen), backend, HOST)
+        self._backend, self._objective, self._collate = backend, objective, data.collate
+        self._ends = objective.untied_ends() if backend.blocks is None else []
+        resharded = {parameter for embedding in self._ends[:1] for parameter in embedding.parameters()}
+        stays = sum(p.numel() for p in objective.outside_blocks().values() if p not in resharded)
+        frozen = include_frozen(objective, backend, recipe.task_name == "dpo")
+        width, averaged = objective.dtype.itemsize, recipe.train.ema is not None
+        self.size = ModelSize(
+            shapes, options, objective.gathered_elements(), stays, method, width, frozen, averaged
+        )
+
+    def trace(self, sample: Any, samples: int) -> Trace:
+        """Of a micro-batch of so many copies of `sample`."""
+        logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
+        try:
+            batch = self._collate([sample] * samples)
+            if self._backend.context_parallel > 1:
+                batch = self._objective.task.to_device(batch, HOST)
+            return self._tracer.trace(batch, samples)
+        except ShardtrainError as error:
+            if error.__cause__ is None:  # otherwise it is a user's code that was blamed
+                raise
+            raise NeedsValues(str(error).partition("\n")[0]) from error
+        except Exception as error:
+            raise NeedsValues(f"{type(error).__name__}: {error}".partition("\n")[0]) from error
+
+    @cached_property
+    def _tracer(self) -> Tracer:
+        # The unsharded engines keep fp32 weights, and a pass holds autocast's copies of them.
+        weights = self._objective.dtype if self._backend.is_sharded else torch.float32
+        if weights != torch.float32:
+            keep_norms_in_fp32(self._objective, HOST)
+        return Tracer(self._objective, weights, self._ends)
