@@ -1,22 +1,28 @@
 """A weightless model, set up as one backend would set it up, to take its measure."""
 
 import logging
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.precision import keep_norms_in_fp32
 from shardtrain.config.plan import Plan
 from shardtrain.data.sources import Data
 from shardtrain.errors import ShardtrainError
+from shardtrain.models.attention import MasklessAttention, attend_through_this_module
 from shardtrain.models.build import build_blueprint
 from shardtrain.models.frozen import with_frozen_model
+from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.frozen import include_frozen
 from shardtrain.sizing.model_size import ModelSize, with_measured_state
 from shardtrain.sizing.trace import Trace, Tracer
 from shardtrain.tasks import choose_task
+from shardtrain.tasks.base import Task
+from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.training.job import shape_of
 from shardtrain.update.groups import group_options
 from shardtrain.update.methods import choose_method
@@ -29,7 +35,7 @@ class NeedsValues(Exception):
 
 
 class Specimen:
-    def __init__(self, plan: Plan, data: Data, precision: str) -> None:
+    def __init__(self, plan: Plan, data: Data, devices: Devices) -> None:
         recipe, shape = plan.recipe, shape_of(data, plan.recipe)
         build = partial(build_blueprint, recipe.model, shape, recipe.seed, True)
         blueprint = with_frozen_model(recipe, shape, build, True)
@@ -38,8 +44,11 @@ class Specimen:
         if hasattr(recipe.optimizer, "factory"):
             method = with_measured_state(method)
 
-        backend = recipe.backend.model_copy(update={"precision": precision, "compile": False})
+        backend = recipe.backend.model_copy(update={"precision": devices.precision, "compile": False})
         objective = Objective(choose_task(recipe, blueprint.module, blueprint.frozen), backend, HOST)
+        if _attends_without_a_mask(objective.task) and (devices.are_gpus or not recipe.data.pack):
+            attend_through_this_module(objective.model)  # transformers builds a mask for values it cannot see
+        self._fuses_attention = devices.fuses_attention
         self._backend, self._objective, self._collate = backend, objective, data.collate
         self._ends = objective.untied_ends() if backend.blocks is None else []
         resharded = {parameter for embedding in self._ends[:1] for parameter in embedding.parameters()}
@@ -57,7 +66,8 @@ class Specimen:
             batch = self._collate([sample] * samples)
             if self._backend.context_parallel > 1:
                 batch = self._objective.task.to_device(batch, HOST)
-            return self._tracer.trace(batch, samples)
+            with nullcontext() if self._fuses_attention else sdpa_kernel(SDPBackend.MATH):
+                return self._tracer.trace(batch, samples)
         except ShardtrainError as error:
             if error.__cause__ is None:  # otherwise it is a user's code that was blamed
                 raise
@@ -72,3 +82,8 @@ class Specimen:
         if weights != torch.float32:
             keep_norms_in_fp32(self._objective, HOST)
         return Tracer(self._objective, weights, self._ends)
+
+
+def _attends_without_a_mask(task: Task) -> bool:
+    is_known = type(task.model).__module__.startswith("transformers.models.")
+    return is_known and isinstance(task, CausalLM) and MasklessAttention.of(task.model) is not None

@@ -19,13 +19,13 @@ from shardtrain.distributed import recovery
 from shardtrain.distributed.world import World
 from shardtrain.errors import RunError, ShardtrainError, UserError
 from shardtrain.seeds import drawing_apart
-from shardtrain.sizing.choice.devices import Devices
 from shardtrain.sizing.choice.layouts import SPLITS, with_settings
 from shardtrain.sizing.choice.measures import Measures
 from shardtrain.sizing.choice.peak import Peak
 from shardtrain.sizing.choice.search import Search
 from shardtrain.sizing.choice.shortages import MOST_RECOVERIES, Shortage
 from shardtrain.sizing.choice.wording import describe_peak, describe_shortage, reason
+from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.samples import largest_sample
 from shardtrain.tasks.base import warn_once
 from shardtrain.terminal import log
@@ -120,7 +120,7 @@ def _decide(
     with quietly(), drawing_apart(torch.device("cpu"), plan.recipe.seed, step=0):
         is_stream = isinstance(data.train, IterableDataset)  # reading it here might use it up
         sample = in_a_fork(largest_sample, data) if is_stream else largest_sample(data)
-        measures = Measures(data, sample, devices.precision)
+        measures = Measures(data, sample, devices)
         search = Search(plan, measures, devices, shortages, resumes)
         is_last_try = len(recovery.findings()) == MOST_RECOVERIES
         found = (is_last_try and search.leanest()) or search.next()

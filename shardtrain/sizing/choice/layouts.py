@@ -11,7 +11,7 @@ from shardtrain.config.plan import Plan, resolve
 from shardtrain.config.problems import InvalidConfig
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.config.splits import sequence_problems
-from shardtrain.sizing.choice.devices import Devices
+from shardtrain.sizing.devices import Devices
 
 SPLITS = ("tensor_parallel", "context_parallel", "expert_parallel")
 SPLIT_SIZES = (1, 2, 4, 8, 16, 32, 64)

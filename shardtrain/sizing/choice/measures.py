@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from shardtrain.config.plan import Plan
 from shardtrain.data.sources import Data
+from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.model_size import ModelSize
 from shardtrain.sizing.samples import collated_bytes
 from shardtrain.sizing.specimen import NeedsValues, Specimen
@@ -22,9 +23,9 @@ class _Setting(NamedTuple):
 
 
 class Measures:
-    def __init__(self, data: Data, sample: Any | None, precision: str) -> None:
+    def __init__(self, data: Data, sample: Any | None, devices: Devices) -> None:
         """`sample`: the largest, if it could be read."""
-        self._data, self._sample, self._precision = data, sample, precision
+        self._data, self._sample, self._devices = data, sample, devices
         self._specimens: dict[_Setting, Specimen] = {}
         self._traces: dict[tuple[_Setting, int], Trace | None] = {}
         self.why_untraced = "the data's first samples could not be read" if sample is None else ""
@@ -55,11 +56,11 @@ class Measures:
 
     def _specimen(self, plan: Plan) -> Specimen:
         if (setting := self._setting(plan)) not in self._specimens:
-            self._specimens[setting] = Specimen(plan, self._data, self._precision)
+            self._specimens[setting] = Specimen(plan, self._data, self._devices)
         return self._specimens[setting]
 
     def _setting(self, plan: Plan) -> _Setting:
         backend, dims = plan.recipe.backend, plan.dims
         splits = (dims.tp, dims.cp, dims.ep, dims.replica if dims.tp * dims.ep > 1 else 0)
-        casts_weights = self._precision != "fp32" and not backend.is_sharded
+        casts_weights = self._devices.precision != "fp32" and not backend.is_sharded
         return _Setting(backend.activation_checkpointing, casts_weights, splits if max(splits) > 1 else None)

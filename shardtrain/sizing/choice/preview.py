@@ -8,11 +8,11 @@ from typing import Any
 from shardtrain.config.plan import Plan, aligned, resolve
 from shardtrain.config.problems import InvalidConfig, counted
 from shardtrain.config.schema.backend import BackendConfig
-from shardtrain.sizing.choice.devices import Devices
 from shardtrain.sizing.choice.layouts import Layout
 from shardtrain.sizing.choice.measures import Measures
 from shardtrain.sizing.choice.search import Option, Search
 from shardtrain.sizing.choice.wording import describe_peak, reason
+from shardtrain.sizing.devices import Devices
 from shardtrain.terminal import format_bytes
 
 MOST_GPUS = 4096

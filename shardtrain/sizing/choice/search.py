@@ -7,12 +7,12 @@ from math import prod
 
 from shardtrain.config.plan import Plan
 from shardtrain.errors import UserError
-from shardtrain.sizing.choice.devices import Devices
 from shardtrain.sizing.choice.layouts import Layout, layouts, possible_splits
 from shardtrain.sizing.choice.measures import Measures
 from shardtrain.sizing.choice.peak import Peak, between_passes, predict_peak
 from shardtrain.sizing.choice.shortages import Shortage, spared_by_all
 from shardtrain.sizing.choice.speed import step_seconds
+from shardtrain.sizing.devices import Devices
 
 UNKNOWN_ACTIVATIONS = 0.5  # of the room, which is left for them
 LEANER = 0.9  # of the peak that ran out

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from math import log2
 
 from shardtrain.config.plan import Plan
-from shardtrain.sizing.choice.devices import Devices
+from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.model_size import FP32, ModelSize
 from shardtrain.sizing.traffic import bytes_sent
 

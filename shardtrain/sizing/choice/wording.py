@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from shardtrain.config.problems import counted
-from shardtrain.sizing.choice.devices import USABLE_SHARE, Devices
 from shardtrain.sizing.choice.measures import Measures
 from shardtrain.sizing.choice.peak import Peak
 from shardtrain.sizing.choice.search import Option, Search
 from shardtrain.sizing.choice.shortages import Shortage
+from shardtrain.sizing.devices import USABLE_SHARE, Devices
 from shardtrain.terminal import format_bytes
 
 
