@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from shardtrain.models.frozen import with_frozen_model
 from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.frozen import include_frozen
 from shardtrain.sizing.model_size import ModelSize, with_measured_state
+from shardtrain.sizing.splits import Traffic, split_alone
 from shardtrain.sizing.trace import Trace, Tracer
 from shardtrain.tasks import choose_task
 from shardtrain.tasks.base import Task
@@ -50,13 +52,20 @@ class Specimen:
             attend_through_this_module(objective.model)  # transformers builds a mask for values it cannot see
         self._fuses_attention = devices.fuses_attention
         self._backend, self._objective, self._collate = backend, objective, data.collate
+        self._traffic = Traffic()
+        split = partial(split_alone, config=backend, dims=plan.dims, traffic=self._traffic)
+        parts = split(objective)
         self._ends = objective.untied_ends() if backend.blocks is None else []
         resharded = {parameter for embedding in self._ends[:1] for parameter in embedding.parameters()}
         stays = sum(p.numel() for p in objective.outside_blocks().values() if p not in resharded)
         frozen = include_frozen(objective, backend, recipe.task_name == "dpo")
+        if isinstance(beside := getattr(objective, "frozen", None), Objective):
+            if (its := split(beside)) and parts:
+                parts = replace(parts, copies=parts.copies + its.copies)
+            frozen = replace(frozen, gathered=beside.gathered_elements())
         width, averaged = objective.dtype.itemsize, recipe.train.ema is not None
         self.size = ModelSize(
-            shapes, options, objective.gathered_elements(), stays, method, width, frozen, averaged
+            shapes, options, objective.gathered_elements(), stays, method, width, frozen, averaged, parts
         )
 
     def trace(self, sample: Any, samples: int) -> Trace:
@@ -81,7 +90,7 @@ class Specimen:
         weights = self._objective.dtype if self._backend.is_sharded else torch.float32
         if weights != torch.float32:
             keep_norms_in_fp32(self._objective, HOST)
-        return Tracer(self._objective, weights, self._ends)
+        return Tracer(self._objective, weights, self._ends, self._traffic)
 
 
 def _attends_without_a_mask(task: Task) -> bool:

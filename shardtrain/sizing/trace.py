@@ -17,8 +17,10 @@ from torch.utils.flop_counter import flop_registry
 
 from shardtrain.backends.objective import Objective
 from shardtrain.sizing.repeats import replaying_repeats
+from shardtrain.sizing.splits import Traffic, without_other_ranks
 
 ROOT = -1  # the unit that has all parameters outside the others
+_GROUPED_MM = torch.ops.aten._grouped_mm.default
 
 
 class Unit(NamedTuple):
@@ -41,9 +43,8 @@ class Moment(NamedTuple):
 class Trace:
     moments: list[Moment]
     units: dict[int, Unit]  # in the order of the forward pass
-    head: int | None  # the unit that stays gathered for the backward pass
     flops: int  # of the forward pass
-    operations: int
+    sent: int  # to the ranks that split the pass
 
     @property
     def peak(self) -> int:
@@ -53,30 +54,41 @@ class Trace:
 class Tracer:
     """It uses up the model."""
 
-    def __init__(self, objective: Objective, weights: torch.dtype, ends: Sequence[nn.Module]) -> None:
+    def __init__(
+        self, objective: Objective, weights: torch.dtype, ends: Sequence[nn.Module], traffic: Traffic
+    ) -> None:
         """`ends`: the embedding and the head, if they are units."""
         self._objective, self._mode = objective, FakeTensorMode(allow_non_fake_inputs=True)
+        self._traffic = traffic
         self._units = [*ends[:1], *objective.blocks, *ends[1:]]
-        self._head = len(self._units) - 1 if ends else None
         with self._mode:
             _replace_parameters(objective, weights)
 
-    def trace(self, batch: Any, samples: int, replays: bool = True) -> Trace:
-        objective = self._objective
-        meter = _Meter(objective, self._units)
+    def trace(self, batch: Any, samples: int) -> Trace:
+        try:
+            return self._trace(batch, samples, replays=True)
+        except (LookupError, AttributeError):  # a layer has looked for what an earlier one should have left
+            return self._trace(batch, samples, replays=False)
+
+    def _trace(self, batch: Any, samples: int, replays: bool) -> Trace:
+        objective, self._traffic.sent = self._objective, 0
+        meter = _Meter(objective, self._units, self._traffic)
         models = [module for module in objective.modules() if isinstance(module, Objective)]
         with ExitStack() as stack:
             for model in models if replays else ():  # a frozen one is among them
                 stack.enter_context(replaying_repeats(model.blocks, meter))
             meter.listen(stack)
             batch = tree_map_only(Tensor, self._mode.from_tensor, batch)
-            with self._mode, meter:
+            with self._mode, without_other_ranks(), meter:
                 loss = objective(tree_map_only(Tensor, torch.clone, batch), samples, 1.0)[0]
                 flops = meter.flops
                 meter.enter(ROOT, is_backward=True)
                 loss.backward()
                 meter.enter(ROOT, is_backward=True)
-        return Trace(meter.moments, meter.units, self._head, flops, meter.operations)
+        # A block that was replayed has sent nothing, and would have sent what the last one did.
+        of_blocks = [meter.sent[self._units.index(block)] for block in objective.blocks]
+        replayed = of_blocks.count(0) * of_blocks[-1] if replays and of_blocks else 0
+        return Trace(meter.moments, meter.units, flops, meter.sent.total() + replayed)
 
 
 def _replace_parameters(model: nn.Module, dtype: torch.dtype) -> None:
@@ -90,10 +102,17 @@ def _replace_parameters(model: nn.Module, dtype: torch.dtype) -> None:
             setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
 
 
+def _grouped_product(left: Tensor, right: Tensor, ends: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
+    """The experts' kernel takes fp32, and torch's rule for its shape does not."""
+    groups = () if left.ndim != right.ndim else (len(left if ends is None else ends),)
+    return left.new_empty(*groups, left.shape[-2], right.shape[-1])
+
+
 class _Meter(TorchDispatchMode):
-    def __init__(self, objective: Objective, units: list[nn.Module]) -> None:
+    def __init__(self, objective: Objective, units: list[nn.Module], traffic: Traffic) -> None:
         super().__init__()
-        self.live = self.flops = self.operations = self._peak = 0
+        self.live = self.flops = self._peak = 0
+        self.sent, self._traffic = Counter[int](), traffic
         self.moments: list[Moment] = []
         self._modules, self._unit, self._is_backward = units, ROOT, False
         self._gradients = Counter[int]()
@@ -116,6 +135,8 @@ class _Meter(TorchDispatchMode):
 
     def enter(self, unit: int, is_backward: bool) -> None:
         made = self._gradients
+        self.sent[self._unit] += int(self._traffic.sent)
+        self._traffic.sent = 0
         self.moments.append(
             Moment(self._peak, self._unit, self._is_backward, made.total(), made[self._unit], made[ROOT])
         )
@@ -141,11 +162,12 @@ class _Meter(TorchDispatchMode):
                 output.register_hook(lambda _: self.enter(unit, is_backward=True))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = (_grouped_product if func is _GROUPED_MM else func)(*args, **(kwargs or {}))
         if func.namespace == "prim":  # a question about a tensor
             return result
-        self.operations += 1
-        if count := flop_registry.get(func.overloadpacket):
+        if func is _GROUPED_MM:
+            self.flops += 2 * args[0].numel() * args[1].shape[-1]
+        elif count := flop_registry.get(func.overloadpacket):
             self.flops += count(*args, **(kwargs or {}), out_val=result)
         for tensor in tree_leaves(result):
             if isinstance(tensor, Tensor) and (storage := tensor.untyped_storage()) not in self._seen:

@@ -1,6 +1,5 @@
 """The choice for a job's ranks: made by the first for all, recorded, and made again if memory runs out."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -20,13 +19,13 @@ from shardtrain.distributed.world import World
 from shardtrain.errors import RunError, ShardtrainError, UserError
 from shardtrain.seeds import drawing_apart
 from shardtrain.sizing.choice.layouts import SPLITS, with_settings
-from shardtrain.sizing.choice.measures import Measures
 from shardtrain.sizing.choice.peak import Peak
 from shardtrain.sizing.choice.search import Search
 from shardtrain.sizing.choice.shortages import MOST_RECOVERIES, Shortage
 from shardtrain.sizing.choice.wording import describe_peak, describe_shortage, reason
 from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.samples import largest_sample
+from shardtrain.sizing.specimens import Specimens, quietly
 from shardtrain.tasks.base import warn_once
 from shardtrain.terminal import log
 from shardtrain.training.cut.experiment import in_a_fork
@@ -102,31 +101,20 @@ def settled(plan: Plan, world: World) -> Plan:
     return Chooser(world).choose(plan, data)
 
 
-@contextmanager
-def quietly() -> Iterator[None]:
-    """What there is to say of the model and the data is said when they are opened for good."""
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
-        warn_once.cache_clear()
-
-
 def _decide(
     plan: Plan, data: Data, devices: Devices, shortages: list[Shortage], resumes: bool, is_pinned: bool
 ) -> dict[str, Any]:
     with quietly(), drawing_apart(torch.device("cpu"), plan.recipe.seed, step=0):
         is_stream = isinstance(data.train, IterableDataset)  # reading it here might use it up
         sample = in_a_fork(largest_sample, data) if is_stream else largest_sample(data)
-        measures = Measures(data, sample, devices)
-        search = Search(plan, measures, devices, shortages, resumes)
+        specimens = Specimens(data, sample, devices)
+        search = Search(plan, specimens, devices, shortages, resumes)
         is_last_try = len(recovery.findings()) == MOST_RECOVERIES
         found = (is_last_try and search.leanest()) or search.next()
         if not found:
             raise RunError(_none_left(shortages[-1], is_pinned))
-        why = reason(found[0], search, measures, devices, shortages)
+        why = reason(found[0], search, specimens, devices, shortages)
+    warn_once.cache_clear()  # nobody has heard those
     option = found[0]
     rows = [
         ("chosen", str(option.layout) or "what the recipe gives"),

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 
 from shardtrain.config.plan import Plan
+from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.sizing.footprint import Footprint, footprint
 from shardtrain.sizing.model_size import FP32, ModelSize
+from shardtrain.sizing.outer_step import with_outer_step
 from shardtrain.sizing.trace import ROOT, Moment, Trace, Unit
 
 _NONE = Unit(0, 0)
@@ -29,16 +31,19 @@ def between_passes(plan: Plan, model: ModelSize) -> Footprint:
             replace(model, gathered=0),
             backend.model_copy(update={"reshard_after_forward": True}),
         )
+    return _footprint(plan, model, backend)
+
+
+def _footprint(plan: Plan, model: ModelSize, backend: BackendConfig) -> Footprint:
     held = footprint(model, backend, plan.dims, plan.grad_accum_steps)
     assert held is not None
-    return held
+    return with_outer_step(held, model, plan)
 
 
 def predict_peak(plan: Plan, model: ModelSize, trace: Trace | None, resumes: bool) -> Peak:
     backend, dims, passes = plan.recipe.backend, plan.dims, plan.grad_accum_steps
     if trace is None or backend.name == "deepspeed":
-        whole = footprint(model, backend, dims, passes)
-        assert whole is not None
+        whole = _footprint(plan, model, backend)
         activations = trace.peak if trace else 0
         return Peak(whole.on_device + activations, activations, whole.offloaded)
 
@@ -76,12 +81,15 @@ def _gathered(plan: Plan, trace: Trace, moment: Moment, width: int) -> int:
         whole = sum(each.elements for each in units.values())
     else:
         whole = sum(units[earlier].elements for earlier in range(ROOT, index + 1))
-    if not moment.is_backward:
-        return width * (whole + collects * (unit.elements or units[len(units) - 2].elements))
+    # An offloaded shard comes to the device in fp32, and is cast there.
+    fetching = (backend.offload == "all") * FP32 * max(unit.elements, before.elements) // plan.dims.dp_shard
+    if not moment.is_backward:  # the buffer before is kept until this one has arrived
+        buffers = unit.elements + before.elements if index != ROOT else units[len(units) - 2].elements
+        return width * (whole + collects * buffers) + fetching
     arriving = before.elements if collects and backend.reshard_after_forward else 0
     leaving = units.get(index + 1, _NONE).trainable if index != ROOT else 0
     made = moment.of_root + (moment.of_unit if index != ROOT else 0)
-    return width * (whole + arriving + made) + _sum_width(plan) * leaving
+    return width * (whole + arriving + made) + _sum_width(plan) * leaving + fetching
 
 
 def _while_reducing(plan: Plan, trace: Trace, width: int) -> int:

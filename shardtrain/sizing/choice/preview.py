@@ -9,10 +9,10 @@ from shardtrain.config.plan import Plan, aligned, resolve
 from shardtrain.config.problems import InvalidConfig, counted
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.sizing.choice.layouts import Layout
-from shardtrain.sizing.choice.measures import Measures
 from shardtrain.sizing.choice.search import Option, Search
 from shardtrain.sizing.choice.wording import describe_peak, reason
 from shardtrain.sizing.devices import Devices
+from shardtrain.sizing.specimens import Specimens
 from shardtrain.terminal import format_bytes
 
 MOST_GPUS = 4096
@@ -62,7 +62,7 @@ class Preview:
         rows = [*self._rows("choice", best), *(("", line) for line in self.why)]
         for other in self.options[1:]:
             rows += self._rows(
-                "next best", other, f"; a step about {other.seconds / best.seconds - 1:.0%} longer"
+                "next best", other, f"; a step about {max(0.01, other.seconds / best.seconds - 1):.0%} longer"
             )
         return [heading, *aligned(rows)]
 
@@ -83,11 +83,11 @@ class Preview:
         return layout.overrides + kept
 
 
-def preview(plan: Plan, measures: Measures, devices: Devices) -> Preview:
+def preview(plan: Plan, specimens: Specimens, devices: Devices) -> Preview:
     for candidate in _on_more_and_more_ranks(plan if plan.recipe.leaves_layout_open else _opened(plan)):
-        search = Search(candidate, measures, devices)
+        search = Search(candidate, specimens, devices)
         if options := search.best(2 if candidate.world_size == plan.world_size else 1):
-            return Preview(plan, devices, options, reason(options[0], search, measures, devices))
+            return Preview(plan, devices, options, reason(options[0], search, specimens, devices))
     return Preview(plan, devices, [], [])
 
 

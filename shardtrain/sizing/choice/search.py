@@ -8,11 +8,11 @@ from math import prod
 from shardtrain.config.plan import Plan
 from shardtrain.errors import UserError
 from shardtrain.sizing.choice.layouts import Layout, layouts, possible_splits
-from shardtrain.sizing.choice.measures import Measures
 from shardtrain.sizing.choice.peak import Peak, between_passes, predict_peak
 from shardtrain.sizing.choice.shortages import Shortage, spared_by_all
 from shardtrain.sizing.choice.speed import step_seconds
 from shardtrain.sizing.devices import Devices
+from shardtrain.sizing.specimens import Specimens
 
 UNKNOWN_ACTIVATIONS = 0.5  # of the room, which is left for them
 LEANER = 0.9  # of the peak that ran out
@@ -31,18 +31,18 @@ class Search:
     def __init__(
         self,
         plan: Plan,
-        measures: Measures,
+        specimens: Specimens,
         devices: Devices,
         shortages: Sequence[Shortage] = (),
         resumes: bool = False,
     ) -> None:
-        self._plan, self._measures, self._devices = plan, measures, devices
+        self._plan, self._specimens, self._devices = plan, specimens, devices
         self._shortages, self._resumes = shortages, resumes
         self._refused_splits: list[Mapping[str, int]] = []
-        self._unsplit = list(layouts(plan, devices, {}, measures.most_samples))
+        self._unsplit = list(layouts(plan, devices, {}, specimens.most_samples))
         # Two samples, since BatchNorm may refuse one.
         first = min(self._unsplit, key=lambda layout: abs(layout.plan.micro_batch_size - 2.1)).plan
-        self._size, trace = measures.size(first), measures.trace(first)
+        self._size, trace = specimens.size(first), specimens.trace(first)
         self.is_traced = trace is not None
         flops = trace.flops * first.dims.ranks_per_sample / first.micro_batch_size if trace else 0
         self._sample_flops = flops or 2 * self._size.elements * plan.recipe.data.seq_len
@@ -84,9 +84,9 @@ class Search:
         return [] if self._ran_out(layout) else [Option(layout, self.peak(layout), self._seconds(layout))]
 
     def peak(self, layout: Layout) -> Peak:
-        trace = self._measures.trace(layout.plan) if self.is_traced else None
+        trace = self._specimens.trace(layout.plan) if self.is_traced else None
         return predict_peak(
-            layout.plan, self._measures.size(layout.plan) if trace else self._size, trace, self._resumes
+            layout.plan, self._specimens.size(layout.plan) if trace else self._size, trace, self._resumes
         )
 
     def _best(self, count: int, test: Test) -> list[Option]:
@@ -105,7 +105,7 @@ class Search:
     def _split_layouts(self, splits: Mapping[str, int]) -> list[Layout]:
         if self._is_refused(splits):
             return []
-        return list(layouts(self._plan, self._devices, splits, self._measures.most_samples))
+        return list(layouts(self._plan, self._devices, splits, self._specimens.most_samples))
 
     def _is_refused(self, splits: Mapping[str, int]) -> bool:
         """What does not divide by 4 does not by 8 either."""
@@ -116,7 +116,7 @@ class Search:
 
     def _passing(self, candidates: list[Layout], test: Test) -> Iterator[Option]:
         for layout in candidates:
-            if self._ran_out(layout) or self._is_refused(layout.splits) or not self._may_fit(layout):
+            if self._ran_out(layout) or self._is_refused(layout.splits) or not self._may_fit(layout, test):
                 continue
             try:
                 peak = self.peak(layout)
@@ -129,13 +129,15 @@ class Search:
             if peak.total <= room and bool(peak.activations) == self.is_traced and test(layout, peak):
                 yield Option(layout, peak, self._seconds(layout))
 
-    def _may_fit(self, layout: Layout) -> bool:
+    def _may_fit(self, layout: Layout, test: Test) -> bool:
+        """By the least that it could need, which takes no trace."""
         plan, devices = layout.plan, self._devices
         held = between_passes(plan, self._size)
-        with_pass = (
-            held.weights + held.optimizer_state - held.offloaded + self._measures.least_activations(plan)
-        )
-        return max(held.on_device, with_pass) <= devices.room and held.offloaded <= devices.host_memory
+        activations = self._specimens.least_activations(plan)
+        state = max(0, held.weights + held.optimizer_state - held.offloaded)
+        least = Peak(state + activations, activations, held.offloaded)
+        fits = max(held.on_device, least.total) <= devices.room and held.offloaded <= devices.host_memory
+        return fits and test(layout, least)
 
     def _ran_out(self, layout: Layout) -> bool:
         return any(shortage.is_of(layout, self._devices.memory) for shortage in self._shortages)
