@@ -17,11 +17,11 @@ from shardtrain.config.plan import Plan, plan_recipe
 from shardtrain.config.ranks import Ranks
 from shardtrain.data.sources import open_data
 from shardtrain.distributed.world import World
-from shardtrain.sizing.choice.devices import Devices
-from shardtrain.sizing.choice.measures import Measures
 from shardtrain.sizing.choice.search import Option, Search
 from shardtrain.sizing.choice.shortages import MOST_RECOVERIES, Shortage
+from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.samples import largest_sample
+from shardtrain.sizing.specimens import Specimens
 from shardtrain.training.run import RunOptions, run_recipe
 
 SHARES = (1.0, 0.6, 0.4, 0.25, 0.15)  # of the memory in which the quickest layout just fits
@@ -45,34 +45,34 @@ def measure(settings: Settings) -> Figures:
 
 def pictures(split: str) -> Any:
     generator = torch.Generator().manual_seed(0)
-    images, labels = torch.randn(64, 3, 48, 48, generator=generator), torch.arange(64) % 10
+    images, labels = torch.randn(64, 3, 24, 24, generator=generator), torch.arange(64) % 10
     return torch.utils.data.TensorDataset(images, labels) if split == "train" else None
 
 
 def recipes() -> dict[str, Recipe]:
     def language(kind: str, seq_len: int, batch: int, lora: Any = None, **sizes: int) -> Recipe:
-        heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "vocab_size": 512}
-        args = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4} | heads | sizes
+        heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "vocab_size": 320}
+        args = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 3} | heads | sizes
         return {
             "model": {"architecture": kind, "args": args, "lora": lora},
             "data": {"format": "text", "train": __file__, "seq_len": seq_len},
             "batch": {"train_batch_size": batch},
         }
 
-    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     models = {
-        "dense": language("llama", 64, 16, num_hidden_layers=10),
-        "experts": language("qwen3_moe", 64, 16, **experts),
-        "LoRA": language("qwen3", 64, 16, lora={"r": 8}),
-        "long context": language("llama", 1024, 2),
+        "dense": language("llama", 32, 8, num_hidden_layers=8),
+        "experts": language("qwen3_moe", 32, 8, **experts),
+        "LoRA": language("qwen3", 32, 16, lora={"r": 8}),
+        "long context": language("llama", 256, 2),
         "convolutional": {
             "model": {"name": "convnet", "args": {"width": 16, "stages": 3, "classes": 10}},
             "data": {"factory": f"{__file__}:pictures"},
-            "batch": {"train_batch_size": 32},
+            "batch": {"train_batch_size": 16},
         },
-        "gpt with Muon": language("", 64, 16)
+        "gpt with Muon": language("", 32, 8)
         | {
-            "model": {"name": "gpt", "args": {"dim": 128, "layers": 4, "heads": 4}},
+            "model": {"name": "gpt", "args": {"dim": 64, "layers": 3, "heads": 4}},
             "optimizer": {"name": "muon"},
         },
     }
@@ -109,10 +109,10 @@ def try_sizes(
     path = world.everyone.gather(world.is_first and write_recipe(recipe, folder / "run"))[0]
     plan = plan_recipe(Path(str(path)), [], Ranks(world.size, "benchmark"))
     data = open_data(plan.recipe.data, plan.recipe.model, plan.recipe.task, seed=0)
-    measures = Measures(data, largest_sample(data), "bf16")
+    specimens = Specimens(data, largest_sample(data), Devices.of_size(1, "bf16"))
 
     def choose(memory: int, shortages: list[Shortage]) -> list[Option]:
-        search = Search(plan, measures, Devices.of_size(memory, "bf16"), shortages)
+        search = Search(plan, specimens, Devices.of_size(memory, "bf16"), shortages)
         return search.next() if shortages else search.best()
 
     plenty = choose(10**12, [])[0].peak.total / 0.89

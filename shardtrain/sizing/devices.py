@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 import torch
+import torch.nn.functional as F
 
 from shardtrain.backends.precision import DTYPES, compute_dtype
 from shardtrain.config.plan import Plan
@@ -22,6 +23,7 @@ class Devices:
     memory: int
     host_memory: int  # a rank's share
     precision: str
+    fuses_attention: bool = True  # or it holds the scores of all pairs of tokens
 
     @property
     def room(self) -> int:
@@ -29,7 +31,12 @@ class Devices:
 
     @classmethod
     def of_size(cls, gpu_memory: int, precision: str) -> "Devices":
-        return cls(True, gpu_memory, USUAL_HOST_MEMORY, "bf16" if precision == "auto" else precision)
+        """GPUs like this machine's, if it has any. With no size, whatever it has."""
+        has_gpu = torch.cuda.is_available()
+        if precision == "auto":
+            precision = "bf16" if gpu_memory or has_gpu else "fp32"
+        fuses = not has_gpu or _fuses_attention(torch.device("cuda"), DTYPES[precision])
+        return cls(bool(gpu_memory) or has_gpu, gpu_memory, USUAL_HOST_MEMORY, precision, fuses)
 
     @classmethod
     def at_hand(cls, plan: Plan, world: World) -> "Devices":
@@ -41,12 +48,18 @@ class Devices:
             memory = total if free > USABLE_SHARE * total else free
         dtype = compute_dtype(plan.recipe.backend.precision, world.device)
         memories, hosts = zip(*world.everyone.gather((memory, host)), strict=True)
-        return cls(are_gpus, min(memories), min(hosts), next(n for n in DTYPES if DTYPES[n] == dtype))
+        precision = next(name for name in DTYPES if DTYPES[name] == dtype)
+        return cls(are_gpus, min(memories), min(hosts), precision, _fuses_attention(world.device, dtype))
 
     def node_size(self, ranks: Ranks) -> int:
         if ranks.uneven_nodes:
             return 1
         return ranks.per_node or (min(ranks.size, USUAL_NODE) if self.are_gpus else ranks.size)
+
+
+def _fuses_attention(device: torch.device, dtype: torch.dtype) -> bool:
+    tokens = torch.zeros(1, 1, 8, 64, dtype=dtype, device=device, requires_grad=True)
+    return "ScaledDotProduct" in str(F.scaled_dot_product_attention(tokens, tokens, tokens).grad_fn)
 
 
 def _host_memory() -> int:

@@ -9,18 +9,24 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset
 
 from shardtrain.data.sources import Data
+from shardtrain.errors import ShardtrainError
 
 LOOKED_AT = 256
 
 
 def largest_sample(data: Data) -> Any:
-    """Of the first few hundred."""
+    """Of the first few hundred. None if they cannot be read, which the run itself will explain."""
     samples: Iterable[Any]
     if isinstance(data.train, IterableDataset):
         samples = islice(data.train, LOOKED_AT)
     else:
         samples = (data.train[index] for index in range(min(LOOKED_AT, len(data.train))))
-    return max(samples, key=lambda sample: collated_bytes(data, sample))
+    try:
+        return max(samples, key=lambda sample: collated_bytes(data, sample))
+    except ShardtrainError:
+        raise
+    except Exception:
+        return None
 
 
 def collated_bytes(data: Data, sample: Any) -> int:

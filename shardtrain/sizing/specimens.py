@@ -1,6 +1,8 @@
 """A model's sizes and traces under each layout. Those take a second or so, and so are shared and spared."""
 
-from collections.abc import Hashable
+import logging
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from shardtrain.config.plan import Plan
@@ -10,6 +12,7 @@ from shardtrain.sizing.model_size import ModelSize
 from shardtrain.sizing.samples import collated_bytes
 from shardtrain.sizing.specimen import NeedsValues, Specimen
 from shardtrain.sizing.trace import Trace
+from shardtrain.terminal import log
 
 MOST_BATCH_BYTES = 2**28  # a traced micro-batch is collated for real
 
@@ -22,11 +25,11 @@ class _Setting(NamedTuple):
     splits: Hashable
 
 
-class Measures:
+class Specimens:
     def __init__(self, data: Data, sample: Any | None, devices: Devices) -> None:
         """`sample`: the largest, if it could be read."""
         self._data, self._sample, self._devices = data, sample, devices
-        self._specimens: dict[_Setting, Specimen] = {}
+        self._built: dict[_Setting, Specimen] = {}
         self._traces: dict[tuple[_Setting, int], Trace | None] = {}
         self.why_untraced = "the data's first samples could not be read" if sample is None else ""
         self.most_samples = max(
@@ -36,11 +39,12 @@ class Measures:
     def size(self, plan: Plan) -> ModelSize:
         return self._specimen(plan).size
 
-    def trace(self, plan: Plan) -> Trace | None:
-        key = self._setting(plan), plan.micro_batch_size
+    def trace(self, plan: Plan, samples: int | None = None) -> Trace | None:
+        """Of its micro-batch, or of so many samples."""
+        key = self._setting(plan), (samples := samples or plan.micro_batch_size)
         if key not in self._traces and self._sample is not None:
             try:
-                self._traces[key] = self._specimen(plan).trace(self._sample, plan.micro_batch_size)
+                self._traces[key] = self._specimen(plan).trace(self._sample, samples)
             except NeedsValues as error:
                 self._traces[key], self.why_untraced = None, f"a pass needs real values ({error})"
         return self._traces.get(key)
@@ -55,12 +59,24 @@ class Measures:
         return int(least)
 
     def _specimen(self, plan: Plan) -> Specimen:
-        if (setting := self._setting(plan)) not in self._specimens:
-            self._specimens[setting] = Specimen(plan, self._data, self._devices)
-        return self._specimens[setting]
+        if (setting := self._setting(plan)) not in self._built:
+            with quietly() if self._built else nullcontext():
+                self._built[setting] = Specimen(plan, self._data, self._devices)
+        return self._built[setting]
 
     def _setting(self, plan: Plan) -> _Setting:
         backend, dims = plan.recipe.backend, plan.dims
         splits = (dims.tp, dims.cp, dims.ep, dims.replica if dims.tp * dims.ep > 1 else 0)
         casts_weights = self._devices.precision != "fp32" and not backend.is_sharded
         return _Setting(backend.activation_checkpointing, casts_weights, splits if max(splits) > 1 else None)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """What there is to say of a model or its data is said once, however often they are opened."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)

@@ -52,7 +52,7 @@ class Chooser:
         shortages = [Shortage(**each) for each in known + [x for x in recovery.findings() if x not in known]]
         is_pinned = checkpoint is not None and _cut_matters(checkpoint)
         if checkpoint is not None and is_pinned:
-            plan = _keeping_the_cut(plan, checkpoint, earlier.get("settings", {}))
+            plan = _keeping_the_cut(plan, checkpoint, earlier.get("splits", {}))
         devices = Devices.at_hand(plan, world)
         answer: Any = None
         if world.is_first:
@@ -123,6 +123,7 @@ def _decide(
     log.info("\n".join(aligned(rows + [("", line) for line in why])))
     return {
         "settings": option.layout.settings,
+        "splits": {key: getattr(option.layout.plan.recipe.backend, key) for key in SPLITS},
         "why": why,
         "world_size": plan.world_size,
         "memory": devices.memory,
@@ -136,7 +137,7 @@ def _cut_matters(checkpoint: Checkpoint) -> bool:
     return bool((cut := checkpoint.manifest.values.get(BATCH_CUT)) and cut["matters"])
 
 
-def _keeping_the_cut(plan: Plan, checkpoint: Checkpoint, settings: dict[str, Any]) -> Plan:
+def _keeping_the_cut(plan: Plan, checkpoint: Checkpoint, splits: dict[str, int]) -> Plan:
     """Dropout's masks follow the micro-batch and the splits, so none of them is open any more."""
     batch, backend = plan.recipe.batch, plan.recipe.backend
     if batch.micro_batch_size == "fit":
@@ -145,7 +146,7 @@ def _keeping_the_cut(plan: Plan, checkpoint: Checkpoint, settings: dict[str, Any
         batch = batch.model_copy(update={"micro_batch_size": micro, "uneven": True})
     if backend.name == "auto":
         free = set(SPLITS) - backend.model_fields_set
-        backend = backend.model_copy(update={key: settings.get(f"backend.{key}", 1) for key in free})
+        backend = backend.model_copy(update={key: splits.get(key, 1) for key in free})
     recipe = plan.recipe.model_copy(update={"batch": batch, "backend": backend})
     return replace(resolve(recipe, plan.ranks, plan.train_batch_size), warnings=plan.warnings)
 
