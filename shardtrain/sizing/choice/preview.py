@@ -95,7 +95,9 @@ def _opened(plan: Plan) -> Plan:
     """With `auto` and `fit`, and whatever else the recipe sets."""
     recipe = plan.recipe
     keys = recipe.backend.model_dump(exclude_unset=True, exclude={"stage", "deepspeed"}) | {"name": "auto"}
-    backend = BackendConfig(**keys | ({"replicas": plan.replicas} if plan.local_gradients else {}))
+    backend = BackendConfig.model_validate(
+        keys | ({"replicas": plan.replicas} if plan.local_gradients else {})
+    )
     sizes = {"train_batch_size": plan.train_batch_size, "micro_batch_size": "fit", "grad_accum_steps": None}
     opened = recipe.model_copy(update={"backend": backend, "batch": recipe.batch.model_copy(update=sizes)})
     return resolve(opened, plan.ranks)

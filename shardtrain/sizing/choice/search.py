@@ -55,7 +55,7 @@ class Search:
     def best(self, count: int = 1) -> list[Option]:
         """The quickest few of those that fit, and would have where others ran out."""
         return self._best(
-            count, lambda *option: spared_by_all(self._shortages, *option, self._devices.memory)
+            count, lambda layout, peak: spared_by_all(self._shortages, layout, peak, self._devices.memory)
         )
 
     def next(self) -> list[Option]:
