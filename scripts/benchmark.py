@@ -31,6 +31,8 @@ PARTS = (
     "owner_balance",
     "corpus_growth",
     "peak_memory",
+    "layout_memory",
+    "layout_speed",
     "slow_network",
     "lr_sweep",
 )

@@ -69,6 +69,8 @@ def _start_engine(
             from shardtrain.backends.deepspeed import DeepSpeedBackend
 
             return DeepSpeedBackend(objective, blueprint, mesh, config, batch)
+        case "auto":
+            raise AssertionError("a layout must be chosen before its engine is started")
 
 
 def _return_freed_tensors_to_the_system() -> None:

@@ -40,10 +40,12 @@ def eval(
 
     plan = plan_quietly(recipe, overrides, detect_ranks(None if "RANK" in os.environ else nproc, "--nproc"))
     from shardtrain.distributed.session import rank_session
+    from shardtrain.sizing.choice.for_ranks import settled
     from shardtrain.training.stages.scoring import evaluate_saved
 
     # Users' code and the engines print as they load.
     with redirect_stdout(sys.stderr), rank_session(plan.recipe.backend.timeout_s) as world:
+        plan = settled(plan, world)
         results = evaluate_saved(plan, world, weights or Path(plan.recipe.output_dir).expanduser())
     if not world.is_first:
         return

@@ -7,16 +7,22 @@ import signal
 import sys
 from pathlib import Path
 from types import FrameType
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shardtrain.cli.arguments import Overrides
 from shardtrain.cli.ranks import NprocOption, cluster_to_start, parse_nodes, plan_quietly
 from shardtrain.config.elastic import plan_elastic
+from shardtrain.config.plan import Plan
 from shardtrain.config.ranks import Cluster, detect_ranks, local_rank
 from shardtrain.distributed import stopped_in_set_up
+from shardtrain.distributed.recovery import Restart
 from shardtrain.errors import RunError, ShardtrainError, Stopped
+
+if TYPE_CHECKING:
+    from shardtrain.distributed.world import World
+    from shardtrain.training.run import RunOptions
 
 
 def run(
@@ -52,6 +58,7 @@ def run(
     overrides = overrides or []
     if "SHARDTRAIN_LAUNCHER" not in os.environ:  # which speaks for its ranks
         _fail_on_time_warning()
+    restart = Restart.of_this_process()
     min_nodes, nodes = parse_nodes(nnodes)
     if cluster := cluster_to_start(nproc, nodes, node_rank, rendezvous, max_restarts > 0, min_nodes):
         raise typer.Exit(_launch(recipe, overrides, cluster, max_restarts))
@@ -60,15 +67,15 @@ def run(
     from shardtrain.distributed.rendezvous import restart_count
     from shardtrain.distributed.session import rank_session
     from shardtrain.reporting.trackers import any_tracker_hangs
-    from shardtrain.training.run import RunOptions, run_recipe
+    from shardtrain.training.run import RunOptions
 
     gc.freeze()  # or every full collection, also at the exit, would walk through all that was imported
     options = RunOptions(resume, allow_changes, stop_after, profile, restarted=restart_count() > 0)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until there is something to save, Ctrl-C ends it at once
     status = RunError.exit_status
     try:
-        with rank_session(plan.recipe.backend.timeout_s) as world:
-            undisturbed = run_recipe(plan, world, options)
+        with rank_session(plan.recipe.backend.timeout_s, restart) as world:
+            undisturbed = _train(plan, world, options)
             signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # all is saved
         status = 0 if undisturbed else Stopped.exit_status
     except ShardtrainError as error:
@@ -82,6 +89,16 @@ def run(
             atexit.register(sys.stdout.flush)
     if not undisturbed:
         raise Stopped
+
+
+def _train(plan: Plan, world: "World", options: "RunOptions") -> bool:
+    if plan.recipe.leaves_layout_open:
+        from shardtrain.sizing.choice.for_ranks import choose_and_run
+
+        return choose_and_run(plan, world, options)
+    from shardtrain.training.run import run_recipe
+
+    return run_recipe(plan, world, options)
 
 
 def _launch(recipe: Path, overrides: list[str], cluster: Cluster, max_restarts: int) -> int:

@@ -35,8 +35,10 @@ def verify(
 
     plan = plan_quietly(recipe, overrides, detect_ranks(None if "RANK" in os.environ else nproc, "--nproc"))
     from shardtrain.distributed.session import rank_session
+    from shardtrain.sizing.choice.for_ranks import settled
     from shardtrain.verify.comparison import verify_backends
 
     with rank_session(plan.recipe.backend.timeout_s) as world:
+        plan = settled(plan, world)
         all_match = verify_backends(plan, world, steps, [label.value for label in backend or BackendLabel])
     raise typer.Exit(0 if all_match else 1)

@@ -35,7 +35,8 @@ class BatchSizes:
     def ramp_is_even(self) -> bool:
         return all(stage.train_batch_size % (self.micro * self.ranks) == 0 for stage in self.given.ramp)
 
-    def describe(self, names: Names = RECIPE_KEYS) -> list[tuple[str, str]]:
+    def describe(self, names: Names = RECIPE_KEYS, is_open: bool = False) -> list[tuple[str, str]]:
+        """`is_open`: the micro-batch is yet to be fitted."""
         given, taker = self.given, "rank" if self.sharing == 1 else "group of ranks"
         meanings = (
             (self.train, given.train_batch_size, "sample", "in one optimizer step, over all ranks"),
@@ -52,6 +53,10 @@ class BatchSizes:
         product = f"{self.micro} × {self.accumulation} × {self.takers}"
         short = f"uneven: {self.train} < {product}, so the last passes are short or empty"
         rows.append(("", f"{self.train} = {product}" if self.even else short))
+        if is_open:
+            rows[1:] = [
+                ("micro_batch_size", f"as many samples as fit in one forward pass, up to {self.micro}")
+            ]
         last_steps = accumulate(stage.steps for stage in given.ramp)
         stages = (
             f"{s.train_batch_size} up to step {last}" for s, last in zip(given.ramp, last_steps, strict=True)
@@ -61,8 +66,11 @@ class BatchSizes:
 
 def resolve_batch(given: BatchConfig, ranks: int, names: Names = RECIPE_KEYS, sharing: int = 1) -> BatchSizes:
     """`names` are the three keys as the user's file spells them."""
+    if given.micro_batch_size == "fit" and (given.train_batch_size is None or given.grad_accum_steps):
+        message = f"`fit` needs {names[0]}, which it never changes, and no {names[2]}, which follows from it."
+        raise refusal(None, message, names[1])
     sizes = _resolve_size(given, ranks, names, sharing)
-    is_micro_free = given.micro_batch_size is None and given.grad_accum_steps is None
+    is_micro_free = given.stated_micro_batch is None and given.grad_accum_steps is None
     for index, stage in enumerate(given.ramp):
         micro = None if is_micro_free else sizes.micro
         alone = BatchConfig(
@@ -76,7 +84,7 @@ def resolve_batch(given: BatchConfig, ranks: int, names: Names = RECIPE_KEYS, sh
 
 
 def _resolve_size(given: BatchConfig, ranks: int, names: Names, sharing: int, key: str = "") -> BatchSizes:
-    train, micro, accumulation = given.train_batch_size, given.micro_batch_size, given.grad_accum_steps
+    train, micro, accumulation = given.train_batch_size, given.stated_micro_batch, given.grad_accum_steps
     if train is None:
         if micro is None:
             raise refusal(None, f"is missing. Give it, or {names[1]}, or both.", names[0])
@@ -93,7 +101,7 @@ def _resolve_size(given: BatchConfig, ranks: int, names: Names, sharing: int, ke
 
 def _why_not(sizes: BatchSizes, names: Names) -> str:
     train, ranks = sizes.train, sizes.ranks
-    micro, accumulation = sizes.given.micro_batch_size, sizes.given.grad_accum_steps
+    micro, accumulation = sizes.given.stated_micro_batch, sizes.given.grad_accum_steps
     unit = ranks * (micro or 1) * (accumulation or 1)
     if micro and accumulation:
         fixes = [f"Use {unit}"]

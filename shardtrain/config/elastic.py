@@ -14,9 +14,10 @@ from shardtrain.terminal import log
 def plan_elastic(recipe: Path, overrides: Sequence[str], cluster: Cluster) -> tuple[Plan, list[str]]:
     """The plan for the most nodes, and overrides that keep its batch sizes. Every count is checked."""
     largest = plan_recipe(recipe, [*overrides, "batch.uneven=true"], cluster.ranks)
+    fits = largest.recipe.batch.micro_batch_size == "fit"  # the ranks then choose anew, where that is safe
     pinned = [
         f"batch.train_batch_size={largest.train_batch_size}",
-        f"batch.micro_batch_size={largest.micro_batch_size}",
+        f"batch.micro_batch_size={'fit' if fits else largest.micro_batch_size}",
         "batch.grad_accum_steps=auto",
         "batch.uneven=true",
     ]

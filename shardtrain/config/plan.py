@@ -76,7 +76,7 @@ class Plan:
         return aligned(
             [
                 ("ranks", str(self.ranks)),
-                *self.batch.describe(),
+                *self.batch.describe(is_open=self.recipe.batch.micro_batch_size == "fit"),
                 *([("starts from", start)] if (start := self.recipe.model.init_from) else []),
                 ("backend", self._describe_backend()),
                 *describe_splits(self.dims),
@@ -95,9 +95,13 @@ class Plan:
 
     def _describe_backend(self) -> str:
         backend = self.recipe.backend
+        replicas = (
+            f"{counted(self.replicas, 'replica')} of {counted(self.world_size // self.replicas, 'rank')}"
+        )
+        is_open = backend.name == "auto" and not (backend.replicas or self.local_gradients)
         parts = [
             backend.name if self.stage is None else f"{backend.name} ZeRO-{self.stage}",
-            f"{counted(self.replicas, 'replica')} of {counted(self.world_size // self.replicas, 'rank')}",
+            "chosen when the run starts" if is_open else replicas,
             f"precision {backend.precision}",
             backend.offload != "none" and f"offload {backend.offload}",
             backend.activation_checkpointing and "activation checkpointing",

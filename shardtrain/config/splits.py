@@ -25,7 +25,7 @@ def split_problems(backend: BackendConfig, ranks: Ranks) -> Iterator[Problem]:
     """Those that leave the batch without a meaning, and so come first."""
     tp, cp, ep = backend.tensor_parallel, backend.context_parallel, backend.expert_parallel
     for key, size in ((TENSORS, tp), (EXPERTS, ep)):
-        if size > 1 and backend.name != "fsdp":
+        if size > 1 and backend.name not in ("fsdp", "auto"):
             yield Problem(key, f"{backend.name} cannot split weights this way. Set backend.name: fsdp.")
     if ranks.size % tp:
         yield _does_not_divide(TENSORS, tp, ranks.size, counted(ranks.size, "rank"))
@@ -48,7 +48,7 @@ def replica_problems(backend: BackendConfig, ranks: Ranks, replicas: int, apart:
             f"a sample. Use {listed(_divisors(ranks.size // together))}."
         )
         yield Problem("backend.replicas", message)
-    elif backend.name == "fsdp" and size % ep:
+    elif backend.name in ("fsdp", "auto") and size % ep:
         yield _does_not_divide(EXPERTS, ep, size, f"a replica's {counted(size, 'rank')}")
     elif backend.context_parallel > 1 and ranks.per_node and ranks.per_node % backend.ranks_per_sample:
         message = "its groups straddle nodes, so every attention layer waits for the network."

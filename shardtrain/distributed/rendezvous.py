@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from shardtrain.config.ranks import is_launched, local_rank
+from shardtrain.distributed import recovery
 from shardtrain.distributed.device import choose_device, raise_open_files_limit, use_expandable_segments
 from shardtrain.distributed.flight_recorder import forget_dump_signal
 from shardtrain.distributed.world import World
@@ -65,9 +66,9 @@ def _connect(rank: int, size: int, timeout_s: float) -> dist.Store:
         host, port, is_master=hosts_store, timeout=timedelta(seconds=timeout_s), wait_for_workers=False
     )
     forget_dump_signal(store)
-    # A launcher's store outlives a restart, and with it the addresses of the ranks that died.
+    # A launcher's store outlives a restart and a recovery, and with it the addresses of the ranks that died.
     # It also outlives each call of `shardtrain.run` in a script that the launcher has started.
-    prefix = f"attempt-{restart_count()}{os.environ.get('SHARDTRAIN_CALL', '')}"
+    prefix = f"attempt-{restart_count()}{os.environ.get('SHARDTRAIN_CALL', '')}-{len(recovery.findings())}"
     return dist.PrefixStore(prefix, store) if is_launchers else store
 
 

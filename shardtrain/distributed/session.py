@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch.distributed as dist
 
 from shardtrain.config.ranks import is_launched
+from shardtrain.distributed.recovery import Recoverable, Restart
 from shardtrain.distributed.rendezvous import join_world
 from shardtrain.distributed.watchdog import Watchdog
 from shardtrain.distributed.world import World
@@ -19,13 +20,16 @@ SETTLING_TIME_S = 0.1
 
 
 @contextmanager
-def rank_session(timeout_s: float) -> Iterator[World]:
-    """Join the job. An exception in the block, on any rank, ends all of them with one message."""
+def rank_session(timeout_s: float, restart: Restart | None = None) -> Iterator[World]:
+    """Join the job. An exception in the block, on any rank, ends all of them with one message.
+
+    Given `restart`, one that is `Recoverable` starts them all again instead.
+    """
     world = join_world(timeout_s)
     if not world.is_first:
         log.setLevel(logging.ERROR)
     if is_launched():
-        watchdog = Watchdog(world, timeout_s)
+        watchdog = Watchdog(world, timeout_s, restart)
         try:
             yield world
             watchdog.dismiss()
@@ -33,5 +37,11 @@ def rank_session(timeout_s: float) -> Iterator[World]:
             watchdog.fail(error)
         time.sleep(SETTLING_TIME_S)
     else:
-        yield world
+        try:
+            yield world
+        except Recoverable as error:
+            if restart is None:
+                raise
+            log.warning(error.announcement)
+            restart(error.finding)
     dist.destroy_process_group()

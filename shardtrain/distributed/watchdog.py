@@ -14,26 +14,27 @@ import traceback
 from collections.abc import Callable
 from dataclasses import asdict
 from datetime import timedelta
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 import torch.distributed as dist
 
 from shardtrain.config.ranks import local_rank
 from shardtrain.distributed import flight_recorder
+from shardtrain.distributed.recovery import Recoverable, Restart
 from shardtrain.distributed.rendezvous import name_ranks
 from shardtrain.distributed.stall import Position, name_the_stalled
 from shardtrain.distributed.world import World
 from shardtrain.errors import ShardtrainError
-from shardtrain.terminal import report_failure
+from shardtrain.terminal import printable, report_failure
 
 POLL_INTERVAL_S = 0.5
 ANSWER_TIMEOUT_S = 3.0
 
 
 class Watchdog:
-    def __init__(self, world: World, timeout_s: float) -> None:
-        self._world, self._timeout_s = world, timeout_s
+    def __init__(self, world: World, timeout_s: float, restart: Restart | None = None) -> None:
+        self._world, self._timeout_s, self._restart = world, timeout_s, restart
         self._neighbours_beats, self._beat_at = 0, time.monotonic()
         self._ticks, self._ticked_at = -1, time.monotonic()
         self._stall_timeout_s: float | None = None
@@ -61,6 +62,8 @@ class Watchdog:
             trace = "".join(traceback.format_exception(error)).rstrip()
             status, message = 1, f"{trace}\nRank {self._world.rank} failed."
         try:
+            if isinstance(error, Recoverable) and self._restart:
+                self._end_job(status, error.announcement, finding=error.finding)
             # A broken collective is only the echo of another rank's death.
             if not isinstance(error, ShardtrainError):
                 message = self._name_the_silent(self._call_roll()) or message
@@ -144,16 +147,21 @@ class Watchdog:
         silent = set(range(self._world.size)) - set(answers)
         return f"No answer from {name_ranks(silent)}: dead or frozen." if silent else None
 
-    def _end_job(self, status: int, message: str, linger_s: float = 0.0) -> NoReturn:
+    def _end_job(self, status: int, message: str, linger_s: float = 0.0, finding: Any = None) -> NoReturn:
         self._store.compare_set(
-            "verdict", "", json.dumps([status, message, linger_s])
+            "verdict", "", json.dumps([status, message, linger_s, finding])
         )  # the first one stands
         self._obey_verdict()
 
     def _obey_verdict(self) -> NoReturn:
         self._exiting.acquire()  # never released: this rank's other thread must not speak too
-        status, message, linger_s = json.loads(self._store.get("verdict"))
-        if self._store.add(f"told/{self._world.rank - local_rank()}", 1) == 1:  # once on each node
+        status, message, linger_s, finding = json.loads(self._store.get("verdict"))
+        speaks = self._store.add(f"told/{self._world.rank - local_rank()}", 1) == 1  # once on each node
+        if finding is not None and self._restart:
+            if speaks:
+                print(printable(f"warning: {message}"), file=sys.stderr, flush=True)
+            self._start_again(self._restart, finding)
+        if speaks:
             report_failure(message)
         time.sleep(linger_s)
         try:
@@ -161,6 +169,16 @@ class Watchdog:
             _wait_until(lambda: self._store.add("heard", 0) >= self._world.size)
         finally:
             self._exit(status, "")
+
+    def _start_again(self, restart: Restart, finding: Any) -> NoReturn:
+        """Once all have heard: a rank that left sooner would look dead to the others."""
+        try:
+            self._store.add("heard", 1)
+            _wait_until(lambda: self._store.add("heard", 0) >= self._world.size, self._timeout_s)
+            if self._world.is_first:  # which may host the store
+                time.sleep(POLL_INTERVAL_S)
+        finally:
+            restart(finding)
 
     @staticmethod
     def _exit(status: int, message: str) -> NoReturn:
@@ -187,7 +205,7 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def _wait_until(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + ANSWER_TIMEOUT_S
+def _wait_until(condition: Callable[[], bool], timeout_s: float = ANSWER_TIMEOUT_S) -> None:
+    deadline = time.monotonic() + timeout_s
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.05)

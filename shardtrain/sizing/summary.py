@@ -10,6 +10,8 @@ from shardtrain.config.plan import Plan, aligned
 from shardtrain.config.problems import counted
 from shardtrain.config.schema.backend import BACKENDS
 from shardtrain.sizing.activations import Activations
+from shardtrain.sizing.choice.preview import Preview
+from shardtrain.sizing.devices import USABLE_SHARE
 from shardtrain.sizing.footprint import footprint
 from shardtrain.sizing.model_size import ModelSize
 from shardtrain.sizing.outer_step import sync_payload, with_outer_step
@@ -17,7 +19,6 @@ from shardtrain.sizing.traffic import demo_payload
 from shardtrain.terminal import format_bytes
 from shardtrain.training.reporter import describe_parameters
 
-USABLE_SHARE = 0.9  # the rest goes to the CUDA context, NCCL and fragmentation
 COLUMNS = {
     "weights": "weights",
     "gradients": "gradients",
@@ -36,6 +37,7 @@ class JobSize:
     ragged: bool  # whether there may be fewer tokens than that
     activations: dict[bool, Activations]  # by whether the backend is sharded; empty where unknown
     gpu_memory: int | None
+    choice: Preview | None  # for that memory
 
     def as_json(self) -> dict[str, Any]:
         known = {
@@ -48,7 +50,8 @@ class JobSize:
             "sync_bytes": self._payload() if self.plan.local_gradients else None,
             "memory": {label: memory for label in BACKENDS if (memory := self._memory(label))},
         }
-        return {key: value for key, value in known.items() if value is not None}
+        chosen = self.choice.as_json() if self.choice else {}
+        return {key: value for key, value in known.items() if value is not None} | chosen
 
     def lines(self) -> list[str]:
         facts, model = self.as_json(), self.model
@@ -70,7 +73,8 @@ class JobSize:
         if "sync_bytes" in facts:
             method, period = ("DiLoCo", "sync") if self.plan.recipe.sync.name else ("DeMo", "step")
             rows.append((method, f"a replica's payload is {format_bytes(facts['sync_bytes'])} a {period}"))
-        return [*aligned(rows), "", *self._table(facts["memory"])]
+        chosen = ["", *self.choice.lines()] if self.choice else []
+        return [*aligned(rows), "", *self._table(facts["memory"]), *chosen]
 
     def _payload(self) -> int:
         model, plan = self.model, self.plan

@@ -1,5 +1,6 @@
 """Turning an out-of-memory error into the settings that would help."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,6 +8,14 @@ import torch
 
 from shardtrain.config.plan import Plan
 from shardtrain.errors import RunError
+
+_PASSES = ("accumulate", "evaluate")  # the functions whose need of memory follows the samples
+
+
+class OutOfMemory(RunError):
+    def __init__(self, cause: BaseException, advice: str, in_pass: bool) -> None:
+        self.reason, self.in_pass = str(cause).partition("\n")[0], in_pass
+        super().__init__(f"Out of memory: {self.reason}\n{advice}")
 
 
 @contextmanager
@@ -21,11 +30,12 @@ def advise_on_memory(plan: Plan) -> Iterator[None]:
         ):
             raise
         settings = "".join(f"\n  {setting}" for setting in _remedies(plan))
-        raise RunError(
-            f"Out of memory: {str(cause).partition(chr(10))[0]}\n"
+        advice = (
             f"These keep the batch size and need less memory, the cheapest first:{settings}\n"
             "`shardtrain check-config RECIPE --gpu-memory 80GB` says what fits."
-        ) from error
+        )
+        in_pass = any(frame.f_code.co_name in _PASSES for frame, _ in traceback.walk_tb(error.__traceback__))
+        raise OutOfMemory(cause, advice, in_pass) from error
 
 
 def _remedies(plan: Plan) -> Iterator[str]:

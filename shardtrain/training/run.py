@@ -5,11 +5,14 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any, Protocol
 
 from shardtrain.checkpoint.folder import CheckpointFolder
 from shardtrain.checkpoint.manifest import Progress
+from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.loading import dump_recipe
 from shardtrain.config.plan import Plan
+from shardtrain.data.sources import Data
 from shardtrain.distributed.world import World
 from shardtrain.errors import RunError
 from shardtrain.terminal import log
@@ -25,13 +28,19 @@ from shardtrain.training.replicas.own_pace import choose_pace
 from shardtrain.training.reporter import Reporter
 from shardtrain.training.resuming import resume
 from shardtrain.training.resuming.identity import Identity, frozen_identity, require_agreement, run_identity
-from shardtrain.training.resuming.notes import stopped_early
+from shardtrain.training.resuming.notes import LAYOUT_NOTE, stopped_early, write_note
 from shardtrain.training.resuming.output_dir import claim, recipe_file, write_recipe
 from shardtrain.training.resuming.saving import open_checkpoints, require_saveable
 from shardtrain.training.resuming.state import components
 from shardtrain.training.stages.start import start_of
 from shardtrain.training.steering import choose_hooks, import_steering_code
 from shardtrain.training.stopping import StopRequest
+
+
+class LayoutChooser(Protocol):
+    record: dict[str, Any]
+
+    def choose(self, plan: Plan, data: Data, checkpoint: Checkpoint | None) -> Plan: ...
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,7 @@ class RunOptions:
     profile: bool = False
     restarted: bool = False  # by a launcher, after a failure
     held_out_limit: int | None = None  # of the samples in an evaluation
+    chooser: LayoutChooser | None = None  # for a recipe that leaves its layout open
 
 
 def run_recipe(plan: Plan, world: World, options: RunOptions) -> bool:
@@ -66,11 +76,15 @@ def prepare(
         for problem in plan.warnings:
             if problem.message not in said:
                 log.warning(problem)
-    log.info("\n".join(plan.describe()))
+    if options.chooser is None:
+        log.info("\n".join(plan.describe()))
 
     import_steering_code(plan.recipe)
     data, blueprint = open_task(plan.recipe, start=start_of(plan.recipe, world.everyone, checkpoint))
     data = data.with_held_out_limit(options.held_out_limit)
+    if options.chooser is not None:
+        plan = options.chooser.choose(plan, data, checkpoint)
+        log.info("\n".join(plan.describe()))
     identity = run_identity(plan.recipe, plan.train_batch_size, data.fingerprint)
     require_agreement(plan.recipe, plan.micro_batch_size, identity, world)
     identity |= frozen_identity(blueprint.frozen, world)
@@ -95,12 +109,14 @@ def prepare(
     return job, identity, progress
 
 
-def _take_over(output_dir: Path, job: Job) -> None:
+def _take_over(output_dir: Path, job: Job, chooser: LayoutChooser | None) -> None:
     """As late as can be: a run that is refused in its first step must not move an earlier one's files."""
     try:
         recipe = recipe_file(output_dir)
         resume.make_room(output_dir, job.resumed, job.steps)
         write_recipe(recipe, dump_recipe(job.plan.resolved_recipe()))
+        if chooser is not None:
+            write_note(output_dir / LAYOUT_NOTE, chooser.record)
     except OSError as error:
         raise RunError(f"Cannot write in {output_dir}: {error.strerror}.") from error
 
@@ -109,9 +125,10 @@ def _train(
     job: Job, identity: Identity, progress: Progress, options: RunOptions, output_dir: Path, stop: StopRequest
 ) -> bool:
     checkpoints, first_step = open_checkpoints(job, identity, output_dir), progress.step
+    take_over = partial(_take_over, output_dir, job, options.chooser)
     with (
         checkpoints.kept_through_failure(job.plan.recipe.backend.timeout_s),
-        closing(Reporter(job, output_dir, first_step, partial(_take_over, output_dir, job))) as reporter,
+        closing(Reporter(job, output_dir, first_step, take_over)) as reporter,
     ):
         run = Run(job, progress, output_dir, reporter, checkpoints, stop)
         run.pace = choose_pace(run)

@@ -9,7 +9,7 @@ from types import FrameType
 
 import psutil
 
-from shardtrain.distributed import STOP_SIGNALS
+from shardtrain.distributed import STOP_SIGNALS, recovery
 
 ECHO_S = 2.0  # a terminal and a launcher may both pass on one Ctrl-C
 
@@ -18,7 +18,7 @@ class StopRequest:
     def __init__(self, time_limit_s: float | None) -> None:
         started = float(os.environ.get("SHARDTRAIN_LAUNCHED_AT") or psutil.Process().create_time())
         self._deadline = started + (time_limit_s or float("inf"))
-        self._signalled_at: float | None = None
+        self._signalled_at = time.monotonic() if recovery.was_asked_to_stop() else None
         self.is_relayed = False  # from a replica that goes at its own pace
 
     def __bool__(self) -> bool:
@@ -36,5 +36,6 @@ class StopRequest:
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
         if self._signalled_at is None:
             self._signalled_at = time.monotonic()
+            recovery.remember_stop()
         elif number == signal.SIGINT and time.monotonic() - self._signalled_at > ECHO_S:
             os._exit(128 + number)  # a second Ctrl-C means now

@@ -62,8 +62,8 @@ class Reference:
 def one_rank_micro_batch(plan: Plan) -> int:
     """What the recipe gives one rank, or under DeMo and DiLoCo, one rank for each replica."""
     given = plan.recipe.batch
-    if given.micro_batch_size is not None:
-        return given.micro_batch_size
+    if given.stated_micro_batch is not None:
+        return given.stated_micro_batch
     return resolve_batch(given.model_copy(update={"uneven": True}), plan.dims.dp_outer).micro
 
 

@@ -14,6 +14,7 @@ from shardtrain.config.ranks import detect_ranks
 from shardtrain.distributed.session import rank_session
 from shardtrain.errors import ShardtrainError
 from shardtrain.models import blueprint
+from shardtrain.sizing.choice.for_ranks import choose_and_run
 from shardtrain.terminal import log
 from shardtrain.training.run import RunOptions, run_recipe
 
@@ -30,7 +31,8 @@ def main(orders):
             log.handlers = [logging.StreamHandler(lines := io.StringIO())]
             plan, error = plan_recipe(Path(case["recipe"]), [], detect_ranks()), None
             try:
-                run_recipe(plan, world, RunOptions(**case["options"]))
+                train = choose_and_run if plan.recipe.leaves_layout_open else run_recipe
+                train(plan, world, RunOptions(**case["options"]))
             except ShardtrainError as refusal:  # only for errors that every rank raises alike
                 error = str(refusal)
             results[name] = {"folder": plan.recipe.output_dir, "log": lines.getvalue(), "error": error}

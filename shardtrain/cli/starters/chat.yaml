@@ -19,10 +19,10 @@ data:
 
 batch:
   train_batch_size: 16          # samples in one optimizer step, over all ranks
-  micro_batch_size: auto        # samples in one pass on one rank; lower it to save memory
+  micro_batch_size: fit         # samples in one pass on one rank: as many as memory allows
 
 backend:
-  name: ddp                     # ddp, fsdp or deepspeed: all train the same weights
+  name: auto                    # the quickest that fits; or ddp, fsdp or deepspeed: all train the same weights
 
 optimizer:
   name: adamw

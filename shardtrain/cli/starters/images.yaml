@@ -20,10 +20,10 @@ data:
 
 batch:
   train_batch_size: 16          # samples in one optimizer step, over all ranks
-  micro_batch_size: auto        # BatchNorm sees one micro-batch: set it to get one result on any rank count
+  micro_batch_size: fit         # BatchNorm sees one micro-batch: set it to get one result on any rank count
 
 backend:
-  name: ddp                     # ddp, fsdp or deepspeed: all train the same weights
+  name: auto                    # the quickest that fits; or ddp, fsdp or deepspeed: all train the same weights
 
 optimizer:
   name: adamw                   # adamw, sgd, shampoo, soap, muon or demo

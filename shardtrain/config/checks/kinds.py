@@ -82,7 +82,7 @@ NEEDS = (
     *_of_some_kinds("data", "format", FORMAT_KEYS),
     *_of_some_kinds("task", "name", TASK_KEYS),
     Needs("backend", ("stage", "deepspeed"), "name", ("deepspeed",)),
-    Needs("backend", ("reshard_after_forward", "reduce_dtype"), "name", ("fsdp",)),
+    Needs("backend", ("reshard_after_forward", "reduce_dtype"), "name", ("fsdp", "auto")),
     Needs("backend", ("loss_scale",), "precision", ("fp16",)),
     Needs("schedule", ("args",), "factory"),
     Needs("sync", ("every", "lr", "momentum", "compression_bits", "offload"), "name"),

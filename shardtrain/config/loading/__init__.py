@@ -34,6 +34,8 @@ class Draft:
 def dump_recipe(recipe: Recipe) -> str:
     """YAML that loads back to an equal recipe from any folder. It spells out defaults, which may change."""
     values = recipe.model_dump(exclude_none=True)
+    if recipe.backend.name == "auto":  # a key that is spelt out would no longer be chosen
+        values["backend"] = recipe.backend.model_dump(exclude_none=True, exclude_unset=True)
     if recipe.schedule.factory:
         del values["schedule"]["name"]
     kind = {key: value for key, value in values["optimizer"].items() if key in ("name", "factory")}

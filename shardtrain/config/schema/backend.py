@@ -22,8 +22,8 @@ BACKENDS: dict[str, tuple[str, int | None]] = {
 class BackendConfig(Section):
     """How the work is spread over ranks."""
 
-    name: Annotated[Name, AnyCase] = "ddp"
-    """The engine."""
+    name: Annotated[Literal[Name, "auto"], AnyCase] = "ddp"
+    """The engine. `auto` chooses it, with any of replicas, splits, recomputation and offload left unset."""
     stage: Annotated[int, Field(ge=0, le=3), Whole] | None = None
     """`deepspeed` only. The ZeRO stage. Default: 2."""
     replicas: Annotated[Count | None, Auto] = None
@@ -79,8 +79,8 @@ class BackendConfig(Section):
 
     @property
     def gathers_weights(self) -> bool:
-        """Whether a rank has a block's whole weights only while the block runs."""
-        return self.label in ("fsdp", "zero3")
+        """Whether a rank has a block's whole weights only while the block runs. `auto` may come to that."""
+        return self.label in ("fsdp", "zero3", "auto")
 
     @property
     def is_sharded(self) -> bool:

@@ -29,14 +29,18 @@ class BatchConfig(Section):
 
     train_batch_size: Annotated[Count | None, Auto] = None
     """Samples in one optimizer step, over all ranks."""
-    micro_batch_size: Annotated[Count | None, Auto] = None
-    """Samples in one forward pass, on one rank."""
+    micro_batch_size: Annotated[Count | Literal["fit"] | None, Auto, AnyCase] = None
+    """Samples in one forward pass, on one rank. `fit`: as many as memory allows, of `train_batch_size`."""
     grad_accum_steps: Annotated[Count | None, Auto] = None
     """Forward passes that each rank makes for one optimizer step."""
     uneven: bool = False
     """Accept a `train_batch_size` that the ranks cannot split evenly, and train on exactly that many."""
     ramp: list[RampStage] = Field(default_factory=list)
     """The sizes of the first steps, in order. `train_batch_size` follows them."""
+
+    @property
+    def stated_micro_batch(self) -> int | None:
+        return None if self.micro_batch_size == "fit" else self.micro_batch_size
 
 
 class ScheduleConfig(Section):
@@ -125,6 +129,11 @@ class Recipe(RunConfig):
         """References to the user's schedule and callbacks, by their keys."""
         code = {f"callbacks.{index}.factory": each.factory for index, each in enumerate(self.callbacks)}
         return code | ({"schedule.factory": self.schedule.factory} if self.schedule.factory else {})
+
+    @property
+    def leaves_layout_open(self) -> bool:
+        """Its plan then has only the batch's size and the checks right, until a layout is chosen."""
+        return self.backend.name == "auto" or self.batch.micro_batch_size == "fit"
 
     @property
     def task_name(self) -> str | None:

@@ -7,8 +7,11 @@ import gc
 import math
 import multiprocessing
 import os
+import pickle
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -25,6 +28,8 @@ SAMPLES = 8
 MOST_PARAMETERS = 500_000_000
 PATIENCE_S = 30.0
 
+Result = TypeVar("Result")
+
 
 def why_the_cut_matters(blueprint: Blueprint, task: Task, data: Data) -> set[str] | None:
     """None if it cannot be told. It runs on the CPU in a forked process, so that it leaves no trace."""
@@ -32,9 +37,14 @@ def why_the_cut_matters(blueprint: Blueprint, task: Task, data: Data) -> set[str
         return None
     if sum(shape.numel() for shape in blueprint.shapes.values()) > MOST_PARAMETERS:
         return None
+    return in_a_fork(_causes, blueprint, task, data)
+
+
+def in_a_fork(function: Callable[..., Result], *arguments: Any) -> Result | None:
+    """None if it fails, or takes too long."""
     context = multiprocessing.get_context("fork")
     answer, answering = context.Pipe(duplex=False)
-    child = context.Process(target=_answer, args=(answering, blueprint, task, data))
+    child = context.Process(target=_answer, args=(answering, function, arguments))
     gc.disable()  # in the child, freeing something that owns threads, such as a process group, would crash
     child.start()
     gc.enable()
@@ -48,12 +58,12 @@ def why_the_cut_matters(blueprint: Blueprint, task: Task, data: Data) -> set[str
         child.join()
 
 
-def _answer(answering: Connection, blueprint: Blueprint, task: Task, data: Data) -> None:
+def _answer(answering: Connection, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
     torch.set_num_threads(1)  # the parent's threads did not come along
     dist.GroupMember.WORLD = None  # and its connections are not ours to use
     with contextlib.suppress(Exception):  # real passes will say what is wrong
         _let_go_of_descriptors(but=answering.fileno())
-        answering.send(_causes(blueprint, task, data))
+        answering.send_bytes(pickle.dumps(function(*arguments)))  # `send` would share a tensor, not copy it
     os._exit(0)
 
 

@@ -45,7 +45,7 @@ class BatchCut:
             self.causes |= causes
         else:
             log.warning(
-                "batch.micro_batch_size: it was derived from the number of ranks, and whether the result "
+                f"batch.micro_batch_size: it was {_origin(self.sizes)}, and whether the result "
                 "depends on it could not be tried out. Set it, to be sure of the same model."
             )
 
@@ -80,14 +80,18 @@ class BatchCut:
         self.matters |= bool(causes)
         if causes and follows_from_ranks(self.sizes):
             log.warning(
-                f"batch.micro_batch_size: {self.sizes.micro} was derived from the number of ranks, and the "
+                f"batch.micro_batch_size: {self.sizes.micro} was {_origin(self.sizes)}, and the "
                 f"result depends on it: {'; '.join(causes)}. "
                 f"Set batch.micro_batch_size: {self.sizes.micro} to train the same model on other ranks."
             )
 
 
 def follows_from_ranks(sizes: BatchSizes) -> bool:
-    return sizes.given.micro_batch_size is None
+    return sizes.given.stated_micro_batch is None
+
+
+def _origin(sizes: BatchSizes) -> str:
+    return "chosen to fit the memory" if sizes.given.micro_batch_size else "derived from the number of ranks"
 
 
 def generator_states(device: torch.device) -> bytes:

@@ -14,6 +14,7 @@ from shardtrain.training.resuming.identity import steering_keys
 
 VERSION = 1
 BEST_NOTE = "best.json"  # step, metric, mode and value of best/
+LAYOUT_NOTE = "layout.json"  # what `auto` and `fit` chose and why, and what ran out of memory
 EARLY_STOP_NOTE = "early_stop.json"  # step, reason, and the recipe's keys that decided it
 
 

@@ -15,15 +15,16 @@ from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.saved import open_verified
 from shardtrain.config.plan import Plan, resolve
 from shardtrain.config.schema.recipe import BatchConfig, Recipe
+from shardtrain.distributed import recovery
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
 from shardtrain.training.resuming.identity import BATCH_SIZE, Identity, changes, with_defaults
-from shardtrain.training.resuming.notes import BEST_NOTE, EARLY_STOP_NOTE
+from shardtrain.training.resuming.notes import BEST_NOTE, EARLY_STOP_NOTE, LAYOUT_NOTE
 from shardtrain.training.resuming.output_dir import STARTED, is_users_recipe, recipe_file, set_aside
 from shardtrain.training.resuming.state import Component
 
-LOGS = ("metrics.jsonl", "trackers.json")
+LOGS = ("metrics.jsonl", "trackers.json", LAYOUT_NOTE)
 OF_THE_END = ("final", "ema", EARLY_STOP_NOTE)
 OF_THE_BEST = ("best", BEST_NOTE)
 
@@ -37,10 +38,11 @@ _KEEPS_STATE = {
 def find_checkpoint(resume: str, restarted: bool, output_dir: Path, world: World) -> Checkpoint | None:
     """`resume` is auto, never or a path. All ranks share the checking and get the same answer."""
     marker = output_dir / STARTED
-    launcher, slurm_job = _launch_ids()
+    launcher, slurm_job, command = _launch_ids()
     starters = marker.read_text().splitlines() if marker.exists() else []
     requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
     started = (restarted and launcher in starters) or (requeued and slurm_job in starters)
+    started |= bool(recovery.findings()) and command in starters
     # Once an attempt has made the folder its own, `--resume` must not send the next one back to the start.
     if resume == "auto" or world.everyone.gather(started)[0]:
         for path in reversed(world.everyone.gather(CheckpointFolder(output_dir).published())[0].values()):
@@ -143,10 +145,10 @@ def make_room(output_dir: Path, checkpoint: Checkpoint | None, steps: int | None
         log.info(f"Moved earlier results that this run would overwrite to {aside}.")
 
 
-def _launch_ids() -> tuple[str, str]:
-    """One that is the same for every attempt that a launcher makes, and one for every turn of a Slurm job."""
+def _launch_ids() -> tuple[str, str, str]:
+    """Each is the same for all: a launcher's attempts, a Slurm job's turns, and a command's recoveries."""
     launcher = os.environ.get("SHARDTRAIN_LAUNCHER") or f"{socket.gethostname()} {os.getppid()}"
-    return launcher, f"slurm {os.environ.get('SLURM_JOB_ID')}"
+    return launcher, f"slurm {os.environ.get('SLURM_JOB_ID')}", f"command {recovery.command_id()}"
 
 
 def _has_content(path: Path) -> bool:
