@@ -1,6 +1,7 @@
 """Which keys of metrics.jsonl are the trainer's own. Any other is a metric of the task, or of the user."""
 
 HELD_OUT = "eval_"
+EMA_PREFIX = "eval_ema_"  # of the metrics of the averaged weights
 
 OF_A_STEP = frozenset(
     {"step", "epoch", "loss", "grad_norm", "lr", "samples", "sync_bytes", "loss_scale", "skipped"}

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from shardtrain.cli.arguments import size_in_bytes
 from shardtrain.config.problems import counted
 from shardtrain.errors import UserError
 from shardtrain.terminal import format_bytes, printable
@@ -47,7 +47,7 @@ def cache(
         raise UserError("--older-than, --max-size and --dry-run are for `shardtrain cache prune`.")
     if cache_dir is not None and not cache_dir.is_dir():
         raise UserError(f"--cache-dir: there is no folder {cache_dir}.")
-    limit = -1 if max_size is None else _size(max_size)
+    limit = -1 if max_size is None else size_in_bytes(max_size, "--max-size")
     entries = list_entries(root := cache_dir or default_root())
     left = sum(entry.size for entry in entries)
     if action is Action.list:
@@ -70,13 +70,6 @@ def cache(
     in_use = f", with {counted(kept, 'folder')} in use" if kept else ""
     verb = "Would free" if dry_run else "Freed"
     print(printable(f"{verb} {format_bytes(freed)}, leaving {format_bytes(left - freed)} in {root}{in_use}."))
-
-
-def _size(text: str) -> int:
-    try:
-        return TypeAdapter(ByteSize).validate_python(text)
-    except ValidationError:
-        raise UserError(f"--max-size: '{text}' is not a size such as 500MB or 5GB.") from None
 
 
 def _show(entry: "Listed", state: str) -> None:

@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from shardtrain.cli.arguments import Base
+from shardtrain.cli.arguments import Base, size_in_bytes
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
 
@@ -28,10 +27,7 @@ def export(
     base: Base = None,
 ) -> None:
     """Write a checkpoint's weights as safetensors, in one process."""
-    try:
-        file_bytes = TypeAdapter(ByteSize).validate_python(max_file_size)
-    except ValidationError:
-        raise UserError(f"--max-file-size: '{max_file_size}' is not a size such as 500MB or 5GB.") from None
+    file_bytes = size_in_bytes(max_file_size, "--max-file-size")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{output} exists already. Name a new or empty folder.")
     from shardtrain.backends.precision import DTYPES

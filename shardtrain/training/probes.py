@@ -1,6 +1,6 @@
 """Trial passes, which show whether a model can take its data packed or split."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,20 +8,35 @@ import torch
 from shardtrain.backends.base import Backend
 from shardtrain.errors import UserError
 from shardtrain.tasks.packing_probe import leaks_between_samples
+from shardtrain.tasks.sequence_checks import probe_batch, refusal, why_slices_differ
 from shardtrain.terminal import log
 from shardtrain.training.cut.buffers import buffers_restored
 from shardtrain.training.evaluation import evaluating
 from shardtrain.training.job import Job
-from shardtrain.training.split_checks import require_splittable_sequences
 
 
 def probe_model(job: Job) -> None:
     if job.plan.dims.cp > 1:  # which keeps packed samples apart itself
-        require_splittable_sequences(job)
+        _probe_slices(job)
     elif job.plan.recipe.data.pack:
         _probe_packing(job, job.backend, "this model")
         if frozen := job.backend.objective.task.frozen:
             _probe_packing(job, frozen.engine, "the teacher")
+
+
+def _probe_slices(job: Job) -> None:
+    backend, objective = job.backend, job.backend.objective
+    task, batch = objective.task, probe_batch(job.plan.dims.cp)
+
+    def run_pass() -> None:
+        backend.eval_pass(task.to_device(batch, job.world.device), 1)
+
+    with _uncompiled(job):
+        for model in (task.model, *([task.frozen.model] if task.frozen else [])):
+            with buffers_restored(model):
+                reason = why_slices_differ(model, run_pass)
+            for found in filter(None, job.world.everyone.gather(reason)):
+                raise refusal(found)
 
 
 def _probe_packing(job: Job, backend: Backend, model: str) -> None:
@@ -32,12 +47,13 @@ def _probe_packing(job: Job, backend: Backend, model: str) -> None:
         backend.gradients()
         backend.commit()  # as after a step that is skipped
 
-    uncompiled = (
-        torch.compiler.set_stance("force_eager") if job.plan.recipe.backend.compile else nullcontext()
-    )
-    with uncompiled, evaluating(objective.model), buffers_restored(objective.model):
+    with _uncompiled(job), evaluating(objective.model), buffers_restored(objective.model):
         leaks = leaks_between_samples(objective.model, run_pass)
     if leaks:
         raise UserError(f"data.pack: {model} lets packed chats attend to each other. Set data.pack: false.")
     if leaks is None:
         log.warning(f"data.pack: whether {model} keeps packed chats apart could not be checked.")
+
+
+def _uncompiled(job: Job) -> AbstractContextManager[Any]:
+    return torch.compiler.set_stance("force_eager") if job.plan.recipe.backend.compile else nullcontext()

@@ -7,8 +7,7 @@ from shardtrain.config.schema.base import Section
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.recipe import BatchConfig, TrainConfig
 from shardtrain.config.schema.steering import BestConfig
-
-EMA_PREFIX = "eval_ema_"  # of the metrics of the averaged weights
+from shardtrain.metric_names import EMA_PREFIX, HELD_OUT
 
 
 def steering_problems(sections: Mapping[str, Section]) -> Iterator[Problem]:
@@ -26,7 +25,7 @@ def steering_problems(sections: Mapping[str, Section]) -> Iterator[Problem]:
 
 
 def _best(best: BestConfig, train: TrainConfig) -> Iterator[Problem]:
-    if not best.metric.startswith("eval_"):
+    if not best.metric.startswith(HELD_OUT):
         yield Problem("train.best.metric", f"must be an evaluation's. Did you mean eval_{best.metric}?")
     elif best.metric.startswith(EMA_PREFIX) and train.ema is None:
         yield Problem("train.best.metric", "is one of the averaged weights. Set train.ema.")

@@ -9,8 +9,8 @@ from shardtrain.checkpoint.averaged import AveragedCheckpoint
 from shardtrain.checkpoint.format import EMA
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.snapshot import Snapshot
-from shardtrain.config.checks.steering_rules import EMA_PREFIX
 from shardtrain.data.feed import StepBatch
+from shardtrain.metric_names import EMA_PREFIX, HELD_OUT
 from shardtrain.reporting.metrics import Metrics
 from shardtrain.training.evaluation import evaluate
 from shardtrain.training.hooks import Hook
@@ -51,7 +51,7 @@ class Average(Hook):
         with computing_with(self._job.backend, self._averages):
             of_average = evaluate(self._job)
         del of_average["eval_samples"]
-        results |= {EMA_PREFIX + name.removeprefix("eval_"): value for name, value in of_average.items()}
+        results |= {EMA_PREFIX + name.removeprefix(HELD_OUT): value for name, value in of_average.items()}
 
     def exports(self, checkpoint: Path) -> dict[str, Checkpoint]:
         return {"ema": AveragedCheckpoint(checkpoint)}

@@ -16,11 +16,11 @@ from shardtrain.checkpoint.format import BEST, StoredBest
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.saved import open_verified
 from shardtrain.checkpoint.snapshot import Snapshot
-from shardtrain.config.checks.steering_rules import EMA_PREFIX
 from shardtrain.config.problems import counted, listed
 from shardtrain.config.schema.steering import BestConfig
 from shardtrain.data.sources import held_out_fingerprint
 from shardtrain.errors import UserError
+from shardtrain.metric_names import EMA_PREFIX
 from shardtrain.reporting.metrics import Metrics
 from shardtrain.terminal import log
 from shardtrain.training.hooks import Hook
