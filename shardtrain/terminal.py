@@ -4,7 +4,8 @@ import logging
 import os
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 # Only the first rank shows this logger's info and warnings, so a message appears once a job.
@@ -27,6 +28,17 @@ def report_failure(message: str) -> None:
             print(printable(message), file=file, flush=True)
             return
     print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Logs only errors, for work that would say again what has been said once."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def format_bytes(count: float) -> str:

@@ -1,7 +1,6 @@
 """Runs a recipe's first steps on every backend, and tabulates the gaps to the plain loop."""
 
 import json
-import logging
 import math
 import shutil
 import tempfile
@@ -22,7 +21,7 @@ from shardtrain.config.schema.backend import BACKENDS
 from shardtrain.config.schema.recipe import LoggingConfig
 from shardtrain.distributed.world import World
 from shardtrain.extras import install_command
-from shardtrain.terminal import log
+from shardtrain.terminal import quietly
 from shardtrain.training.job import open_feed, open_task
 from shardtrain.training.run import RunOptions, run_recipe
 from shardtrain.verify.gaps import Gap
@@ -52,7 +51,7 @@ class Comparison:
 
     def __init__(self, plan: Plan, world: World, steps: int | None) -> None:
         self._world, given = world, plan.recipe.sync
-        with _quiet():
+        with quietly():
             data, _ = open_task(plan.recipe)
             feed, total_steps = open_feed(plan, data, world.rank, world.device)
             steps = min(filter(None, (steps or _enough_steps(plan), total_steps)))
@@ -77,7 +76,7 @@ class Comparison:
         """Train on a backend. Several share the steps, and each resumes the one before."""
         if any(BACKENDS[label][0] == "deepspeed" for label in backends) and find_spec("deepspeed") is None:
             return Finding(Verdict.NOT_CHECKED, reason=install_command("deepspeed"))
-        with _scratch_folder(self._plan, self._world) as folder, _quiet():
+        with _scratch_folder(self._plan, self._world) as folder, quietly():
             for leg, label in enumerate(backends, 1):
                 options = RunOptions(stop_after=self.steps * leg // len(backends), held_out_limit=HELD_OUT)
                 plan = _scratch_run(on_backend(self._plan, label), folder, self._eval_every)
@@ -203,16 +202,6 @@ def _scratch_folder(plan: Plan, world: World) -> Iterator[Path]:
     finally:
         if name is not None:
             shutil.rmtree(name, ignore_errors=True)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
 
 
 def _say(world: World, text: str) -> None:
