@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardtrain.backends.objective import Objective
@@ -50,6 +51,8 @@ class Specimen:
         objective = Objective(choose_task(recipe, blueprint.module, blueprint.frozen), backend, HOST)
         if _attends_without_a_mask(objective.task) and (devices.are_gpus or not recipe.data.pack):
             attend_through_this_module(objective.model)  # transformers builds a mask for values it cannot see
+        if devices.are_gpus and objective.dtype != torch.float32:
+            _normalise_in_fp32(objective)
         self._fuses_attention = devices.fuses_attention
         self._backend, self._objective, self._collate = backend, objective, data.collate
         self._traffic = Traffic()
@@ -91,6 +94,13 @@ class Specimen:
         if weights != torch.float32:
             keep_norms_in_fp32(self._objective, HOST)
         return Tracer(self._objective, weights, self._ends, self._traffic)
+
+
+def _normalise_in_fp32(model: nn.Module) -> None:
+    """A GPU's autocast does, and the CPU's, which traces, does not."""
+    for module in model.modules():
+        if isinstance(module, nn.LayerNorm | nn.GroupNorm):
+            module.register_forward_pre_hook(lambda _, inputs: tuple(tensor.float() for tensor in inputs))
 
 
 def _attends_without_a_mask(task: Task) -> bool:
