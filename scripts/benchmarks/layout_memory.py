@@ -112,8 +112,11 @@ def try_sizes(
     specimens = Specimens(data, largest_sample(data), Devices.of_size(1, "bf16"))
 
     def choose(memory: int, shortages: list[Shortage]) -> list[Option]:
-        search = Search(plan, specimens, Devices.of_size(memory, "bf16"), shortages)
-        return search.next() if shortages else search.best()
+        found = []
+        if world.is_first:
+            search = Search(plan, specimens, Devices.of_size(memory, "bf16"), shortages)
+            found = search.next() if shortages else search.best()
+        return world.everyone.gather(found)[0]
 
     plenty = choose(10**12, [])[0].peak.total / 0.89
     for memory in (int(share * plenty) for share in shares):

@@ -3,6 +3,7 @@
 A CPU has no limit that could be set, so a layout fits here if its predicted peak does.
 """
 
+import re
 from pathlib import Path
 from statistics import median
 
@@ -48,13 +49,22 @@ def on_rank(world: World, folder: Path, toy: bool) -> Figures:
         loops[str(layout)] = OurLoop(recipe | chosen, world, folder / f"layout-{index}")
     times = interleave(loops, world, steps=1, rounds=1 if toy else 7)
 
-    figures, least, most = dict(times), min(peaks.values()), max(peaks.values())
+    figures, least, most = (
+        {_short(layout): each for layout, each in times.items()},
+        min(peaks.values()),
+        max(peaks.values()),
+    )
     for name, share in SHARES.items():
         devices = _cpus(int((least + share * (most - least)) / USABLE_SHARE) + 2)
         fitting = [layout for layout, peak in peaks.items() if peak <= devices.room]
         figures[f"{name}: choice"] = times[str(Search(plan, specimens, devices).best()[0].layout)]
         figures[f"{name}: best"] = min((times[layout] for layout in fitting), key=median)
     return figures
+
+
+def _short(layout: str) -> str:
+    """The keys by their first words."""
+    return re.sub(r"\w+\.([a-z]+)\w*=", r"\1=", layout).removeprefix("name=")
 
 
 def _cpus(memory: int) -> Devices:
