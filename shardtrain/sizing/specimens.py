@@ -1,8 +1,7 @@
 """A model's sizes and traces under each layout. Those take a second or so, and so are shared and spared."""
 
-import logging
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Hashable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from shardtrain.config.plan import Plan
@@ -12,7 +11,7 @@ from shardtrain.sizing.model_size import ModelSize
 from shardtrain.sizing.samples import collated_bytes
 from shardtrain.sizing.specimen import NeedsValues, Specimen
 from shardtrain.sizing.trace import Trace
-from shardtrain.terminal import log
+from shardtrain.terminal import quietly
 
 MOST_BATCH_BYTES = 2**28  # a traced micro-batch is collated for real
 
@@ -69,14 +68,3 @@ class Specimens:
         splits = (dims.tp, dims.cp, dims.ep, dims.replica if dims.tp * dims.ep > 1 else 0)
         casts_weights = self._devices.precision != "fp32" and not backend.is_sharded
         return _Setting(backend.activation_checkpointing, casts_weights, splits if max(splits) > 1 else None)
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """What there is to say of a model or its data is said once, however often they are opened."""
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)

@@ -25,9 +25,9 @@ from shardtrain.sizing.choice.shortages import MOST_RECOVERIES, Shortage
 from shardtrain.sizing.choice.wording import describe_peak, describe_shortage, reason
 from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.samples import largest_sample
-from shardtrain.sizing.specimens import Specimens, quietly
+from shardtrain.sizing.specimens import Specimens
 from shardtrain.tasks.base import warn_once
-from shardtrain.terminal import log
+from shardtrain.terminal import log, quietly
 from shardtrain.training.cut.experiment import in_a_fork
 from shardtrain.training.memory_advice import OutOfMemory
 from shardtrain.training.resuming.notes import LAYOUT_NOTE, read_note
