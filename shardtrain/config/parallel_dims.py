@@ -1,6 +1,7 @@
 """Which ranks do what."""
 
 from dataclasses import dataclass
+from math import isqrt
 
 
 @dataclass(frozen=True)
@@ -32,3 +33,8 @@ class ParallelDims:
     def ranks_per_sample(self) -> int:
         """So many consecutive ranks take the same samples."""
         return self.cp * self.tp
+
+
+def divisors(number: int) -> list[int]:
+    small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})

@@ -1,9 +1,9 @@
 """How the ranks form copies of the model."""
 
-import math
 from collections.abc import Iterator
 
 from shardtrain.config.files.document import refusal
+from shardtrain.config.parallel_dims import divisors
 from shardtrain.config.problems import Problem, counted, listed, warning
 from shardtrain.config.ranks import Ranks
 from shardtrain.config.schema.backend import BackendConfig
@@ -21,9 +21,8 @@ def resolve_replicas(backend: BackendConfig, apart: bool, ranks: Ranks) -> int:
         message = f"under {backend.name} every rank is a replica. {advice}"
         raise refusal(None, message, _KEY)
     if ranks.size % replicas:
-        small = [count for count in range(1, math.isqrt(ranks.size) + 1) if ranks.size % count == 0]
-        divisors = sorted({*small, *(ranks.size // count for count in small)})
-        message = f"{replicas} does not divide {counted(ranks.size, 'rank')}. Use {listed(divisors)}."
+        counts = listed(divisors(ranks.size))
+        message = f"{replicas} does not divide {counted(ranks.size, 'rank')}. Use {counts}."
         raise refusal(None, message, _KEY)
     return replicas
 

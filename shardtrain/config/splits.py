@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shardtrain.config.parallel_dims import ParallelDims
+from shardtrain.config.parallel_dims import ParallelDims, divisors
 from shardtrain.config.problems import Problem, counted, listed, warning
 from shardtrain.config.ranks import Ranks
 from shardtrain.config.schema.backend import BackendConfig
@@ -45,7 +45,7 @@ def replica_problems(backend: BackendConfig, ranks: Ranks, replicas: int, apart:
     if size % (together := backend.ranks_per_sample if apart else tp):
         message = (
             f"a replica of {counted(size, 'rank')} cannot hold whole groups of the {together} that share "
-            f"a sample. Use {listed(_divisors(ranks.size // together))}."
+            f"a sample. Use {listed(divisors(ranks.size // together))}."
         )
         yield Problem("backend.replicas", message)
     elif backend.name in ("fsdp", "auto") and size % ep:
@@ -65,12 +65,8 @@ def describe_splits(dims: ParallelDims) -> list[tuple[str, str]]:
 
 
 def _does_not_divide(key: str, size: int, whole: int, described: str) -> Problem:
-    return Problem(key, f"{size} does not divide {described}. Use {listed(_divisors(whole))}.")
+    return Problem(key, f"{size} does not divide {described}. Use {listed(divisors(whole))}.")
 
 
 def _ranks_or_groups(count: int, tp: int) -> str:
     return counted(count, "rank") if tp == 1 else f"{counted(count, 'tensor group')} of {tp} ranks"
-
-
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, min(number, 4096) + 1) if number % divisor == 0]

@@ -17,7 +17,7 @@ def bytes_sent(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pas
     fetched = model.parts.fetched / model.elements if model.parts else along_shards
     sent = fetched * _gathered_and_scattered(model, backend, passes)
     sent += 2 * FP32 * model.parts.trainable_copies if model.parts else 0  # gradients there, weights back
-    sent += 2 * along_replicas * _sum_width(backend) * held
+    sent += 2 * along_replicas * sum_width(backend) * held
     if model.method.needs != "elements":  # to the owners and back, and then to the other replicas
         sent += FP32 * (2 * along_shards * held / replicas + along_replicas * held * (1 + 1 / replicas))
     return int(sent + demo_payload(model, dims) * (dims.dp_outer - 1) / (dims.dp * dims.tp))
@@ -25,7 +25,7 @@ def bytes_sent(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pas
 
 def _gathered_and_scattered(model: ModelSize, backend: BackendConfig, passes: int) -> int:
     """Bytes in a step, among the ranks that hold one copy of the model."""
-    gradients = _sum_width(backend) * model.trainable
+    gradients = sum_width(backend) * model.trainable
     if backend.name == "fsdp":
         gathers = passes * (2 * model.elements - model.stays_gathered)
         return passes * gradients + model.width * (
@@ -41,7 +41,7 @@ def _gathered_and_scattered(model: ModelSize, backend: BackendConfig, passes: in
     return 2 * (passes if backend.zero_stage == 2 else 1) * gradients + model.width * model.trainable
 
 
-def _sum_width(backend: BackendConfig) -> int:
+def sum_width(backend: BackendConfig) -> int:
     return 2 if backend.name == "fsdp" and backend.reduce_dtype == "bf16" else FP32
 
 

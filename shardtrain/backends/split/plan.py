@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from shardtrain.backends.split.cuts import Cut
+from shardtrain.config.parallel_dims import divisors
 from shardtrain.config.problems import counted, listed
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.errors import UserError
@@ -148,7 +149,8 @@ def _require_divisible(model: nn.Module, layers: Mapping[str, Layer], ranks: int
     for what, count in counts.items():
         if count % ranks:
             raise UserError(
-                f"{_TENSORS}: {ranks} does not divide the {what}. Use {_divisors(gcd(*counts.values()))}."
+                f"{_TENSORS}: {ranks} does not divide the {what}. "
+                f"Use {listed(divisors(gcd(*counts.values())))}."
             )
 
 
@@ -229,7 +231,7 @@ def _expert_cuts(
         if (count := experts.num_experts) % ranks:
             raise UserError(
                 f"{_EXPERTS}: {ranks} does not divide the {counted(count, 'expert')} of {name}. "
-                f"Use {_divisors(count)}."
+                f"Use {listed(divisors(count))}."
             )
         for key, parameter in module.named_parameters():
             if "lora_B." in key:  # peft interleaves the experts' columns
@@ -238,7 +240,3 @@ def _expert_cuts(
                 yield parameter, Cut("ep", ranks)
             else:
                 raise UserError(f"{_EXPERTS}: {name}.{key} belongs to no single expert. Use 1.")
-
-
-def _divisors(number: int) -> str:
-    return listed([each for each in range(1, min(number, 64) + 1) if number % each == 0])

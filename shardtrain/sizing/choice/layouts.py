@@ -7,6 +7,7 @@ from itertools import product
 from math import gcd
 from typing import Any
 
+from shardtrain.config.parallel_dims import divisors
 from shardtrain.config.plan import Plan, resolve
 from shardtrain.config.problems import InvalidConfig
 from shardtrain.config.schema.backend import BackendConfig
@@ -69,7 +70,7 @@ def _backends(plan: Plan, devices: Devices, splits: Mapping[str, int]) -> Iterat
         yield {}
         return
     options: dict[str, list[Any]] = {
-        "replicas": [plan.replicas] if plan.local_gradients else _divisors(plan.world_size),
+        "replicas": [plan.replicas] if plan.local_gradients else divisors(plan.world_size),
         "reshard_after_forward": [True, False],
         "activation_checkpointing": [False, True],
         "offload": ["none", "optimizer", "all"] if devices.are_gpus else ["none"],
@@ -103,7 +104,7 @@ def _batches(plan: Plan, sharing: int, most_samples: int) -> Iterator[dict[str, 
         share = -(-size // ranks)
         sizes = sorted({-(-share // passes) for passes in range(1, share + 1)})
     else:
-        sizes = _divisors(gcd(size, *(stage.train_batch_size for stage in given.ramp)) // ranks)
+        sizes = divisors(gcd(size, *(stage.train_batch_size for stage in given.ramp)) // ranks)
     yield from ({"micro_batch_size": micro} for micro in sizes if micro <= most_samples or micro == sizes[0])
 
 
@@ -116,7 +117,3 @@ def with_settings(plan: Plan, settings: dict[str, Any]) -> Layout:
     # `given` tells the run that the micro-batch was not the user's, in case the result depends on it.
     batch = replace(chosen.batch, given=recipe.batch)
     return Layout(replace(chosen, batch=batch, warnings=plan.warnings), settings)
-
-
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

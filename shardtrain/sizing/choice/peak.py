@@ -8,6 +8,7 @@ from shardtrain.sizing.footprint import Footprint, footprint
 from shardtrain.sizing.model_size import FP32, ModelSize
 from shardtrain.sizing.outer_step import with_outer_step
 from shardtrain.sizing.trace import ROOT, Moment, Trace, Unit
+from shardtrain.sizing.traffic import sum_width
 
 _NONE = Unit(0, 0)
 
@@ -91,18 +92,14 @@ def _gathered(plan: Plan, trace: Trace, moment: Moment, width: int) -> int:
     arriving = before.elements if collects and backend.reshard_after_forward else 0
     leaving = units.get(index + 1, _NONE).trainable if index != ROOT else 0
     made = moment.of_root + (moment.of_unit if index != ROOT else 0)
-    return width * (whole + arriving + made) + _sum_width(plan) * leaving + fetching
+    return width * (whole + arriving + made) + sum_width(plan.recipe.backend) * leaving + fetching
 
 
 def _while_reducing(plan: Plan, trace: Trace, width: int) -> int:
     """A unit's gradients are copied into one buffer, which is summed into a new shard."""
-    largest, sum_width = max(unit.trainable for unit in trace.units.values()), _sum_width(plan)
-    new_shard = sum_width * largest // plan.dims.dp_shard
+    largest, summed = max(unit.trainable for unit in trace.units.values()), sum_width(plan.recipe.backend)
+    new_shard = summed * largest // plan.dims.dp_shard
     earlier_shard = FP32 * largest // plan.dims.dp_shard if plan.grad_accum_steps == 1 else 0
     kept = 0 if plan.recipe.backend.reshard_after_forward or plan.grad_accum_steps == 1 else 1
     whole = kept * width * sum(unit.elements for unit in trace.units.values())
-    return whole + sum_width * largest + max(width * largest, new_shard) - earlier_shard
-
-
-def _sum_width(plan: Plan) -> int:
-    return 2 if plan.recipe.backend.reduce_dtype == "bf16" else FP32
+    return whole + summed * largest + max(width * largest, new_shard) - earlier_shard
