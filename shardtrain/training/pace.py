@@ -16,8 +16,13 @@ class Meeting:
     stop: bool
 
 
-class Pace(Hook):
-    """The usual one: all ranks take every step together. It is the last of a run's hooks."""
+class Pace:
+    """The usual one: all ranks take every step together."""
+
+    @property
+    def hooks(self) -> list[Hook]:
+        """Its own, which come after a run's others."""
+        return []
 
     def kept(self) -> AbstractContextManager[None]:
         """Around the loop."""

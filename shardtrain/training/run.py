@@ -132,7 +132,7 @@ def _train(
     ):
         run = Run(job, progress, output_dir, reporter, checkpoints, stop)
         run.pace = choose_pace(run)
-        run.start([*choose_hooks(run), run.pace])
+        run.start([*choose_hooks(run), *run.pace.hooks])
         halt = _take_steps(run, options)
         exports = ending.wind_up(run, halt)
     return ending.leave(run, halt, exports, options.resume)

@@ -19,6 +19,7 @@ from shardtrain.errors import UserError
 from shardtrain.reporting.metrics import Metrics
 from shardtrain.stopwatch import Stopwatch
 from shardtrain.terminal import log
+from shardtrain.training.hooks import Hook
 from shardtrain.training.ongoing import Run
 from shardtrain.training.pace import Meeting, Pace
 from shardtrain.training.replicas.reports import Report, StepReport, merged
@@ -33,7 +34,7 @@ def choose_pace(run: Run) -> Pace:
     return OwnPace(run, agreement) if isinstance(agreement, DiLoCo) else Pace()
 
 
-class OwnPace(Pace):
+class OwnPace(Pace, Hook):
     def __init__(self, run: Run, diloco: DiLoCo) -> None:
         self._run, self._job, self._diloco = run, run.job, diloco
         self._mesh, self._recipe = run.job.backend.mesh, run.job.plan.recipe
@@ -43,6 +44,10 @@ class OwnPace(Pace):
         self._failures = [0] * self._mesh.dp_outer.size  # syncs that left each out, since it last was well
         self._ending: str | None = None  # why a hook has asked for the end, which comes with a sync
         self._may_end = False
+
+    @property
+    def hooks(self) -> list[Hook]:
+        return [self]
 
     def kept(self) -> AbstractContextManager[None]:
         return self._relay.listening()
