@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -22,29 +24,34 @@ from torch.distributed.tensor.parallel import (
 )
 
 from scripts.benchmarks.common import Recipe
+from shardtrain.config.schema.model import ModelConfig
+from shardtrain.models.build import build_blueprint
+from shardtrain.models.data_shape import DataShape
 
 
 def hand_written_loop(recipe: Recipe, kind: str) -> Callable[[int], None]:
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    torch.manual_seed(0)
+    """With our weights and tokens: the busiest rank sets the pace, so both loops must route alike."""
+    rank, ranks, length = dist.get_rank(), dist.get_world_size(), recipe["data"]["seq_len"]
     config = transformers.AutoConfig.for_model(recipe["model"]["architecture"], **recipe["model"]["args"])
     model = transformers.AutoModelForCausalLM.from_config(config)
+    blueprint = build_blueprint(ModelConfig(**recipe["model"]), DataShape(length), seed=0)
+    model.load_state_dict({name: blueprint.read_weight(name) for name in blueprint.shapes})
     {"tensors": _split_tensors, "sequences": _split_sequences, "experts": _split_experts}[kind](model)
     groups = [
         {"params": same}
         for wanted in (True, False)
         if (same := [p for p in model.parameters() if isinstance(p, DTensor) == wanted])
     ]
-    optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+    options = {key: value for key, value in recipe["optimizer"].items() if key != "name"}
+    optimizer = torch.optim.AdamW(groups, fused=True, **options)
 
-    length = recipe["data"]["seq_len"]
-    torch.manual_seed(rank if kind == "experts" else 0)
-    tokens = torch.randint(256, (64, recipe["batch"]["micro_batch_size"], length + 1))
+    windows = torch.from_numpy(np.load(recipe["data"]["train"])).unfold(0, length + 1, length)
+    own = windows[rank::ranks] if kind == "experts" else windows
+    batches = cycle(own.split(recipe["batch"]["micro_batch_size"])[:-1])
     positions = torch.arange(length).chunk(ranks)[rank] if kind == "sequences" else torch.arange(length)
 
     def steps(count: int) -> None:
-        for step in range(count):
-            batch = tokens[step % len(tokens)]
+        for batch in islice(batches, count):
             logits = model(batch[:, positions], position_ids=positions[None], use_cache=False).logits
             with loss_parallel() if kind == "tensors" else nullcontext():
                 loss = F.cross_entropy(logits.flatten(0, 1), batch[:, positions + 1].flatten())

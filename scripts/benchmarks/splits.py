@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch.distributed.tensor import DTensor
 
 from scripts.benchmarks.common import Figures, Ratio, Recipe, Settings, on_ranks
 from scripts.benchmarks.head_loss import peak_bytes
@@ -31,8 +33,11 @@ def measure(settings: Settings) -> Figures:
 
 def on_rank(world: World, folder: Path, toy: bool) -> Figures:
     figures: Figures = {}
+    tokens = folder / "tokens.npy"
+    if world.is_first:
+        np.save(tokens, np.random.default_rng(0).integers(256, size=2**17))
     for kind in KEYS:
-        recipe = _recipe(kind, toy)
+        recipe = _recipe(kind, toy, tokens)
         ours = OurLoop(recipe, world, folder / kind)
         contenders = {f"{kind}: ours, ms": ours, f"{kind}: by hand, ms": hand_written_loop(recipe, kind)}
         figures |= interleave(contenders, world, steps=1 if toy else 3, rounds=1 if toy else 7)
@@ -48,7 +53,7 @@ def on_rank(world: World, folder: Path, toy: bool) -> Figures:
     return figures
 
 
-def _recipe(kind: str, toy: bool) -> Recipe:
+def _recipe(kind: str, toy: bool, tokens: Path) -> Recipe:
     width, length = (32, 128) if toy else (256, 1024 if kind == "sequences" else 256)
     sizes = {
         "vocab_size": 256 if toy else 4096,
@@ -64,9 +69,10 @@ def _recipe(kind: str, toy: bool) -> Recipe:
         sizes |= {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": width}
     return {
         "model": {"architecture": "qwen3_moe" if kind == "experts" else "llama", "args": sizes},
-        "data": {"format": "text", "train": "builtin:python-stdlib", "tokenizer": "bytes", "seq_len": length},
+        "data": {"format": "tokens", "train": str(tokens), "seq_len": length, "shuffle": False},
         "batch": {"micro_batch_size": 4 if kind == "tensors" else 1},
         "backend": {"name": "fsdp", KEYS[kind]: RANKS},
+        "optimizer": {"name": "adamw", "lr": 1e-4, "betas": [0.9, 0.999], "weight_decay": 0.0},
         "train": {"steps": 10**6},
     }
 
@@ -84,6 +90,7 @@ def _split_weights(job: Job) -> tuple[int, int]:
     """Bytes of the parameters that are cut: in every allocation that this rank keeps of them, and whole."""
     parameters: dict[str, Any] = dict(job.backend.objective.model.named_parameters())
     cut = [shard for shard in job.backend.shards if parameters[shard.name].shape != shard.shape]
-    kept = [tensor for shard in cut for tensor in (shard.weight, parameters[shard.name].to_local())]
+    parts = [parameters[shard.name] for shard in cut]
+    kept = [shard.weight for shard in cut] + [p.to_local() if isinstance(p, DTensor) else p for p in parts]
     storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in kept}
     return sum(storages.values()), sum(4 * shard.shape.numel() for shard in cut)

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
-from shardtrain.backends.base import Engine
+from shardtrain.backends.base import Engine, whole_shard
 from shardtrain.backends.lockstep import Lockstep
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.precision import DTYPES, keep_norms_in_fp32
@@ -38,12 +38,16 @@ class FSDPBackend(Engine):
         # FSDP cannot shard a scalar. Every rank keeps these, and the first of each replica updates them.
         self._scalars = {name: p for name, p in objective.model.named_parameters() if p.ndim == 0}
         replicas = ["dp_replicate"] if mesh.dp_replicate.size > 1 else []
+        kept: set[nn.Parameter] = set()
+        if mesh.expert_shard.size == 1 and not replicas and not offload and objective.dtype == torch.float32:
+            # With nothing to gather, sum, move or cast, FSDP would only copy these four times in a pass.
+            kept, experts = {parameter for module in experts for parameter in module.parameters()}, ()
         options: dict[str, Any] = {
             "mesh": mesh.devices[*replicas, "dp_shard"],
             "mp_policy": MixedPrecisionPolicy(
                 objective.dtype, DTYPES[config.reduce_dtype], cast_forward_inputs=False
             ),
-            "ignored_params": set(self._scalars.values()),
+            "ignored_params": {*self._scalars.values(), *kept},
         }
         if offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
@@ -53,7 +57,7 @@ class FSDPBackend(Engine):
         self._gradient_hooks = {
             name: _retire(name, parameter)
             for name, parameter in objective.model.named_parameters()
-            if parameter.requires_grad and parameter.ndim and not parameter.is_meta
+            if parameter.requires_grad and parameter.ndim and not parameter.is_meta and parameter not in kept
         }
         blueprint.fill(self._scalars.values(), device)
         ends = objective.untied_ends() if config.blocks is None else []
@@ -132,7 +136,9 @@ class FSDPBackend(Engine):
             start, stop = even_range(1, dp_shard.index, dp_shard.size)
             weight = parameter.data.view(-1)[start:stop].to(self._shard_device)
             return Shard(name, shape, start, weight, parameter.requires_grad)
-        devices = cast(DTensor, parameter).device_mesh
+        if not isinstance(parameter, DTensor):
+            return whole_shard(name, parameter)
+        devices = parameter.device_mesh
         first_row, _ = even_range(shape[0], devices.get_local_rank(devices.ndim - 1), devices.shape[-1])
         weight = _local(parameter).detach().view(-1)
         return Shard(name, shape, first_row * shape[1:].numel(), weight, parameter.requires_grad)
@@ -177,4 +183,4 @@ def _copy_outputs(_block: nn.Module, _inputs: Any, outputs: Any) -> Any:
 
 
 def _local(tensor: Tensor) -> Tensor:
-    return cast(DTensor, tensor)._local_tensor  # `to_local` costs an autograd node for each tensor
+    return getattr(tensor, "_local_tensor", tensor)  # `to_local` costs an autograd node for each tensor

@@ -168,7 +168,7 @@ class Table(TypedDict):
 
 class Holder(TypedDict):
     rank: int
-    shard: int  # its place along dp_shard
+    shard: int  # its place inside its replica
     replica: int  # 0 unless the replicas' values differ
     table: int
     offset: int  # of the table's tensors in the rank's file

@@ -19,7 +19,7 @@ from shardtrain.distributed.shard import Range, Shard
 class Placement:
     """How this rank's values relate to those of the other ranks. The saver assumes nothing beyond it."""
 
-    shard: int = 0  # its place along dp_shard
+    shard: int = 0  # its place in `mesh.replica`
     replica: int = 0  # its place among the `replicas` whose values differ, and which so are all stored
     replicas: int = 1
     writer: int = 0  # its place among the `writers` whose values are equal, and which so share the writing

@@ -73,6 +73,10 @@ class CausalLM(Task):
         """A sum over this rank's tokens, made one over the whole of its rows."""
         return part if self._split is None else self._split.add_up(part)
 
+    def count_targets(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """In the whole of its rows."""
+        return batch["targets_in_rows"] if self._split else (targets_of(batch) != IGNORED).sum()
+
     def to_device(self, batch: Any, device: torch.device) -> Any:
         if not self._has_seen_a_batch:
             self._has_seen_a_batch = True
@@ -95,8 +99,8 @@ class CausalLM(Task):
 
     def loss(self, batch: Mapping[str, Tensor], samples: int) -> Loss:
         targets, (logits, extra) = targets_of(batch).flatten(), self._forward(batch)
-        total, count = _cross_entropy(logits, targets, batch.get("scored")), (targets != IGNORED).sum()
-        return self.with_extra_terms(Loss(self.over_slices(total), self.over_slices(count)), extra)
+        total = self.over_slices(_cross_entropy(logits, targets, batch.get("scored")))
+        return self.with_extra_terms(Loss(total, self.count_targets(batch)), extra)
 
     def read_logits(
         self, batch: Mapping[str, Tensor], use: Callable[[Logits, Tensor], Result]

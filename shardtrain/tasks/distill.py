@@ -9,8 +9,7 @@ from torch import nn
 
 from shardtrain.config.schema.task import TaskConfig
 from shardtrain.tasks.base import Loss
-from shardtrain.tasks.causal_lm import CausalLM, targets_of
-from shardtrain.tasks.cross_entropy import IGNORED
+from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.frozen import Frozen
 from shardtrain.tasks.token_scores import Teacher, token_scores
 
@@ -37,7 +36,7 @@ class Distill(CausalLM):
             batch, partial(token_scores, teacher=Teacher(taught, self._temperature))
         )
         plain, divergence = self.over_slices(scores.sum(1))
-        count = self.over_slices((targets_of(batch) != IGNORED).sum())
+        count = self.count_targets(batch)
         total = self._alpha * self._temperature**2 * divergence + (1 - self._alpha) * plain
         metrics = {"divergence": (divergence.detach(), count), "plain_loss": (plain.detach(), count)}
         return self.with_extra_terms(Loss(total, count, metrics), extra)

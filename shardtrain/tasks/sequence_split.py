@@ -62,6 +62,7 @@ class SequenceSplit:
             "input_ids": mine(ids_BT),
             "position_ids": mine(positions_BT),
             "targets": mine(targets_BT, IGNORED),
+            "targets_in_rows": (targets_BT != IGNORED).sum(),  # which spares an all-reduce
         }
         if "scored" in batch:
             sliced["scored"] = (sliced["targets"] != IGNORED).flatten().nonzero().flatten()

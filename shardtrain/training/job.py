@@ -27,6 +27,7 @@ from shardtrain.models.frozen import with_frozen_model
 from shardtrain.reporting.throughput import flops_per_token
 from shardtrain.tasks import choose_task
 from shardtrain.tasks.custom import UsersScores
+from shardtrain.tasks.known_models import is_unaltered
 from shardtrain.tasks.whole_batch import WholeBatchTask
 from shardtrain.training.cut.buffers import StepBuffers
 from shardtrain.training.cut.experiment import why_the_cut_matters
@@ -174,7 +175,8 @@ def build_job(
     if world.is_first and follows_from_ranks(plan.batch) and has_users_code:
         cut.note_experiment(why_the_cut_matters(blueprint, task, data))
 
-    if plan.dims.tp > 1 and (recipe.model.factory or recipe.model.has_own_loss):
+    brings_code = recipe.model.trust_remote_code and not is_unaltered(blueprint.module)
+    if plan.dims.tp > 1 and (recipe.model.factory or recipe.model.has_own_loss or brings_code):
         require_sound_plan(task, blueprint, data, recipe.backend, Mesh.of(world, plan.dims))
 
     backend = build_backend(plan, blueprint, task, world)

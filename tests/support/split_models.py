@@ -1,5 +1,8 @@
 """Tiny models to split, a plain loop for them, and a user's own model with its faults."""
 
+import json
+import shutil
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -53,6 +56,23 @@ def write_files(folder):
                 parameter.data[1], parameter.data[2:] = -parameter.data[0], 0
         model.save_pretrained(folder / name)
     np.save(folder / "tokens.npy", torch.randint(VOCABULARY, (SAMPLES * SEQ_LEN + 1,)).numpy())
+
+
+def with_own_code(files):
+    """A Llama whose code inherits a plan, and breaks it with a softmax over the MLP's features."""
+    folder = shutil.copytree(files / "llama", files / "own-code")
+    (folder / "own.py").write_text(
+        "import torch, transformers\n"
+        "class Own(transformers.LlamaForCausalLM):\n"
+        "    def __init__(self, config):\n"
+        "        super().__init__(config)\n"
+        "        self.model.layers[0].mlp.act_fn = torch.nn.Softmax(-1)\n"
+    )
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"auto_map": {"AutoModelForCausalLM": "own.Own"}})
+    )
+    return str(folder)
 
 
 def windows(files):

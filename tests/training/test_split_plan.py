@@ -33,6 +33,7 @@ def weightless(kind, **changes):
         ),
         ("llama", {"intermediate_size": 22}, (4, 1), r"the 22 outputs of .*gate_proj. Use 1 or 2"),
         ("bloom", {}, (2, 1), "BloomForCausalLM has no plan"),
+        ("doge", {}, (2, 1), r"DogeAttention mixes its heads in both .*dt_proj and .* Use fsdp alone"),
         ("llama", {}, (1, 2), "LlamaForCausalLM has no experts"),
         ("qwen3_moe", EXPERTS | {"num_experts": 6}, (1, 4), r"the 6 experts of .* Use 1, 2, 3 or 6"),
     ],

@@ -86,16 +86,21 @@ PLAN = {
 }
 
 
-def case(files, name):
-    model, optimizer, *words = name.split("-")
-    tokens, backend = str(files / "tokens.npy"), {"name": "fsdp", "precision": "fp32"}
+def backend_of(words):
+    backend = {"name": "fsdp", "precision": "fp32"}
     for word in words:
         backend |= {} if word == "lora" else SETTINGS[word]
+    return backend
+
+
+def case(files, name):
+    model, optimizer, *words = name.split("-")
+    tokens = str(files / "tokens.npy")
     return {
         "model": {"hf": str(files / model)} | ({"lora": {"r": 2, "alpha": 4}} if "lora" in words else {}),
         "data": {"format": "tokens", "train": tokens, "eval": tokens, "seq_len": SEQ_LEN, "shuffle": False},
         "batch": {"train_batch_size": BATCH, "micro_batch_size": 2 if "tp4" in words else 1},
-        "backend": backend,
+        "backend": backend_of(words),
         "optimizer": OPTIMIZERS[optimizer],
         "train": {"steps": 3, "max_grad_norm": 1.0},
     }
@@ -239,15 +244,19 @@ def test_format_1_checkpoints_resume_on_split_tensors(tmp_path):
         assert largest_gap(load_file(final), load_file(FIXTURES / f"{name}-final.safetensors")) < 1e-5
 
 
-def test_format_1_experts_resume_on_spread_experts_as_they_do_on_ddp(tmp_path):
-    recipes = {"ddp": {}, "spread": {"name": "fsdp", "expert_parallel": 2, "tensor_parallel": 2}}
-    for name, backend in recipes.items():
-        shutil.copytree(FIXTURES / "experts", tmp_path / name)
-        recipes[name] = {"extends": str(FIXTURES / "experts.yaml"), "backend": backend}
-    whole, spread = train_all(tmp_path, 4, recipes).values()
-    assert "Resuming after step 3" in spread.log, spread.error
-    assert "its optimizer state starts again" in spread.log
-    assert largest_gap(spread.weights, whole.weights) < 1e-5
+def test_format_1_experts_resume_on_every_split_as_they_do_on_ddp(tmp_path):
+    recipes = {}
+    for layout in ("ddp", "ep2", "cp2", "tp2-ep2"):
+        shutil.copytree(FIXTURES / "experts", tmp_path / layout)
+        recipes[layout] = {
+            "extends": str(FIXTURES / "experts.yaml"),
+            "backend": backend_of(layout.split("-")),
+        }
+    runs = train_all(tmp_path, 4, recipes)
+    for layout in ("ep2", "cp2", "tp2-ep2"):
+        assert "Resuming after step 3" in runs[layout].log, runs[layout].error
+        assert largest_gap(runs[layout].weights, runs["ddp"].weights) < 1e-5
+    assert "its optimizer state starts again" in runs["tp2-ep2"].log
 
 
 def test_a_frozen_model_is_split_beside_the_trained_one(tmp_path):
@@ -264,7 +273,8 @@ def test_a_frozen_model_is_split_beside_the_trained_one(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def users_runs(tmp_path_factory):
+def users_runs(tmp_path_factory, files):
+    remote = {"hf": split_models.with_own_code(files), "trust_remote_code": True}
     forgetful = {key: style for key, style in PLAN.items() if key != "norm"}
     cases = {
         "sound": users(),
@@ -272,6 +282,7 @@ def users_runs(tmp_path_factory):
         "partial": users(forgetful),
         "partial, on a stream": users(forgetful, data={"args": {"stream": True}, "shuffle": None}),
         "unpaired": users({"query": "colwise"}),
+        "own code": recipe(case(files, "llama-sgd-tp2"), model=remote),
     }
     return train_all(tmp_path_factory.mktemp("users"), 4, cases)
 
@@ -288,6 +299,7 @@ def test_a_users_model_is_split_by_the_recipes_plan(users_runs, monkeypatch):
         ("partial", "gradient of norm. Give that the style replicated_with_grad_allreduce"),
         ("partial, on a stream", "different gradients for norm."),
         ("unpaired", "fails when it is split"),
+        ("own code", "backend.tensor_parallel: the model computes something else"),
     ],
 )
 def test_what_would_train_another_model_is_refused(users_runs, fault, message):

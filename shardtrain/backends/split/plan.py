@@ -94,6 +94,7 @@ def _find_layers(model: nn.Module, given: Mapping[str, str], has_experts: bool) 
             layers.setdefault(name, Layer(modules[name], EMBEDDING if is_embedding else style, parent))
 
     if not given:
+        _require_one_sum_in_attention(layers)
         layers = dict(_left_out(layers)) | layers
 
     head = root.get_output_embeddings() if hasattr(root, "get_output_embeddings") else None
@@ -110,6 +111,21 @@ def _find_layers(model: nn.Module, given: Mapping[str, str], has_experts: bool) 
                 f"the plan has {layer.style}."
             )
     return layers
+
+
+def _require_one_sum_in_attention(layers: Mapping[str, Layer]) -> None:
+    """A row-wise layer's output has every head. Only the last layer's does not meet the split ones again."""
+    first: dict[nn.Module, str] = {}
+    for name, (_, style, parent) in layers.items():
+        if style == ROWWISE and _is_attention(parent) and first.setdefault(parent, name) != name:
+            raise UserError(
+                f"{_TENSORS}: {type(parent).__name__} mixes its heads in both {first[parent]} and {name}, "
+                "so they cannot be split. Use fsdp alone."
+            )
+
+
+def _is_attention(module: nn.Module) -> bool:
+    return "attention" in type(module).__name__.lower()
 
 
 def _left_out(layers: Mapping[str, Layer]) -> Iterator[tuple[str, Layer]]:
@@ -137,7 +153,7 @@ def _require_divisible(model: nn.Module, layers: Mapping[str, Layer], ranks: int
     for name, (module, style, parent) in layers.items():
         if not isinstance(linear := unwrapped(module), nn.Linear):
             continue
-        if style == COLWISE and config is not None and "attention" in type(parent).__name__.lower():
+        if style == COLWISE and config is not None and _is_attention(parent):
             width = getattr(parent, "head_dim", None)
             has_heads = isinstance(width, int) and linear.out_features % width == 0
             heads = linear.out_features // (width or 1) if has_heads else config.num_attention_heads

@@ -35,12 +35,13 @@ def require_sound_plan(
     """Runs a copy of the model whole and then split, on the host and in fp32. All ranks must ask together."""
     plan_split(task.model, config)  # its refusals say more
     trial = _Trial.of(task, blueprint, data)
+    key = PLAN_KEY if config.tensor_parallel_plan else "backend.tensor_parallel"
     if not all(mesh.world.everyone.gather(trial is not None)):
-        log.warning(f"{PLAN_KEY}: whether the split model is the same could not be checked. Run `verify`.")
+        log.warning(f"{key}: whether the split model is the same could not be checked. Run `verify`.")
         return
     assert trial is not None
     if finding := next(filter(None, mesh.world.everyone.gather(trial.finding(config, mesh))), None):
-        raise UserError(f"{PLAN_KEY}: {finding}")
+        raise UserError(f"{key}: {finding}")
 
 
 class _Trial:
