@@ -39,7 +39,6 @@ class Member:
     """What a node brings to a round. All nodes draw the same conclusions from these."""
 
     name: str
-    ranks: int
     attempt: int = 0
     restarts: int = 0
     peers: list[str] = field(default_factory=list)  # in its last round
@@ -66,15 +65,16 @@ def launch_elastic(arguments: Sequence[str], cluster: Cluster, max_restarts: int
 def _take_part(arguments: Sequence[str], cluster: Cluster, max_restarts: int, timeout_s: float) -> int:
     store, handler = _connect(cluster, timeout_s)
     launch_id = store.compare_set("launch", "", uuid4().hex).decode()
-    me = Member(uuid4().hex, cluster.ranks_per_node)
+    # Before it joins, since that would stop the others.
+    if (ranks := int(store.compare_set("nproc", "", str(cluster.ranks_per_node)))) != cluster.ranks_per_node:
+        raise UserError(f"--nproc: each node of this job starts {ranks}, not {cluster.ranks_per_node}.")
+    me = Member(uuid4().hex)
     while True:
         joined = handler.next_rendezvous()
         try:
             members = _meet(joined, me)
         except dist.DistStoreError:  # one was lost between the rendezvous and here
             continue
-        if len(sizes := {member.ranks for member in members}) > 1:
-            raise UserError(f"--nproc: the nodes must start equal numbers of ranks, not {sorted(sizes)}.")
         names = [member.name for member in members]
         attempt, restarts = max(m.attempt for m in members), max(m.restarts for m in members)
         if failed := [m.failure for m in members if m.failure and set(m.peers) <= set(names)]:
@@ -89,7 +89,7 @@ def _take_part(arguments: Sequence[str], cluster: Cluster, max_restarts: int, ti
         is_over = status in (0, UserError.exit_status) or (status == Stopped.exit_status and not regroups)
         if is_over or node.told_to_stop:
             return _leave(status)
-        me = Member(me.name, me.ranks, attempt + 1, restarts, names, None if regroups else status)
+        me = Member(me.name, attempt + 1, restarts, names, None if regroups else status)
         for number in (*STOP_SIGNALS, signal.SIGQUIT, signal.SIGHUP):  # between rounds, nothing is unsaved
             signal.signal(number, signal.SIG_DFL)
 

@@ -75,6 +75,8 @@ def test_a_job_loses_a_node_and_gets_it_back(tmp_path):
         wait_for_port(port)  # so that it serves the store
         second, third = start_node(), start_node()
         wait_for_checkpoint_of(3, tmp_path, first)
+        status, refusal = finish(start(*command, f"--rendezvous=127.0.0.1:{port}", "--nproc=2"))
+        assert status == 2 and "each node of this job starts 1, not 2" in refusal
         kill(third)
         wait_for_checkpoint_of(2, tmp_path, first)
         third = start_node()
