@@ -35,6 +35,12 @@ class BatchSizes:
     def ramp_is_even(self) -> bool:
         return all(stage.train_batch_size % (self.micro * self.ranks) == 0 for stage in self.given.ramp)
 
+    @property
+    def by_key(self) -> dict[str, int]:
+        """Every size that a step may have."""
+        stages = enumerate(stage.train_batch_size for stage in self.given.ramp)
+        return {f"batch.ramp.{n}.train_batch_size": size for n, size in stages} | {RECIPE_KEYS[0]: self.train}
+
     def describe(self, names: Names = RECIPE_KEYS, is_open: bool = False) -> list[tuple[str, str]]:
         """`is_open`: the micro-batch is yet to be fitted."""
         given, taker = self.given, "rank" if self.sharing == 1 else "group of ranks"

@@ -171,7 +171,7 @@ def _lay_out(
         try:
             replicas = resolve_replicas(backend, method is not None, ranks)
             problems += replica_problems(backend, ranks, replicas, method is not None)
-            problems += slow_link_warnings(method, replicas, ranks) if method else ()
+            problems += slow_link_warnings(method, replicas, ranks, sizes) if method else ()
         except InvalidConfig as invalid:
             problems += invalid.errors
     return sizes, replicas, problems

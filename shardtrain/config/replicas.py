@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from shardtrain.config.batch import BatchSizes
 from shardtrain.config.files.document import refusal
 from shardtrain.config.parallel_dims import divisors
 from shardtrain.config.problems import Problem, counted, listed, warning
@@ -27,7 +28,12 @@ def resolve_replicas(backend: BackendConfig, apart: bool, ranks: Ranks) -> int:
     return replicas
 
 
-def slow_link_warnings(method: str, replicas: int, ranks: Ranks) -> Iterator[Problem]:
+def slow_link_warnings(
+    method: str, replicas: int, ranks: Ranks, batch: BatchSizes | None
+) -> Iterator[Problem]:
+    for key, size in batch.by_key.items() if batch else ():
+        if size < replicas:
+            yield warning(key, f"a batch of {size} leaves some of the {replicas} replicas without a sample.")
     if replicas == 1:
         how = "Run on several nodes, or set backend.replicas" if ranks.size > 1 else "Run on more ranks"
         yield warning(

@@ -100,7 +100,8 @@ def reduce_statistics(shards: list[Shard], tally: Tally, mesh: Mesh, stopwatch: 
     totals, counts, squares, (samples, tokens, stops, doubt), metrics = (
         list(islice(sums, length)) for length in (replicas, replicas, replicas, 4, len(metric_sums))
     )
-    idle = {shard.name for shard, ranks in zip(shards, sums, strict=True) if ranks == in_step.size}
+    all_ranks = in_step.size
+    idle = {shard.name for shard, ranks in zip(shards, sums, strict=True) if ranks == all_ranks}
     return Statistics(
         own,
         totals,

@@ -46,6 +46,12 @@ def test_meetings_between_syncs_are_pointed_out(plan):
     assert {problem.key for problem in warnings} == {"train.eval_every", "train.checkpoint_every"}
 
 
+def test_a_batch_that_leaves_a_replica_idle_is_pointed_out(plan):
+    ramp = "batch.ramp=[{steps: 2, train_batch_size: 3}, {steps: 2, train_batch_size: 4}]"
+    [problem] = plan(ramp, "batch.uneven=true").warnings
+    assert problem.key == "batch.ramp.0.train_batch_size" and "4 replicas" in problem.message
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("bits", [None, 2])
 def test_verify_compares_syncs_with_simulated_replicas(tmp_path, bits):
