@@ -55,7 +55,7 @@ from shardtrain.config.ranks import Ranks
 from shardtrain.distributed.shard import Range, even_range
 from shardtrain.distributed.world import World
 from shardtrain.terminal import log
-from shardtrain.training.job import describe_model, open_task
+from shardtrain.training.inputs import describe_model, open_task
 from shardtrain.training.resuming.identity import run_identity
 from shardtrain.training.run import RunOptions, prepare
 

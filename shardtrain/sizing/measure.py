@@ -13,7 +13,7 @@ from shardtrain.sizing.samples import largest_sample
 from shardtrain.sizing.specimens import Specimens
 from shardtrain.sizing.summary import JobSize
 from shardtrain.terminal import log
-from shardtrain.training.job import open_feed
+from shardtrain.training.inputs import open_feed
 from shardtrain.training.steering import import_steering_code
 
 

@@ -26,7 +26,7 @@ from shardtrain.sizing.trace import Trace, Tracer
 from shardtrain.tasks import choose_task
 from shardtrain.tasks.base import Task
 from shardtrain.tasks.causal_lm import CausalLM
-from shardtrain.training.job import shape_of
+from shardtrain.training.inputs import shape_of
 from shardtrain.update.groups import group_options
 from shardtrain.update.methods import choose_method
 

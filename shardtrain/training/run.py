@@ -18,7 +18,8 @@ from shardtrain.errors import RunError
 from shardtrain.terminal import log
 from shardtrain.training import ending
 from shardtrain.training.ending import Halt
-from shardtrain.training.job import Job, build_job, describe_model, open_task
+from shardtrain.training.inputs import describe_model, open_task
+from shardtrain.training.job import Job, build_job
 from shardtrain.training.loop import train_steps
 from shardtrain.training.memory_advice import advise_on_memory
 from shardtrain.training.ongoing import Run

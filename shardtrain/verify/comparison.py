@@ -22,7 +22,7 @@ from shardtrain.config.schema.recipe import LoggingConfig
 from shardtrain.distributed.world import World
 from shardtrain.extras import install_command
 from shardtrain.terminal import quietly
-from shardtrain.training.job import open_feed, open_task
+from shardtrain.training.inputs import open_feed, open_task
 from shardtrain.training.run import RunOptions, run_recipe
 from shardtrain.verify.gaps import Gap
 from shardtrain.verify.plain_loop import Trajectory

@@ -17,7 +17,7 @@ from shardtrain.data.order.ramp import Ramp
 from shardtrain.data.sources import Data
 from shardtrain.distributed.world import World
 from shardtrain.models.blueprint import sliced
-from shardtrain.training.job import open_task
+from shardtrain.training.inputs import open_task
 from shardtrain.verify.gaps import Gap
 from shardtrain.verify.plain_loop import Batches, Trajectory, train_plainly
 

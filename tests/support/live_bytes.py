@@ -10,7 +10,8 @@ from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import detect_ranks
 from shardtrain.distributed.session import rank_session
 from shardtrain.stopwatch import Stopwatch
-from shardtrain.training.job import build_job, open_task
+from shardtrain.training.inputs import open_task
+from shardtrain.training.job import build_job
 from shardtrain.training.passes import accumulate
 from shardtrain.update.statistics import reduce_statistics
 

@@ -18,7 +18,7 @@ from shardtrain.data.preview import previews
 from shardtrain.errors import UserError
 from shardtrain.models.pooling import POOLINGS, pooled
 from shardtrain.tasks import contrastive
-from shardtrain.training.job import open_task
+from shardtrain.training.inputs import open_task
 from shardtrain.verify.comparison import Comparison, Verdict
 from tests.support.oracle import Expected, assert_matches
 from tests.support.ranks import BACKENDS, recipe, train_all, write_recipe
@@ -202,6 +202,14 @@ def test_a_model_whose_embedding_would_differ_is_refused_by_name(
     path.write_text(json.dumps(change(json.loads(path.read_text()))))
     with pytest.raises(UserError, match=named):
         train_here(recipe(base, model={"hf": str(tmp_path / "other")}))
+
+
+def test_a_batch_of_one_pair_needs_negatives_of_its_own(base, train_here, tmp_path):
+    alone = recipe(base, batch={"train_batch_size": 1, "micro_batch_size": 1})
+    (bare := tmp_path / "bare.jsonl").write_text(json.dumps(TRAIN[0]))
+    with pytest.raises(UserError, match="a step has one pair, and the data has no negatives"):
+        train_here(recipe(alone, data={"train": str(bare)}))
+    assert max(train_here(alone).column("loss")) > 0
 
 
 def test_verify_covers_it_with_dropout(base, world, tmp_path):

@@ -11,7 +11,7 @@ import shardtrain as api
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import Ranks
 from shardtrain.errors import RunError
-from shardtrain.training.job import open_task
+from shardtrain.training.inputs import open_task
 from tests.pretend_cuda import pretend_environment
 from tests.support import outlier
 from tests.support.forked import rank_variables
@@ -31,7 +31,6 @@ RECIPE = {
 
 
 def assert_is_the_plain_loops(folder, steps):
-
     _, blueprint = open_task(plan_recipe(folder / "recipe.yaml", [], Ranks(2, "a test")).recipe)
     blueprint.fill((model := blueprint.module).parameters(), torch.device("cpu"))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)

@@ -12,7 +12,7 @@ from shardtrain.config.ranks import detect_ranks
 from shardtrain.errors import RunError
 from shardtrain.sizing import size_job
 from shardtrain.tasks import choose_task
-from shardtrain.training.job import open_task
+from shardtrain.training.inputs import open_task
 from tests.support.forked import module_on_ranks
 from tests.support.pairs import covering_pairs
 from tests.support.ranks import BACKENDS, TASKS, recipe, write_recipe

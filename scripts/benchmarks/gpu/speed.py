@@ -16,7 +16,7 @@ from scripts.benchmarks.common import ROOT, Recipe, column
 from scripts.benchmarks.gpu.bench import Bench
 from scripts.benchmarks.gpu.results import Check, Status
 from scripts.benchmarks.stepping import OurLoop
-from shardtrain.training.job import open_task
+from shardtrain.training.inputs import open_task
 
 LEAST_MFU = 0.5
 LEAST_SPEED_OVER_TRAINER, MOST_MEMORY_OVER_TRAINER = 1.3, 0.6

@@ -10,7 +10,8 @@ from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.reporting.metrics import Metrics
 from shardtrain.training.evaluation import evaluate
-from shardtrain.training.job import build_job, open_task
+from shardtrain.training.inputs import open_task
+from shardtrain.training.job import build_job
 from shardtrain.training.memory_advice import advise_on_memory
 from shardtrain.training.probes import probe_model
 from shardtrain.training.stages.loading import load_weights

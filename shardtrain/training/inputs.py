@@ -1,0 +1,95 @@
+"""A recipe's data and weightless model, opened before any engine starts. No other rank is needed."""
+
+from dataclasses import replace
+
+import torch
+
+from shardtrain.checkpoint.manifest import AdapterRecord, Manifest, ModelRecord
+from shardtrain.config.plan import Plan
+from shardtrain.config.schema.recipe import Recipe
+from shardtrain.data.feed import BatchLayout, Feed
+from shardtrain.data.order.ramp import Ramp
+from shardtrain.data.sources import Data, open_data
+from shardtrain.errors import UserError
+from shardtrain.models.blueprint import Blueprint
+from shardtrain.models.build import build_blueprint
+from shardtrain.models.data_shape import DataShape
+from shardtrain.models.frozen import with_frozen_model
+from shardtrain.training.resuming.identity import BATCH_SIZE, RAMP
+from shardtrain.training.stages.start import Start
+
+
+def open_task(
+    recipe: Recipe, shapes_only: bool = False, start: Start | None = None
+) -> tuple[Data, Blueprint]:
+    data = open_data(recipe.data, recipe.model, recipe.task, seed=recipe.seed)
+    shape, start = shape_of(data, recipe), start or Start(recipe.model)
+
+    def build() -> Blueprint:
+        blueprint = build_blueprint(recipe.model, shape, recipe.seed, shapes_only)
+        return blueprint if shapes_only else start.apply(blueprint)
+
+    return data, with_frozen_model(recipe, shape, build, shapes_only)
+
+
+def shape_of(data: Data, recipe: Recipe) -> DataShape:
+    files = data.files_format
+    special_tokens = files.special_tokens if files else {}
+    tokenizer = recipe.data.tokenizer or recipe.model.hf or ("bytes" if data.tokenized else None)
+    chats_in_bytes = data.tokenizer if tokenizer == "bytes" and not special_tokens else None
+    return DataShape(
+        recipe.data.seq_len,
+        data.vocab_size,
+        data.largest_token,
+        tuple(data.classes or ()),
+        tokenizer,
+        chats_in_bytes.chat_template if chats_in_bytes else None,
+        stop_tokens=data.stop_tokens,
+        task=recipe.task_name,
+        regression=files.regression if files else bool(recipe.task.regression),
+        special_tokens=special_tokens,
+        images=recipe.data.format == "images",
+        image_size=files.image_size if files else None,
+    )
+
+
+def open_feed(
+    plan: Plan, data: Data, rank: int, device: torch.device, resumed: Manifest | None = None
+) -> tuple[Feed, int | None]:
+    """A rank's batches, and how many steps the run has."""
+    recipe, batch = plan.recipe, plan.batch
+    ramp = Ramp.of(map(dict, recipe.batch.ramp))
+    layout = BatchLayout(
+        batch.train, batch.micro, rank // batch.sharing, batch.ranks, plan.dims.dp_outer, batch.sharing, ramp
+    )
+    layout = replace(layout, independent=plan.dims.independent)
+    feed = Feed(data, recipe.data, layout, seed=recipe.seed, device=device, epochs=recipe.train.epochs)
+    if resumed is not None:
+        step, saved = resumed.progress.step, resumed.identity
+        size = Ramp.of(saved.get(RAMP, [])).size_at(step, saved[BATCH_SIZE])
+        feed.resume(step, resumed.progress.data_position, size)
+    steps = recipe.train.steps
+    if recipe.train.epochs is not None and feed.order is not None:
+        steps = feed.order.last_step_of(recipe.train.epochs)
+    if steps is None and recipe.schedule.name != "constant":
+        raise UserError(
+            f"schedule.name: {recipe.schedule.name} must know its end, and a stream has no length. "
+            "Give train.steps."
+        )
+    if steps is None and recipe.sync.name is not None:
+        raise UserError("sync: the last step ends with a sync, and a stream has no length. Give train.steps.")
+    return feed, steps
+
+
+def describe_model(blueprint: Blueprint) -> ModelRecord:
+    model = blueprint.module
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    every_name = model.named_parameters(remove_duplicate=False)
+    return ModelRecord(
+        shapes={name: list(parameter.shape) for name, parameter in model.named_parameters()},
+        aliases={
+            alias: names[id(parameter)] for alias, parameter in every_name if alias != names[id(parameter)]
+        },
+        adapters={name: AdapterRecord(**vars(adapter)) for name, adapter in blueprint.adapters.items()},
+        base=blueprint.base,
+    )
