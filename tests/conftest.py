@@ -31,17 +31,23 @@ def warm():
 
 # The longest files start first, so that the short ones can even out the workers' loads at the end.
 LONGEST = (
-    "training/test_launch.py",
-    "training/test_owner_exchange.py",
-    "training/test_resume.py",
-    "training/test_parity.py",
+    "training/test_split_weights.py",
     "test_scripts.py",
+    "training/test_launch.py",
+    "training/test_elastic.py",
+    "training/test_split_sequences.py",
+    "training/test_resume.py",
     "cuda/test_backends.py",
-    "test_recipes.py",
-    "cuda/test_step.py",
+    "training/test_parity.py",
+    "test_docs.py",
     "cuda/test_gpu_check.py",
+    "cuda/test_step.py",
+    "cuda/test_tasks.py",
+    "training/test_out_of_memory.py",
+    "test_recipes.py",
+    "training/test_supervised.py",
     "training/test_hugging_face.py",
-    "training/test_demo.py",
+    "training/test_steering.py",
 )
 
 
