@@ -1,10 +1,12 @@
 """What `auto` and `fit` choose for six models and five sizes of the pretend device, and what it then holds.
 
-The device counts every tensor. It has no fragmentation and no context, so these are not a GPU's figures.
+Seven more layouts of each model are drawn at random, to try the prediction where no choice leads. The device
+counts every tensor. It has no fragmentation and no context, so these are not a GPU's figures.
 """
 
 import gc
 import os
+import random
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from shardtrain.config.plan import Plan, plan_recipe
 from shardtrain.config.ranks import Ranks
 from shardtrain.data.sources import open_data
 from shardtrain.distributed.world import World
+from shardtrain.sizing.choice.layouts import layouts
 from shardtrain.sizing.choice.search import Option, Search
 from shardtrain.sizing.choice.shortages import MOST_RECOVERIES, Shortage
 from shardtrain.sizing.devices import Devices
@@ -92,6 +95,9 @@ def on_rank(world: World, folder: Path, toy: bool) -> Figures:
     ]
     for case in cases:
         figures[f"{case['name']}: predicted / counted"] = [case["predicted"] / case["counted"]]
+    figures["layouts at random: predicted / counted"] = [
+        ratio for recipe in models.values() for ratio in try_at_random(recipe, 1 if toy else 7, world, folder)
+    ]
     worst = max(cases, key=lambda case: abs(case["predicted"] / case["counted"] - 1))
     return figures | {
         "cases": [len(cases)],
@@ -106,10 +112,7 @@ def try_sizes(
     name: str, recipe: Recipe, shares: tuple[float, ...], world: World, folder: Path
 ) -> Iterator[dict[str, Any]]:
     """Sizes for which the choice is that nothing fits are left out."""
-    path = world.everyone.gather(world.is_first and write_recipe(recipe, folder / "run"))[0]
-    plan = plan_recipe(Path(str(path)), [], Ranks(world.size, "benchmark"))
-    data = open_data(plan.recipe.data, plan.recipe.model, plan.recipe.task, seed=0)
-    specimens = Specimens(data, largest_sample(data), Devices.of_size(1, "bf16"))
+    plan, specimens = open_recipe(recipe, world, folder)
 
     def choose(memory: int, shortages: list[Shortage]) -> list[Option]:
         found = []
@@ -131,6 +134,20 @@ def try_sizes(
         if peaks:
             case = {"name": f"{name} in {memory / 1e6:.1f} MB", "overrides": shortages[0].overrides}
             yield case | {"predicted": peaks[0][0], "counted": peaks[0][1], "tries": tries}
+
+
+def try_at_random(recipe: Recipe, count: int, world: World, folder: Path) -> Iterator[float]:
+    plan, specimens = open_recipe(recipe, world, folder)
+    search = Search(plan, specimens, devices := Devices.of_size(10**12, "bf16"))
+    for layout in random.Random(1).sample([*layouts(plan, devices, {}, specimens.most_samples)], count):
+        yield search.peak(layout).total / count_peak(layout.plan, world)
+
+
+def open_recipe(recipe: Recipe, world: World, folder: Path) -> tuple[Plan, Specimens]:
+    path = world.everyone.gather(world.is_first and write_recipe(recipe, folder / "run"))[0]
+    plan = plan_recipe(Path(str(path)), [], Ranks(world.size, "benchmark"))
+    data = open_data(plan.recipe.data, plan.recipe.model, plan.recipe.task, seed=0)
+    return plan, Specimens(data, largest_sample(data), Devices.of_size(1, "bf16"))
 
 
 def count_peak(plan: Plan, world: World) -> int:

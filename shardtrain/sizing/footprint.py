@@ -7,7 +7,7 @@ from shardtrain.backends.zero_config import ZERO_BUCKET_ELEMENTS
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.sizing.model_size import FP32, ModelSize
-from shardtrain.sizing.traffic import bytes_sent
+from shardtrain.sizing.traffic import bytes_sent, sum_width
 from shardtrain.update.owners import assign_buckets, cut_chunks
 
 
@@ -65,7 +65,7 @@ def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pass
         weights += FP32 * model.parts.copies
         gradients += FP32 * model.parts.trainable_copies
     weights += model.frozen.weights(backend, dp_shard, width)
-    buffers += model.frozen.buffers(backend, width)
+    buffers += model.frozen.buffers(backend, width) + kept_sums(model, backend, dims)
     average = master * model.averaged  # it lies where the fp32 weights do
     weights += average
     state, owner_buffers = _owners_share(model, dims, backend.exchange_bucket_mb)
@@ -77,6 +77,14 @@ def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pass
         offloaded = state + owner_buffers + weights + gradients
     sent = bytes_sent(model, backend, dims, passes) + model.frozen.sent(backend, dp_shard, width, passes)
     return Footprint(weights, gradients, state, buffers + owner_buffers, offloaded, sent)
+
+
+def kept_sums(model: ModelSize, backend: BackendConfig, dims: ParallelDims) -> int:
+    """What replicas sum, FSDP keeps on the device until a step's last pass ends, beside any copy of it."""
+    is_copied = backend.offload == "all" or sum_width(backend) < FP32
+    if backend.name != "fsdp" or dims.dp_replicate == 1 or not is_copied:
+        return 0
+    return sum_width(backend) * model.trainable // dims.replica
 
 
 def _owners_share(model: ModelSize, dims: ParallelDims, bucket_mb: float) -> tuple[int, int]:

@@ -32,6 +32,7 @@ class Unit(NamedTuple):
 
 class Moment(NamedTuple):
     live: int  # the most bytes since the moment before, without weights and their gradients
+    at_first: int  # of those, what the moment before had left
     unit: int  # that was running
     is_backward: bool
     gradients: int  # elements of them that the pass had made
@@ -111,7 +112,7 @@ def _grouped_product(left: Tensor, right: Tensor, ends: Tensor | None = None, *_
 class _Meter(TorchDispatchMode):
     def __init__(self, objective: Objective, units: list[nn.Module], traffic: Traffic) -> None:
         super().__init__()
-        self.live = self.flops = self._peak = 0
+        self.live = self.flops = self._peak = self._at_first = 0
         self.sent, self._traffic = Counter[int](), traffic
         self.moments: list[Moment] = []
         self._modules, self._unit, self._is_backward = units, ROOT, False
@@ -137,17 +138,17 @@ class _Meter(TorchDispatchMode):
         made = self._gradients
         self.sent[self._unit] += int(self._traffic.sent)
         self._traffic.sent = 0
-        self.moments.append(
-            Moment(self._peak, self._unit, self._is_backward, made.total(), made[self._unit], made[ROOT])
-        )
-        self._unit, self._is_backward, self._peak = unit, is_backward, self.live
+        gradients = made.total(), made[self._unit], made[ROOT]
+        self.moments.append(Moment(self._peak, self._at_first, self._unit, self._is_backward, *gradients))
+        self._unit, self._is_backward = unit, is_backward
+        self._peak = self._at_first = self.live
 
     def note_gradient(self, parameter: nn.Parameter) -> None:
         """What becomes of it is the engine's affair, and so it is counted apart."""
         parameter.grad = None
         self.enter(self._unit, is_backward=True)
         self._gradients[self._unit_of[parameter]] += parameter.numel()
-        self._peak = 0
+        self._peak = self._at_first = 0
 
     def _before(self, unit: int, *_: Any) -> None:
         if not self._is_backward:  # or it is being recomputed

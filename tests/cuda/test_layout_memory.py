@@ -1,9 +1,21 @@
 """The chosen layout's predicted peak against the pretend device's count."""
 
+import os
+from unittest.mock import patch
+
 import pytest
 
 from scripts.benchmarks import layout_memory
-from scripts.benchmarks.common import Settings, Skipped
+from scripts.benchmarks.common import Settings, Skipped, on_ranks
+from tests.pretend_cuda import pretend_environment
+from tests.support.ranks import recipe
+
+OFFLOADED = {"name": "fsdp", "offload": "all"}
+AWKWARD = {
+    "a shard is fetched in fp32": ("gpt with Muon", OFFLOADED | {"activation_checkpointing": True}),
+    "replicas keep their sums": ("gpt with Muon", OFFLOADED | {"replicas": 2}),
+    "a large unit is reduced early": ("convolutional", OFFLOADED | {"reshard_after_forward": False}),
+}
 
 
 @pytest.mark.slow
@@ -13,5 +25,20 @@ def test_the_choice_fits_at_once_and_its_peak_is_predicted_within_a_tenth():
     except Skipped as reason:
         pytest.skip(str(reason))
     ratios = [values[0] for name, values in figures.items() if name.endswith("predicted / counted")]
-    assert ratios == pytest.approx([1, 1], abs=0.1)
+    assert ratios == pytest.approx([1, 1, 1], abs=0.1)
     assert figures["fit at once"] == [2]
+
+
+def on_rank(world, folder, toy):
+    figures = {}
+    for name, (model, backend) in AWKWARD.items():
+        content = recipe(layout_memory.recipes()[model], backend=backend, batch={"micro_batch_size": 2})
+        figures[name] = next(layout_memory.try_at_random(content, 1, world, folder))
+    return figures
+
+
+@pytest.mark.slow
+def test_what_fsdp_holds_for_a_moment_is_predicted():
+    with patch.dict(os.environ, pretend_environment(gpus=2)):
+        ratios = on_ranks(__name__, 2, Settings())
+    assert ratios == pytest.approx(dict.fromkeys(AWKWARD, 1), abs=0.1)
