@@ -23,9 +23,9 @@ from scripts.benchmarks.common import (
     start,
 )
 
-STEPS, LINK = 2000, "link0"
+STEPS, EVERY, LINK = 2000, 40, "link0"
 ADAMW = {"name": "adamw", "betas": [0.9, 0.99]}
-DILOCO = {"name": "diloco", "every": 40, "lr": 0.8, "compression_bits": 2}
+DILOCO = {"name": "diloco", "every": EVERY, "lr": 0.8, "compression_bits": 2}
 # Each has the best of the rates that docs/slow-links.md lists.
 METHODS: dict[str, Recipe] = {
     "AdamW": {"optimizer": ADAMW | {"lr": 5e-3}},
@@ -42,7 +42,7 @@ RATIOS = [
 for name in SYNCING:
     RATIOS += [
         Ratio(f"bytes: AdamW / {name}", "AdamW: kB a step", f"{name}: kB a step", at_least=500),
-        Ratio(f"step: slow / fast link, {name}", f"{name}: step, ms", f"{name}: fast link, ms", at_most=1.1),
+        Ratio(f"step: slow / fast link, {name}", f"{name}: slow link, ms", f"{name}: fast link, ms", 1.1),
         Ratio(f"held-out loss: {name} / AdamW", f"{name}: held-out loss", "AdamW: held-out loss", 1.03),
     ]
 
@@ -56,10 +56,9 @@ def measure(settings: Settings) -> Figures:
             figures[f"{name}: kB a step"] = [train(slow, recipe, run) / steps / 1e3]
             figures[f"{name}: step, ms"] = [mean_step_ms(run)]
             figures[f"{name}: held-out loss"] = column(run, "eval_loss")[-1:]
-            if name in SYNCING:
-                train(fast, recipe, unhindered := run.with_name(f"{run.name}-fast"))
-                figures[f"{name}: fast link, ms"] = [mean_step_ms(unhindered)]
         plot(runs, settings.out / "slow-links.png")
+        for name in SYNCING:
+            figures |= on_both_links(name, {"slow": slow, "fast": fast}, settings)
 
         # A small model's step is mostly Python, which hides what DeMo saves.
         larger = gpt_recipe(*((16, 1) if settings.toy else (256, 4)), 64, 4)
@@ -67,6 +66,18 @@ def measure(settings: Settings) -> Figures:
         for name in ("AdamW", "DeMo"):
             train(slow, larger | METHODS[name], run := folder / f"larger-{name}")
             figures[f"{name}: 3M step, ms"] = [median(column(run, "step_time_s")) * 1e3]
+    return figures
+
+
+def on_both_links(name: str, links: dict[str, list[str]], settings: Settings) -> Figures:
+    """Short runs in turn: two long ones would differ by more than the link does."""
+    figures: Figures = {}
+    recipe = small_model(settings, 2 if settings.toy else 8 * EVERY) | METHODS[name]
+    for index in range(1 if settings.toy else 7):
+        for link in list(links)[:: -1 if index % 2 else 1]:
+            with scratch() as folder:
+                train(links[link], recipe, folder / "run")
+                figures.setdefault(f"{name}: {link} link, ms", []).append(mean_step_ms(folder / "run"))
     return figures
 
 

@@ -40,7 +40,7 @@ def on_rank(world: World, folder: Path, toy: bool) -> Figures:
         recipe = _recipe(kind, toy, tokens)
         ours = OurLoop(recipe, world, folder / kind)
         contenders = {f"{kind}: ours, ms": ours, f"{kind}: by hand, ms": hand_written_loop(recipe, kind)}
-        figures |= interleave(contenders, world, steps=1 if toy else 3, rounds=1 if toy else 7)
+        figures |= interleave(contenders, world, steps=1, rounds=1 if toy else 21)
         if kind == "sequences":  # under ddp, where a pass gathers no weights and makes no new gradients
             held, whole = (
                 _peak_of_a_pass(OurLoop(recipe | {"backend": {KEYS[kind]: n}}, world, folder / f"ddp-{n}"))

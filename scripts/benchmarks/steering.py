@@ -33,4 +33,4 @@ def on_rank(world: World, folder: Path, toy: bool) -> Figures:
         f"{name}, ms": OurLoop(gpt_recipe(16 if toy else 256, 2, 64, 8, **keys), world, folder / name)
         for name, keys in ({"none": {}} | STEERED).items()
     }
-    return interleave(contenders, world, steps=2 if toy else 10, rounds=2 if toy else 11)
+    return interleave(contenders, world, steps=2, rounds=2 if toy else 61)
