@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from scripts.benchmarks.common import Figures, Ratio, Settings, column, finish, run_command, scratch, start
-from scripts.benchmarks.trainer import TEMPLATE, download, toy_model
+from scripts.benchmarks.trainer import TEMPLATE, toy_model
 
 RATIOS = [
     Ratio("pairs a second: ours / TRL", "TRL step, s", "ours step, s", at_least=1.2),
@@ -22,7 +22,7 @@ PAIRS, SEQ_LEN, RATE = 4, 256, 1e-6
 def measure(settings: Settings) -> Figures:
     figures: Figures = {}
     with scratch() as folder:
-        model = toy_model(folder) if settings.toy else download("HuggingFaceTB/SmolLM2-135M-Instruct")
+        model = toy_model(folder) if settings.toy else "HuggingFaceTB/SmolLM2-135M-Instruct"
         template = TEMPLATE if settings.toy else ""
         pairs = _write_pairs(folder, settings)
         for index in range(1 if settings.toy else 2):

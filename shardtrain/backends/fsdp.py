@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from shardtrain.backends.base import Engine, whole_shard
 from shardtrain.backends.lockstep import Lockstep
-from shardtrain.backends.objective import Objective
+from shardtrain.backends.objective import Objective, is_lookup
 from shardtrain.backends.precision import DTYPES, keep_norms_in_fp32
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.mesh import Mesh
@@ -61,6 +61,7 @@ class FSDPBackend(Engine):
         }
         blueprint.fill(self._scalars.values(), device)
         ends = objective.untied_ends() if config.blocks is None else []
+        lookups: list[Any] = [end for end in ends if is_lookup(end)]
         self._units: list[Any] = list(dict.fromkeys([*experts, *objective.blocks, *ends, objective]))
         self._guard_against_writes(self._units[:-1])
         for unit in self._units:  # one at a time, so that no rank has room for the whole model
@@ -73,6 +74,8 @@ class FSDPBackend(Engine):
             if unit in experts:
                 own["mesh"] = mesh.expert_devices[*replicas, "expert_shard"]
             fully_shard(unit, reshard_after_forward=self._reshards and not is_last, **own)
+        for lookup in lookups:
+            lookup.set_unshard_in_backward(False)
         self._engine = objective
         self._root = cast(FSDPModule, objective)
         self._parameters = dict(objective.model.named_parameters())

@@ -83,6 +83,11 @@ class Objective(nn.Module):
         )
 
 
+def is_lookup(module: nn.Module) -> bool:
+    """Whether it only picks rows, so that its backward pass never reads its weight."""
+    return type(module) is nn.Embedding and not module._forward_hooks
+
+
 def _compiler(setting: bool | str) -> Compiler:
     if not setting:
         return lambda function: function

@@ -22,7 +22,7 @@ class ModelSize:
     shapes: Mapping[str, Shape]
     options: dict[str, Options]  # of the trainable parameters
     gathered: int  # elements that a sharded engine holds whole at once
-    stays_gathered: int  # those of them that FSDP keeps from the forward pass to the backward one
+    gathered_once: int  # those of them that FSDP need not gather again for the backward pass
     method: Method
     width: int  # bytes of an element in the passes
     frozen: FrozenSize = field(default_factory=FrozenSize)  # a reference or a teacher

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from shardtrain.backends.objective import Objective
+from shardtrain.backends.objective import Objective, is_lookup
 from shardtrain.backends.precision import keep_norms_in_fp32
 from shardtrain.config.plan import Plan
 from shardtrain.data.sources import Data
@@ -59,8 +59,10 @@ class Specimen:
         split = partial(split_alone, config=backend, dims=plan.dims, traffic=self._traffic)
         parts = split(objective)
         self._ends = objective.untied_ends() if backend.blocks is None else []
-        resharded = {parameter for embedding in self._ends[:1] for parameter in embedding.parameters()}
-        stays = sum(p.numel() for p in objective.outside_blocks().values() if p not in resharded)
+        twice = {
+            p for embedding in self._ends[:1] if not is_lookup(embedding) for p in embedding.parameters()
+        }
+        once = sum(p.numel() for p in objective.outside_blocks().values() if p not in twice)
         frozen = include_frozen(objective, backend, recipe.task_name == "dpo")
         if isinstance(beside := getattr(objective, "frozen", None), Objective):
             if (its := split(beside)) and parts:
@@ -68,7 +70,7 @@ class Specimen:
             frozen = replace(frozen, gathered=beside.gathered_elements())
         width, averaged = objective.dtype.itemsize, recipe.train.ema is not None
         self.size = ModelSize(
-            shapes, options, objective.gathered_elements(), stays, method, width, frozen, averaged, parts
+            shapes, options, objective.gathered_elements(), once, method, width, frozen, averaged, parts
         )
 
     def trace(self, sample: Any, samples: int) -> Trace:

@@ -27,7 +27,7 @@ def _gathered_and_scattered(model: ModelSize, backend: BackendConfig, passes: in
     """Bytes in a step, among the ranks that hold one copy of the model."""
     gradients = sum_width(backend) * model.trainable
     if backend.name == "fsdp":
-        gathers = passes * (2 * model.elements - model.stays_gathered)
+        gathers = passes * (2 * model.elements - model.gathered_once)
         return passes * gradients + model.width * (
             gathers if backend.reshard_after_forward else model.elements
         )
