@@ -17,9 +17,14 @@ def fetch(source: str, name: str, local_files_only: bool) -> Path | None:
     """A file of a folder or a hub id, or None if it has none."""
     if Path(source).is_dir():
         return file if (file := Path(source, name)).is_file() else None
-    path = require("transformers.utils", "hf").cached_file(
+    hub = require("transformers.utils.hub", "hf")
+    # As the config and the tokenizer do. Otherwise their commit and this file's could differ.
+    with hub_turn(source, "revision") as is_known:
+        revision = hub.resolve_revision(source, local_files_only=is_known)
+    path = hub.cached_file(
         source,
         name,
+        revision=revision,
         local_files_only=local_files_only,
         _raise_exceptions_for_missing_entries=False,
         _raise_exceptions_for_connection_errors=not local_files_only,

@@ -21,8 +21,9 @@ from shardtrain.models.build import DataShape, build_blueprint
 
 def rank(together):
     together.wait()
-    blueprint = build_blueprint(ModelConfig(hf="org/tiny"), DataShape(8), seed=0)
-    assert all(blueprint.read_weight(name).eq(0.5).all() for name in blueprint.shapes)
+    for _ in range(2):  # as for a reference model
+        blueprint = build_blueprint(ModelConfig(hf="org/tiny"), DataShape(8), seed=0)
+        assert all(blueprint.read_weight(name).eq(0.5).all() for name in blueprint.shapes)
 
 context = multiprocessing.get_context("fork")
 for count in (3, 1, 3):
@@ -57,7 +58,8 @@ def test_three_ranks_ask_no_more_than_one(tmp_path):
                 status = 200
                 jobs.append(Counter())
             self.send_response(status)
-            self.send_header("X-Repo-Commit", "a" * 40)
+            # A mirror's files may be ahead of its description of the repository.
+            self.send_header("X-Repo-Commit", ("b" if "/main/" in self.path else "a") * 40)
             self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
             self.send_header("Content-Length", str(len(body)))
             if status == 404:
