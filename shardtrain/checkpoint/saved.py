@@ -29,7 +29,11 @@ from shardtrain.models.frozen_base import FrozenBase, files_of, tensors_in
 from shardtrain.models.stored import Stored, computed
 from shardtrain.terminal import log
 
-_BEYOND_PLAIN_LORA = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "target_parameters")
+_BEYOND_PLAIN_LORA = """alora_invocation_tokens alpha_pattern arrow_config kasa_config layer_replication
+    lora_bias monteclora_config rank_pattern target_parameters trainable_token_indices use_bdlora use_dora
+    use_qalora use_rslora"""
+# peft's other ways to start an adapter, such as PiSSA, also change the weights under it at every load.
+_PLAIN_STARTS = (True, False, "eva", "gaussian", "mica", "nora", "orthogonal")
 
 
 @dataclass(frozen=True)
@@ -176,10 +180,13 @@ def _from_adapter(path: Path) -> SavedWeights:
 
 def _describe_as_peft(path: Path, config: dict[str, Any], tensors: dict[str, Stored]) -> StoredDescription:
     beyond = ["peft_type"] if config.get("peft_type") != "LORA" else []
-    if beyond := beyond + [key for key in _BEYOND_PLAIN_LORA if config.get(key)]:
+    beyond += [key for key in _BEYOND_PLAIN_LORA.split() if config.get(key)]
+    if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+        beyond.append("init_lora_weights")
+    if beyond:
         raise UserError(
             f"{path / ADAPTER_CONFIG} sets {beyond[0]}, and only plain LoRA can be read. Merge the adapter "
-            "into its model first, with peft's merge_and_unload or shardtrain export --merge."
+            "into its model first, with peft's merge_and_unload. shardtrain's own runs take export --merge."
         )
     scale, transposed = config["lora_alpha"] / config["r"], config.get("fan_in_fan_out", False)
     layers = [name.removesuffix(".lora_A.weight") for name in tensors if name.endswith(".lora_A.weight")]

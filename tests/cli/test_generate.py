@@ -121,6 +121,39 @@ def test_lora_writes_what_peft_does(train_with_cli, written, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "refusal"),
+    [
+        ({"init_lora_weights": "gaussian"}, None),
+        ({"init_lora_weights": "orthogonal", "modules_to_save": ["norm"]}, None),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"init_lora_weights": "olora"}, "init_lora_weights"),
+        ({"alora_invocation_tokens": [32], "task_type": "CAUSAL_LM"}, "alora_invocation_tokens"),
+        ({"use_dora": True}, "use_dora"),
+        ({"use_rslora": True}, "use_rslora"),
+        ({"lora_bias": True}, "lora_bias"),
+        ({"layer_replication": [(0, 1), (0, 1)]}, "layer_replication"),
+        ({"trainable_token_indices": [1]}, "trainable_token_indices"),
+        ({"target_modules": ["q_proj", "embed_tokens"]}, "embed_tokens"),
+    ],
+)
+def test_pefts_adapters_write_what_peft_does_or_are_refused(cli, tmp_path, settings, refusal):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(OLD / "llama")
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, **{"target_modules": "all-linear"} | settings))
+    for parameter in model.parameters():
+        parameter.data += parameter.requires_grad * 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(tmp_path)
+    result = cli("generate", str(tmp_path), "def ", "--max-new-tokens=9", "--tokenizer=bytes", "--raw")
+    if refusal:
+        assert result.status == 2 and refusal in result.err
+    else:
+        ids = model.generate(torch.tensor([list(b"def ")]), max_new_tokens=9, do_sample=False)[0].tolist()
+        assert result.out == printable(bytes(ids).decode(errors="replace")) + "\n"
+
+
+@pytest.mark.slow
 def test_seq2seq_writes_its_target_and_a_classifier_is_refused(train_with_cli, written, cli, tmp_path):
     pytest.importorskip("transformers")
     rows = rows_file(tmp_path, [{"source": "a", "target": "one"}, {"source": "bbb", "target": "two"}])
