@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
 from filelock import FileLock
@@ -40,3 +41,10 @@ def hub_turn(name: str, what: str) -> Iterator[bool]:
     finally:
         lock.release()
     yield True
+
+
+def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+    with hub_turn(name, "tokenizer") as local_files_only:
+        return require("transformers", "hf").AutoTokenizer.from_pretrained(
+            name, trust_remote_code=trust_remote_code, local_files_only=local_files_only
+        )

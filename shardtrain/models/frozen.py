@@ -12,8 +12,7 @@ from shardtrain.config.schema.recipe import Recipe
 from shardtrain.distributed.shard import even_range
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
-from shardtrain.extras import require
-from shardtrain.hub import hub_turn
+from shardtrain.hub import load_tokenizer
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.models.build import build_blueprint
 from shardtrain.models.data_shape import DataShape
@@ -105,13 +104,10 @@ def _require_same_vocabulary(
 
 def _tokens(source: str | None, trust_remote_code: bool) -> dict[int, str]:
     """A tokenizer's tokens by their ids. Nothing for bytes, and for a model that comes without one."""
-    if source in (None, "bytes"):
+    if source is None or source == "bytes":
         return {}
     try:
-        with hub_turn(source, "tokenizer") as local_files_only:
-            tokenizer = require("transformers", "hf").AutoTokenizer.from_pretrained(
-                source, trust_remote_code=trust_remote_code, local_files_only=local_files_only
-            )
+        tokenizer = load_tokenizer(source, trust_remote_code)
     except Exception:  # `tokenizers` raises plain Exceptions
         return {}
     # A fine-tuned model often renames spare special tokens. With no files, there are no others.

@@ -12,7 +12,7 @@ from shardtrain.config.problems import did_you_mean
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError, first_line
 from shardtrain.extras import require
-from shardtrain.hub import hub_turn
+from shardtrain.hub import hub_turn, load_tokenizer
 from shardtrain.models.data_shape import DataShape
 from shardtrain.models.hf_heads import name_classes
 from shardtrain.terminal import log
@@ -157,10 +157,7 @@ def _token_settings(config: ModelConfig, data: DataShape) -> dict[str, Any]:
 
 def _load_tokenizer(config: ModelConfig, data: DataShape) -> Any:
     assert data.tokenizer is not None
-    with hub_turn(data.tokenizer, "tokenizer") as local_files_only:
-        return require("transformers", "hf").AutoTokenizer.from_pretrained(
-            data.tokenizer, trust_remote_code=config.trust_remote_code, local_files_only=local_files_only
-        )
+    return load_tokenizer(data.tokenizer, config.trust_remote_code)
 
 
 def _tokenizer_size(config: ModelConfig, data: DataShape) -> int:

@@ -15,7 +15,7 @@ from shardtrain.data.preparing.files import signature
 from shardtrain.data.preparing.text_files import open_text
 from shardtrain.errors import UserError
 from shardtrain.extras import require
-from shardtrain.hub import hub_turn
+from shardtrain.hub import load_tokenizer
 
 CHAT_TEMPLATE_FILE = "chat_template.jinja"  # as transformers names it
 GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(?:end)?generation\s*([-+]?)%\}")
@@ -208,13 +208,10 @@ class PretrainedTokenizer:
 
     @cached_property
     def _loaded(self) -> Any:
-        transformers = require("transformers", "hf")
+        require("transformers", "hf")  # a missing package has its own advice
         advice = "Set data.tokenizer to `bytes`, or to a hub id or folder that has one."
         try:
-            with hub_turn(self._name, "tokenizer") as local:
-                tokenizer = transformers.AutoTokenizer.from_pretrained(
-                    self._name, trust_remote_code=self._trust_remote_code, local_files_only=local
-                )
+            tokenizer = load_tokenizer(self._name, self._trust_remote_code)
         except Exception as error:  # `tokenizers` raises plain Exceptions
             reason = textwrap.shorten(str(error), 300)
             raise UserError(
