@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from shardtrain.config.batch import BatchSizes, resolve_batch
@@ -50,7 +51,7 @@ class Plan:
         """Whether each replica keeps its own gradient, as under DeMo and DiLoCo."""
         return isinstance(self.recipe.optimizer, DeMoConfig) or self.recipe.sync.name is not None
 
-    @property
+    @cached_property
     def dims(self) -> ParallelDims:
         backend = self.recipe.backend
         tp, cp, ep = backend.tensor_parallel, backend.context_parallel, backend.expert_parallel

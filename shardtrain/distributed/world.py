@@ -53,6 +53,13 @@ class Group:
             dist.all_gather_object(values, value, group=self.handle)
         return values
 
+    def all_have(self, number: int) -> bool:
+        """Whether every rank gave this same number. It takes one collective, where `gather` takes two."""
+        extremes = torch.tensor([number, -number])
+        if self.size > 1:
+            dist.all_reduce(extremes, dist.ReduceOp.MAX, group=self.handle)
+        return not extremes.sum()
+
     def barrier(self) -> None:
         self.sum_(torch.zeros(1))
 

@@ -7,8 +7,6 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-import torch
-
 from shardtrain.checkpoint.format import CALLBACK_STATE, CALLBACKS, StoredCallbacks
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.snapshot import Placement, Snapshot
@@ -22,6 +20,7 @@ from shardtrain.errors import ShardtrainError, UserError
 from shardtrain.factories import blame, load_factory
 from shardtrain.metric_names import HELD_OUT, is_ours
 from shardtrain.reporting.metrics import Metrics
+from shardtrain.seeds import derive_seed
 from shardtrain.terminal import log
 from shardtrain.training.hooks import Hook
 from shardtrain.training.ongoing import Run
@@ -135,10 +134,8 @@ class Callbacks(Hook):
 
 def _agreed(mine: Requests, ranks: Group) -> Requests:
     """Any rank's stop or error is every rank's. Of two values for a metric, the lower rank's counts."""
-    if not ranks.sum_(torch.tensor(int(mine != Requests()))):
-        return mine
     agreed = Requests()
-    for theirs in ranks.gather(mine):
+    for theirs in [mine] if ranks.all_have(derive_seed(repr(mine))) else ranks.gather(mine):
         if theirs.error is not None:
             raise theirs.error
         agreed.metrics |= {
