@@ -19,7 +19,8 @@ def summarise(metrics: Metrics) -> str:
     if metrics["lr"] is not None:
         parts.append(f"lr {metrics['lr']:.2e}")
     unit = "tokens" if "tokens_per_s" in metrics else "samples"
-    parts.append(f"{metrics[f'{unit}_per_s']:,.0f} {unit}/s")
+    rate = metrics[f"{unit}_per_s"]
+    parts.append(f"{rate:,.0f} {unit}/s" if rate >= 10 else f"{rate:.2g} {unit}/s")
     if "mfu" in metrics:
         parts.append(f"MFU {metrics['mfu']:.0%}")
     return "  ".join(parts)
