@@ -19,6 +19,7 @@ class Footprint:
     exchange_buffers: int  # the engine's, and the owners'
     offloaded: int  # the part of the above that is in host memory
     sent: int  # by a rank in a step
+    in_update: int = 0  # the part of the buffers that is on the device only while the optimizer steps
 
     @property
     def on_device(self) -> int:
@@ -68,7 +69,8 @@ def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pass
     buffers += model.frozen.buffers(backend, width) + kept_sums(model, backend, dims)
     average = master * model.averaged  # it lies where the fp32 weights do
     weights += average
-    state, owner_buffers = _owners_share(model, dims, backend.exchange_bucket_mb)
+    state, owned, in_flight = _owners_share(model, dims, backend.exchange_bucket_mb)
+    owner_buffers = owned + in_flight
 
     offloaded = 0
     if offload != "none":
@@ -76,7 +78,8 @@ def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pass
     if offload == "all":
         offloaded = state + owner_buffers + weights + gradients
     sent = bytes_sent(model, backend, dims, passes) + model.frozen.sent(backend, dp_shard, width, passes)
-    return Footprint(weights, gradients, state, buffers + owner_buffers, offloaded, sent)
+    in_update = in_flight if offload == "none" else 0
+    return Footprint(weights, gradients, state, buffers + owner_buffers, offloaded, sent, in_update)
 
 
 def kept_sums(model: ModelSize, backend: BackendConfig, dims: ParallelDims) -> int:
@@ -87,11 +90,11 @@ def kept_sums(model: ModelSize, backend: BackendConfig, dims: ParallelDims) -> i
     return sum_width(backend) * model.trainable // dims.replica
 
 
-def _owners_share(model: ModelSize, dims: ParallelDims, bucket_mb: float) -> tuple[int, int]:
-    """The largest rank's optimizer state, and its whole tensors and buckets in flight."""
+def _owners_share(model: ModelSize, dims: ParallelDims, bucket_mb: float) -> tuple[int, int, int]:
+    """The largest rank's optimizer state, its whole tensors, and its buckets in flight."""
     dp_shard, chunks = dims.replica, cut_chunks(model.shapes, model.options, model.method)
     if model.method.needs == "elements":
-        return FP32 * sum(chunk.cost for chunk in chunks) // dp_shard, 0
+        return FP32 * sum(chunk.cost for chunk in chunks) // dp_shard, 0, 0
     spread = model.parts.spread if model.parts else frozenset()
     at_home = {name for name, own in model.options.items() if name in spread and own.get("stacked")}
     ranks, travelling = dims.dp * dims.tp, [chunk for chunk in chunks if chunk.name not in at_home]
@@ -100,6 +103,9 @@ def _owners_share(model: ModelSize, dims: ParallelDims, bucket_mb: float) -> tup
     state += max(sum(chunk.cost for bucket in buckets for chunk in bucket) for buckets in owners)
     lengths = [[sum(chunk.length for chunk in bucket) for bucket in buckets] for buckets in owners]
     largest = max(max(of_owner, default=0) for of_owner in lengths)
+    # Replicas share what they have stepped in buckets of their own, two at a time.
+    shared = min(FP32 * model.trainable // dp_shard, int(2e6 * bucket_mb)) if dims.dp_replicate > 1 else 0
     if dp_shard == 1:
-        return FP32 * state, FP32 * 2 * largest if dims.dp > 1 else 0
-    return FP32 * state, FP32 * (max(map(sum, lengths)) + 4 * largest)
+        return FP32 * state, 0, 2 * max(FP32 * largest, shared) if dims.dp > 1 else 0
+    at_once = 4 if max(map(len, lengths)) > 1 else 3  # the next round arrives while one is stepped
+    return FP32 * state, FP32 * max(map(sum, lengths)), max(at_once * FP32 * largest, 2 * shared)

@@ -89,7 +89,7 @@ class JobSize:
         held = with_outer_step(held, self.model, plan)
         line = self.activations.get(plan.recipe.backend.is_sharded)
         activations = line.at(self.plan.micro_batch_size) if line else None
-        memory: dict[str, Any] = asdict(held) | {
+        memory: dict[str, Any] = {key: size for key, size in asdict(held).items() if key != "in_update"} | {
             "activations": activations,
             "sent": held.sent + (line.sent * plan.grad_accum_steps if line else 0),
             "total": held.on_device + (activations or 0),

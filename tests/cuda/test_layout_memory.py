@@ -15,6 +15,8 @@ AWKWARD = {
     "a shard is fetched in fp32": ("gpt with Muon", OFFLOADED | {"activation_checkpointing": True}),
     "replicas keep their sums": ("gpt with Muon", OFFLOADED | {"replicas": 2}),
     "a large unit is reduced early": ("convolutional", OFFLOADED | {"reshard_after_forward": False}),
+    "owners' buckets are gone in a pass": ("gpt with Muon", {"name": "fsdp"}),
+    "replicas share their steps": ("gpt with Muon", {"name": "ddp", "activation_checkpointing": True}),
 }
 
 
@@ -38,7 +40,7 @@ def on_rank(world, folder, toy):
 
 
 @pytest.mark.slow
-def test_what_fsdp_holds_for_a_moment_is_predicted():
+def test_what_an_engine_holds_for_a_moment_is_predicted():
     with patch.dict(os.environ, pretend_environment(gpus=2)):
         ratios = on_ranks(__name__, 2, Settings())
     assert ratios == pytest.approx(dict.fromkeys(AWKWARD, 1), abs=0.1)

@@ -71,12 +71,10 @@ def predict_peak(plan: Plan, model: ModelSize, trace: Trace | None, resumes: boo
     if has_buckets and passes > 1:  # until its first all-reduce, DDP has gradients beside its buckets
         has_state = resumes or backend.offload != "none"
         extra += gradients if has_state else max(0, gradients - held.optimizer_state)
-    if backend.name == "ddp" and backend.offload == "none":  # the owners' buckets travel between passes
-        extra -= held.exchange_buffers
     if backend.name == "fsdp":
         for moment, live in _ends_of_units(trace):
             extra = max(extra, live + _while_reducing(plan, trace, moment, model.width) - yet_to_make(moment))
-    return Peak(held.on_device + max(0, extra), trace.peak, held.offloaded)
+    return Peak(held.on_device + max(0, extra - held.in_update), trace.peak, held.offloaded)
 
 
 def _gathered(plan: Plan, trace: Trace, moment: Moment, width: int) -> int:
