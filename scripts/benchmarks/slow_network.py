@@ -23,15 +23,21 @@ from scripts.benchmarks.common import (
     start,
 )
 
-STEPS, EVERY, LINK = 2000, 40, "link0"
+STEPS, SHORT_STEPS, LINK = 2000, 320, "link0"
 ADAMW = {"name": "adamw", "betas": [0.9, 0.99]}
-DILOCO = {"name": "diloco", "every": EVERY, "lr": 0.8, "compression_bits": 2}
+DILOCO = {"name": "diloco", "momentum": 0.5}
 # Each has the best of the rates that docs/slow-links.md lists.
 METHODS: dict[str, Recipe] = {
     "AdamW": {"optimizer": ADAMW | {"lr": 5e-3}},
     "DeMo": {"optimizer": {"name": "demo", "lr": 8e-3, "compression_decay": 0.99}},
-    "DiLoCo, AdamW": {"optimizer": ADAMW | {"lr": 4e-3}, "sync": DILOCO | {"momentum": 0.6}},
-    "DiLoCo, Muon": {"optimizer": {"name": "muon", "lr": 0.015}, "sync": DILOCO | {"momentum": 0.5}},
+    "DiLoCo, AdamW": {
+        "optimizer": ADAMW | {"lr": 5e-3},
+        "sync": DILOCO | {"every": 20, "compression_bits": 1, "lr": 1.0},
+    },
+    "DiLoCo, Muon": {
+        "optimizer": {"name": "muon", "lr": 0.015},
+        "sync": DILOCO | {"every": 40, "compression_bits": 2, "lr": 0.8},
+    },
 }
 SYNCING = [name for name, method in METHODS.items() if "sync" in method]
 RATIOS = [
@@ -72,7 +78,7 @@ def measure(settings: Settings) -> Figures:
 def on_both_links(name: str, links: dict[str, list[str]], settings: Settings) -> Figures:
     """Short runs in turn: two long ones would differ by more than the link does."""
     figures: Figures = {}
-    recipe = small_model(settings, 2 if settings.toy else 8 * EVERY) | METHODS[name]
+    recipe = small_model(settings, 2 if settings.toy else SHORT_STEPS) | METHODS[name]
     for index in range(1 if settings.toy else 7):
         for link in list(links)[:: -1 if index % 2 else 1]:
             with scratch() as folder:
