@@ -45,12 +45,13 @@ class OurLoop:
 def interleave(
     contenders: Mapping[str, Callable[[int], None]], world: World, steps: int, rounds: int
 ) -> Figures:
-    """Milliseconds a step. The order flips each round, so that neither always runs on the other's caches."""
+    """Milliseconds a step. The order turns each round, so that none has a better place than another."""
     for contender in contenders.values():
         contender(2)
     figures: Figures = {name: [] for name in contenders}
     for index in range(rounds):
-        for name in list(contenders)[:: -1 if index % 2 else 1]:
+        first = index % len(names := list(contenders))
+        for name in names[first:] + names[:first]:
             world.everyone.barrier()
             started = time.perf_counter()
             contenders[name](steps)
