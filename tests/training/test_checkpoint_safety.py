@@ -18,7 +18,7 @@ from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.cli import main
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.errors import RunError, UserError
-from shardtrain.training import job
+from shardtrain.training import inputs
 from shardtrain.training.resuming import output_dir
 from shardtrain.training.resuming.identity import changes, run_identity, with_defaults
 from shardtrain.update import owners
@@ -177,14 +177,14 @@ def test_export_splits_files_and_casts(train_here, tmp_path):
 @pytest.mark.slow
 def test_what_is_trained_beside_an_adapter_is_exported_with_it(train_here, monkeypatch):
     peft, transformers = map(pytest.importorskip, ("peft", "transformers"))
-    fixtures, build = Path(__file__).parents[1] / "fixtures" / "format-1", job.build_blueprint
+    fixtures, build = Path(__file__).parents[1] / "fixtures" / "format-1", inputs.build_blueprint
 
     def with_a_trained_head(*arguments):
         blueprint = build(*arguments)
         blueprint.module.lm_head.requires_grad_(True)
         return blueprint
 
-    monkeypatch.setattr(job, "build_blueprint", with_a_trained_head)
+    monkeypatch.setattr(inputs, "build_blueprint", with_a_trained_head)
     folder = train_here({"extends": str(fixtures / "lora.yaml")}).folder
     model = transformers.AutoModelForCausalLM.from_pretrained(fixtures / "llama")
     trained = Checkpoint(locate_checkpoint(folder)).read_weight(
