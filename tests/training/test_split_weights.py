@@ -22,11 +22,13 @@ load = transformers.AutoModelForCausalLM.from_pretrained
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 BLOCKS = {"max_preconditioner_dim": 8, "precondition_frequency": 2, "start_preconditioning_step": 2}
+# Adam magnifies the rounding of a gradient near its eps: at 1e-6, the plain loop can be 1e-5 from itself.
+EPS = 1e-5
 OPTIMIZERS = {
-    "adamw": {"name": "adamw", "lr": 0.003, "eps": 1e-6, "weight_decay": 0.0},
+    "adamw": {"name": "adamw", "lr": 0.003, "eps": EPS, "weight_decay": 0.0},
     "sgd": {"name": "sgd", "lr": 0.1, "momentum": 0.9},
-    "muon": {"name": "muon", "lr": 0.003, "adamw_eps": 1e-6, "weight_decay": 0.0},
-    "shampoo": {"name": "shampoo", "lr": 0.003, "eps": 1e-4, "weight_decay": 0.0} | BLOCKS,
+    "muon": {"name": "muon", "lr": 0.003, "adamw_eps": EPS, "weight_decay": 0.0},
+    "shampoo": {"name": "shampoo", "lr": 0.003, "eps": 1e-4, "grafting_eps": EPS, "weight_decay": 0} | BLOCKS,
     "adafactor": {"factory": "torch.optim:Adafactor", "lr": 0.01},
     "demo": {"name": "demo", "lr": 0.003, "compression_topk": 3, "compression_chunk": 4},
 }
