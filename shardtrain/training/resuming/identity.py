@@ -30,7 +30,7 @@ RAMP = "batch.ramp"
 
 def run_identity(recipe: Recipe, train_batch_size: int, data_fingerprint: str) -> Identity:
     """Dotted keys whose values decide the trained weights. Files may move without changing any."""
-    return _deciding_keys(recipe) | {_FINGERPRINT: data_fingerprint, BATCH_SIZE: train_batch_size}
+    return deciding_keys(recipe) | {_FINGERPRINT: data_fingerprint, BATCH_SIZE: train_batch_size}
 
 
 def frozen_identity(frozen: Blueprint | None, world: World) -> Identity:
@@ -38,7 +38,7 @@ def frozen_identity(frozen: Blueprint | None, world: World) -> Identity:
     return {} if frozen is None else {_FROZEN: fingerprint(frozen, world.everyone)}
 
 
-def _deciding_keys(recipe: Recipe) -> Identity:
+def deciding_keys(recipe: Recipe) -> Identity:
     sections = {
         "model": recipe.model.model_dump(mode="json", exclude={"predict", "score"}),
         "task": recipe.task.model_dump(mode="json"),
@@ -73,7 +73,7 @@ def steering_keys(recipe: Recipe) -> Identity:
 def with_defaults(saved: Identity, recipe: Recipe) -> Identity:
     """A release that did not know a key ran as its default says. `recipe` gives today's keys."""
     sections = {name: _defaults(value) for name, value in recipe if isinstance(value, BaseModel)}
-    defaults = _deciding_keys(_defaults(recipe).model_copy(update=sections))
+    defaults = deciding_keys(_defaults(recipe).model_copy(update=sections))
     if saved["optimizer.name"] != defaults["optimizer.name"]:  # its options were not the old one's
         defaults = {key: value for key, value in defaults.items() if not key.startswith("optimizer.")}
     inner = {

@@ -22,6 +22,7 @@ from shardtrain.terminal import log
 from shardtrain.training.resuming.identity import BATCH_SIZE, Identity, changes, with_defaults
 from shardtrain.training.resuming.notes import BEST_NOTE, EARLY_STOP_NOTE, LAYOUT_NOTE
 from shardtrain.training.resuming.output_dir import STARTED, is_users_recipe, recipe_file, set_aside
+from shardtrain.training.resuming.recorded import recorded_identity, with_recorded_values
 from shardtrain.training.resuming.state import Component
 
 LOGS = ("metrics.jsonl", "trackers.json", LAYOUT_NOTE)
@@ -58,9 +59,9 @@ def find_checkpoint(resume: str, restarted: bool, output_dir: Path, world: World
 
 
 def replan(plan: Plan, checkpoint: Checkpoint) -> Plan:
-    """Batch sizes that the recipe leaves to be derived are the checkpoint's, where they decide the result."""
+    """What the recipe leaves out is the checkpoint's, where it decides the result."""
     manifest = checkpoint.manifest
-    plan = resolve(plan.recipe, plan.ranks, manifest.identity[BATCH_SIZE])
+    plan = resolve(with_recorded_values(plan.recipe, checkpoint), plan.ranks, manifest.identity[BATCH_SIZE])
     cut, given, size = manifest.values.get(BATCH_CUT), plan.recipe.batch, plan.train_batch_size
     if not cut or not cut["matters"] or given.micro_batch_size is not None:
         return plan
@@ -84,7 +85,7 @@ def review_changes(
 ) -> bool:
     """Refuse what would make this another run. Returns whether the optimizer's state still applies."""
     manifest = checkpoint.manifest
-    found = changes(with_defaults(manifest.identity, recipe), identity)
+    found = changes(with_defaults(recorded_identity(manifest), recipe), identity)
     details = "".join(f"\n  {key}: {change}" for key, change in found.items())
     start_again = "start again with --resume never or another output_dir"
     saved, shapes = manifest.model.shapes, model.shapes

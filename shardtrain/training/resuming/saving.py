@@ -25,6 +25,7 @@ from shardtrain.training.health import Diverged
 from shardtrain.training.hooks import Hook
 from shardtrain.training.job import Job
 from shardtrain.training.resuming.identity import Identity
+from shardtrain.training.resuming.recorded import LEFT_OUT, left_out
 from shardtrain.training.resuming.save_timer import SaveTimer
 from shardtrain.training.resuming.state import ExtraState, components
 
@@ -32,7 +33,8 @@ from shardtrain.training.resuming.state import ExtraState, components
 def open_checkpoints(job: Job, identity: Identity, output_dir: Path) -> "Checkpoints":
     train, folder = job.plan.recipe.train, CheckpointFolder(output_dir)
     writer = CheckpointWriter(folder, job.world, train.keep_checkpoints, partial(_save_assets, job))
-    manifest = Manifest(identity, job.record, trained=list(job.options), world_size=job.world.size)
+    values = {LEFT_OUT: left_out(job.plan.recipe)}
+    manifest = Manifest(identity, job.record, list(job.options), job.world.size, values=values)
     saved_step = None  # whatever else the folder has is yet to be set aside
     if job.world.is_first and job.resumed is not None and folder.holds(job.resumed.path):
         saved_step = job.resumed_step if folder.at(job.resumed_step).exists() else None
@@ -163,7 +165,8 @@ class Checkpoints:
 
     def _save(self, snapshot: Snapshot, progress: Progress, wait: bool) -> None:
         self._health.require_finite_weights(progress.step)
-        manifest = replace(self._manifest, progress=replace(progress), values=snapshot.values)
+        values = self._manifest.values | snapshot.values
+        manifest = replace(self._manifest, progress=replace(progress), values=values)
         self._writer.save(snapshot, manifest, wait)
         self._saved_step = progress.step
         self._unproved = True
