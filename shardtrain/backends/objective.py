@@ -35,17 +35,20 @@ class Objective(nn.Module):
         compiler = _compiler(config.compile)
         self.assumed = task.tune(device, compiler)
         self._loss: Callable[[Any, int], Loss] = task.loss
-        recomputes = config.activation_checkpointing
+        recomputes, selective = (
+            config.activation_checkpointing,
+            config.activation_checkpointing == "selective",
+        )
         if recomputes and not self.blocks and not self.assumed.leaves_model_as_is:
             # The model is altered for the time of the loss's call, so it cannot be recomputed outside of one.
-            self._loss, recomputes = recomputed(task.loss, model), False
+            self._loss, recomputes = recomputed(task.loss, model, selective), False
         # Replacing `forward` keeps the parameters' names, and keeps the engines' hooks outside.
         for block in self.blocks or [model]:
             # Sending tokens to experts breaks the graph, and then nothing in a `checkpoint` is compiled.
             if config.compile and config.splits_weights:
                 block.forward = compiler(block.forward)
             if recomputes:
-                block.forward = recomputed(block.forward, block)
+                block.forward = recomputed(block.forward, block, selective)
             if config.compile and not config.splits_weights:
                 block.forward = compiler(block.forward)
 

@@ -47,6 +47,8 @@ def _remedies(plan: Plan) -> Iterator[str]:
     if backend.precision == "fp32":
         yield "backend.precision=bf16"
     if not backend.activation_checkpointing:
+        yield "backend.activation_checkpointing=selective"
+    if backend.activation_checkpointing is not True:
         yield "backend.activation_checkpointing=true"
     if not backend.gathers_weights:
         yield "backend.name=fsdp" + (" on several ranks" if plan.world_size == 1 else "")

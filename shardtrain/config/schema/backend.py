@@ -44,8 +44,8 @@ class BackendConfig(Section):
     """Keep the optimizer in host memory; `all` (`fsdp` and ZeRO-3) keeps the weights there too."""
     blocks: Annotated[list[str] | None, Auto] = None
     """Shell patterns of the modules to gather, recompute and compile as units. `auto`: the layers."""
-    activation_checkpointing: bool = False
-    """Recompute each block's activations in the backward pass."""
+    activation_checkpointing: bool | Annotated[Literal["selective"], AnyCase] = False
+    """Recompute each block in the backward pass. `selective` keeps its matrix products and attention."""
     compile: bool | Annotated[Literal["inductor", "aot_eager"], AnyCase] = False
     """Compile the model block by block, and a language model's head with its loss. `true` is `inductor`."""
     reshard_after_forward: bool = True
