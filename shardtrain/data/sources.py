@@ -1,5 +1,6 @@
 """The datasets that a recipe's `data` section describes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,10 @@ class Data:
     """The ids that the model learns to end a reply with, at which generation should stop."""
     counts: dict[str, dict[str, int]] = field(default_factory=dict)
     """For people: what each key's files hold."""
+    seq_len: int = 128
+    """The tokens that the model must have room for."""
+    longest: Sequence[Any] = ()
+    """Of each ragged source, the sample with the most tokens."""
     files_format: Format | None = None
     """What read the files, and knows more of them."""
     eval_digest: str | None = None
@@ -86,7 +91,7 @@ def open_data(config: DataConfig, model: ModelConfig, task: TaskConfig, *, seed:
         data = _open_files(config, kind(config, tokenizer, Purpose(model, task)))
     if config.collate:
         data = replace(data, collate=load_factory(config.collate, "data.collate"), eval_collate=None)
-    return data
+    return replace(data, seq_len=config.seq_len)
 
 
 def held_out_fingerprint(data: Data, config: DataConfig) -> str:

@@ -19,10 +19,14 @@ from shardtrain.training.resuming.identity import BATCH_SIZE, RAMP
 from shardtrain.training.stages.start import Start
 
 
+def open_recipe_data(recipe: Recipe) -> Data:
+    return open_data(recipe.data, recipe.model, recipe.task, seed=recipe.seed)
+
+
 def open_task(
     recipe: Recipe, shapes_only: bool = False, start: Start | None = None
 ) -> tuple[Data, Blueprint]:
-    data = open_data(recipe.data, recipe.model, recipe.task, seed=recipe.seed)
+    data = open_recipe_data(recipe)
     shape, start = shape_of(data, recipe), start or Start(recipe.model)
 
     def build() -> Blueprint:
@@ -38,7 +42,7 @@ def shape_of(data: Data, recipe: Recipe) -> DataShape:
     tokenizer = recipe.data.tokenizer or recipe.model.hf or ("bytes" if data.tokenized else None)
     chats_in_bytes = data.tokenizer if tokenizer == "bytes" and not special_tokens else None
     return DataShape(
-        recipe.data.seq_len,
+        data.seq_len,
         data.vocab_size,
         data.largest_token,
         tuple(data.classes or ()),
