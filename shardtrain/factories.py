@@ -16,16 +16,20 @@ from shardtrain.errors import RunError, ShardtrainError, UserError
 _WRONG_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
 
 
-def load_factory(reference: str, key: str) -> Callable[..., Any]:
-    """The callable that the recipe's `key` refers to."""
+def load_object(reference: str, key: str) -> Any:
+    """What the recipe's `key` refers to."""
     location, _, name = reference.rpartition(":")
     with blame(key, reference):
         module = _import_file(location) if location.endswith(".py") else importlib.import_module(location)
     try:
-        factory = reduce(getattr, name.split("."), module)
+        return reduce(getattr, name.split("."), module)
     except AttributeError:
         raise UserError(f"{key}: {location} defines no '{name}'.") from None
-    if not callable(factory):
+
+
+def load_factory(reference: str, key: str) -> Callable[..., Any]:
+    """The callable that the recipe's `key` refers to."""
+    if not callable(factory := load_object(reference, key)):
         raise UserError(f"{key}: {reference} is a {type(factory).__name__}, not a function or class.")
     return factory
 

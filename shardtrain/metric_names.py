@@ -2,14 +2,17 @@
 
 HELD_OUT = "eval_"
 EMA_PREFIX = "eval_ema_"  # of the metrics of the averaged weights
+LAYER_NORMS = ("weight_norm", "grad_norm", "update_norm")  # each is followed by a slash and a layer's name
+SCHEDULED = "optimizer/"  # before the key of an option's schedule
 
 OF_A_STEP = frozenset(
     {"step", "epoch", "loss", "grad_norm", "lr", "samples", "sync_bytes", "loss_scale", "skipped"}
-    | {"skipped_replicas", "samples_per_s", "tokens_per_s", "mfu", "peak_memory_mb"}
+    | {"skipped_replicas", "spike", "passed_over", "samples_per_s", "tokens_per_s", "mfu", "peak_memory_mb"}
     | {f"{phase}_time_s" for phase in ("step", "data", "passes", "exchange", "optimizer")}
 )
 OF_AN_EVALUATION = frozenset({"eval_loss", "eval_samples"})
+_PREFIXES = (SCHEDULED, *(f"{kind}/" for kind in LAYER_NORMS))
 
 
 def is_ours(key: str) -> bool:
-    return key in OF_A_STEP or key in OF_AN_EVALUATION
+    return key in OF_A_STEP or key in OF_AN_EVALUATION or key.startswith(_PREFIXES)

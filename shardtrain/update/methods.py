@@ -70,7 +70,7 @@ def _users_method(config: FactoryConfig) -> Method:
         return optimizer
 
     guard = partial(blame, "optimizer.factory", config.factory)
-    return Method(name, config.needs, create, config.options(), guard=guard)
+    return Method(name, config.needs or "tensors", create, config.options(), guard=guard)
 
 
 def _adamw_state(shape: Shape, options: Options) -> int:

@@ -1,11 +1,13 @@
 """The `optimizer` section: one class for each optimizer, whose fields are its options."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, ConfigDict, Discriminator, Field, Tag, TypeAdapter, field_validator
 
 from shardtrain.config.schema.base import (
     AnyCase,
+    Auto,
     Count,
     Fraction,
     NonNegative,
@@ -15,7 +17,9 @@ from shardtrain.config.schema.base import (
     Section,
     Whole,
 )
+from shardtrain.config.schema.schedule import OptionSchedule
 
+Needs = Literal["elements", "tensors", "model"]
 Decay = Annotated[float, Field(ge=0, lt=1), Number]
 DecayOrSum = Annotated[float, Field(gt=0, le=1), Number]
 Betas = Annotated[tuple[Decay, Decay], Field(strict=False)]
@@ -23,7 +27,7 @@ LearningRate = Annotated[NonNegative, Field(validation_alias=AliasChoices("lr", 
 
 
 class GroupConfig(Section):
-    """Options for some parameters. Every key but `match` is an option of the optimizer."""
+    """Options for some parameters. Every key but `match` is an option of the optimizer, or `schedules`."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -40,6 +44,8 @@ class BaseOptimizerConfig(Section):
     """Apply `weight_decay` to embeddings too."""
     groups: list[GroupConfig] = Field(default_factory=list)
     """Other options for some parameters; the first match wins."""
+    schedules: dict[str, OptionSchedule] = Field(default_factory=dict)
+    """A schedule for each of some numeric options, by its name. `beta2` is the second of `betas`."""
     metrics_log_interval: Count = 1
     """Steps between the optimizer's own metrics in metrics.jsonl."""
 
@@ -58,6 +64,14 @@ class BaseOptimizerConfig(Section):
     def options(self) -> dict[str, Any]:
         """The keyword arguments of the optimizer's class."""
         return self.model_dump(exclude={"name", *BaseOptimizerConfig.model_fields})
+
+    def all_schedules(self) -> dict[str, OptionSchedule]:
+        """Its own and its groups', by their keys within this section."""
+        found = {f"schedules.{name}": schedule for name, schedule in self.schedules.items()}
+        for index, group in enumerate(self.groups):
+            for name, keys in (group.model_extra or {}).get("schedules", {}).items():
+                found[f"groups.{index}.schedules.{name}"] = OptionSchedule(**keys)
+        return found
 
 
 class MatrixOptimizerConfig(BaseOptimizerConfig):
@@ -204,9 +218,9 @@ class FactoryConfig(BaseOptimizerConfig):
     factory: Reference
     """Called as `factory(params, lr=..., **args)`."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """Its other arguments."""
-    needs: Annotated[Literal["elements", "tensors", "model"], AnyCase] = "tensors"
-    """What it must see at once: any run of elements, whole tensors, or every tensor."""
+    """Its other arguments. `{factory: REF, args: {...}}` is a call, and `{import: REF}` an object."""
+    needs: Annotated[Needs | None, AnyCase, Auto] = None
+    """What it must see at once: any run of elements, whole tensors, or every tensor. Default: by trial."""
     lr: Annotated[NonNegative | None, Field(validation_alias=AliasChoices("lr", "learning_rate"))] = None
     """Learning rate. Default: the class's own."""
     weight_decay: NonNegative | None = None
@@ -215,6 +229,25 @@ class FactoryConfig(BaseOptimizerConfig):
     def options(self) -> dict[str, Any]:
         given = {"lr": self.lr, "weight_decay": self.weight_decay}
         return self.args | (self.model_extra or {}) | {k: v for k, v in given.items() if v is not None}
+
+
+def names_object(value: Any) -> str | None:
+    """The key, `factory` or `import`, by which an argument of a user's optimizer refers to code."""
+    if not isinstance(value, dict) or set(value) not in ({"factory"}, {"factory", "args"}, {"import"}):
+        return None
+    key = "import" if "import" in value else "factory"
+    return key if isinstance(value[key], str) and ":" in value[key] else None
+
+
+def nested_references(value: Any, key: str = "optimizer") -> Iterator[tuple[str, str]]:
+    """The references to code in the section's arguments and schedules, with their dotted keys."""
+    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    for name, item in items:
+        if isinstance(item, dict):
+            kind = "factory" if key.endswith(".schedules") else names_object(item)
+            if kind and isinstance(item.get(kind), str):
+                yield f"{key}.{name}.{kind}", item[kind]
+        yield from nested_references(item, f"{key}.{name}")
 
 
 OPTIMIZERS: dict[str, type[BaseOptimizerConfig]] = {

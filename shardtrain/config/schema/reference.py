@@ -11,6 +11,8 @@ from shardtrain.config.schema.data import MixtureSource
 from shardtrain.config.schema.model import BUILT_IN_ARGS, LoraConfig
 from shardtrain.config.schema.optimizer import OPTIMIZERS, BaseOptimizerConfig, GroupConfig
 from shardtrain.config.schema.recipe import SECTIONS, Recipe, RunConfig
+from shardtrain.config.schema.schedule import OptionSchedule
+from shardtrain.config.schema.spikes import SpikesConfig
 from shardtrain.config.schema.steering import BestConfig, CallbackConfig, RampStage
 
 Schema = dict[str, Any]
@@ -67,8 +69,8 @@ def reference_page() -> str:
         | {"model.lora": LoraConfig},
         "data": {"data.mixture": MixtureSource},
         "batch": {"batch.ramp": RampStage},
-        "train": {"train.best": BestConfig},
-        "optimizer": {"optimizer.groups": GroupConfig}
+        "train": {"train.best": BestConfig, "train.skip_spikes": SpikesConfig},
+        "optimizer": {"optimizer.groups": GroupConfig, "optimizer.schedules": OptionSchedule}
         | {f"optimizer: {n}": kind for n, kind in OPTIMIZERS.items()},
     }
     for name, section in SECTIONS.items():
@@ -80,7 +82,8 @@ def reference_page() -> str:
         else:
             lines += _table(f"## {name}", section)
         for title, subsection in subsections.get(name, {}).items():
-            lines += _table(f"### {title}", subsection, skip=common | {"name"})
+            skipped = frozenset[str]() if subsection is OptionSchedule else common | {"name"}
+            lines += _table(f"### {title}", subsection, skip=skipped)
     return "\n".join(lines) + "\n"
 
 
