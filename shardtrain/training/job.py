@@ -82,7 +82,7 @@ def build_job(
     # These read the parameters' true shapes, which an engine is about to hide.
     record = describe_model(blueprint)
     options = group_options(blueprint.module, recipe.optimizer)
-    token_flops = flops_per_token(blueprint, recipe.data.seq_len)
+    token_flops = flops_per_token(blueprint, data.seq_len)
 
     task, cut = choose_task(recipe, blueprint.module, blueprint.frozen), BatchCut(plan.batch)
     if isinstance(task, WholeBatchTask):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from shardtrain.config.checks.deepspeed_keys import pass_through_problems
 from shardtrain.config.checks.model_types import model_types
+from shardtrain.config.checks.schedule_rules import schedule_problems
 from shardtrain.config.checks.steering_rules import steering_problems
 from shardtrain.config.checks.sync_rules import sync_problems
 from shardtrain.config.checks.task_rules import task_problems
@@ -19,7 +20,7 @@ from shardtrain.config.schema.recipe import ScheduleConfig, TrainConfig
 from shardtrain.config.schema.task import TaskConfig, default_task
 from shardtrain.config.splits import sequence_problems
 
-_NOT_FOR_GROUPS = {"name", "factory", "args", "needs", *BaseOptimizerConfig.model_fields}
+_NOT_FOR_GROUPS = {"name", "factory", "args", "needs", *BaseOptimizerConfig.model_fields} - {"schedules"}
 
 
 def rule_problems(sections: dict[str, Section]) -> Iterator[Problem]:
@@ -43,6 +44,7 @@ def rule_problems(sections: dict[str, Section]) -> Iterator[Problem]:
             yield Problem("backend.tensor_parallel_plan", message)
     if isinstance(optimizer, BaseOptimizerConfig):
         yield from _optimizer(optimizer)
+        yield from schedule_problems(optimizer)
     if isinstance(schedule, ScheduleConfig) and isinstance(train, TrainConfig) and train.steps:
         yield from _schedule(schedule, train.steps)
     yield from steering_problems(sections)

@@ -17,6 +17,9 @@ def steering_problems(sections: Mapping[str, Section]) -> Iterator[Problem]:
     ramp_steps = sum(stage.steps for stage in batch.ramp) if isinstance(batch, BatchConfig) else 0
     if train.steps and ramp_steps >= train.steps:
         yield warning("batch.ramp", f"the run ends at step {train.steps}, before the full batch size.")
+    for index, (first, last) in enumerate(train.skip_steps):
+        if first > last:
+            yield Problem(f"train.skip_steps.{index}", f"ends before it starts. Write [{last}, {first}].")
     if train.best is None:
         return
     yield from _best(train.best, train)

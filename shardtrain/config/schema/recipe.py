@@ -1,6 +1,6 @@
 """A whole recipe, and its smaller sections."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -9,16 +9,16 @@ from shardtrain.config.schema.base import (
     AnyCase,
     Auto,
     Count,
-    Fraction,
     Natural,
     NonNegative,
     Positive,
-    Reference,
     Section,
 )
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.model import ModelConfig
-from shardtrain.config.schema.optimizer import AdamWConfig, OptimizerConfig
+from shardtrain.config.schema.optimizer import AdamWConfig, OptimizerConfig, nested_references
+from shardtrain.config.schema.schedule import ScheduleConfig
+from shardtrain.config.schema.spikes import SpikesConfig, StepRange
 from shardtrain.config.schema.steering import BestConfig, CallbackConfig, RampStage
 from shardtrain.config.schema.sync import SyncConfig
 from shardtrain.config.schema.task import TaskConfig, default_task
@@ -43,23 +43,6 @@ class BatchConfig(Section):
         return None if self.micro_batch_size == "fit" else self.micro_batch_size
 
 
-class ScheduleConfig(Section):
-    """The factor on the learning rate at each optimizer step."""
-
-    name: Annotated[Literal["constant", "cosine", "linear", "wsd"], AnyCase] = "constant"
-    """The shape after the warm-up. `wsd` is constant, then falls linearly for `decay_steps`."""
-    factory: Reference | None = None
-    """Your own shape, in place of `name`: `rate(step, steps, **args)` returns the factor."""
-    args: dict[str, Any] = Field(default_factory=dict)
-    """Keyword arguments for `factory`."""
-    warmup_steps: Natural = 0
-    """Steps over which the rate rises linearly; the last of them has the full rate."""
-    decay_steps: Count | None = None
-    """`wsd` only. Default: the last fifth of the run."""
-    min_lr_ratio: Fraction = 0.0
-    """Where the decay ends, as a share of the full rate. Not for `constant`."""
-
-
 class TrainConfig(Section):
     """How long to train, and what to do on the way. Give `steps` or `epochs`."""
 
@@ -81,6 +64,10 @@ class TrainConfig(Section):
     """Save and stop once the command has run for this many seconds."""
     max_skipped_steps: Count = 5
     """End the run after this many non-finite steps in a row that a lower loss scale cannot explain."""
+    skip_spikes: SpikesConfig | None = None
+    """Skip a step whose gradient norm is far above the recent ones."""
+    skip_steps: list[StepRange] = Field(default_factory=list)
+    """`[first, last]` pairs. These steps pass over their data, and train nothing."""
     ema: Annotated[Positive, Field(lt=1)] | None = None
     """The decay of a moving average of the weights, which is evaluated too, and written to `ema/`."""
     best: BestConfig | None = None
@@ -96,6 +83,8 @@ class LoggingConfig(Section):
     """Experiment trackers."""
     project: str = "shardtrain"
     """The trackers' project or experiment name."""
+    norms_every: Count | None = None
+    """Steps between the norms of each layer's weights, gradient and update. Default: never."""
     peak_tflops: Positive | None = None
     """One device's peak, for FLOPs utilisation. Default: known for common GPUs."""
 
@@ -126,8 +115,10 @@ class Recipe(RunConfig):
     logging: LoggingConfig = LoggingConfig()
 
     def steering_code(self) -> dict[str, str]:
-        """References to the user's schedule and callbacks, by their keys."""
+        """References to the user's schedules, callbacks and optimizer's arguments, by their keys."""
         code = {f"callbacks.{index}.factory": each.factory for index, each in enumerate(self.callbacks)}
+        nested = nested_references(self.optimizer.model_dump())
+        code |= {key: reference for key, reference in nested if key.endswith(".factory")}
         return code | ({"schedule.factory": self.schedule.factory} if self.schedule.factory else {})
 
     @property
