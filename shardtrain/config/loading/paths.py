@@ -10,6 +10,7 @@ from shardtrain.config.files.document import Document, dotted
 from shardtrain.config.problems import Problem, did_you_mean, shown, warning
 from shardtrain.config.schema.data import is_jinja
 from shardtrain.config.schema.model import CODE_KEYS
+from shardtrain.config.schema.optimizer import nested_references
 
 BUILT_IN_DATA = "builtin:python-stdlib"
 _DATASETS_ID = re.compile(r"\w[\w-]*/\w[\w-]*")
@@ -59,6 +60,7 @@ def _path_keys(document: Document) -> Iterator[tuple[str, Callable[[str, Path], 
         yield key, _reference
     for section in ("schedule", *items("callbacks")):
         yield f"{section}.factory", _reference
+    yield from ((key, _reference) for key, _ in list(nested_references(document.get("optimizer"))))
     yield "model.hf", _folder_or_hub_id
     yield "model.init_from", _earlier_run
     yield "task.teacher", _folder_or_hub_id

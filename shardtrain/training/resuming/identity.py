@@ -50,6 +50,8 @@ def deciding_keys(recipe: Recipe) -> Identity:
     }
     if recipe.task.name == default_task(recipe.data.format):  # spelling it out changes nothing
         sections["task"]["name"] = None
+    if sections["optimizer"].get("needs", "elements") != "elements":  # the other values share their state
+        sections["optimizer"]["needs"] = "tensors"
     sections["data"]["mixture"] = [source.weight for source in recipe.data.mixture or []]
     identity = {
         f"{section}.{key}": tree_map(_without_folder, value)
@@ -60,6 +62,7 @@ def deciding_keys(recipe: Recipe) -> Identity:
         "seed": recipe.seed,
         "train.max_grad_norm": recipe.train.max_grad_norm or None,
         "train.ema": recipe.train.ema,
+        "train.skip_spikes": recipe.train.skip_spikes and dict(recipe.train.skip_spikes),
         RAMP: [dict(stage) for stage in recipe.batch.ramp],
     }
 

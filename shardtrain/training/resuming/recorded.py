@@ -31,6 +31,8 @@ def recorded_identity(manifest: Manifest) -> Identity:
     identity = manifest.identity
     if LEFT_OUT in manifest.values:
         return identity
+    if identity.get("optimizer.needs") == "model":
+        identity = identity | {"optimizer.needs": "tensors"}
     return identity | {
         key: then for key, then in _former_defaults(identity).items() if identity.get(key) is None
     }
@@ -58,7 +60,7 @@ def with_recorded_values(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
 def _former_defaults(saved: Identity) -> Identity:
     """The defaults that have changed since the releases whose checkpoints do not list what was left out."""
     of_text = {"data.add_bos": False} if saved.get("data.format") == "text" else {}
-    return {"data.seq_len": 128} | of_text
+    return {"data.seq_len": 128, "data.group_copies": False} | of_text
 
 
 def _is_same_kind(section: str, saved: Identity, today: Identity) -> bool:

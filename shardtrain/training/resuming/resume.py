@@ -33,7 +33,7 @@ OF_THE_BEST = ("best", BEST_NOTE)
 _KEEPS_STATE = {
     f"optimizer.{key}"
     for key in ("lr", "weight_decay", "decay_norm_and_bias", "decay_embeddings", "betas", "eps", "momentum")
-}
+} | {"optimizer.schedules"}
 
 
 def find_checkpoint(resume: str, restarted: bool, output_dir: Path, world: World) -> Checkpoint | None:
