@@ -15,8 +15,10 @@ PLUMBING = ("/torch/", "/deepspeed/comm/", "/deepspeed/accelerator/", "/tests/pr
 
 @dataclass(frozen=True)
 class Event:
-    kind: str  # "sync", "nccl" (a collective on device tensors), "gloo" (on host tensors) or "kernel"
-    what: str  # the operator, or why the host waited
+    # "sync", "nccl" (a collective on device tensors), "gloo" (on host tensors), "kernel" (variable-length
+    # attention) or "attention" (any other)
+    kind: str
+    what: str  # the operator, why the host waited, or attention's kernel and shapes
     dtype: str  # of a collective's tensors, as ATen spells it: "Float", "BFloat16"
     bytes: int  # of a collective's largest argument
     where: str  # the line that caused it: "update/census.py:40"

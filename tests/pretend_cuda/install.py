@@ -7,16 +7,17 @@ import os
 import torch
 import torch.distributed as dist
 
-from tests.pretend_cuda import events, flash_attention, torch_cuda
+from tests.pretend_cuda import events, flash_attention, fused_attention, torch_cuda
 
 # Without a CUDA kernel these would decompose into other operators, or not run at all.
-FUSED = ("aten::native_layer_norm", "aten::native_group_norm", "aten::silu_backward", "aten::_fused_adamw_")
+FUSED = ("aten::native_layer_norm", "aten::native_group_norm", "aten::silu_backward", "aten::_fused_adamw_", "aten::_grouped_mm")
 
 
 def install(library):
     torch_cuda.replace_functions(library)
     route_operators(library)
     flash_attention.register(library)
+    fused_attention.register()
     torch.backends.cuda.is_flash_attention_available = lambda: True
     use_gloo_for_nccl()
     count_whole_numbers()

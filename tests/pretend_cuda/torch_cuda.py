@@ -46,6 +46,7 @@ def replace_functions(library):
         **device_functions(library, capacity),
         **stream_functions(library),
         **memory_functions(library, capacity),
+        **pinning_functions(library),
         **random_functions(),
     )
     vars(torch.cuda.nvtx).update(range_push=lambda message: 0, range_pop=lambda: 0)
@@ -122,6 +123,22 @@ def memory_functions(library, capacity):
         "mem_get_info": lambda device=None: (capacity - library.pretend_allocated(), capacity),
         "memory_stats": lambda device=None: {},
         "empty_cache": lambda: None,
+    }
+
+
+def pinning_functions(library):
+    def register(address, size, flags):
+        library.pretend_register(ctypes.c_void_p(address), ctypes.c_int64(size))
+        return 0
+
+    def unregister(address):
+        library.pretend_unregister(ctypes.c_void_p(address))
+        return 0
+
+    library.pretend_most_locked.restype = ctypes.c_int64
+    return {
+        "cudart": lambda: SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=unregister),
+        "most_pinned_since_last_asked": library.pretend_most_locked,  # the device's own, for tests
     }
 
 

@@ -33,6 +33,10 @@ int64_t pretend_allocated() { return allocated; }
 int64_t pretend_peak() { return peak; }
 void pretend_reset_peak() { peak = allocated.load(); }
 
+void pretend_register(const char* start, int64_t bytes) { note_pinned(start, bytes, (bytes + 4095) / 4096 * 4096); }
+void pretend_unregister(const char* start) { forget_pinned(start); }
+int64_t pretend_most_locked() { return std::exchange(most_locked, locked); }
+
 // False when out of memory: an exception cannot pass through ctypes.
 bool pretend_resize(c10::StorageImpl* storage, int64_t bytes) try {
   reallocate(*storage, bytes);

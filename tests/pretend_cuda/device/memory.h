@@ -2,6 +2,7 @@
 #pragma once
 #include <c10/core/CPUAllocator.h>
 
+#include <bit>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -46,19 +47,33 @@ struct DeviceAllocator : BlockAllocator {
 } device_allocator;
 
 std::mutex pinned_mutex;
-auto& pinned_sizes = *new std::map<const char*, size_t>;  // never destroyed: tensors outlive static objects
+// What each block holds, and what it locks. Never destroyed: tensors outlive static objects.
+auto& pinned_sizes = *new std::map<const char*, std::pair<size_t, size_t>>;
+
+int64_t locked = 0, most_locked = 0;
+
+// torch's allocator locks the next power of two, and registering locks whole pages.
+void note_pinned(const char* start, size_t bytes, size_t locks) {
+  std::lock_guard lock(pinned_mutex);
+  pinned_sizes[start] = {bytes, locks};
+  most_locked = std::max(most_locked, locked += locks);
+}
+
+void forget_pinned(const char* start) {
+  std::lock_guard lock(pinned_mutex);
+  locked -= pinned_sizes.at(start).second;
+  pinned_sizes.erase(start);
+}
 
 struct PinnedAllocator : BlockAllocator {
   c10::DataPtr allocate(size_t bytes) override {
     if (!bytes) return {nullptr, Device(c10::kCPU)};
     char* block = new_block(bytes);
-    std::lock_guard lock(pinned_mutex);
-    pinned_sizes[block + HEADER] = bytes;
+    note_pinned(block + HEADER, bytes, std::bit_ceil(bytes));
     return {block + HEADER, block, release, Device(c10::kCPU)};
   }
   static void release(void* block) {
-    std::lock_guard lock(pinned_mutex);
-    pinned_sizes.erase(static_cast<char*>(block) + HEADER);
+    forget_pinned(static_cast<char*>(block) + HEADER);
     free(block);
   }
 } pinned_allocator;
@@ -68,8 +83,8 @@ bool is_pinned(const void* pointer) {
   std::lock_guard lock(pinned_mutex);
   auto after = pinned_sizes.upper_bound(address);
   if (after == pinned_sizes.begin()) return false;
-  auto [start, bytes] = *std::prev(after);
-  return address < start + bytes;
+  auto [start, sizes] = *std::prev(after);
+  return address < start + sizes.first;
 }
 
 void reallocate(c10::StorageImpl& storage, size_t bytes) {

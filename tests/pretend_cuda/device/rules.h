@@ -52,6 +52,8 @@ const std::set<std::string> ALWAYS_WAIT{
 
 bool makes_host_wait(const std::string& op, Arguments values) {
   if (op == "aten::repeat_interleave") return values.back().isNone();  // no output_size
+  // Only bf16 has a grouped kernel. Other types loop over the groups, whose ends the host must read.
+  if (op == "aten::_grouped_mm") return values[0].toTensor().scalar_type() != at::kBFloat16;
   return ALWAYS_WAIT.contains(op);
 }
 }  // namespace pretend
