@@ -42,7 +42,7 @@ def with_recorded_values(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
     """The recipe that goes on from `checkpoint`. The keys that it takes still count as left out."""
     manifest = checkpoint.manifest
     saved, today = recorded_identity(manifest), deciding_keys(recipe)
-    former = [key for key, then in _former_defaults(saved).items() if saved[key] == then]
+    former = [key for key, then in _former_defaults(saved).items() if saved.get(key) == then]
     both = set(manifest.values.get(LEFT_OUT, former)) & set(left_out(recipe))
     kept = {
         key: saved[key]
