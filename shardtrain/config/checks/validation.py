@@ -15,6 +15,8 @@ from shardtrain.config.schema.data import MixtureSource
 from shardtrain.config.schema.model import LoraConfig
 from shardtrain.config.schema.optimizer import OPTIMIZERS
 from shardtrain.config.schema.recipe import SECTIONS
+from shardtrain.config.schema.schedule import OptionSchedule
+from shardtrain.config.schema.spikes import SpikesConfig
 from shardtrain.config.schema.steering import BestConfig, CallbackConfig, RampStage
 
 _NESTED: dict[str, type[Section]] = {
@@ -22,6 +24,8 @@ _NESTED: dict[str, type[Section]] = {
     "data.mixture": MixtureSource,
     "batch.ramp": RampStage,
     "train.best": BestConfig,
+    "train.skip_spikes": SpikesConfig,
+    "optimizer.schedules": OptionSchedule,
     "callbacks": CallbackConfig,
 }
 _EXPECTED = {
