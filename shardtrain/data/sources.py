@@ -13,6 +13,7 @@ from shardtrain.config.schema.task import TaskConfig
 from shardtrain.data.formats import FOR_TASKS, FORMATS
 from shardtrain.data.formats.base import Format, Purpose
 from shardtrain.data.loading import user
+from shardtrain.data.loading.stream_reader import StreamReader
 from shardtrain.data.order.holdout import hold_out_spread
 from shardtrain.data.order.mixture import Mixture
 from shardtrain.data.preparing.files import Selection
@@ -55,6 +56,8 @@ class Data:
     """The tokens that the model must have room for."""
     longest: Sequence[Any] = ()
     """Of each ragged source, the sample with the most tokens."""
+    first_epoch: StreamReader | None = None
+    """Of a stream that has been looked into."""
     files_format: Format | None = None
     """What read the files, and knows more of them."""
     eval_digest: str | None = None

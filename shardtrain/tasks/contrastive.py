@@ -30,6 +30,9 @@ class Contrastive(WholeBatchTask):
         self._pooling, self._scale = pooling, scale
         self._arguments = without_cache(model)
 
+    def samples_of_rows(self, batch: Mapping[str, Any], samples: int) -> list[list[int]]:
+        return [list(range(samples)), batch["keys"].nonzero()[:, 0].tolist()]
+
     def encode(self, batch: Mapping[str, Any], samples: int) -> Rows:
         keys_NK = batch["keys"]
         candidates_NKD = self._embed(batch["candidates"])[batch["places"]] * (keys_NK != 0)[..., None]

@@ -39,6 +39,9 @@ class DPO(CausalLM):
             self._shared = SharedPrompts.of(self.model, device)
         return super().tune(device, compiler)
 
+    def samples_of_rows(self, batch: Any, samples: int) -> list[list[int]]:
+        return [[*range(samples)] * 2]
+
     def to_device(self, batch: Any, device: torch.device) -> Any:
         if not self.accepts(batch) or len(batch["input_ids"]) % 2 or not {"targets", "labels"} & batch.keys():
             raise UserError(

@@ -60,7 +60,10 @@ class Position:
 class Stream:
     """Every method uses collectives, so all ranks must call it."""
 
-    def __init__(self, loader: Loader, workers: Workers, layout: BatchLayout) -> None:
+    def __init__(
+        self, loader: Loader, workers: Workers, layout: BatchLayout, first_epoch: StreamReader | None = None
+    ) -> None:
+        self._opened = {1: first_epoch}
         self._loader, self._config, self._workers, self._layout = loader, loader.config, workers, layout
         self._is_alone = layout.independent and layout.parts > 1
         if workers.count > 1 and not splits_by_worker(loader, workers):
@@ -92,7 +95,7 @@ class Stream:
             if not any(position.read):
                 raise UserError(self._too_little(position.epoch, self._layout.size_at(number)))
             position = replace(position, epoch=position.epoch + 1, read=[0] * len(position.read))
-            reader = self._reader(position.epoch)
+            reader = self.reader(position.epoch)
 
     def evaluation(self) -> Iterator[MicroBatch]:
         reader, position = self._start(EVALUATION)
@@ -103,11 +106,14 @@ class Stream:
         if position.samples_seen == 0:
             raise UserError("data.factory: the 'eval' stream yields no sample. Return None if there is none.")
 
-    def _reader(self, epoch: int) -> StreamReader:
-        return StreamReader(self._loader, self._workers, epoch, ahead=self._layout.train_batch_size)
+    def reader(self, epoch: int) -> StreamReader:
+        """The one method that a rank may call alone."""
+        return self._opened.pop(epoch, None) or StreamReader(
+            self._loader, self._workers, epoch, ahead=self._layout.train_batch_size
+        )
 
     def _start(self, epoch: int) -> tuple[StreamReader, Position]:
-        reader, sharded = self._reader(epoch), self._config.already_sharded
+        reader, sharded = self.reader(epoch), self._config.already_sharded
         if sharded is None:
             sharded = self._layout.world_size > 1 and self._ranks_differ(reader, epoch)
         return reader, Position(epoch, 0, sharded, read=[0] * (self._layout.world_size if sharded else 1))
@@ -118,7 +124,7 @@ class Stream:
         if len(set(hashes)) == 1:
             return False
         # Unseeded noise also makes ranks differ. Only a stream that repeats itself can be judged.
-        _, again = self._gather(0, content_hash(self._reader(epoch).peek(_SAMPLES_COMPARED)))
+        _, again = self._gather(0, content_hash(self.reader(epoch).peek(_SAMPLES_COMPARED)))
         if again != hashes:
             raise UserError(
                 "data.already_sharded: the stream yields other samples each time that it is read, so the "
@@ -136,7 +142,7 @@ class Stream:
                 f"data.factory: the stream shards itself, and was saved on {len(position.read)} ranks. "
                 f"On {world_size}, samples would be lost or repeated. Resume on {len(position.read)}."
             )
-        reader = self._reader(position.epoch)
+        reader = self.reader(position.epoch)
         reader.skip(position.read[rank if position.sharded else 0])
         _, hashes = self._gather(0, reader.last_hash)
         if position.sharded:
