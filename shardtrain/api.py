@@ -64,16 +64,17 @@ def run(
             raise UserError(f"{name} must be a whole number from 1 on, not {value!r}.")
         flags += [] if value is None else [f"--{name.replace('_', '-')}={value}"]
     with tempfile.TemporaryDirectory(prefix="shardtrain-") as scratch:
-        arguments, output_dir = as_arguments(recipe, overrides or (), Path(scratch))
+        arguments, secrets, output_dir = as_arguments(recipe, overrides or (), Path(scratch))
         failure = Path(scratch, "failure")
-        if status := _call(["run", *flags, "--", *arguments], failure):
+        if status := _call(["run", *flags, "--", *arguments], secrets, failure):
             message = failure.read_text(encoding="utf-8").strip() if failure.exists() else ""
             raise _exception(status, re.sub(rf"{re.escape(scratch)}/recipe\.yaml\S* +", "", message))
     return _result(output_dir)
 
 
-def _call(arguments: list[str], failure: Path) -> int:
+def _call(arguments: list[str], secrets: dict[str, str], failure: Path) -> int:
     environment = os.environ | {
+        **secrets,
         FAILURE_FILE: str(failure),
         "SHARDTRAIN_CALL": f"-call-{next(_calls)}",
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),  # for `package.module:name`

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from shardtrain.redaction import redact
+
 # Only the first rank shows this logger's info and warnings, so a message appears once a job.
 log = logging.getLogger("shardtrain")
 
@@ -23,6 +25,7 @@ def printable(text: str) -> str:
 
 def report_failure(message: str) -> None:
     """Say why the command ends."""
+    message = redact(message)
     if path := os.environ.get(FAILURE_FILE):
         with suppress(OSError), Path(path).open("a", encoding="utf-8", errors="replace") as file:
             print(printable(message), file=file, flush=True)

@@ -4,6 +4,7 @@ import importlib
 import logging
 import re
 import sys
+import traceback
 from collections.abc import Iterable, Sequence
 from typing import Annotated
 
@@ -11,6 +12,7 @@ import typer
 
 from shardtrain import __version__
 from shardtrain.errors import ShardtrainError
+from shardtrain.redaction import redact
 from shardtrain.terminal import log, printable, report_failure
 
 COMMANDS = (
@@ -41,6 +43,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if message := str(error):
             report_failure(message)
         sys.exit(error.exit_status)
+    except Exception:  # its message may quote a secret
+        report_failure(traceback.format_exc().rstrip())
+        sys.exit(1)
 
 
 def build_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
@@ -85,7 +90,7 @@ class _PlainLines(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno == logging.WARNING else ""
-        print(printable(prefix + self.format(record)), file=sys.stderr, flush=True)
+        print(printable(prefix + redact(self.format(record))), file=sys.stderr, flush=True)
 
 
 def _log_plain_lines() -> None:

@@ -5,13 +5,11 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from contextlib import suppress
 
 import psutil
 
 from shardtrain.cli import main
-from shardtrain.terminal import report_failure
 
 POLL_INTERVAL_S = 0.5
 
@@ -27,8 +25,4 @@ def _stop_after(caller: int) -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_stop_after, args=[int(sys.argv.pop(1))], daemon=True).start()
-    try:
-        main()
-    except Exception:
-        report_failure(traceback.format_exc())
-        sys.exit(1)
+    main()

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from shardtrain.cli.arguments import Overrides
+from shardtrain.config.loading.environment import overrides_with_placeholders
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import Ranks
 from shardtrain.errors import Stopped, UserError
@@ -66,6 +67,12 @@ def slurm(
         nodes * local_ranks, "--nodes and --nproc" if nproc else "--nodes and --gpus-per-node", local_ranks
     )
     plan = plan_recipe(recipe, overrides or (), ranks)
+    for override in overrides or ():
+        if overrides_with_placeholders([override], {}) != [override] and "${" not in override:
+            raise UserError(
+                f"{override.partition('=')[0]}: the script would store this secret. Write '${{secret:NAME}}' "
+                "in its place, and export NAME before you call sbatch."
+            )
 
     launcher = [sys.executable, "-m", "shardtrain", "run", str(recipe.absolute()), *(overrides or ())]
     launcher += ["--nproc", str(local_ranks)]

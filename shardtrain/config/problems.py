@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardtrain.errors import UserError
+from shardtrain.redaction import redact
 
 
 @dataclass(frozen=True)
@@ -90,5 +91,5 @@ def shown(value: object) -> str:
             return str(value).lower()
         case dict():
             return "a mapping"
-    text = repr(value)
+    text = redact(repr(value))
     return text if len(text) <= 60 else f"{text[:57]}..."

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from uuid import uuid4
 
-import torch.distributed as dist
-
 from shardtrain.config.ranks import Cluster
 from shardtrain.distributed.device import cuda_is_usable, raise_open_files_limit
+from shardtrain.distributed.listening import LOOPBACK, serve_store
 from shardtrain.distributed.node import Node
-from shardtrain.errors import RunError, Stopped, UserError
+from shardtrain.errors import Stopped, UserError
 from shardtrain.terminal import log
 
 
@@ -18,8 +17,9 @@ def launch(arguments: Sequence[str], cluster: Cluster, max_restarts: int = 0) ->
     """Run `shardtrain ARGUMENTS` on each of this node's ranks, and return the job's exit status."""
     if cluster.nodes == 1:  # with more, it is for the ranks to find out, who can tell the other nodes
         cuda_is_usable()
+        cluster = replace(cluster, host=LOOPBACK)
     raise_open_files_limit()
-    store = _host_store(cluster) if cluster.node_rank == 0 else None
+    store = serve_store(cluster.host, cluster.port) if cluster.node_rank == 0 else None
     cluster, launch_id = replace(cluster, port=cluster.port if store is None else store.port), uuid4().hex
     for attempt in range(max_restarts + 1):
         if attempt:
@@ -30,10 +30,3 @@ def launch(arguments: Sequence[str], cluster: Cluster, max_restarts: int = 0) ->
             break
     assert status is not None
     return status
-
-
-def _host_store(cluster: Cluster) -> dist.TCPStore:
-    try:
-        return dist.TCPStore(cluster.host, cluster.port, is_master=True, wait_for_workers=False)
-    except dist.DistError as error:
-        raise RunError(f"Cannot listen on {cluster.host}:{cluster.port}: {error}") from error

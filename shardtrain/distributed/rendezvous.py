@@ -16,6 +16,7 @@ from shardtrain.config.ranks import is_launched, local_rank
 from shardtrain.distributed import recovery
 from shardtrain.distributed.device import choose_device, raise_open_files_limit, use_expandable_segments
 from shardtrain.distributed.flight_recorder import forget_dump_signal
+from shardtrain.distributed.listening import LOOPBACK, is_loopback, keep_collectives_on_loopback, serve_store
 from shardtrain.distributed.world import World
 from shardtrain.errors import RunError, UserError
 from shardtrain.terminal import printable
@@ -32,7 +33,11 @@ def join_world(timeout_s: float) -> World:
     rank, size = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if is_launched() else (0, 1)
     raise_open_files_limit()
     store = _connect(rank, size, timeout_s) if size > 1 else dist.HashStore()
+    if not _is_one_node(size) and not is_loopback(os.environ["MASTER_ADDR"]):
+        store.set("several-machines", "")
     device = _arrive(store, rank, size, timeout_s) if size > 1 else choose_device()
+    if not store.check(["several-machines"]):
+        keep_collectives_on_loopback()
     if device.type == "cuda":
         use_expandable_segments()
         torch.cuda.set_device(device)
@@ -53,18 +58,23 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank {names}" if len(ordered) == 1 else f"ranks {names}"
 
 
+def _is_one_node(size: int) -> bool:
+    return size == 1 or str(size) == os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE"))
+
+
 def _connect(rank: int, size: int, timeout_s: float) -> dist.Store:
     try:
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     except KeyError as error:
         raise UserError(f"WORLD_SIZE is {size} but {error} is not set. Use --nproc or a launcher.") from None
     is_launchers = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    hosts_store = rank == 0 and not is_launchers
-    if not hosts_store:
+    if _is_one_node(size) and not is_launchers:
+        host = LOOPBACK
+    if rank == 0 and not is_launchers:
+        store = serve_store(host, port, timeout_s)
+    else:
         _wait_for_host(host, port, timeout_s)
-    store = dist.TCPStore(
-        host, port, is_master=hosts_store, timeout=timedelta(seconds=timeout_s), wait_for_workers=False
-    )
+        store = dist.TCPStore(host, port, timeout=timedelta(seconds=timeout_s))
     forget_dump_signal(store)
     # A launcher's store outlives a restart and a recovery, and with it the addresses of the ranks that died.
     # It also outlives each call of `shardtrain.run` in a script that the launcher has started.

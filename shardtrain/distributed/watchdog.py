@@ -26,6 +26,7 @@ from shardtrain.distributed.rendezvous import name_ranks
 from shardtrain.distributed.stall import Position, name_the_stalled
 from shardtrain.distributed.world import World
 from shardtrain.errors import ShardtrainError
+from shardtrain.redaction import redact
 from shardtrain.terminal import printable, report_failure
 
 POLL_INTERVAL_S = 0.5
@@ -149,7 +150,7 @@ class Watchdog:
 
     def _end_job(self, status: int, message: str, linger_s: float = 0.0, finding: Any = None) -> NoReturn:
         self._store.compare_set(
-            "verdict", "", json.dumps([status, message, linger_s, finding])
+            "verdict", "", json.dumps([status, redact(message), linger_s, finding])
         )  # the first one stands
         self._obey_verdict()
 

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import re
+import sys
 import textwrap
 import threading
 import time
@@ -19,6 +20,7 @@ from shardtrain.config.files.document import leaves
 from shardtrain.config.files.yaml_io import dump_yaml
 from shardtrain.config.schema.recipe import LoggingConfig
 from shardtrain.extras import require
+from shardtrain.redaction import redact, with_placeholders
 from shardtrain.terminal import log
 
 EXTRAS = {"tensorboard": "plots", "wandb": "wandb", "mlflow": "mlflow"}
@@ -37,7 +39,7 @@ class Trackers:
     def __init__(self, config: LoggingConfig, output_dir: Path, recipe: dict[str, Any]) -> None:
         self._names = list(dict.fromkeys(config.trackers))
         self._senders: list[_Sender] = []
-        self._run = _Run(config.project, output_dir.absolute(), recipe)
+        self._run = _Run(config.project, output_dir.absolute(), with_placeholders(recipe))
         for name in self._names:
             for variable, value in _ENVIRONMENT.items():
                 os.environ.setdefault(variable, value)
@@ -168,6 +170,7 @@ def _start_wandb(run: _Run, run_id: str | None) -> tuple[Any, str]:
 
     for variable in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
         os.environ.setdefault(variable, str(run.folder / "wandb"))
+    sys.argv[1:] = map(redact, sys.argv[1:])  # which it sends
     settings = {"console": "off"}  # it would otherwise wrap the stream that the progress display draws on
     tracker = _started(
         WandBTracker(

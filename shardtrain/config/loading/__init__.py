@@ -9,12 +9,14 @@ from shardtrain.config.checks.rules import rule_problems
 from shardtrain.config.checks.validation import unknown_key, validate
 from shardtrain.config.files.document import Document
 from shardtrain.config.files.yaml_io import dump_yaml
+from shardtrain.config.loading.environment import fill_from_environment
 from shardtrain.config.loading.layers import stack_layers
 from shardtrain.config.loading.paths import anchor_paths
 from shardtrain.config.problems import Problem, did_you_mean, listed, raise_if_fatal, shown
 from shardtrain.config.schema.base import Section
 from shardtrain.config.schema.optimizer import OPTIMIZERS, optimizer_kind
 from shardtrain.config.schema.recipe import SECTIONS, Recipe, RunConfig
+from shardtrain.redaction import with_placeholders
 
 
 @dataclass
@@ -32,8 +34,11 @@ class Draft:
 
 
 def dump_recipe(recipe: Recipe) -> str:
-    """YAML that loads back to an equal recipe from any folder. It spells out defaults, which may change."""
-    values = recipe.model_dump(exclude_none=True)
+    """YAML that loads back to an equal recipe from any folder, given its secrets in the environment.
+
+    It spells out defaults, which may change.
+    """
+    values = with_placeholders(recipe.model_dump(exclude_none=True))
     if recipe.backend.name == "auto":  # a key that is spelt out would no longer be chosen
         values["backend"] = recipe.backend.model_dump(exclude_none=True, exclude_unset=True)
     if recipe.schedule.factory:
@@ -46,6 +51,7 @@ def draft_recipe(path: Path, overrides: Sequence[str], content: Document | None 
     """`content` stands in for what the file holds."""
     document, problems = stack_layers(path, overrides, content)
     document.values.setdefault("output_dir", f"runs/{path.stem}")
+    problems += fill_from_environment(document)
     problems += anchor_paths(document)
     problems += _top_level_problems(document)
     sections = {}

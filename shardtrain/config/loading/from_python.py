@@ -7,9 +7,11 @@ from typing import Any
 
 from shardtrain.config.files.document import MAX_DEPTH, Document, dotted, leaves
 from shardtrain.config.files.yaml_io import dump_yaml
-from shardtrain.config.loading import draft_recipe, dump_recipe
+from shardtrain.config.loading import draft_recipe
+from shardtrain.config.loading.environment import overrides_with_placeholders
 from shardtrain.config.problems import Origin
 from shardtrain.errors import UserError
+from shardtrain.redaction import with_placeholders
 from shardtrain.terminal import log
 
 _MAPPING = Path("recipe")  # stands for a file in the working folder, in messages and for relative paths
@@ -20,8 +22,11 @@ def as_arguments(
     recipe: str | os.PathLike[str] | Mapping[str, Any],
     overrides: Mapping[str, Any] | Sequence[str],
     scratch: Path,
-) -> tuple[list[str], Path]:
-    """Also returns the `output_dir`. The recipe's own mistakes are raised here, before a rank starts."""
+) -> tuple[list[str], dict[str, str], Path]:
+    """The arguments, the variables that carry their secrets, and the `output_dir`.
+
+    The recipe's own mistakes are raised here, before a rank starts.
+    """
     if isinstance(overrides, Mapping):
         overrides = [f"{key}={dump_yaml(_plain(value, key))}" for key, value in overrides.items()]
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
@@ -34,14 +39,16 @@ def as_arguments(
             raise UserError(f"{key}: {value} is in the calling script or notebook. {_IN_A_FILE}")
     resolved = draft.finish()
     output_dir = Path(resolved.output_dir).expanduser().absolute()
+    secrets: dict[str, str] = {}
     if not isinstance(recipe, Mapping):
-        return [os.fspath(recipe), *overrides], output_dir
-    (file := scratch / "recipe.yaml").write_text(dump_recipe(resolved), encoding="utf-8")
+        return [os.fspath(recipe), *overrides_with_placeholders(overrides, secrets)], secrets, output_dir
+    stated = with_placeholders(draft.document.values, secrets)  # without defaults, which a resume may replace
+    (file := scratch / "recipe.yaml").write_text(dump_yaml(stated), encoding="utf-8")
     repeated = {(problem.key, problem.message) for problem in draft_recipe(file, []).problems}
     for problem in draft.problems:
         if (problem.key, problem.message) not in repeated:  # by the run
             log.warning(problem)
-    return [str(file)], output_dir
+    return [str(file)], secrets, output_dir
 
 
 def _plain(value: Any, key: str) -> Any:

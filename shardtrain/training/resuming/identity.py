@@ -16,6 +16,7 @@ from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.models.frozen import fingerprint
+from shardtrain.redaction import without_secrets
 
 Identity = dict[str, Any]
 Section = TypeVar("Section", bound=BaseModel)
@@ -58,7 +59,7 @@ def deciding_keys(recipe: Recipe) -> Identity:
         for section, keys in sections.items()
         for key, value in keys.items()
     }
-    return identity | {
+    return without_secrets(identity) | {
         "seed": recipe.seed,
         "train.max_grad_norm": recipe.train.max_grad_norm or None,
         "train.ema": recipe.train.ema,
@@ -69,7 +70,7 @@ def deciding_keys(recipe: Recipe) -> Identity:
 
 def steering_keys(recipe: Recipe) -> Identity:
     """These decide where a run ends, and not what a step does. They may change at a resume."""
-    plain = recipe.model_dump(mode="json", include={"train", "callbacks"})
+    plain = without_secrets(recipe.model_dump(mode="json", include={"train", "callbacks"}))
     return tree_map(_without_folder, {"train.best": plain["train"]["best"], "callbacks": plain["callbacks"]})
 
 

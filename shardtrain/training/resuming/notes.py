@@ -9,6 +9,7 @@ from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.distributed.world import World
 from shardtrain.errors import RunError
+from shardtrain.redaction import without_secrets
 from shardtrain.terminal import log
 from shardtrain.training.resuming.identity import steering_keys
 
@@ -41,7 +42,7 @@ def stopped_early(checkpoint: Checkpoint, recipe: Recipe, output_dir: Path, worl
     """Whether the run ended at this checkpoint, by rules that the recipe still has."""
     note, step = read_note(output_dir / EARLY_STOP_NOTE, world), checkpoint.manifest.progress.step
     expected = {"step": step, "reason": note.get("reason")} | steering_keys(recipe)
-    if note != expected or not CheckpointFolder(output_dir).holds(checkpoint.path):
+    if without_secrets(note) != expected or not CheckpointFolder(output_dir).holds(checkpoint.path):
         return False
     log.info(
         f"This run stopped early, after step {step}: {note['reason']}. "

@@ -14,6 +14,7 @@ from shardtrain.config.problems import listed, shown
 from shardtrain.config.schema.base import Section
 from shardtrain.config.schema.optimizer import DeMoConfig
 from shardtrain.config.schema.recipe import SECTIONS, Recipe
+from shardtrain.redaction import without_secrets
 from shardtrain.terminal import log
 from shardtrain.training.resuming.identity import Identity, deciding_keys
 
@@ -28,9 +29,9 @@ def left_out(recipe: Recipe) -> list[str]:
 
 def recorded_identity(manifest: Manifest) -> Identity:
     """The checkpoint's identity, with its values as this release means them."""
-    identity = manifest.identity
     if LEFT_OUT in manifest.values:
-        return identity
+        return manifest.identity
+    identity = without_secrets(manifest.identity)
     if identity.get("optimizer.needs") == "model":
         identity = identity | {"optimizer.needs": "tensors"}
     return identity | {
