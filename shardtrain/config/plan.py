@@ -16,6 +16,7 @@ from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.config.schema.optimizer import DeMoConfig, FactoryConfig, optimizer_kind
 from shardtrain.config.schema.recipe import SECTIONS, BatchConfig, Recipe
 from shardtrain.config.splits import describe_splits, replica_problems, split_problems
+from shardtrain.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,16 @@ class Plan:
         dp_replicate, independent = self.world_size // tp // dp_outer // dp_shard, bool(self.recipe.sync.name)
         return ParallelDims(dp_outer, dp_replicate, dp_shard, tp, cp, ep, independent)
 
+    def require_stated_replicas(self) -> None:
+        """Unless a checkpoint has given them. Where they decide the result, no number of ranks may."""
+        if self.local_gradients and self.recipe.backend.replicas is None and self.batch.ranks > 1:
+            method = _slow_link_method(True, self.recipe.sync.name)
+            raise UserError(
+                f"backend.replicas: {method} trains another model for each number of replicas, so on several "
+                "ranks the recipe must state it. For these ranks, add under `backend`:\n"
+                f"  replicas: {self.replicas}"
+            )
+
     def resolved_recipe(self) -> Recipe:
         """The recipe with its batch pinned. Accumulation stays auto, to absorb a change in the ranks."""
         batch = BatchConfig(
@@ -67,6 +78,7 @@ class Plan:
             micro_batch_size=self.micro_batch_size,
             uneven=self.recipe.batch.uneven or not (self.batch.even and self.batch.ramp_is_even),
             ramp=self.recipe.batch.ramp,
+            dropout_per=self.recipe.batch.dropout_per,
         )
         return self.recipe.model_copy(update={"batch": batch})
 

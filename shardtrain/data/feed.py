@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset
 
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.data.loading.loader import EVALUATION, Loader, Request
+from shardtrain.data.loading.stream_reader import StreamReader
 from shardtrain.data.loading.streams import Stream
 from shardtrain.data.loading.user import warn_of_overrides
 from shardtrain.data.loading.workers import Workers
@@ -75,7 +76,8 @@ class Feed:
         workers = self._workers("train", self._data.train)
         if self.order:
             return self._steps(self.order, after_step, workers)
-        return Stream(self._train, workers, self._layout).train(self._epochs, position, after_step)
+        stream = Stream(self._train, workers, self._layout, self._data.first_epoch)
+        return stream.train(self._epochs, position, after_step)
 
     def evaluation(self) -> Iterator[MicroBatch]:
         """This rank's share of the held-out samples, in as many passes as on every other rank."""
@@ -95,6 +97,9 @@ class Feed:
         one_pass_each = self._layout.micro_batch_size * self._layout.world_size
         layout = replace(self._layout, train_batch_size=one_pass_each, parts=1)
         return Stream(self._eval, self._workers("eval", self._data.eval), layout)
+
+    def first_epoch(self) -> StreamReader:
+        return Stream(self._train, self._workers("train", self._data.train), self._layout).reader(epoch=1)
 
     def _order_from(self, origin: Origin) -> RampedOrder:
         return RampedOrder(self._order_of, self._layout.ramp, self._layout.train_batch_size, origin)
@@ -133,3 +138,11 @@ class Feed:
         # A second worker would change the order of a stream, and with it the run, between CPU and GPU.
         on_gpu = 1 if isinstance(dataset, IterableDataset) else 2
         return Workers(on_gpu if self._on_gpu else 0)
+
+
+def with_first_epoch(data: Data, config: DataConfig, seed: int, device: torch.device, ahead: int) -> Data:
+    """A stream can then be looked into without being used up: the run goes on with the same reader."""
+    if not isinstance(data.train, IterableDataset):
+        return data
+    feed = Feed(data, config, BatchLayout(ahead, 1, 0, 1), seed=seed, device=device, epochs=None)
+    return replace(data, first_epoch=feed.first_epoch())

@@ -56,6 +56,10 @@ class Task(ABC):
         the data's order. It runs on the first rank, on the host."""
         return {}
 
+    def samples_of_rows(self, batch: Any, samples: int) -> list[list[int]]:
+        """For each call of the model on a batch that is still on the host, the sample that each row is of."""
+        return [list(range(samples))]
+
     def accepts(self, batch: Any) -> bool:
         return True
 

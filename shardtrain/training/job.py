@@ -24,8 +24,7 @@ from shardtrain.tasks.custom import UsersScores
 from shardtrain.tasks.known_models import is_unaltered
 from shardtrain.tasks.whole_batch import WholeBatchTask
 from shardtrain.training.cut.buffers import StepBuffers
-from shardtrain.training.cut.experiment import why_the_cut_matters
-from shardtrain.training.cut.watch import BatchCut, follows_from_ranks
+from shardtrain.training.cut.watch import BatchCut
 from shardtrain.training.health import Health
 from shardtrain.training.inputs import describe_model, open_feed
 from shardtrain.training.resuming.sources import Sources
@@ -89,9 +88,6 @@ def build_job(
         task.batch_size = plan.train_batch_size
     if isinstance(task, Contrastive):
         _require_negatives(plan, data)
-    has_users_code = recipe.model.factory or recipe.model.has_own_loss or recipe.data.collate
-    if world.is_first and follows_from_ranks(plan.batch) and has_users_code:
-        cut.note_experiment(why_the_cut_matters(blueprint, task, data))
 
     brings_code = recipe.model.trust_remote_code and not is_unaltered(blueprint.module)
     if plan.dims.tp > 1 and (recipe.model.factory or recipe.model.has_own_loss or brings_code):

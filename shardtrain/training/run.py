@@ -17,6 +17,7 @@ from shardtrain.distributed.world import World
 from shardtrain.errors import RunError
 from shardtrain.terminal import log
 from shardtrain.training import ending
+from shardtrain.training.cut.micro_batch import settle_micro_batch
 from shardtrain.training.ending import Halt
 from shardtrain.training.inputs import describe_model, open_task
 from shardtrain.training.job import Job, build_job
@@ -77,12 +78,14 @@ def prepare(
         for problem in plan.warnings:
             if problem.message not in said:
                 log.warning(problem)
+    plan.require_stated_replicas()
     if options.chooser is None:
         log.info("\n".join(plan.describe()))
 
     import_steering_code(plan.recipe)
     data, blueprint = open_task(plan.recipe, start=start_of(plan.recipe, world.everyone, checkpoint))
     data = data.with_held_out_limit(options.held_out_limit)
+    plan, data = settle_micro_batch(plan, data, blueprint, world, checkpoint)
     if options.chooser is not None:
         plan = options.chooser.choose(plan, data, checkpoint)
         log.info("\n".join(plan.describe()))

@@ -17,11 +17,13 @@ from torch import Tensor
 from shardtrain.data.feed import MicroBatch
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
-from shardtrain.seeds import drawing_apart, seed_pass
+from shardtrain.models.dropout import usual_dropout
+from shardtrain.seeds import drawing_apart
 from shardtrain.tasks.base import Loss, Rows, copied
 from shardtrain.tasks.rows import Shapes, common_shapes, padded_to, shapes_of, widened
 from shardtrain.tasks.whole_batch import WholeBatchTask
 from shardtrain.training.cut.buffers import buffers_restored
+from shardtrain.training.draws import pass_draws
 from shardtrain.training.job import Job
 
 
@@ -80,8 +82,8 @@ class WholeBatch:
 
     def _rehearse(self, micro: MicroBatch) -> Rows:
         job, backend = self._job, self._job.backend
-        seed_pass(job.world.device, job.plan.recipe.seed, self._step, micro.offset)
         with (
+            pass_draws(job.plan.recipe, self._task, micro, self._step, job.world.device),
             backend.objective.running(self._task.rows_alone),
             nullcontext() if micro.samples else buffers_restored(self._task.model),
         ):
@@ -100,6 +102,7 @@ class WholeBatch:
         with (
             drawing_apart(job.world.device, job.plan.recipe.seed, self._step),
             torch.autocast(job.world.device.type, enabled=False),
+            usual_dropout(),
         ):
             loss = self._task.batch_loss(*rows)
             if not loss.total.requires_grad:

@@ -37,6 +37,10 @@ class Model(nn.Module):
             self.layers[3][1].register_forward_pre_hook(_shrink)
 
     def forward(self, x):
+        if self.training and self.habit == "layer-drop" and torch.rand(()) < 0.5:
+            x = -x
+        if self.training and self.habit == "rare-drop-path":
+            x = x * (torch.rand(len(x), 1) > 1e-6)
         return self.layers[:3](x) + self.layers[3](torch.tensor([1]))
 
 

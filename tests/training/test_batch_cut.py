@@ -1,5 +1,6 @@
 """A result that depends on how the batch is cut is made equal, named or refused."""
 
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import detect_ranks
 from shardtrain.distributed.rendezvous import join_world
+from shardtrain.errors import UserError
 from shardtrain.training.cut.buffers import StepBuffers
 from shardtrain.verify.comparison import Comparison
 from tests.support import faults
@@ -17,7 +19,6 @@ from tests.support.oracle import largest_gap
 from tests.support.ranks import BACKENDS, recipe, shardtrain, train_all, write_recipe
 
 FAULTS = faults.__file__
-WARNING = "was derived from the number of ranks, and the result depends on it"
 
 
 def having(habit, micro=None, label="ddp", **args):
@@ -31,25 +32,43 @@ def having(habit, micro=None, label="ddp", **args):
     }
 
 
-@pytest.mark.parametrize(
-    ("habit", "cause"),
-    [
-        ("negatives", "a sample's loss depends on the others"),
-        ("dropout", "draws random numbers"),
-        ("noise", "draws random numbers"),
-        ("batch-norm", "BatchNorm normalises"),
-        ("spectral", "writes to buffers"),
-    ],
-)
-def test_a_derived_micro_batch_that_matters_is_named_and_the_probe_leaves_no_trace(train_here, habit, cause):
-    derived, stated = train_here(having(habit), "derived"), train_here(having(habit, 8), "stated")
-    assert WARNING in derived.log and cause in derived.log and "Set batch.micro_batch_size: 8" in derived.log
-    assert WARNING not in stated.log
-    assert largest_gap(derived.weights, stated.weights) == 0
+TIES = {
+    "negatives": "a sample's loss depends on the others",
+    "noise": "draws random numbers for its samples",
+    "rare-drop-path": "draws random numbers for its samples",
+    "batch-norm": "BatchNorm normalises",
+    "spectral": "write to buffers",
+    "masking": "its collate function draws",
+    "counting": "or on earlier passes",
+    "streamed-negatives": "a sample's loss depends on the others",
+}
 
 
-def test_a_loss_that_adds_up_gets_no_warning(train_here):
-    assert "micro_batch_size:" not in train_here(having(None)).log
+def tied_by(habit, label="ddp"):
+    changes = {
+        "masking": {"data": {"collate": f"{FAULTS}:masking"}},
+        "counting": {"model": {"factory": f"{FAULTS}:Counting", "args": {"kind": "tensor"}}},
+        "streamed-negatives": {"data": {"factory": f"{FAULTS}:Stream"}},
+    }.get(habit, {})
+    content = having(habit.removeprefix("streamed-"), label=label)
+    return recipe(content, batch={"train_batch_size": 12}, **changes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("habit", TIES)
+def test_samples_that_affect_each_other_share_one_micro_batch_on_any_ranks(on_three, train_here, habit):
+    stated = train_here(recipe(tied_by(habit), batch={"micro_batch_size": 12}), "stated")
+    derived, three = train_here(tied_by(habit), "derived"), on_three[0][habit]
+    assert largest_gap(derived.weights, stated.weights) == 0 and "micro_batch_size:" not in derived.log
+    assert largest_gap(three.weights, stated.weights) < 1e-6
+    assert TIES[habit] in three.log and "batch.micro_batch_size: 4 would use them all" in three.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("habit", ["plain", "dropout", "layer-drop"])
+def test_samples_that_do_not_keep_every_rank_at_work(on_three, train_here, habit):
+    three = on_three[0][habit]
+    assert largest_gap(three.weights, train_here(tied_by(habit)).weights) < 1e-6 and "idle" not in three.log
 
 
 def test_the_experiment_does_not_reach_the_state_of_a_users_module(train_here):
@@ -77,14 +96,7 @@ def test_the_experiment_does_not_use_up_a_stream(train_here, tmp_path):
         (tmp_path / f"train-{number:02d}").touch()
     data = {"factory": f"{FAULTS}:queue", "args": {"path": str(tmp_path)}}
     run = train_here(recipe(having(None), data=data, train={"steps": None, "epochs": 1}))
-    assert run.column("samples") == [8, 16, 24, 32] and "could not be tried out" in run.log
-
-
-def test_a_collate_function_that_draws_and_a_model_that_counts_its_calls_are_named(train_here):
-    masked = train_here(recipe(having(None), data={"collate": f"{FAULTS}:masking"}), "masked")
-    assert WARNING in masked.log and "draws random numbers" in masked.log
-    counting = {"factory": f"{FAULTS}:Counting", "args": {"kind": "tensor"}}
-    assert WARNING in train_here(recipe(having(None), model=counting)).log
+    assert run.column("samples") == [8, 16, 24, 32]
 
 
 def test_batch_norm_under_two_names_is_not_taken_for_another_buffer(train_here):
@@ -107,8 +119,9 @@ def test_batch_norm_settles_when_the_ranks_start_apart_as_from_an_old_checkpoint
     assert statuses == [0, 0, 0], output
 
 
-def test_a_buffer_that_a_pass_writes_to_is_named_at_any_micro_batch(train_here):
-    assert "writes to layers.0.parametrizations.weight.0._u" in train_here(having("spectral", 2)).log
+@pytest.mark.slow
+def test_a_buffer_that_several_ranks_write_to_is_named(on_three):
+    assert "writes to layers.0.parametrizations.weight.0._u" in on_three[0]["spectral-stated"].log
 
 
 SIXTEEN = {"train_batch_size": 16}  # four passes on three ranks
@@ -137,8 +150,12 @@ def on_three(tmp_path_factory):
     cases = BATCH_NORM | {
         case: having(case.rpartition("-")[0], 2, case.rpartition("-")[2]) for case in REFUSED
     }
-    of_twelve = recipe(having("dropout"), batch={"train_batch_size": 12}, train={"checkpoint_every": 2})
-    return train_all(folder, 3, cases | {"derived": of_twelve, "many-passes": MANY_PASSES}), of_twelve
+    habits = [*TIES, "plain", "dropout", "layer-drop"]
+    cases |= {habit: tied_by(habit, label) for habit, label in zip(habits, cycle(["ddp", "fsdp", "zero2"]))}
+    cases["spectral-stated"] = having("spectral", 2)
+    of_twelve = recipe(tied_by("noise"), train={"checkpoint_every": 2})
+    stated = recipe(of_twelve, batch={"micro_batch_size": 4})
+    return train_all(folder, 3, cases | {"stated": stated, "many-passes": MANY_PASSES}), of_twelve
 
 
 @pytest.mark.slow
@@ -164,22 +181,24 @@ def test_zero1_in_bf16_loses_nothing_over_1024_passes(on_three, train_here):
 
 @pytest.mark.slow
 def test_a_resume_keeps_a_micro_batch_that_matters(on_three, train_here):
-    unbroken, content = on_three[0]["derived"], on_three[1]
+    unbroken, content = on_three[0]["stated"], on_three[1]
     resumed = train_here(content, resume=str(unbroken.folder / "checkpoints" / "step-00000002"))
     assert "Keeping the checkpoint's micro_batch_size of 4" in resumed.log
     assert largest_gap(resumed.weights, unbroken.weights) < 1e-6
+    with pytest.raises(UserError, match="batch.micro_batch_size: 4 -> 6, and the result depends on it"):
+        train_here(recipe(content, batch={"micro_batch_size": 6}), "other", resume=str(unbroken.folder))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("habit", "micro", "advice"),
-    [("negatives", None, "set batch.micro_batch_size"), ("spectral", 2, "keeps state")],
+    ("habit", "micro", "matches"),
+    [("negatives", None, True), ("dropout", None, True), ("spectral", 2, False)],
 )
-def test_verify_compares_with_one_rank(tmp_path, warm, habit, micro, advice):
+def test_verify_compares_with_one_rank(tmp_path, warm, habit, micro, matches):
     status, output = shardtrain(
         "verify", write_recipe(tmp_path, having(habit, micro)), "--nproc=2", "--backend=ddp", env=warm
     )
-    assert status == 1 and "MISMATCH" in output and advice in output, output
+    assert (status, "MISMATCH" in output, "keeps state" in output) == (not matches,) * 3, output
 
 
 def test_verify_says_that_it_leaves_a_held_out_stream_out(world, tmp_path, monkeypatch):

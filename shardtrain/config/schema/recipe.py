@@ -37,6 +37,8 @@ class BatchConfig(Section):
     """Accept a `train_batch_size` that the ranks cannot split evenly, and train on exactly that many."""
     ramp: list[RampStage] = Field(default_factory=list)
     """The sizes of the first steps, in order. `train_batch_size` follows them."""
+    dropout_per: Annotated[Literal["sample", "micro_batch"] | None, Auto, AnyCase] = None
+    """What dropout's masks are drawn for. `auto`: the sample, unless `micro_batch_size` is a number."""
 
     @property
     def stated_micro_batch(self) -> int | None:

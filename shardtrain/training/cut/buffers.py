@@ -23,9 +23,14 @@ class StepBuffers:
             for name in (_saved_by(module) if _is_from_library(module) else module._buffers)
         ]
         self._stateful = list(with_extra_state(model).values())
-        self._statistics = RunningStatistics(model, ranks)
+        self._statistics, self._ranks = RunningStatistics(model, ranks), ranks
+        self._copied: list[tuple[str, nn.Module, str]] = []
         self._before: dict[str, Tensor | None] = {}
         self._states: list[Any] = []
+
+    def copy_from_first_rank(self, keys: set[str]) -> None:
+        """After every step from now on. For buffers that only its passes write to."""
+        self._copied = [slot for slot in self._slots if slot[0] in keys]
 
     def begin(self) -> None:
         self._before = {key: _cloned(module._buffers[name]) for key, module, name in self._slots}
@@ -34,8 +39,10 @@ class StepBuffers:
     def end(self, skipped: bool) -> None:
         if skipped:
             self.rewind()
-        else:
-            self._statistics.combine(self._before)
+            return
+        self._statistics.combine(self._before)
+        for _, module, name in self._copied:
+            _put_back(module, name, self._ranks.broadcast_(getattr(module, name).detach().contiguous()))
 
     def rewind(self) -> None:
         """To how the step began."""

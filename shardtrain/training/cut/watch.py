@@ -1,7 +1,4 @@
-"""Whether the result depends on how a batch is cut into micro-batches, and so maybe on the ranks.
-
-The first step is only watched, which leaves no trace in the run. experiment.py adds one experiment.
-"""
+"""What a run's first step shows of its model: random draws, BatchNorm, and buffers that a pass writes to."""
 
 import pickle
 import random
@@ -22,81 +19,79 @@ from shardtrain.terminal import log
 from shardtrain.training.cut.batch_norm import batch_norms
 from shardtrain.training.cut.buffers import saved_buffers
 
-DRAWS = "it draws random numbers, as dropout does"
 _NAMED_BUFFERS = 3
 
 
 @dataclass
 class BatchCut:
+    """Whether the result depends on the micro-batch, which a resume must then keep."""
+
     sizes: BatchSizes
-    causes: set[str] = field(default_factory=set)
+    draws: bool = False  # for each micro-batch
     written: set[str] = field(default_factory=set)  # buffers
     matters: bool = False  # as found by this run or by the one that it resumes
     is_known: bool = False
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(StoredBatchCut(micro_batch_size=self.sizes.micro, matters=self.matters))
+        per_sample = self.sizes.given.dropout_per == "sample"
+        return dict(
+            StoredBatchCut(micro_batch_size=self.sizes.micro, matters=self.matters, per_sample=per_sample)
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.matters = state["matters"]
-
-    def note_experiment(self, causes: set[str] | None) -> None:
-        if causes is not None:
-            self.causes |= causes
-        else:
-            log.warning(
-                f"batch.micro_batch_size: it was {_origin(self.sizes)}, and whether the result "
-                "depends on it could not be tried out. Set it, to be sure of the same model."
-            )
+        self.matters = state["matters"] and self.sizes.given.dropout_per != "sample"
 
     @contextmanager
     def watching(self, model: nn.Module, device: torch.device) -> Iterator[None]:
         """Around a forward and backward pass, after the generators are seeded."""
-        generators, buffers = generator_states(device), _unaccounted_buffers(model)
-        before = {name: buffer.detach().clone() for name, buffer in buffers.items()}
-        yield
-        if generator_states(device) != generators:
-            self.causes.add(DRAWS)
-        if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in model.modules()):
-            self.causes.add("BatchNorm normalises each micro-batch by itself")
-        after = _unaccounted_buffers(model)
-        self.written |= {name for name, buffer in after.items() if not _equal(buffer, before.get(name))}
+        generators = generator_states(device)
+        with written_buffers(model) as written:
+            yield
+        self.written |= written
+        self.draws |= generator_states(device) != generators and self.sizes.given.dropout_per != "sample"
+        self.matters |= uses_batch_statistics(model)
 
-    def conclude(self, ranks: Group) -> None:
-        """After the first step's passes. Every rank must."""
+    def conclude(self, ranks: Group) -> set[str]:
+        """After the first step's passes, on every rank. Returns the buffers that the first alone writes."""
         self.is_known = True
-        of_ranks = ranks.gather((self.causes, self.written))
-        causes, written = (sorted(set().union(*found)) for found in zip(*of_ranks, strict=True))
-        if written:
+        draws, matters, of_ranks = zip(*ranks.gather((self.draws, self.matters, self.written)), strict=True)
+        written, sizes = set().union(*of_ranks), self.sizes
+        self.matters = any(draws) or any(matters) or bool(written)
+        if any(draws) and sizes.sharing > 1:
+            log.warning(
+                "model: it draws random numbers, as dropout does, so the result depends on how tensors and "
+                "sequences are split."
+            )
+        if max(sizes.by_key.values()) <= sizes.micro:
+            return written
+        if written and sizes.ranks > 1:
             more = [f"{len(written) - _NAMED_BUFFERS} more"] if len(written) > _NAMED_BUFFERS else []
-            causes.append("it writes to buffers")
+            names = listed(sorted(written)[:_NAMED_BUFFERS] + more, "and")
             log.warning(
-                f"model: the forward pass writes to {listed(written[:_NAMED_BUFFERS] + more, 'and')}. "
-                "Each rank has its own buffers, and recomputation writes again, so the result can depend "
-                "on both."
+                f"model: the forward pass writes to {names}. Each rank has its own buffers, so the result "
+                "can depend on the number of ranks."
             )
-        if DRAWS in causes and self.sizes.sharing > 1:
-            log.warning(f"model: {DRAWS}, so the result depends on how tensors and sequences are split.")
-        self.matters |= bool(causes)
-        if causes and follows_from_ranks(self.sizes):
-            log.warning(
-                f"batch.micro_batch_size: {self.sizes.micro} was {_origin(self.sizes)}, and the "
-                f"result depends on it: {'; '.join(causes)}. "
-                f"Set batch.micro_batch_size: {self.sizes.micro} to train the same model on other ranks."
-            )
-
-
-def follows_from_ranks(sizes: BatchSizes) -> bool:
-    return sizes.given.stated_micro_batch is None
-
-
-def _origin(sizes: BatchSizes) -> str:
-    return "chosen to fit the memory" if sizes.given.micro_batch_size else "derived from the number of ranks"
+        return set()
 
 
 def generator_states(device: torch.device) -> bytes:
     states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
     return pickle.dumps((random.getstate(), np.random.get_state(), [state.numpy() for state in states]))
+
+
+def uses_batch_statistics(model: nn.Module) -> bool:
+    return any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in model.modules())
+
+
+@contextmanager
+def written_buffers(model: nn.Module) -> Iterator[set[str]]:
+    """A set that, after the block, names the buffers that changed in it."""
+    before = {name: buffer.detach().clone() for name, buffer in _unaccounted_buffers(model).items()}
+    written: set[str] = set()
+    yield written
+    written |= {
+        name for name, now in _unaccounted_buffers(model).items() if not _equal(now, before.get(name))
+    }
 
 
 def _unaccounted_buffers(model: nn.Module) -> dict[str, Tensor]:

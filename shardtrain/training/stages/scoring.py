@@ -9,6 +9,7 @@ from shardtrain.data.sources import Data
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.reporting.metrics import Metrics
+from shardtrain.training.cut.micro_batch import settle_micro_batch
 from shardtrain.training.evaluation import evaluate
 from shardtrain.training.inputs import open_task
 from shardtrain.training.job import build_job
@@ -30,6 +31,7 @@ def evaluate_saved(plan: Plan, world: World, path: Path) -> Metrics:
         if data.eval is None:
             raise UserError("data: there is nothing held out to evaluate on. Give data.eval=FILES.")
         _require_same_classes(data, saved)
+        plan, data = settle_micro_batch(plan, data, blueprint, world)
         load_weights(blueprint, saved, model, world.everyone)
         job = build_job(plan, world, data, blueprint)
         probe_model(job)
