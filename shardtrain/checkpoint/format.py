@@ -107,6 +107,7 @@ class StoredHealth(TypedDict):
 class StoredBatchCut(TypedDict):
     micro_batch_size: int
     matters: bool  # the result depends on it
+    per_sample: NotRequired[bool]  # dropout's masks are drawn for each sample
 
 
 class StoredBest(TypedDict):
