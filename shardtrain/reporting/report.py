@@ -16,8 +16,10 @@ from shardtrain.config.files.yaml_io import read_yaml
 from shardtrain.errors import UserError
 from shardtrain.extras import require
 from shardtrain.metric_names import HELD_OUT, is_ours
+from shardtrain.redaction import with_placeholders
 
 MAX_POINTS = 600
+LARGEST = 1e100  # a value beyond it counts as infinite: sums and axes would overflow
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Further runs repeat them in dashes.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
 DASHES = ("solid", "dashed", "dotted")
@@ -76,13 +78,13 @@ def read_run(path: Path) -> Run:
         if record := _parse(line):
             step = record.pop("step")
             for metric, value in record.items():
-                if isinstance(value, int | float) and math.isfinite(value):
+                if isinstance(value, int | float) and abs(value) < LARGEST:
                     series.setdefault(metric, {})[step] = value
         elif line.strip() and number < len(lines):  # a live run may be writing the last one
             raise UserError(f"{metrics}:{number}  expected a JSON object with a step.")
     resolved = metrics.with_name("recipe.resolved.yaml")  # where recipe.yaml is the user's own
     recipe = resolved if resolved.exists() else metrics.with_name("recipe.yaml")
-    settings = dict(leaves(read_yaml(recipe).values)) if recipe.exists() else {}
+    settings = dict(leaves(with_placeholders(read_yaml(recipe).values))) if recipe.exists() else {}
     settings.pop("output_dir", None)
     return Run(str(metrics.parent if metrics.name == "metrics.jsonl" else metrics), series, settings)
 
@@ -134,9 +136,10 @@ def _title(metric: str) -> str:
 def _parse(line: bytes) -> dict[str, Any] | None:
     try:
         record = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
-    return record if isinstance(record, dict) and isinstance(record.get("step"), int) else None
+    step = record.get("step") if isinstance(record, dict) else None
+    return record if isinstance(step, int) and abs(step) < 2**53 else None
 
 
 def _chart(metric: str, runs: Sequence[Run], styles: Sequence[Style]) -> str:
