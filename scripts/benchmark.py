@@ -18,6 +18,7 @@ PARTS = (
     "engines",
     "overhead",
     "steering",
+    "dropout",
     "head_loss",
     "trainer",
     "classification",

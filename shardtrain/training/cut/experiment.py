@@ -33,6 +33,7 @@ LOOKED_AT = 32  # samples, among which the short and the long ones are found
 LARGE = 500_000_000  # parameters. Such a model is tried on two samples, by its loss alone
 WRITES_TO_BUFFERS = "its passes write to buffers"
 _MEET = "a sample's loss depends on the others in its micro-batch, on their padding, or on earlier passes"
+_FEW = 8  # elements. In fewer, rounding cannot be told from a difference
 _CPU = torch.device("cpu")
 
 
@@ -125,8 +126,8 @@ def _try(
         each.tune(device, lambda function: function)
     trial = _Trial(task, device, with_gradients)
     with _in_true_fp32(), written_buffers(task.model) as written:
-        # Rounding may flip a ReLU, and move some gradients. It will hardly do so again on other weights.
-        meet = any(trial.differs(split) and trial.differs(split, nudged=True) for split in splits)
+        # Rounding may flip a ReLU, but will hardly do so again on the weights that `differs` has nudged.
+        meet = any(trial.differs(split) and trial.differs(split) for split in splits)
     if written:
         return Finding(WRITES_TO_BUFFERS, trial.draws)
     if len(trial.other_draws) > 1:
@@ -137,26 +138,28 @@ def _try(
 class _Trial:
     def __init__(self, task: Task, device: torch.device, with_gradients: bool) -> None:
         self._task, self._device = task, device
-        self._learnt = [p for p in task.model.parameters() if p.requires_grad and with_gradients]
+        self._learnt = [
+            p for p in task.model.parameters() if p.requires_grad and p.numel() >= _FEW and with_gradients
+        ]
         self._generator = torch.Generator(device)  # dropout's own, so that all other draws stand out
         self._dropout = SampleDropout(device, self._generator)
         self.draws = False
         self.other_draws: set[tuple[Any, ...]] = set()  # one kind, if they do not follow the samples
 
-    def differs(self, split: Split, nudged: bool = False) -> bool:
-        for parameter in self._learnt if nudged else ():
-            parameter.data.mul_(1.01)
-        together, *apart = map(self._pass, (split.together, *split.apart))
-        loss, *gradients = together
-        loss_gap, *gaps = (
-            (whole - one - other).norm() for whole, one, other in zip(together, *apart, strict=True)
-        )
-        if not loss_gap <= 1e-5 * (apart[0][0].abs() + apart[1][0].abs()) + 1e-6:
+    def differs(self, split: Split) -> bool:
+        """Each gradient is judged by itself, since Adam magnifies a small one."""
+        together, one, other = map(self._pass, (split.together, *split.apart))
+        loss_gap, *gaps = ((whole - a - b).norm() for whole, a, b in zip(together, one, other, strict=True))
+        if not loss_gap <= 1e-5 * (one[0].abs() + other[0].abs()) + 1e-6:
             return True
-        # Each tensor is judged by itself, since Adam magnifies a small one. Some are nothing but rounding.
-        norms = [gradient.norm() for gradient in gradients]
-        floor = 1e-6 * sum(norms, torch.zeros_like(loss))
-        return any(gap > 1e-2 * norm + floor for gap, norm in zip(gaps, norms, strict=True))
+        suspects = [index for index, gap in enumerate(gaps, 1) if gap > 1e-2 * together[index].norm()]
+        if not suspects:
+            return False
+        # Some gradients are nothing but rounding. Those change as much when the weights do in their last bits.
+        for parameter in self._learnt:
+            parameter.data.mul_(1 + 1e-6)
+        again = self._pass(split.together)
+        return any(gaps[index - 1] > 20 * (together[index] - again[index]).norm() for index in suspects)
 
     def _pass(self, micro: MicroBatch) -> list[Tensor]:
         """The summed loss, and its gradients."""
