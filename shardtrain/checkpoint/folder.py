@@ -9,13 +9,16 @@ from shardtrain.checkpoint.format import MANIFEST
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
 
+AUTOMATIC = ".automatic"  # an empty file in a checkpoint that nobody asked for
+AUTOMATIC_KEPT = 2
 _PUBLISHED = re.compile(r"step-(\d{8,})")
 
 
 class CheckpointFolder:
     def __init__(self, output_dir: Path) -> None:
         self.path = output_dir / "checkpoints"
-        self.spared_step: int | None = None  # by pruning: the best one
+        self.best_step: int | None = None  # pruning spares it
+        self.sound_step: int | None = None  # and the newest checkpoint up to here, if later ones look ruined
 
     def published(self) -> dict[int, Path]:
         """By step, oldest first."""
@@ -36,10 +39,22 @@ class CheckpointFolder:
     def publish(self, step: int) -> None:
         publish(self.draft(step), self.at(step))
 
-    def prune(self, keep: int, good_step: int) -> None:
-        """Only checkpoints up to `good_step` count, so one that may be bad never displaces a good one."""
-        for step in [step for step in self.published() if step <= good_step][:-keep]:
-            if step != self.spared_step:
+    def is_automatic(self, step: int) -> bool:
+        return (self.at(step) / AUTOMATIC).exists()
+
+    def prune(self, keep: int | None, good_step: int, keep_automatic: int = AUTOMATIC_KEPT) -> None:
+        """Only checkpoints up to `good_step` count, so one that may be bad never displaces a good one.
+
+        `keep` is for those that were asked for. An automatic one goes once `keep_automatic` others are newer.
+        """
+        steps = [step for step in self.published() if step <= good_step]
+        asked_for = [step for step in steps if not self.is_automatic(step)]
+        kept = {*asked_for[-(keep or 0) :], self.best_step}
+        kept |= {step for step in steps[::-1][:keep_automatic] if step not in asked_for}
+        if self.sound_step is not None and self.sound_step < max(steps, default=0):
+            kept.add(max((step for step in steps if step <= self.sound_step), default=None))
+        for step in steps:
+            if step not in kept:
                 self.remove(step)
 
     def remove(self, step: int) -> None:
@@ -50,7 +65,7 @@ class CheckpointFolder:
             elif path.exists():
                 shutil.rmtree(path.rename(self.draft(step)))
         except OSError as error:
-            log.warning(f"train.keep_checkpoints: cannot remove {path}: {error.strerror}.")
+            log.warning(f"Cannot remove the old checkpoint {path}: {error.strerror}.")
 
     def clear_drafts(self) -> None:
         for draft in self.path.glob(".writing-*"):

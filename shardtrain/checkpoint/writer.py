@@ -7,6 +7,7 @@ and publishes.
 
 import hashlib
 import json
+import re
 import shutil
 import time
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardtrain.checkpoint.checksums import checksums_of_file
-from shardtrain.checkpoint.folder import CheckpointFolder, flush_to_disk
+from shardtrain.checkpoint.folder import AUTOMATIC, AUTOMATIC_KEPT, CheckpointFolder, flush_to_disk
 from shardtrain.checkpoint.format import ASSETS, INDEX, Holder, StoredFile, StoredIndex, Table, rank_file
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.checkpoint.snapshot import Snapshot, host_tensor_like
@@ -28,6 +29,9 @@ from shardtrain.distributed.world import World
 from shardtrain.errors import RunError
 
 _STORE_VALUE_BYTES = 2**22  # a TCPStore refuses values of over 8 MiB
+_NO_ROOM = re.compile(
+    r"No space left|quota exceeded"
+)  # by its words, which also other ranks and Rust pass on
 
 
 @dataclass
@@ -66,6 +70,10 @@ def complete(folder: Path, manifest: Manifest, receipts: Sequence[Receipt]) -> N
     replace(manifest, files=files, unsaved=unsaved).write(folder)
 
 
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
+
+
 def _merged(receipts: Sequence[Receipt]) -> StoredIndex:
     tables = {digest: table for receipt in receipts for digest, table in receipt.tables.items()}
     index: StoredIndex = {}
@@ -90,15 +98,15 @@ class CheckpointWriter:
         self._writing: Future[None] | None = None
         self._host_memory: dict[str, Tensor] = {}
 
-    def save(self, snapshot: Snapshot, manifest: Manifest, wait: bool) -> None:
+    def save(self, snapshot: Snapshot, manifest: Manifest, wait: bool, automatic: bool = False) -> None:
         """With `wait`, nothing is copied, and all ranks return once the checkpoint is published."""
         self.wait()
-        if wait:
-            self._host_memory = {}
-        else:
+        if not wait:
             snapshot.copy_to_host(reuse=self._host_memory)
             self._host_memory = snapshot.tensors
-        self._writing = self._thread.submit(self._write, snapshot, manifest)
+        elif not automatic:
+            self._host_memory = {}
+        self._writing = self._thread.submit(self._write, snapshot, manifest, automatic)
         if wait:
             self.wait()
             self._world.everyone.barrier()
@@ -113,16 +121,16 @@ class CheckpointWriter:
 
         self._writing = self._thread.submit(allocate)
 
-    def prune(self, good_step: int) -> None:
+    def prune(self, good_step: int, keep_automatic: int = AUTOMATIC_KEPT) -> None:
         """Once the save under way is published."""
-        writing, keep = self._writing, self._keep
-        if keep is None or not self._world.is_first:
+        writing = self._writing
+        if not self._world.is_first:
             return
 
         def after_the_save() -> None:
             if writing is not None:
                 writing.result()
-            self.folder.prune(keep, good_step)
+            self.folder.prune(self._keep, good_step, keep_automatic)
 
         self._writing = self._thread.submit(after_the_save)
 
@@ -143,7 +151,7 @@ class CheckpointWriter:
         if writing is not None:
             writing.result()
 
-    def _write(self, snapshot: Snapshot, manifest: Manifest) -> None:
+    def _write(self, snapshot: Snapshot, manifest: Manifest, automatic: bool) -> None:
         step = manifest.progress.step
         draft = self.folder.draft(step)
         try:
@@ -152,17 +160,19 @@ class CheckpointWriter:
             flush_to_disk(path)
             receipt = Receipt.of(snapshot, file, lambda digest: self._store.add(f"{step}/{digest}", 1) == 1)
         except Exception as error:  # without a receipt, the first rank would wait for ever
-            receipt = Receipt(error=str(error))
+            receipt = Receipt(error=_cause(error))
         self._send(f"{step}/{self._world.rank}", receipt)
         if not self._world.is_first:
             return
         try:
-            self._publish(manifest, [self._receive(f"{step}/{rank}") for rank in range(self._world.size)])
+            receipts = [self._receive(f"{step}/{rank}") for rank in range(self._world.size)]
+            self._publish(manifest, receipts, automatic)
         except Exception as error:  # tokenizers, for one, raises no OSError for a full disk
             shutil.rmtree(draft, ignore_errors=True)
+            remedy = "Free some space" if _NO_ROOM.search(str(error)) else "Put that right"
             raise RunError(
-                f"Cannot write the checkpoint of step {step} in {self.folder.path}: {error}\n"
-                "Earlier checkpoints are whole. Free some space, and run the same command to resume."
+                f"Cannot write the checkpoint of step {step} in {self.folder.path}: {_cause(error)}\n"
+                f"Earlier checkpoints are whole. {remedy}, and run the same command to resume."
             ) from error
 
     def _send(self, key: str, receipt: Receipt) -> None:
@@ -183,11 +193,13 @@ class CheckpointWriter:
         self._store.delete_key(key)
         return value
 
-    def _publish(self, manifest: Manifest, receipts: list[Receipt]) -> None:
+    def _publish(self, manifest: Manifest, receipts: list[Receipt], automatic: bool) -> None:
         draft = self.folder.draft(step := manifest.progress.step)
         for receipt in receipts:
             for digest in receipt.tables:
                 self._store.delete_key(f"{step}/{digest}")
         self._save_assets(draft / ASSETS)
         complete(draft, manifest, receipts)
+        if automatic:
+            (draft / AUTOMATIC).touch()
         self.folder.publish(step)

@@ -64,8 +64,12 @@ def _conclude(run: Run) -> Exports:
     is_needed = run.hooks_await_evaluation or not any(export.is_begun for export in exports.values())
     if job.data.eval is not None and not run.is_evaluated and is_needed:
         _evaluate(run)
+    for hook in run.hooks:
+        hook.before_export()
     if math.isfinite(run.evaluation.get("eval_loss", 0.0)) or not run.is_evaluated:
         run.checkpoints.prune_at_end(step)
+    else:
+        log.warning("The held-out loss is not finite. Look for a NaN in that data, or a lack of targets.")
     return exports
 
 
@@ -84,7 +88,3 @@ def _write_weights(run: Run, exports: Exports, how_to_go_on: str) -> bool:
 def _evaluate(run: Run) -> None:
     with run.job.world.expect_progress(run.job.plan.recipe.backend.timeout_s):
         run.evaluate()
-    if not math.isfinite(run.evaluation["eval_loss"]):
-        log.warning(
-            "The held-out loss is not finite. Unless that data is at fault, these weights are ruined."
-        )

@@ -38,5 +38,8 @@ class Hook:
         """Weights to write beside `final/`, by the name of their folder."""
         return {}
 
+    def before_export(self) -> None:
+        """The last step is saved and evaluated. An exception keeps the run from writing `final/`."""
+
     def at_end(self, finished: bool) -> None:
         """Unless the run failed. Not `finished`: it was stopped, and is to be resumed."""

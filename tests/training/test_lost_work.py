@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -58,12 +57,16 @@ def test_a_skipped_step_leaves_extra_state_as_it_was(train_here):
     assert run.weights["_extra_state"] == 3
 
 
-@pytest.mark.parametrize("stop_after", [2, None])
-def test_weights_that_no_step_has_tried_do_not_displace_good_ones(train_here, stop_after):
-    train = {"steps": 4 if stop_after else 2, "checkpoint_every": 1, "keep_checkpoints": 1}
-    run = train_here(recipe(BASE, optimizer={"name": "sgd", "lr": 1e5}, train=train), stop_after=stop_after)
-    assert steps_saved(run.folder) == [1, 2]
-    assert stop_after or "held-out loss is not finite" in run.log
+def test_weights_that_no_step_has_tried_do_not_displace_good_ones(train_here, tmp_path):
+    train = {"steps": 2, "checkpoint_every": 1, "keep_checkpoints": 1}
+    content = recipe(BASE, optimizer={"name": "sgd", "lr": 1e5}, train=train)
+    assert steps_saved(train_here(recipe(content, train={"steps": 4}), "paused", stop_after=2).folder) == [
+        1,
+        2,
+    ]
+    with pytest.raises(RunError, match="held-out loss is not finite"):
+        train_here(content)
+    assert steps_saved(tmp_path / "run") == [1, 2]
 
 
 def test_weights_that_are_not_finite_are_neither_saved_nor_done(train_here, tmp_path):
@@ -152,23 +155,6 @@ def test_extra_state_is_resumed_and_exported(train_here, kind):
     others = torch.load(final / "extra_state.pt") if kind == "dict" else {}
     model.load_state_dict(load_file(final / "model.safetensors") | others)
     assert model.passes == 4
-
-
-def test_changed_code_and_another_file_of_the_same_name_are_named(train_here, tmp_path):
-    for version in ("v1", "v2"):
-        (tmp_path / version).mkdir()
-        (tmp_path / version / "init.txt").write_text(version)
-    code = Path(shutil.copy(FAULTS, tmp_path / "mine.py"))
-
-    def log_with(version):
-        model = {"factory": f"{code}:Model", "args": {"path": str(tmp_path / version / "init.txt")}}
-        return train_here(recipe(BASE, model=model)).log
-
-    log_with("v1")
-    code.write_text(code.read_text() + "# only a comment\n")
-    assert "Changed since" not in log_with("v1")
-    code.write_text(code.read_text().replace("0.5", "0.6"))
-    assert "Changed since the checkpoint: the code in mine.py, what model.args.path names" in log_with("v2")
 
 
 def test_an_evaluation_on_other_data_is_added_and_a_users_line_is_kept(train_here, tmp_path):

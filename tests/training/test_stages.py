@@ -119,12 +119,13 @@ def test_a_stage_resumes_after_its_source_is_gone(train_here):
         train_here(second, "anew")
 
 
-def test_a_finished_stage_says_that_its_source_was_trained_again(train_here):
+def test_a_finished_stage_is_refused_once_its_source_was_trained_again(train_here):
     second = recipe(GPT, model={"init_from": str(train_here(GPT, "first").folder)})
     train_here(second)
-    assert "Changed since" not in train_here(second).log
+    assert "Done" in train_here(second).log
     train_here(recipe(GPT, optimizer={"lr": 0.02}), "first", resume="never")
-    assert "Changed since the checkpoint: the weights in model.init_from" in train_here(second).log
+    with pytest.raises(UserError, match=r"the weights in model\.init_from: is not the same"):
+        train_here(second)
 
 
 def test_a_stage_may_not_move_its_own_source_aside(train_here):

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from torch.utils._pytree import tree_map
 
 import shardtrain
+from shardtrain.config.problems import shown
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.config.schema.task import default_task
 from shardtrain.distributed.rendezvous import name_ranks
@@ -101,8 +102,22 @@ def changes(before: Identity, after: Identity) -> dict[str, str]:
     if before.get("optimizer.factory") and after.get("optimizer.factory"):
         keys += sorted(key for key in before.keys() ^ after.keys() if key.startswith("optimizer."))
     return {
-        key: f"{before.get(key)} -> {after.get(key)}" for key in keys if before.get(key) != after.get(key)
+        key: _in_words(key, before.get(key), after.get(key))
+        for key in keys
+        if before.get(key) != after.get(key)
     }
+
+
+def _in_words(key: str, before: Any, after: Any) -> str:
+    if not key.startswith(("the code ", "the config ", "the pooling ", "the weights ", "what ")):
+        return f"{before} -> {after}"
+    if not isinstance(before, dict):  # a digest says nothing to a reader
+        return "is not the same"
+    return ", ".join(
+        f"{name} {shown(before.get(name))} -> {shown(after.get(name))}"
+        for name in before | after
+        if before.get(name) != after.get(name)
+    )
 
 
 def require_agreement(recipe: Recipe, micro_batch_size: int, identity: Identity, world: World) -> None:

@@ -5,18 +5,26 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
+from shardtrain.config.plan import Plan
 from shardtrain.distributed.rendezvous import name_ranks
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 
 STARTED = ".started"
 LOCK_PATIENCE_S = 3.0  # the ranks of a killed run may take a moment to notice
+
+
+def anchored(plan: Plan) -> Plan:
+    """With an absolute `output_dir`, since the user's code may change the working folder."""
+    output_dir = str(Path(plan.recipe.output_dir).expanduser().absolute())
+    return replace(plan, recipe=plan.recipe.model_copy(update={"output_dir": output_dir}))
 
 
 @contextmanager

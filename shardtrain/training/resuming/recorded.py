@@ -4,9 +4,10 @@ So a default can change without changing a run that is under way. A key that was
 removed, is a change like any other.
 """
 
+import re
 from typing import Any
 
-from shardtrain.checkpoint.format import REPLICAS, STATE
+from shardtrain.checkpoint.format import REPLICAS, SOURCES, STATE
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.files.document import dotted
@@ -31,7 +32,7 @@ def recorded_identity(manifest: Manifest) -> Identity:
     """The checkpoint's identity, with its values as this release means them."""
     if LEFT_OUT in manifest.values:
         return manifest.identity
-    identity = without_secrets(manifest.identity)
+    identity = without_secrets(manifest.identity) | _comparable(manifest.values.get(SOURCES, {}))
     if identity.get("optimizer.needs") == "model":
         identity = identity | {"optimizer.needs": "tensors"}
     return identity | {
@@ -62,6 +63,16 @@ def _former_defaults(saved: Identity) -> Identity:
     """The defaults that have changed since the releases whose checkpoints do not list what was left out."""
     of_text = {"data.add_bos": False} if saved.get("data.format") == "text" else {}
     return {"data.seq_len": 128, "data.group_copies": False} | of_text
+
+
+def _comparable(sources: dict[str, str]) -> Identity:
+    """Those releases knew a folder by its place, and a large file or an earlier stage by a part of it."""
+    return {
+        words: digest
+        for words, digest in sources.items()
+        if words.startswith("the code in ")
+        or (words.startswith("what ") and re.fullmatch(r"\d{1,7} \w+", digest))
+    }
 
 
 def _is_same_kind(section: str, saved: Identity, today: Identity) -> bool:

@@ -4,17 +4,15 @@ import os
 import shutil
 import socket
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from shardtrain.checkpoint.checksums import Damaged
 from shardtrain.checkpoint.folder import CheckpointFolder, locate_checkpoint
-from shardtrain.checkpoint.format import BATCH_CUT
 from shardtrain.checkpoint.manifest import ModelRecord
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.saved import open_verified
 from shardtrain.config.plan import Plan, resolve
-from shardtrain.config.schema.recipe import BatchConfig, Recipe
+from shardtrain.config.schema.recipe import Recipe
 from shardtrain.distributed import recovery
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
@@ -54,38 +52,30 @@ def find_checkpoint(resume: str, restarted: bool, output_dir: Path, world: World
     return (
         None
         if resume in ("auto", "never")
-        else open_verified(locate_checkpoint(Path(resume)), world.everyone)
+        else open_verified(locate_checkpoint(Path(resume).absolute()), world.everyone)
     )
 
 
 def replan(plan: Plan, checkpoint: Checkpoint) -> Plan:
     """What the recipe leaves out is the checkpoint's, where it decides the result."""
     manifest = checkpoint.manifest
-    plan = resolve(with_recorded_values(plan.recipe, checkpoint), plan.ranks, manifest.identity[BATCH_SIZE])
-    cut, given, size = manifest.values.get(BATCH_CUT), plan.recipe.batch, plan.train_batch_size
-    if not cut or not cut["matters"] or given.micro_batch_size is not None:
-        return plan
-    micro = cut["micro_batch_size"]
-    if micro != plan.micro_batch_size and (given.grad_accum_steps or -(-size // micro) < plan.batch.ranks):
-        log.warning(
-            f"batch.micro_batch_size: the result depends on it, and it was {micro} and is now "
-            f"{plan.micro_batch_size}. Set it to {micro}, with batch.uneven: true, to go on as before."
-        )
-        return plan
-    if micro != plan.micro_batch_size:
-        log.info(f"Keeping the checkpoint's micro_batch_size of {micro}, since the result depends on it.")
-    batch = BatchConfig(train_batch_size=size, micro_batch_size=micro, uneven=True, ramp=given.ramp)
-    return replace(
-        resolve(plan.recipe.model_copy(update={"batch": batch}), plan.ranks), warnings=plan.warnings
-    )
+    return resolve(with_recorded_values(plan.recipe, checkpoint), plan.ranks, manifest.identity[BATCH_SIZE])
 
 
 def review_changes(
-    checkpoint: Checkpoint, recipe: Recipe, identity: Identity, model: ModelRecord, allowed: bool
+    checkpoint: Checkpoint,
+    recipe: Recipe,
+    identity: Identity,
+    model: ModelRecord,
+    allowed: bool,
+    others: dict[str, str] | None = None,
 ) -> bool:
-    """Refuse what would make this another run. Returns whether the optimizer's state still applies."""
+    """Refuse what would make this another run. Returns whether the optimizer's state still applies.
+
+    `others` are changes that the identity does not show, in words by their keys.
+    """
     manifest = checkpoint.manifest
-    found = changes(with_defaults(recorded_identity(manifest), recipe), identity)
+    found = changes(with_defaults(recorded_identity(manifest), recipe), identity) | (others or {})
     details = "".join(f"\n  {key}: {change}" for key, change in found.items())
     start_again = "start again with --resume never or another output_dir"
     saved, shapes = manifest.model.shapes, model.shapes

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,7 +14,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from shardtrain.checkpoint.export import Export, needs_whole_model
-from shardtrain.checkpoint.folder import CheckpointFolder
+from shardtrain.checkpoint.folder import AUTOMATIC, CheckpointFolder
 from shardtrain.checkpoint.manifest import Manifest, Progress
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.shared_export import SharedExport
@@ -26,7 +27,7 @@ from shardtrain.training.hooks import Hook
 from shardtrain.training.job import Job
 from shardtrain.training.resuming.identity import Identity
 from shardtrain.training.resuming.recorded import LEFT_OUT, left_out
-from shardtrain.training.resuming.save_timer import SaveTimer
+from shardtrain.training.resuming.save_timer import SaveTimer, first_interval_s, next_interval_s
 from shardtrain.training.resuming.state import ExtraState, components
 
 
@@ -54,14 +55,18 @@ def require_saveable(job: Job, output_dir: Path) -> None:
         room = shutil.disk_usage(folder)
     except OSError as error:
         raise UserError(f"output_dir: cannot write checkpoints in {folder}: {error.strerror}.") from error
-    weights = 4 * sum(
-        prod(shape) for name, shape in job.record.shapes.items() if name not in job.record.borrowed
-    )
+    weights = _weight_bytes(job)
     if room.free < weights and room.total:  # some file systems report nothing
         raise UserError(
             f"output_dir: {folder} has {format_bytes(room.free)} free, and the weights in one checkpoint "
             f"alone take {format_bytes(weights)}. Free some space, or choose another folder."
         )
+
+
+def _weight_bytes(job: Job) -> int:
+    return 4 * sum(
+        prod(shape) for name, shape in job.record.shapes.items() if name not in job.record.borrowed
+    )
 
 
 def open_export(job: Job, checkpoint: Checkpoint, folder: Path) -> SharedExport:
@@ -93,12 +98,19 @@ class Checkpoints:
         self.hooks: list[Hook] = []
         self._health, self._world = job.health, job.world
         self._every, self._last_step = job.plan.recipe.train.checkpoint_every, job.steps
-        self._timer = None
-        if every_s := job.plan.recipe.train.checkpoint_every_s:
-            self._timer = SaveTimer(every_s, job.world.everyone, job.resumed_step)
+        every_s = job.plan.recipe.train.checkpoint_every_s
+        self._usual_bytes = 3 * _weight_bytes(job)  # with Adam's two moments
+        self._timer = SaveTimer(
+            every_s or first_interval_s(self._usual_bytes), job.world.everyone, job.resumed_step
+        )
+        self._has_own_clock = every_s is not None  # if not, what the clock saves is automatic
+        self._is_automatic = job.world.everyone.gather(self.folder.is_automatic(saved_step or 0))[0]
+        self._lacks_room = False
         self._rehearsed = False
         self._saved_step = saved_step
-        self._good_step = 0  # the weights up to here gave a finite loss in the step after
+        self._good_step = max(
+            0, job.resumed_step - 1
+        )  # the weights up to here gave a finite loss in the step after
         self._unproved = False  # whether a checkpoint has been saved since
 
     def is_due(self, step: int) -> bool:
@@ -111,13 +123,10 @@ class Checkpoints:
             if self._unproved:
                 self._unproved = False
                 self._writer.prune(self._good_step)
-        if self._every is None and self._timer is None:
-            return
-        is_due = self.is_due(progress.step)
-        if self._timer is not None and progress.step != self._last_step:
-            is_due = is_due or self._timer.is_due(progress.step)
+        is_late = progress.step != self._last_step and self._timer.is_due(progress.step)
+        is_due = self.is_due(progress.step) or (is_late and self._has_own_clock)
         # Rehearsing after the first step means that state which cannot be saved costs one step, not many.
-        if is_due or not self._rehearsed:
+        if is_due or (not self._rehearsed and (self._every is not None or self._has_own_clock)):
             self._rehearsed = True
             snapshot = self._snapshot()
             if snapshot.unsaved:
@@ -128,10 +137,12 @@ class Checkpoints:
                 self._save(snapshot, progress, wait=False)
             elif self._last_step is None or (self._every or 0) < self._last_step:
                 self._writer.reserve(snapshot)
+        if is_late and not is_due:
+            self._save_automatic(progress)
 
     def has(self, step: int) -> bool:
-        """Whether this is the newest checkpoint in the run's own folder, or on its way there."""
-        return step == self._saved_step
+        """Whether this is the newest checkpoint in the run's own folder, or on its way there, to stay."""
+        return step == self._saved_step and not self._is_automatic
 
     def save_now(self, progress: Progress) -> Path:
         """Returns once the checkpoint is published."""
@@ -140,6 +151,11 @@ class Checkpoints:
             for reason in set(filter(None, self._world.everyone.gather(snapshot.unsaved))):
                 log.warning(f"Saving the weights without the optimizer: {reason}.")
             self._save(snapshot, progress, wait=True)
+        elif self._is_automatic:
+            self._is_automatic = False
+            if self._world.is_first:
+                (self.folder.at(progress.step) / AUTOMATIC).unlink(missing_ok=True)
+            self._announce()
         self._writer.wait()
         self._world.everyone.barrier()
         return self.folder.at(progress.step)
@@ -147,7 +163,7 @@ class Checkpoints:
     def prune_at_end(self, step: int) -> None:
         """No later step will try these weights. After a stop, the first step of the resume does."""
         if self._health.is_stepping:
-            self._writer.prune(step)
+            self._writer.prune(step, keep_automatic=0)
             self._writer.wait()
 
     @contextmanager
@@ -158,20 +174,41 @@ class Checkpoints:
         except Exception as error:
             if not isinstance(error, dist.DistError) and "gloo" not in str(error):  # or a writer is dead
                 self._writer.let_finish(self._saved_step or 0, patience_s)
-            good = [path for step, path in self.folder.published().items() if step <= self._good_step]
-            if isinstance(error, Diverged) and good:
+            if not isinstance(error, Diverged):
+                raise
+            last_good = min(step for step in (self._good_step, self.folder.sound_step) if step is not None)
+            if good := [path for step, path in self.folder.published().items() if step <= last_good]:
                 raise Diverged(f"{error}\nThe last good checkpoint is {good[-1]}.") from None
-            raise
+            raise Diverged(f"{error}\nNo checkpoint is known to be good.") from None
 
-    def _save(self, snapshot: Snapshot, progress: Progress, wait: bool) -> None:
+    def _save_automatic(self, progress: Progress) -> None:
+        """Training waits for it, so it takes no host memory. It leaves the room that the end needs."""
+        started = time.monotonic()
+        room = shutil.disk_usage(self.folder.path if self.folder.path.exists() else self.folder.path.parent)
+        needed = 2.5 * self._usual_bytes  # this one, the last one and final/
+        if self._world.everyone.gather(room.free >= needed or not room.total)[0]:
+            with self._world.waiting():
+                self._save(self._snapshot(), progress, wait=True, automatic=True)
+        elif not self._lacks_room:
+            self._lacks_room = True
+            log.warning(
+                f"{self.folder.path} has {format_bytes(room.free)} free, and automatic checkpoints pause "
+                f"below {format_bytes(needed)}."
+            )
+        self._timer.every_s = next_interval_s(self._timer.every_s, time.monotonic() - started)
+        self._timer.restart(progress.step)
+
+    def _save(self, snapshot: Snapshot, progress: Progress, wait: bool, automatic: bool = False) -> None:
         self._health.require_finite_weights(progress.step)
         values = self._manifest.values | snapshot.values
         manifest = replace(self._manifest, progress=replace(progress), values=values)
-        self._writer.save(snapshot, manifest, wait)
-        self._saved_step = progress.step
-        self._unproved = True
-        if self._timer is not None:
-            self._timer.restart(progress.step)
+        self._writer.save(snapshot, manifest, wait, automatic)
+        self._saved_step, self._is_automatic, self._unproved = progress.step, automatic, True
+        self._timer.restart(progress.step)
+        if not automatic:  # hooks that heard of it would depend on the clock
+            self._announce()
+
+    def _announce(self) -> None:
         for hook in self.hooks:
             hook.after_checkpoint()
 

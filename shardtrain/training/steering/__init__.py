@@ -1,4 +1,4 @@
-"""The hooks that a recipe can ask for. A run that asks for none has none."""
+"""The hooks of a run: those that its recipe asks for, and the check that it does not end ruined."""
 
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.factories import load_factory
@@ -7,6 +7,7 @@ from shardtrain.training.ongoing import Run
 from shardtrain.training.steering.average import Average
 from shardtrain.training.steering.best import Best
 from shardtrain.training.steering.callbacks import Callbacks
+from shardtrain.training.steering.ruin import RuinCheck
 
 
 def import_steering_code(recipe: Recipe) -> None:
@@ -18,7 +19,7 @@ def import_steering_code(recipe: Recipe) -> None:
 def choose_hooks(run: Run) -> list[Hook]:
     """In an order in which each sees the metrics that the earlier ones add."""
     recipe = run.job.plan.recipe
-    hooks: list[Hook] = []
+    hooks: list[Hook] = [RuinCheck(run)]
     if recipe.train.ema is not None:
         hooks.append(Average(run.job, recipe.train.ema))
     if recipe.callbacks:

@@ -70,7 +70,7 @@ class Best(Hook):
         if note and run.checkpoints.has(step) and note == self._note(step, note.get("value")):
             state.update({"step": step, "value": note["value"], "waited": 0, "evaluated": step})
             state["only_for_best"] &= saved["step"] == step
-        run.checkpoints.folder.spared_step = state["step"]
+        run.checkpoints.folder.best_step = state["step"]
         self._is_written = state["step"] == 0
 
     def save(self, snapshot: Snapshot) -> None:
@@ -140,7 +140,7 @@ class Best(Hook):
         )
         self._is_written = True  # or the save would set off a catch-up
         self._write(run.checkpoints.save_now(run.progress))
-        folder.spared_step = step
+        folder.best_step = step
         if former["only_for_best"] and self._world.is_first:
             folder.remove(former["step"])
 

@@ -1,0 +1,100 @@
+"""Which of the user's own Python files a run depends on, and their digests."""
+
+import ast
+import hashlib
+import importlib.util
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+
+import shardtrain
+
+
+def users_code(references: Iterable[str], observers: Iterable[str]) -> dict[str, str]:
+    """The digests of the referenced files and of all that they import, apart from installed packages.
+
+    `observers`, such as callbacks, do not decide the weights, and nor does what only they import.
+    """
+    of_observers = {path for file in _files_of(observers) for path in _imported_by(file)}
+    digests = {}
+    for file in _files_of(references):
+        # What was imported by a computed name shows only among the loaded modules.
+        beside = {path for path in _loaded_files() if path.is_relative_to(file.parent)} - of_observers
+        for path, module in (dict.fromkeys(beside, "") | _imported_by(file)).items():
+            name = path.relative_to(file.parent) if path.is_relative_to(file.parent) else module
+            digests[f"the code in {name}"] = code_digest(path)
+    return dict(sorted(digests.items()))
+
+
+def code_digest(path: Path) -> str:
+    """Comments and layout do not count."""
+    return hashlib.sha256(ast.unparse(_parsed(path)).encode()).hexdigest()
+
+
+def _files_of(references: Iterable[str]) -> Iterator[Path]:
+    for location in dict.fromkeys(reference.rpartition(":")[0] for reference in references):
+        with suppress(ImportError, ValueError):  # which loading it will report
+            spec = None if location.endswith(".py") else importlib.util.find_spec(location)
+            if _is_users(path := Path(spec.origin or "" if spec else location)):
+                yield path
+
+
+def _imported_by(first: Path) -> dict[Path, str]:
+    """Directly or not, with the modules' names. It reads the source, so an import in a function counts."""
+    found, unread = {first: first.stem}, [first]
+    while unread:
+        file = unread.pop()
+        for level, name in _imports_in(_parsed(file)):
+            folder = file.parents[min(level, len(file.parents)) - 1] if level else first.parent
+            place = folder.joinpath(*name.split("."))
+            loaded = None if level else _file_of(sys.modules.get(name))
+            for path in [loaded] if loaded else [Path(f"{place}.py"), place / "__init__.py"]:
+                if path not in found and _is_users(path):
+                    found[path] = f"{path.parent.name}/{path.name}" if level else name
+                    unread.append(path)
+    return found
+
+
+def _imports_in(tree: ast.AST) -> Iterator[tuple[int, str]]:
+    """Each name that may be a module, after its number of leading dots."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            package = getattr(node, "module", None)
+            for alias in node.names:
+                parts = (f"{package}.{alias.name}" if package else alias.name).split(".")
+                for length in range(1, len(parts) + 1):
+                    yield getattr(node, "level", 0), ".".join(parts[:length])
+
+
+def _parsed(path: Path) -> ast.AST:
+    try:
+        return ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError):  # it is being edited
+        return ast.parse("")
+
+
+def _loaded_files() -> Iterator[Path]:
+    return (path for path in map(_file_of, list(sys.modules.values())) if path and _is_users(path))
+
+
+def _file_of(module: object) -> Path | None:
+    file = (
+        vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    )  # lazy ones import on getattr
+    return Path(file) if isinstance(file, str) else None
+
+
+_NOT_THE_USERS = (f"{sysconfig.get_path('stdlib')}/", f"{Path(shardtrain.__file__).parent}/")
+
+
+def _is_users(path: Path) -> bool:
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return (
+        path.suffix == ".py"
+        and not is_installed
+        and not str(path).startswith(_NOT_THE_USERS)
+        and path.is_file()
+    )
