@@ -152,7 +152,7 @@ class _Trial:
         loss_gap, *gaps = ((whole - a - b).norm() for whole, a, b in zip(together, one, other, strict=True))
         if not loss_gap <= 1e-5 * (one[0].abs() + other[0].abs()) + 1e-6:
             return True
-        suspects = [index for index, gap in enumerate(gaps, 1) if gap > 1e-2 * together[index].norm()]
+        suspects = [index for index, gap in enumerate(gaps, 1) if gap > 1e-4 * together[index].norm()]
         if not suspects:
             return False
         # Some gradients are nothing but rounding. Those change as much when the weights do in their last bits.
