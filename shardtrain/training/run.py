@@ -17,7 +17,7 @@ from shardtrain.distributed.world import World
 from shardtrain.errors import RunError
 from shardtrain.terminal import log
 from shardtrain.training import ending
-from shardtrain.training.cut.micro_batch import settle_micro_batch
+from shardtrain.training.cut.micro_batch import micro_batch_changes, settle_micro_batch
 from shardtrain.training.ending import Halt
 from shardtrain.training.inputs import describe_model, open_task
 from shardtrain.training.job import Job, build_job
@@ -29,9 +29,10 @@ from shardtrain.training.profiling import profile_steps
 from shardtrain.training.replicas.own_pace import choose_pace
 from shardtrain.training.reporter import Reporter
 from shardtrain.training.resuming import resume
+from shardtrain.training.resuming.fingerprints import source_identity
 from shardtrain.training.resuming.identity import Identity, frozen_identity, require_agreement, run_identity
 from shardtrain.training.resuming.notes import LAYOUT_NOTE, stopped_early, write_note
-from shardtrain.training.resuming.output_dir import claim, recipe_file, write_recipe
+from shardtrain.training.resuming.output_dir import anchored, claim, recipe_file, write_recipe
 from shardtrain.training.resuming.saving import open_checkpoints, require_saveable
 from shardtrain.training.resuming.state import components
 from shardtrain.training.stages.start import start_of
@@ -58,7 +59,8 @@ class RunOptions:
 
 def run_recipe(plan: Plan, world: World, options: RunOptions) -> bool:
     """Returns False if a signal or the time limit stopped the run early."""
-    output_dir = Path(plan.recipe.output_dir).expanduser()
+    plan = anchored(plan)
+    output_dir = Path(plan.recipe.output_dir)
     with claim(output_dir, world), advise_on_memory(plan):
         job, identity, progress = prepare(plan, world, options, output_dir)
         stop = StopRequest(job.plan.recipe.train.time_limit_s)
@@ -90,13 +92,19 @@ def prepare(
         plan = options.chooser.choose(plan, data, checkpoint)
         log.info("\n".join(plan.describe()))
     identity = run_identity(plan.recipe, plan.train_batch_size, data.fingerprint)
+    identity |= source_identity(plan.recipe, checkpoint, world)
     require_agreement(plan.recipe, plan.micro_batch_size, identity, world)
     identity |= frozen_identity(blueprint.frozen, world)
     if checkpoint is None:
         job, progress = build_job(plan, world, data, blueprint), Progress()
     else:
         keeps_state = resume.review_changes(
-            checkpoint, plan.recipe, identity, describe_model(blueprint), options.allow_changes
+            checkpoint,
+            plan.recipe,
+            identity,
+            describe_model(blueprint),
+            options.allow_changes,
+            micro_batch_changes(plan, checkpoint),
         )
         blueprint.read_range = checkpoint.read_range
         job = build_job(plan, world, data, blueprint, checkpoint)

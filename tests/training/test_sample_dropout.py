@@ -4,12 +4,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+import yaml
+from safetensors.torch import load_file
 
+from shardtrain.config.plan import plan_recipe
+from shardtrain.config.ranks import detect_ranks
 from shardtrain.models.dropout import RowsAreNotSamples, SampleDropout
+from shardtrain.training.cut import stand_in
+from shardtrain.training.cut.experiment import try_together_and_apart
+from shardtrain.training.inputs import open_task
+from tests.pretend_cuda import pretend_environment
 from tests.support import frozen
 from tests.support import supervised as tiny
 from tests.support.oracle import largest_gap
-from tests.support.ranks import BACKENDS, recipe, train_all
+from tests.support.ranks import BACKENDS, recipe, train_all, write_recipe
+from tests.tasks.test_architectures import ARCHITECTURES, TINY
 
 CPU = torch.device("cpu")
 TWELVE = {"train_batch_size": 12}
@@ -147,8 +156,6 @@ def on_ranks(recipes, tmp_path_factory):
 
 
 def weights_of(run):
-    from safetensors.torch import load_file
-
     assert run.error is None, run.error
     return load_file(next((run.folder / "final").glob("*.safetensors")))
 
@@ -203,9 +210,56 @@ def test_a_resume_keeps_the_masks_whatever_its_micro_batch(recipes, on_ranks, tr
 
 
 def test_the_recipe_that_a_run_writes_trains_the_same_model(recipes, train_here):
-    import yaml
-
     run = train_here(recipes["gpt"])
     written = yaml.safe_load((run.folder / "recipe.yaml").read_text())
     del written["output_dir"]
     assert largest_gap(train_here(written, "again").weights, run.weights) == 0
+
+
+def finding(folder, content):
+    plan = plan_recipe(write_recipe(folder, content), [], detect_ranks(1))
+    data, blueprint = open_task(plan.recipe)
+    return try_together_and_apart(plan.recipe, blueprint, data, CPU)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ARCHITECTURES)
+def test_the_trial_finds_no_tie_where_there_is_none(recipes, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(stand_in, "SMALL", 300)  # as in a large model, most weights are noise
+    sizes = TINY | ARCHITECTURES[family] | {"vocab_size": 256, "max_position_embeddings": 64}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes))
+    assert (
+        finding(tmp_path, recipes["gpt"] | {"model": {"hf": tiny.saved(tmp_path / "model", model)}}).cause
+        is None
+    )
+
+
+def test_the_trial_of_a_deep_model_skips_blocks_and_still_finds_a_tie(recipes, tmp_path, monkeypatch):
+    monkeypatch.setattr(stand_in, "SHALLOW_ABOVE", 0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 6, "num_attention_heads": 2}
+    data = recipes["bert"]["data"] | {"tokenizer": "bytes"}
+    for family, is_tied in {"bert": False, "convbert": True}.items():
+        content = recipes["bert"] | {"model": {"architecture": family, "args": sizes}, "data": data}
+        assert bool(finding(tmp_path, content).cause) == is_tied
+
+
+@pytest.mark.slow
+def test_on_a_gpu_the_masks_are_the_same_on_any_ranks(recipes, tmp_path_factory):
+    on_device = {"backend": {"precision": "fp32"}, "data": {"workers": 0}}
+    text = {
+        "format": "text",
+        "train": "builtin:python-stdlib",
+        "tokenizer": "bytes",
+        "seq_len": 300,
+    }  # whose attention is recomputed
+    cases = {
+        "bert": recipe(recipes["bert"], **on_device),
+        "gpt2": recipe(recipes["gpt2"] | {"data": text}, **on_device),
+        "fnet": recipe(recipes["fnet"], **on_device),
+    }
+    one, two = (
+        train_all(tmp_path_factory.mktemp("gpu"), n, cases, env=pretend_environment()) for n in (1, 2)
+    )
+    for name in cases:
+        assert largest_gap(one[name].weights, two[name].weights) < 1e-5 and "cuda" in two[name].log
+        assert ("will idle" in two[name].log) == (name == "fnet"), two[name].log

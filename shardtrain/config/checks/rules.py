@@ -54,7 +54,7 @@ def rule_problems(sections: dict[str, Section]) -> Iterator[Problem]:
 def _model(model: ModelConfig, data: DataConfig | None) -> Iterator[Problem]:
     if model.architecture is not None:
         yield from _architecture(model.architecture)
-        if model.lora:
+        if model.lora and not model.init_from:
             message = "the frozen weights are random. To adapt a trained model, name it in model.hf."
             yield warning("model.lora", message)
     if model.name is None:

@@ -59,9 +59,9 @@ class TrainConfig(Section):
     checkpoint_every: Count | None = None
     """Steps between checkpoints. There is always one at the end."""
     checkpoint_every_s: Positive | None = None
-    """Also save once the last checkpoint is this many seconds old. Under `sync`, at the next sync."""
+    """Save and keep a checkpoint once the last is this many seconds old. Default: automatic checkpoints."""
     keep_checkpoints: Count | None = None
-    """Keep only this many of the newest checkpoints. Default: all."""
+    """Keep only this many of the newest checkpoints that you asked for. Default: all."""
     time_limit_s: Positive | None = None
     """Save and stop once the command has run for this many seconds."""
     max_skipped_steps: Count = 5
