@@ -22,11 +22,12 @@ from shardtrain.config.schema.recipe import LoggingConfig
 from shardtrain.distributed.world import World
 from shardtrain.extras import install_command
 from shardtrain.terminal import quietly
+from shardtrain.training.cut.micro_batch import settle_micro_batch
 from shardtrain.training.inputs import open_feed, open_task
 from shardtrain.training.run import RunOptions, run_recipe
 from shardtrain.verify.gaps import Gap
 from shardtrain.verify.plain_loop import Trajectory
-from shardtrain.verify.reference import Reference, one_rank_micro_batch, reference_batches
+from shardtrain.verify.reference import Reference, reference_batches
 
 HELD_OUT = 64  # samples
 
@@ -52,7 +53,8 @@ class Comparison:
     def __init__(self, plan: Plan, world: World, steps: int | None) -> None:
         self._world, given = world, plan.recipe.sync
         with quietly():
-            data, _ = open_task(plan.recipe)
+            plan.require_stated_replicas()
+            plan, data = settle_micro_batch(plan, *open_task(plan.recipe), world)
             feed, total_steps = open_feed(plan, data, world.rank, world.device)
             steps = min(filter(None, (steps or _enough_steps(plan), total_steps)))
             self._plan = plan = _with_two_syncs(plan, steps)
@@ -181,11 +183,6 @@ def _causes(plan: Plan) -> str:
         causes = f"dropout, whose masks change with a split, a token routed by a near tie, or {causes}"
     if hasattr(plan.recipe.optimizer, "needs"):
         causes = f"an optimizer that needs more than optimizer.needs says, or {causes}"
-    if (alone := one_rank_micro_batch(plan)) != plan.micro_batch_size:
-        return (
-            f"Rounding does not explain a MISMATCH. One rank takes micro-batches of {alone}, and these take "
-            f"{plan.micro_batch_size}: set batch.micro_batch_size. If that does not help, look for {causes}."
-        )
     return f"Rounding does not explain a MISMATCH. Look for {causes}."
 
 

@@ -17,10 +17,10 @@ from shardtrain.config.plan import Plan
 from shardtrain.config.schema.optimizer import DeMoConfig
 from shardtrain.data.feed import MicroBatch
 from shardtrain.models.blueprint import Blueprint
-from shardtrain.seeds import seed_pass
 from shardtrain.tasks import choose_task
 from shardtrain.tasks.whole_batch import WholeBatchTask
 from shardtrain.training.cut.buffers import saved_buffers
+from shardtrain.training.draws import pass_draws
 from shardtrain.training.passes import seed_update
 from shardtrain.update.groups import group_options
 from shardtrain.update.methods import choose_method
@@ -116,11 +116,11 @@ def _mean_gradient(
         return whole_batch_gradient(plan, task, micro_batches, beside, step, device, dtype)
     total = count = 0.0
     for micro in micro_batches:
-        seed_pass(device, plan.recipe.seed, step, micro.offset)
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            loss = task.loss(task.to_device(micro.data, device), micro.samples)
-        if torch.is_grad_enabled():
-            loss.total.backward()
+        with pass_draws(plan.recipe, task, micro, step, device):
+            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                loss = task.loss(task.to_device(micro.data, device), micro.samples)
+            if torch.is_grad_enabled():
+                loss.total.backward()
         total, count = total + loss.total.item(), count + float(loss.units)
     for parameter in model.parameters():
         if parameter.grad is not None:

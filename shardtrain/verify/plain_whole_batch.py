@@ -12,6 +12,7 @@ from shardtrain.tasks.base import Rows, copied
 from shardtrain.tasks.rows import joined, widened
 from shardtrain.tasks.whole_batch import WholeBatchTask
 from shardtrain.training.cut.buffers import buffers_restored
+from shardtrain.training.draws import pass_draws
 
 
 def whole_batch_gradient(
@@ -30,8 +31,10 @@ def whole_batch_gradient(
     seed, is_training = plan.recipe.seed, torch.is_grad_enabled()
 
     def encode(micro: MicroBatch) -> Rows:
-        seed_pass(device, seed, step, micro.offset)
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        with (
+            pass_draws(plan.recipe, task, micro, step, device),
+            torch.autocast(device.type, dtype, enabled=dtype != torch.float32),
+        ):
             return tuple(map(widened, task.encode(copied(micro.data, device), micro.samples)))
 
     if not own:

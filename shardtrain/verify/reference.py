@@ -34,7 +34,7 @@ class Reference:
         self._initial = {
             name: blueprint.read_weight(name).clone() for name, _ in blueprint.module.named_parameters()
         }
-        self.notes = list(_notes_on_model(blueprint.module))
+        self.notes = list(_notes_on_model(blueprint.module, plan.recipe.batch.dropout_per == "sample"))
         self._trajectory = train_plainly(plan, blueprint, batches, total_steps, device)
 
         blueprint = open_task(plan.recipe)[1]
@@ -110,11 +110,11 @@ def _nudged(weight: torch.Tensor) -> torch.Tensor:
     return weight.nextafter(torch.where(upwards, 2.0, 0.0) * weight)
 
 
-def _notes_on_model(model: nn.Module) -> Iterator[str]:
+def _notes_on_model(model: nn.Module, per_sample: bool) -> Iterator[str]:
     same = "Another micro_batch_size gives other weights."
     rates = [getattr(m, key, 0) for m in model.modules() for key in ("dropout", "attention_dropout")]
     rates += [m.p for m in model.modules() if isinstance(m, nn.modules.dropout._DropoutNd)]
-    if any(isinstance(rate, float) and rate > 0 for rate in rates):
+    if not per_sample and any(isinstance(rate, float) and rate > 0 for rate in rates):
         yield f"The model has dropout, whose masks are drawn for each micro-batch. {same}"
     if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
         yield f"The model has BatchNorm, which normalises each micro-batch by itself. {same}"
