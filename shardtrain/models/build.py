@@ -62,7 +62,7 @@ def _gpt(args: GptArgs, data: DataShape, seed: int) -> Blueprint:
         writes = writes_of(partial(_initialise_gpt_weight, name, args.layers), shapes[name])
         return draw_range(writes, seed, name, start, stop)
 
-    return Blueprint(model, read_range, attention_width=args.layers * args.dim)
+    return Blueprint(model, read_range)
 
 
 def _initialise_gpt_weight(name: str, layers: int, weight: torch.Tensor) -> None:

@@ -90,7 +90,7 @@ def add_lora(
             save_base_config(folder)
         settings.save_pretrained(str(folder))
 
-    return Blueprint(model, read_range, base.attention_width, adapters, save_config)
+    return Blueprint(model, read_range, adapters=adapters, save_config=save_config)
 
 
 def _named_modules(model: nn.Module, names: list[str]) -> Iterator[str]:
