@@ -16,6 +16,7 @@ from shardtrain.backends.objective import Objective, is_lookup
 from shardtrain.backends.precision import DTYPES, keep_norms_in_fp32
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.mesh import Mesh
+from shardtrain.distributed.pinned import CAN_PIN_IN_PLACE, pin_in_place
 from shardtrain.distributed.shard import Shard, even_range
 from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
@@ -49,8 +50,9 @@ class FSDPBackend(Engine):
             ),
             "ignored_params": {*self._scalars.values(), *kept},
         }
-        if offload:
-            options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+        pins = offload and device.type == "cuda"
+        if offload:  # FSDP would pin each shard, and each gradient, rounded up to a power of two
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=pins and not CAN_PIN_IN_PLACE)
         if objective.dtype != torch.float32:
             keep_norms_in_fp32(objective.model, device)
         self._leaves.clear()  # FSDP replaces the parameters, and these references would keep them whole
@@ -74,6 +76,9 @@ class FSDPBackend(Engine):
             if unit in experts:
                 own["mesh"] = mesh.expert_devices[*replicas, "expert_shard"]
             fully_shard(unit, reshard_after_forward=self._reshards and not is_last, **own)
+            if pins and CAN_PIN_IN_PLACE:
+                shards = [_local(p) for p in unit.parameters() if isinstance(p, DTensor)]
+                pin_in_place([shard for shard in shards if not shard.is_pinned()], device)
         for lookup in lookups:
             lookup.set_unshard_in_backward(False)
         self._engine = objective

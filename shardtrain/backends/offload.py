@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
 
 from shardtrain.backends.base import Backend
+from shardtrain.distributed.pinned import host_tensors_like
 from shardtrain.distributed.shard import Shard
 from shardtrain.tasks.base import Loss, Sum
 
@@ -18,12 +18,14 @@ class HostShards:
         self.objective, self.mesh = inner.objective, inner.mesh
         self._inner = inner
         self._on_gpu = inner.mesh.world.device.type == "cuda"
+        weights = {shard.name: shard.weight for shard in inner.shards if shard.trainable}
+        on_host = dict(zip(weights, host_tensors_like(list(weights.values())), strict=True))
         self.shards = [
-            replace(shard, weight=self._on_host(shard.weight)) if shard.trainable else shard
+            replace(shard, weight=on_host[shard.name].copy_(shard.weight)) if shard.trainable else shard
             for shard in inner.shards
         ]
         self._pairs = [pair for pair in zip(self.shards, inner.shards, strict=True) if pair[0].trainable]
-        self._grads = [self._on_host(host.weight) for host, _ in self._pairs]
+        self._grads = host_tensors_like(list(weights.values()))
 
     def train_pass(self, batch: Any, samples: int, weight: float, last: bool) -> tuple[Loss, set[str]]:
         return self._inner.train_pass(batch, samples, weight, last)
@@ -56,6 +58,3 @@ class HostShards:
     def _copy_to_device(self) -> None:
         for host, device in self._pairs:
             device.weight.copy_(host.weight, non_blocking=True)
-
-    def _on_host(self, tensor: Tensor) -> Tensor:
-        return torch.empty(tensor.shape, pin_memory=self._on_gpu).copy_(tensor)

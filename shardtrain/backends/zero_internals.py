@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardtrain.distributed.pinned import host_tensors_like
 from shardtrain.distributed.shard import even_range
 from shardtrain.errors import RunError
 from shardtrain.extras import require
@@ -33,7 +34,19 @@ def import_deepspeed(device: torch.device) -> Any:
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
             # It asks for fp16 instructions; torch computes in fp16 without them.
             deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    else:
+        _pin_exactly(deepspeed.get_accelerator(), device)
     return deepspeed
+
+
+def _pin_exactly(accelerator: Any, gpu: torch.device) -> None:
+    """It would use torch's allocator, which rounds an offloaded shard up to a power of two."""
+
+    def empty(like: Tensor, shape: Any) -> Tensor:
+        return host_tensors_like([like.new_empty(shape, device="meta")], gpu)[0]
+
+    accelerator._torch_empty_pinned = empty
+    accelerator._torch_pin_memory = lambda x: x if x.is_pinned() else empty(x, x.shape).copy_(x)
 
 
 def flat_fragment(parameter: Any) -> tuple[int, Tensor | None]:
