@@ -1,5 +1,6 @@
 """Turning an out-of-memory error into the settings that would help."""
 
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,12 +11,31 @@ from shardtrain.config.plan import Plan
 from shardtrain.errors import RunError
 
 _PASSES = ("accumulate", "evaluate")  # the functions whose need of memory follows the samples
+# Only torch's GPU allocator has an exception of its own. The others' are a RuntimeError that says so.
+_SAYS_SO = re.compile(
+    r"can't allocate memory"  # the CPU's allocator
+    r"|CUDA(?: error|\]| driver error): out of memory"  # the runtime, Triton and the driver
+    r"|Cuda failure \d* ?'out of memory'|Failed to CUDA calloc"  # NCCL
+    r"|_STATUS_ALLOC_FAILED|_DEVICE_ALLOCATION_FAILED",  # cuBLAS, cuSOLVER and cuDNN
+    re.IGNORECASE,
+)
 
 
 class OutOfMemory(RunError):
     def __init__(self, cause: BaseException, advice: str, in_pass: bool) -> None:
-        self.reason, self.in_pass = str(cause).partition("\n")[0], in_pass
+        lines = str(cause).splitlines() or [""]  # NCCL's reason is in its last
+        self.reason, self.in_pass = next(filter(_SAYS_SO.search, lines), lines[0]), in_pass
         super().__init__(f"Out of memory: {self.reason}\n{advice}")
+
+
+def shortage_behind(error: BaseException | None) -> BaseException | None:
+    """The out-of-memory error among its causes: a user's code or the compiler may have been blamed for it."""
+    while error is not None:
+        is_library_error = isinstance(error, RuntimeError) and _SAYS_SO.search(str(error))
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or is_library_error:
+            return error
+        error = error.__cause__
+    return None
 
 
 @contextmanager
@@ -23,11 +43,7 @@ def advise_on_memory(plan: Plan) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = error.__cause__ or error  # a user's code may have been blamed for it
-        # The CPU's allocator raises a plain RuntimeError.
-        if not isinstance(cause, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(
-            cause
-        ):
+        if (cause := shortage_behind(error)) is None:
             raise
         settings = "".join(f"\n  {setting}" for setting in _remedies(plan))
         advice = (
