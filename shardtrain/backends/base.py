@@ -14,6 +14,7 @@ from shardtrain.backends.write_guard import ReplicaWriteGuard, WriteGuard, refus
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
 from shardtrain.errors import UserError
+from shardtrain.models.attention_kernels import LengthWatch
 from shardtrain.tasks.base import Loss, Sum
 
 _SHARDED_HINT = (
@@ -70,6 +71,7 @@ class Engine(ABC):
         self.mesh = mesh
         self._sharded = sharded
         self._checks: list[Check] = []
+        self._lengths = LengthWatch()
         self._always_unused: set[str] | None = None
         # Tensors that autograd may reach, by the name of the trainable parameter that each stands for.
         self._leaves = {name: p for name, p in objective.model.named_parameters() if p.requires_grad}
@@ -79,8 +81,10 @@ class Engine(ABC):
             self._guard_against_writes([])
 
     def train_pass(self, batch: Any, samples: int, weight: float, last: bool) -> tuple[Loss, set[str]]:
+        if not last or self.objective.casts_twice:
+            self.objective.copies.make()
         try:
-            with self._pass_context(last):
+            with self._lengths.choosing_for(batch), self._pass_context(last):
                 weighted, loss = self._engine(batch, samples, weight)
                 self.mesh.world.tick()
                 unused = self._unused(weighted)
@@ -89,11 +93,14 @@ class Engine(ABC):
             if self._sharded or "ready only once" in str(error):
                 error.add_note(_SHARDED_HINT if self._sharded else _REENTRANT_HINT)
             raise
+        if last:
+            self.objective.copies.drop()
         return loss, unused
 
     @torch.no_grad()
     def eval_pass(self, batch: Any, samples: int) -> Loss:
-        return self._engine(batch, samples, 0.0)[1]
+        with self._lengths.choosing_for(batch):
+            return self._engine(batch, samples, 0.0)[1]
 
     def doubt(self) -> Sum:
         return sum(check.doubt() for check in self._checks)

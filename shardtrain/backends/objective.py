@@ -8,11 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardtrain.backends.casts import WeightCopies, cast_experts, cast_stream
+from shardtrain.backends.compilation import collecting_outputs, compiler_for
+from shardtrain.backends.key_value_cache import train_without_cache, unless_cached
 from shardtrain.backends.precision import compute_dtype
 from shardtrain.backends.recomputation import recomputed
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.models.blocks import find_blocks
+from shardtrain.models.gpt import GPT
 from shardtrain.tasks.base import Compiler, Loss, Task
+from shardtrain.tasks.known_models import is_transformers_class, is_unaltered
 
 
 class Objective(nn.Module):
@@ -32,25 +37,45 @@ class Objective(nn.Module):
         for module in model.modules():
             if isinstance(module, nn.RNNBase):  # on a GPU it would move its weights away from the shards
                 module.flatten_parameters = lambda: None  # type: ignore[method-assign]
-        compiler = _compiler(config.compile)
+        # What follows replaces `forward`s, from the inside out: the task's, the casts, then the blocks'. That
+        # keeps the parameters' names, and keeps the engines' hooks outside.
+        is_known = _is_known(model)
+        compiler = compiler_for(config.compile, len(self.blocks))
         self.assumed = task.tune(device, compiler)
         self._loss: Callable[[Any, int], Loss] = task.loss
-        recomputes, selective = (
-            config.activation_checkpointing,
-            config.activation_checkpointing == "selective",
-        )
+        self.copies = self._cast(config, is_known and not self.assumed.leaves_model_as_is)
+        self._recompute_and_compile(config, compiler)
+
+    def _cast(self, config: BackendConfig, is_known: bool) -> WeightCopies:
+        """Has an engine with fp32 weights compute as the sharded ones do, whose weights are 16-bit."""
+        keeps_copies = False
+        if self.dtype != torch.float32 and not config.is_sharded:
+            cast_experts(self.model)
+            if is_known and self.dtype == torch.bfloat16:  # a stream in fp16 could overflow
+                cast_stream(self.model)
+                # Otherwise the recipe is short of memory, and the copies take 2 bytes for each weight.
+                keeps_copies = config.activation_checkpointing is not True and config.offload == "none"
+        self.casts_twice = config.activation_checkpointing == "selective"  # in a pass, without the copies
+        return WeightCopies(self.model.modules() if keeps_copies else (), self.dtype)
+
+    def _recompute_and_compile(self, config: BackendConfig, compiler: Compiler) -> None:
+        recomputes = bool(config.activation_checkpointing)
+        recompute = partial(recomputed, selective=config.activation_checkpointing == "selective")
+        if recomputes:
+            train_without_cache(self.model)
         if recomputes and not self.blocks and not self.assumed.leaves_model_as_is:
             # The model is altered for the time of the loss's call, so it cannot be recomputed outside of one.
-            self._loss, recomputes = recomputed(task.loss, model, selective), False
-        # Replacing `forward` keeps the parameters' names, and keeps the engines' hooks outside.
-        for block in self.blocks or [model]:
+            self._loss, recomputes = recompute(self._loss, self.model), False
+        for block in self.blocks or [self.model]:
+            forward = plain = block.forward
             # Sending tokens to experts breaks the graph, and then nothing in a `checkpoint` is compiled.
             if config.compile and config.splits_weights:
-                block.forward = compiler(block.forward)
+                forward = compiler(forward)
             if recomputes:
-                block.forward = recomputed(block.forward, block, selective)
+                forward = recompute(forward, block)
             if config.compile and not config.splits_weights:
-                block.forward = compiler(block.forward)
+                forward = collecting_outputs(compiler(forward)) if self.blocks else compiler(forward)
+            block.forward = unless_cached(forward, plain) if recomputes else forward
 
     def forward(self, batch: Any, samples: int, weight: float) -> tuple[Tensor, Loss]:
         """What to differentiate, and the loss as it is to be reported."""
@@ -91,7 +116,6 @@ def is_lookup(module: nn.Module) -> bool:
     return type(module) is nn.Embedding and not module._forward_hooks
 
 
-def _compiler(setting: bool | str) -> Compiler:
-    if not setting:
-        return lambda function: function
-    return partial(torch.compile, backend="inductor" if setting is True else setting)
+def _is_known(model: nn.Module) -> bool:
+    """Whether all its code is ours or transformers', which is written for 16 bits too."""
+    return (isinstance(model, GPT) or is_transformers_class(model)) and is_unaltered(model)

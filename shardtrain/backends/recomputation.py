@@ -38,8 +38,12 @@ def recomputed(forward: Callable[..., Any], block: nn.Module, selective: bool = 
     return partial(checkpoint, forward, use_reentrant=False, **options)
 
 
-def _policy(_context: Any, operator: Any, *_arguments: Any, **_options: Any) -> CheckpointPolicy:
-    return CheckpointPolicy.MUST_SAVE if operator.name() in COSTLY else CheckpointPolicy.PREFER_RECOMPUTE
+def _policy(_context: Any, operator: Any, *arguments: Any, **options: Any) -> CheckpointPolicy:
+    if operator.name() not in COSTLY:
+        return CheckpointPolicy.PREFER_RECOMPUTE
+    # Skipping attention's draws would shift those after them, and so give the repeat other masks.
+    given = dict(zip((each.name for each in operator._schema.arguments), arguments, strict=False)) | options
+    return CheckpointPolicy.PREFER_RECOMPUTE if given.get("dropout_p") else CheckpointPolicy.MUST_SAVE
 
 
 def _keeping_products() -> Contexts:

@@ -67,6 +67,14 @@ def has_kernel(query: Tensor, value: Tensor) -> bool:
     )
 
 
+def heads_for_a_fused_kernel(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """In fp32, a GPU takes grouped heads only in the kernel that holds the T×T scores. This repeats them."""
+    group = query.shape[-3] // key.shape[-3]
+    if group == 1 or not query.is_cuda or autocast_dtype(value) != torch.float32:
+        return key, value
+    return key.repeat_interleave(group, -3), value.repeat_interleave(group, -3)
+
+
 def dense_mask(starts: Tensor, rows: int, length: int, window: int | None = None) -> Tensor:
     """(B, 1, T, T), for where there is no kernel."""
     places = torch.arange(rows * length, dtype=starts.dtype, device=starts.device)
@@ -168,4 +176,6 @@ def _for_transformers(
         if has_kernel(query, value) and not options.get("dropout") and options.get("position_bias") is None:
             return causal_attention(query, key, value, sample_starts, window, options.get("scaling")), None
         attention_mask = dense_mask(sample_starts, rows, length, window)
+    if attention_mask is None:  # with one, transformers does this
+        key, value = heads_for_a_fused_kernel(query, key, value)
     return sdpa_attention_forward(module, query, key, value, attention_mask, **options)

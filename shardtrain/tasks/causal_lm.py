@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +12,15 @@ from torch import Tensor, nn
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.models.attention import MasklessAttention, sample_starts
+from shardtrain.models.attention_kernels import use_quickest_flash_attention
 from shardtrain.models.gpt import GPT
 from shardtrain.models.hf import sees_later_tokens
 from shardtrain.tasks import known_models
 from shardtrain.tasks.base import Compiler, Forward, Loss, Task, logits_of, warn_of_unused_losses, warn_once
-from shardtrain.tasks.cross_entropy import IGNORED, cross_entropy_sum
+from shardtrain.tasks.cross_entropy import IGNORED, Totals, loss_of_logits
 from shardtrain.tasks.deferred_head import DeferredHead, DeferredLogits
 from shardtrain.tasks.extra_terms import extra_terms_alone, find_samples, has_extra_terms
+from shardtrain.tasks.head_loss import head_loss
 from shardtrain.tasks.sequence_split import SequenceSplit
 from shardtrain.tasks.token_scores import Logits, Result, at_the_head
 
@@ -32,8 +35,9 @@ class CausalLM(Task):
     its `forward` names them.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, z_loss: float = 0.0) -> None:
         super().__init__(model)
+        self._z_loss = z_loss
         self._base = base = known_models.without_peft(model)
         self._has_extra_terms = known_models.runs_transformers_code(base) and has_extra_terms(base)
         self._passed = (known_models.argument_names(base) | _ALWAYS_PASSED) - _READ_HERE
@@ -58,6 +62,8 @@ class CausalLM(Task):
             return Forward()
         if device.type == "cuda":
             self._attention = MasklessAttention.of(model)
+        if self._attention:
+            use_quickest_flash_attention(model, device)
         if getattr(getattr(model, "config", None), "sub_configs", None):
             return Forward()  # models that also see images read their embedding from outside it
         chooses = any(
@@ -99,8 +105,13 @@ class CausalLM(Task):
 
     def loss(self, batch: Mapping[str, Tensor], samples: int) -> Loss:
         targets, (logits, extra) = targets_of(batch).flatten(), self._forward(batch)
-        total = self.over_slices(_cross_entropy(logits, targets, batch.get("scored")))
-        return self.with_extra_terms(Loss(total, self.count_targets(batch)), extra)
+        # It steadies training, and says nothing of the model: `eval_loss` is without it.
+        coefficient, count = self._z_loss * self.model.training, self.count_targets(batch)
+        total, z_loss = _loss(logits, targets, batch.get("scored"), coefficient)
+        if not coefficient:
+            return self.with_extra_terms(Loss(self.over_slices(total), count), extra)
+        total, z_loss = self.over_slices(torch.stack([total, z_loss]))
+        return self.with_extra_terms(Loss(total, count, {"z_loss": (z_loss.detach(), count)}), extra)
 
     def read_logits(
         self, batch: Mapping[str, Tensor], use: Callable[[Logits, Tensor], Result]
@@ -158,7 +169,7 @@ class CausalLM(Task):
             )
 
 
-def _cross_entropy(logits: Tensor | DeferredLogits, targets: Tensor, scored: Tensor | None) -> Tensor:
+def _loss(logits: Tensor | DeferredLogits, targets: Tensor, scored: Tensor | None, z_loss: float) -> Totals:
     if (
         isinstance(logits, DeferredLogits)
         and logits.is_pending
@@ -167,13 +178,13 @@ def _cross_entropy(logits: Tensor | DeferredLogits, targets: Tensor, scored: Ten
         hidden = logits.hidden.flatten(0, -2)
         if scored is not None:
             hidden, targets = hidden[scored], targets[scored]
-        return logits.head(hidden, targets, logits.squash)
+        return logits.head(hidden, targets, logits.squash, partial(head_loss, z_loss=z_loss))
     logits = logits.real if isinstance(logits, DeferredLogits) else logits
     positions = logits.shape[:-1].numel()
     if positions == len(targets):
-        return cross_entropy_sum(logits, targets)
+        return loss_of_logits(logits, targets, z_loss)
     if scored is not None and positions == len(scored):
-        return cross_entropy_sum(logits, targets[scored])
+        return loss_of_logits(logits, targets[scored], z_loss)
     raise UserError(
         f"model.loss is needed: the default loss takes one row of logits for each of the {len(targets)} "
         f"tokens of this batch, and the logits are {list(logits.shape)}."

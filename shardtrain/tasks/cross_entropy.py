@@ -5,15 +5,37 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 IGNORED = -100
 LOGITS_IN_A_CHUNK = {"cpu": 2**21, "cuda": 2**26}  # to stay in the cache; to keep the GPU busy
 
+Totals = tuple[Tensor, Tensor]  # the cross-entropy plus the z-loss; and, for the log, the z-loss alone
+
+
+def loss_of_logits(logits: Tensor, targets: Tensor, z_loss: float) -> Totals:
+    """The z-loss of a target is `z_loss` times the square of its logits' log-sum-exp, as in PaLM."""
+    entropy = cross_entropy_sum(logits, targets)
+    if not z_loss:
+        return entropy, entropy.new_zeros(())
+    rows = _chunk_rows(logits)
+    chunks = zip(logits.flatten(0, -2).split(rows), targets.flatten().split(rows), strict=True)
+    squares = [checkpoint(_squared_log_z, *chunk, use_reentrant=False) for chunk in chunks]
+    term = z_loss * torch.stack(squares).sum()
+    return entropy + term, term.detach()
+
+
+def _squared_log_z(logits_RV: Tensor, targets_R: Tensor) -> Tensor:
+    return (logits_RV.float().logsumexp(-1).square() * (targets_R != IGNORED)).sum()
+
+
+def _chunk_rows(logits: Tensor) -> int:
+    return max(1, LOGITS_IN_A_CHUNK[logits.device.type] // logits.shape[-1])
+
 
 def cross_entropy_sum(logits: Tensor, targets: Tensor) -> Tensor:
     """It never holds a large fp32 copy of the logits."""
-    logits_NV, targets_N = logits.flatten(0, -2), targets.flatten()
-    rows = max(1, LOGITS_IN_A_CHUNK[logits.device.type] // logits_NV.shape[1])
+    logits_NV, targets_N, rows = logits.flatten(0, -2), targets.flatten(), _chunk_rows(logits)
     if len(logits_NV) <= rows:
         return F.cross_entropy(logits_NV.float(), targets_N, reduction="sum")
     return _ChunkedCrossEntropy.apply(logits_NV, targets_N, rows)

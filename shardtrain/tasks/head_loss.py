@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardtrain.distributed.collectives import Parts
-from shardtrain.models.autocast import autocast_dtype
-from shardtrain.tasks.cross_entropy import IGNORED
+from shardtrain.models.autocast import autocast_dtype, cast
+from shardtrain.tasks.cross_entropy import IGNORED, Totals, loss_of_logits
 from shardtrain.tasks.split_vocabulary import log_softmax, own_targets, sum_over_vocabulary_
 
 FEW_LOGITS = 2**21  # so few are quicker in one piece
@@ -38,8 +38,9 @@ def chunk_loss(
     squash: Squash,
     grad_total: Tensor | None,
     parts: Parts | None = None,
+    z_loss: float = 0.0,
 ) -> tuple[Tensor, Tensor | None]:
-    """A chunk's total and, given the total's gradient, that of the head's output."""
+    """A chunk's cross-entropy and z-loss and, given the gradient of their sum, that of the head's output."""
     logits_RV = squash(F.linear(hidden_RD, weight_VD, bias_V).float())
     slopes_RV = None
     if squash.cap is not None and grad_total is not None:
@@ -49,18 +50,26 @@ def chunk_loss(
             torch.arange(len(weight_VD), device=targets_R.device) >= vocabulary, -torch.inf
         )
     is_scored_R1 = targets_R[:, None] != IGNORED
+    largest_R1 = logits_RV.amax(-1, keepdim=True) if z_loss else None
     logits_RV, targets_R = log_softmax(logits_RV, parts), own_targets(targets_R, parts)
-    total = F.nll_loss(logits_RV, targets_R, reduction="sum")
+    entropy = F.nll_loss(logits_RV, targets_R, reduction="sum")
+    totals = F.pad(entropy[None], (0, 1))
+    if largest_R1 is not None:
+        # What the softmax took off is log Z. Of a split vocabulary too, so nothing more has to travel.
+        log_z_R1 = (largest_R1 - logits_RV.amax(-1, keepdim=True)) * is_scored_R1
+        totals = torch.stack([entropy, log_z_R1.square().sum() * z_loss / (parts.group.size if parts else 1)])
     if grad_total is None:
-        return total, None
+        return totals, None
 
     grad_RV, targets_R1 = logits_RV.exp_(), targets_R[:, None]
+    if largest_R1 is not None:
+        grad_RV.mul_(1 + 2 * z_loss * log_z_R1)
     if torch.compiler.is_compiling():  # this fuses with its neighbours, and a scatter does not
         grad_RV = grad_RV - (torch.arange(len(weight_VD), device=targets_R.device) == targets_R1).float()
     else:
         grad_RV.scatter_add_(1, targets_R1.clamp(min=0), -(targets_R1 != IGNORED).float())
     grad_RV.mul_(is_scored_R1 * (grad_total * squash.scale))
-    return total, (grad_RV if slopes_RV is None else grad_RV.mul_(slopes_RV)).to(hidden_RD.dtype)
+    return totals, (grad_RV if slopes_RV is None else grad_RV.mul_(slopes_RV)).to(hidden_RD.dtype)
 
 
 def head_loss(
@@ -71,15 +80,16 @@ def head_loss(
     squash: Squash,
     kernel: Callable[..., Any] = chunk_loss,
     parts: Parts | None = None,
-) -> Tensor:
-    """`cross_entropy(squash(linear(hidden, weight, bias)), targets)`, summed. `kernel` may be compiled.
+    z_loss: float = 0.0,
+) -> Totals:
+    """Of the logits `squash(linear(hidden, weight, bias))`. `kernel` may be compiled.
 
     With `parts`, the weight is this rank's part of the vocabulary.
     """
     if len(hidden_ND) * len(weight_VD) <= (0 if parts else FEW_LOGITS):
         logits_NV = squash(F.linear(hidden_ND, weight_VD, bias_V).float())
-        return F.cross_entropy(logits_NV, targets_N, reduction="sum")
-    sweep = _Sweep(targets_N, squash, autocast_dtype(weight_VD), kernel, parts)
+        return loss_of_logits(logits_NV, targets_N, z_loss)
+    sweep = _Sweep(targets_N, squash, autocast_dtype(weight_VD), kernel, parts, z_loss)
     if not torch.is_grad_enabled():
         return sweep((hidden_ND, weight_VD, bias_V), (False, False, False), None)[0]
     return _HeadLoss.apply(hidden_ND, weight_VD, bias_V, sweep)
@@ -114,12 +124,13 @@ class _Sweep(NamedTuple):
     dtype: torch.dtype
     kernel: Callable[..., Any]
     parts: Parts | None
+    z_loss: float
 
     def __call__(
         self, inputs: tuple[Any, ...], wanted: tuple[bool, ...], grad_total: Tensor | None
-    ) -> tuple[Tensor, list[Tensor | None]]:
-        """The total, and the `wanted` gradients of the hidden states, the weight and the bias."""
-        hidden_ND, weight_VD, bias_V = (None if x is None else x.to(self.dtype) for x in inputs)
+    ) -> tuple[Totals, list[Tensor | None]]:
+        """The totals, and the `wanted` gradients of the hidden states, the weight and the bias."""
+        hidden_ND, weight_VD, bias_V = (None if x is None else cast(x, self.dtype) for x in inputs)
         assert hidden_ND is not None and weight_VD is not None
         vocabulary = len(weight_VD)
         if weight_VD.is_cuda and (padding := -vocabulary % ALIGNMENT):
@@ -129,15 +140,14 @@ class _Sweep(NamedTuple):
         grads, totals = HeadGradients(hidden_ND, weight_VD, wanted), []
         for start in range(0, len(hidden_ND), size):
             rows = slice(start, start + size)
-            hidden_RD, targets_R = hidden_ND[rows], self.targets_N[rows]
-            total, grad_RV = self.kernel(
-                hidden_RD, weight_VD, bias_V, targets_R, vocabulary, self.squash, grad_total, self.parts
-            )
+            chunk = hidden_ND[rows], weight_VD, bias_V, self.targets_N[rows]
+            total, grad_RV = self.kernel(*chunk, vocabulary, self.squash, grad_total, self.parts, self.z_loss)
             totals.append(total)
             grads.add(rows, grad_RV)
             del grad_RV  # before the next chunk is made
         unpadded = (None if grad is None else grad[:vocabulary] for grad in (grads.weight, grads.bias))
-        return sum_over_vocabulary_(torch.stack(totals).sum(), self.parts), [grads.hidden, *unpadded]
+        entropy, z_loss = sum_over_vocabulary_(torch.stack(totals).sum(0), self.parts)
+        return (entropy + z_loss, z_loss.clone()), [grads.hidden, *unpadded]
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -147,14 +157,16 @@ class _HeadLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, sweep: _Sweep) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, sweep: _Sweep) -> Totals:
         inputs, ctx.sweep = (hidden, weight, bias), sweep
         if sweep.dtype == torch.float16:
+            totals, _ = sweep(inputs, (False, False, False), None)
             ctx.save_for_backward(*inputs)
-            return sweep(inputs, (False, False, False), None)[0]
-        total, grads = sweep(inputs, ctx.needs_input_grad, hidden.new_ones((), dtype=torch.float32))
-        ctx.save_for_backward(*grads)
-        return total
+        else:
+            totals, grads = sweep(inputs, ctx.needs_input_grad, hidden.new_ones((), dtype=torch.float32))
+            ctx.save_for_backward(*grads)
+        ctx.mark_non_differentiable(totals[1])
+        return totals
 
     @staticmethod
     def backward(ctx: Any, *grad_total: Tensor) -> tuple[Tensor | None, ...]:

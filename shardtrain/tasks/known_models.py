@@ -36,6 +36,11 @@ def is_unaltered(model: nn.Module) -> bool:
     )
 
 
+def is_stacked_experts(module: nn.Module) -> bool:
+    """By transformers' interface: stacked weights, and tokens that come with their choices."""
+    return hasattr(module, "has_gate") and hasattr(module, "_apply_gate")
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardtrain.distributed.collectives import Parts
 from shardtrain.errors import UserError
-from shardtrain.models.autocast import autocast_dtype
+from shardtrain.models.autocast import autocast_dtype, cast
 from shardtrain.tasks.cross_entropy import IGNORED
 from shardtrain.tasks.deferred_head import DeferredLogits
 from shardtrain.tasks.head_loss import FEW_LOGITS, HeadGradients, Squash, chunk_rows
@@ -49,7 +49,7 @@ class Logits(NamedTuple):
             return self
         dtype = autocast_dtype(self.weight_VD)
         bias_V = None if self.bias_V is None else self.bias_V.to(dtype, copy=copy)
-        weight_VD = self.weight_VD.to(dtype, copy=copy)
+        weight_VD = self.weight_VD.to(dtype, copy=True) if copy else cast(self.weight_VD, dtype)
         return self._replace(hidden_ND=self.hidden_ND.to(dtype), weight_VD=weight_VD, bias_V=bias_V)
 
 
@@ -155,7 +155,7 @@ class _ChunkedScores(torch.autograd.Function):
         hidden_ND, weight_VD, bias_V, targets_N = ctx.saved_tensors
         dtype, teacher = hidden_ND.dtype, ctx.teacher
         del ctx.teacher  # autograd frees only the tensors that it was given to save
-        weight_VD = weight_VD.to(dtype)
+        weight_VD = cast(weight_VD, dtype)
         logits = Logits(
             hidden_ND, weight_VD, None if bias_V is None else bias_V.to(dtype), ctx.squash, ctx.parts
         )

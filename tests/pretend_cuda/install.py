@@ -10,7 +10,13 @@ import torch.distributed as dist
 from tests.pretend_cuda import events, flash_attention, fused_attention, torch_cuda
 
 # Without a CUDA kernel these would decompose into other operators, or not run at all.
-FUSED = ("aten::native_layer_norm", "aten::native_group_norm", "aten::silu_backward", "aten::_fused_adamw_", "aten::_grouped_mm")
+FUSED = (
+    "aten::native_layer_norm",
+    "aten::native_group_norm",
+    "aten::silu_backward",
+    "aten::_fused_adamw_",
+    "aten::_grouped_mm",
+)
 
 
 def install(library):

@@ -5,6 +5,7 @@ import os
 import time
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 
@@ -35,6 +36,18 @@ class Event(torch.Event):
         return 1000 * (end.recorded_at - self.recorded_at)
 
 
+class Properties(NamedTuple):
+    """An H100's. dynamo takes the real ones as a constant, and does so with a tuple too."""
+
+    total_memory: int
+    name: str = DEVICE_NAME
+    major: int = 9
+    minor: int = 0
+    multi_processor_count: int = 1
+    memory_clock_rate: int = 2_619_000
+    memory_bus_width: int = 5120
+
+
 class DeviceGuard(nullcontext):
     """A class of its own, since torch asks whether an argument is a `torch.cuda.device`."""
 
@@ -54,15 +67,7 @@ def replace_functions(library):
 
 
 def device_functions(library, capacity):
-    properties = SimpleNamespace(
-        name=DEVICE_NAME,
-        major=9,
-        minor=0,
-        total_memory=capacity,
-        multi_processor_count=1,
-        memory_clock_rate=2_619_000,
-        memory_bus_width=5120,
-    )
+    properties = Properties(capacity)
 
     def device_count():
         return len([index for index in os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",") if index])

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from shardtrain.tasks import cross_entropy
 from shardtrain.tasks import head_loss as chunks
 from shardtrain.tasks.deferred_head import DeferredHead
 from shardtrain.tasks.head_loss import Squash, chunk_loss, head_loss
@@ -39,32 +40,49 @@ def gradients(total, tensors):
 def test_has_torchs_value_and_gradients(squash, plainly, bias, frozen):
     *tensors, targets = inputs(bias)
     tensors[1].requires_grad_(not frozen)
-    ours = head_loss(*tensors, targets, squash)
+    ours, _ = head_loss(*tensors, targets, squash)
     theirs = F.cross_entropy(plainly(F.linear(*tensors)), targets, reduction="sum")
     assert "HeadLoss" in ours.grad_fn.name()
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(gradients(ours, tensors), gradients(theirs, tensors))
     with torch.no_grad():
-        torch.testing.assert_close(head_loss(*tensors, targets, squash), theirs)
+        torch.testing.assert_close(head_loss(*tensors, targets, squash)[0], theirs)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1e-2), (torch.float16, 2e-3)])
 def test_in_16_bits_it_rounds_as_autocast_does(dtype, tolerance):
     *tensors, targets = inputs()
     with torch.autocast("cpu", dtype):
-        ours = head_loss(*tensors, targets, Squash())
+        ours, _ = head_loss(*tensors, targets, Squash())
         theirs = F.cross_entropy(F.linear(*tensors).float(), targets, reduction="sum")
     torch.testing.assert_close(ours, theirs)
     for one, other in zip(gradients(ours, tensors), gradients(theirs, tensors), strict=True):
         assert (one - other).norm() < tolerance * other.norm()
 
 
+@pytest.mark.parametrize("path", ["chunks", "fp16 chunks", "logits"])
+def test_the_z_loss_is_palms(path, monkeypatch):
+    monkeypatch.setitem(cross_entropy.LOGITS_IN_A_CHUNK, "cpu", 100)
+    *tensors, targets = inputs()
+    logits = 2 * (F.linear(*tensors) / 2).tanh()
+    z_loss = 0.3 * logits[targets >= 0].exp().sum(1).log().square().sum()
+    theirs = F.cross_entropy(logits, targets, reduction="sum") + z_loss
+    with torch.autocast("cpu", torch.float16, enabled=path == "fp16 chunks"):
+        if path == "logits":
+            ours = cross_entropy.loss_of_logits(Squash(0.5, 2.0)(F.linear(*tensors)), targets, 0.3)
+        else:
+            ours = head_loss(*tensors, targets, Squash(0.5, 2.0), z_loss=0.3)
+    close = {"atol": 3e-3, "rtol": 3e-3} if path == "fp16 chunks" else {}
+    torch.testing.assert_close(ours, (theirs, z_loss), **close)
+    torch.testing.assert_close(gradients(ours[0], tensors), gradients(theirs, tensors), **close)
+
+
 @pytest.mark.slow
 def test_compiles_to_one_graph_and_ignores_the_padding_of_the_vocabulary():
     hidden, weight, bias, targets = (x.detach() for x in inputs())
     squash, scale = Squash(0.5, 2.0), torch.tensor(0.3)
-    total, grad = chunk_loss(hidden, weight, bias, targets, 11, squash, scale)
-    padded = hidden, F.pad(weight, (0, 0, 0, 5)), F.pad(bias, (0, 5)), targets, 11, squash, scale
+    total, grad = chunk_loss(hidden, weight, bias, targets, 11, squash, scale, None, 0.1)
+    padded = hidden, F.pad(weight, (0, 0, 0, 5)), F.pad(bias, (0, 5)), targets, 11, squash, scale, None, 0.1
     for kernel in (chunk_loss, torch.compile(chunk_loss, backend="aot_eager", fullgraph=True)):
         torch.testing.assert_close(kernel(*padded), (total, F.pad(grad, (0, 5))))
 

@@ -14,7 +14,7 @@ from shardtrain.config.parallel_dims import divisors
 from shardtrain.config.problems import counted, listed
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.errors import UserError
-from shardtrain.tasks.known_models import without_peft
+from shardtrain.tasks.known_models import is_stacked_experts, without_peft
 from shardtrain.terminal import log
 
 # The styles have transformers' names.
@@ -225,11 +225,11 @@ def _require_ties_to_hold(model: nn.Module, plan: SplitPlan) -> None:
 
 
 def _find_experts(model: nn.Module) -> dict[str, Any]:
-    """Those that follow transformers' interface: stacked weights, and tokens that come with their choices."""
+    """Each layer's, with any adapters around them."""
     outermost: dict[nn.Module, tuple[str, nn.Module]] = {}
     for name, module in model.named_modules():
         experts = unwrapped(module)
-        if hasattr(experts, "has_gate") and hasattr(experts, "_apply_gate"):
+        if is_stacked_experts(experts):
             outermost.setdefault(experts, (name, module))
     return dict(outermost.values())
 

@@ -26,6 +26,10 @@ def task_problems(task: TaskConfig, model: ModelConfig, data: DataConfig) -> Ite
     elif task.name == "contrastive" and (data.factory or data.collate):
         message = "contrastive takes data.format pairs as it is. For other batches, give model.encode."
         yield Problem("data.collate" if data.collate else "data.factory", message)
+    if task.z_loss and model.has_own_loss:
+        yield Problem(
+            "task.z_loss", "has no effect on a loss of your own. Add the term there, and remove this."
+        )
     if data.negative_field and task.name != "contrastive":
         yield Problem("data.negative_field", "has an effect only with task.name: contrastive.")
     if data.add_bos is not None and task.name == "masked_lm":

@@ -21,6 +21,7 @@ FORMAT_TASKS: dict[str, tuple[Name, ...]] = {
 
 # The keys that have an effect in only some tasks.
 TASK_KEYS = {
+    "causal_lm": ("z_loss",),
     "classification": ("regression",),
     "masked_lm": ("mask_probability",),
     "dpo": ("beta",),
@@ -34,6 +35,9 @@ class TaskConfig(Section):
 
     name: Annotated[Name | None, AnyCase] = None
     """Default: follows from `data.format`."""
+
+    z_loss: Annotated[float, Field(ge=0, allow_inf_nan=False), Number] = 0.0
+    """`causal_lm` only. Training adds this times the square of each target's log-sum-exp. PaLM has 1e-4."""
 
     regression: bool | None = None
     """`classification` only. Predict the label as a number. Default: if some label has a fraction."""
