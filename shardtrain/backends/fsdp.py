@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_map_only
 from shardtrain.backends.base import Engine, whole_shard
 from shardtrain.backends.lockstep import Lockstep
 from shardtrain.backends.objective import Objective, is_lookup
+from shardtrain.backends.pinned import CAN_PIN_IN_PLACE, pin_in_place
 from shardtrain.backends.precision import DTYPES, keep_norms_in_fp32
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.mesh import Mesh
-from shardtrain.distributed.pinned import CAN_PIN_IN_PLACE, pin_in_place
 from shardtrain.distributed.shard import Shard, even_range
 from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint

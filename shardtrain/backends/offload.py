@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 
 from shardtrain.backends.base import Backend
-from shardtrain.distributed.pinned import host_tensors_like
+from shardtrain.backends.pinned import host_tensors_like
 from shardtrain.distributed.shard import Shard
 from shardtrain.tasks.base import Loss, Sum
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardtrain.distributed.pinned import host_tensors_like
+from shardtrain.backends.pinned import host_tensors_like
 from shardtrain.distributed.shard import even_range
 from shardtrain.errors import RunError
 from shardtrain.extras import require
