@@ -102,3 +102,8 @@ class DataConfig(Section):
     """Loading processes on each rank. `auto`: a DataLoader's own, else 2 on a GPU and 0 on a CPU."""
     cache_dir: str | None = None
     """`format` only. Where tokenized data is kept. Default: `shardtrain` in the user's cache folder."""
+
+    @property
+    def stated_seq_len(self) -> int | None:
+        """`seq_len`, or the default of a window. None where the rows and the model decide."""
+        return self.seq_len
