@@ -20,15 +20,15 @@ _PORTABLE = 1  # cudaHostRegisterPortable
 
 
 def host_tensors_like(tensors: Sequence[Tensor], gpu: torch.device | None = None) -> list[Tensor]:
-    """Contiguous and unwritten. They are pinned, in one piece, if `gpu` or any of the tensors is on a GPU."""
-    gpu = gpu or next((tensor.device for tensor in tensors if tensor.is_cuda), None)
-    *offsets, size = accumulate((-(-each.nbytes // ALIGNMENT) * ALIGNMENT for each in tensors), initial=0)
-    pages = _LockedPages(size, gpu) if gpu and size else None
+    """Contiguous and unwritten. Those like a GPU's are pinned, in one piece; given a `gpu`, all are."""
+    sizes = [-(-each.nbytes // ALIGNMENT) * ALIGNMENT if gpu or each.is_cuda else 0 for each in tensors]
+    *offsets, total = accumulate(sizes, initial=0)
+    pages = _LockedPages(total, gpu or next(x.device for x in tensors if x.is_cuda)) if total else None
     return [
         torch.frombuffer(pages, dtype=each.dtype, count=each.numel(), offset=offset).view(each.shape).detach()
-        if pages and each.numel()
+        if size
         else torch.empty(each.shape, dtype=each.dtype)
-        for each, offset in zip(tensors, offsets, strict=True)
+        for each, offset, size in zip(tensors, offsets, sizes, strict=True)
     ]
 
 
