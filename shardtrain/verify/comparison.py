@@ -28,6 +28,7 @@ from shardtrain.training.run import RunOptions, run_recipe
 from shardtrain.verify.gaps import Gap
 from shardtrain.verify.plain_loop import Trajectory
 from shardtrain.verify.reference import Reference, reference_batches
+from shardtrain.verify.room import free_the_device
 
 HELD_OUT = 64  # samples
 
@@ -82,6 +83,7 @@ class Comparison:
             for leg, label in enumerate(backends, 1):
                 options = RunOptions(stop_after=self.steps * leg // len(backends), held_out_limit=HELD_OUT)
                 plan = _scratch_run(on_backend(self._plan, label), folder, self._eval_every)
+                free_the_device()
                 run_recipe(plan, self._world, options)
             finding = _judge(self._reference, _read_run(folder)) if self._reference else None
         first_ranks = self._world.everyone.gather(finding)[0]
@@ -109,6 +111,8 @@ def _judge(reference: Reference, run: Trajectory) -> Finding:
         return Finding(
             Verdict.NOT_CHECKED, reason="it skipped a step that overflowed. Lower backend.loss_scale."
         )
+    if reference.draws_differently:
+        return Finding(Verdict.NOT_CHECKED, reason="the CPU draws other masks. Set the model's dropout to 0.")
     gap = reference.gap(run)
     if not gap.within(reference.allowed):
         return Finding(Verdict.MISMATCH, gap, reference.allowed)

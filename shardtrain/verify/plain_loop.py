@@ -28,6 +28,7 @@ from shardtrain.update.schedule import lr_scale
 from shardtrain.verify.plain_demo import SimulatedDeMo
 from shardtrain.verify.plain_diloco import SimulatedDiLoCo
 from shardtrain.verify.plain_whole_batch import whole_batch_gradient
+from shardtrain.verify.room import Room
 
 Step = Sequence[Sequence[MicroBatch]]  # the micro-batches of each replica that keeps its own gradient
 
@@ -52,12 +53,11 @@ def train_plainly(
     blueprint: Blueprint,
     batches: Batches,
     total_steps: int | None,
-    device: torch.device,
+    room: Room,
     dtype: torch.dtype = torch.float32,
 ) -> Trajectory:
-    recipe, model = plan.recipe, blueprint.module
-    blueprint.move_buffers(device)
-    blueprint.fill(model.parameters(), device)
+    recipe, model, device = plan.recipe, blueprint.module, room.device
+    room.fill(blueprint)
     parameters = dict(model.named_parameters())
     groups: dict[str, dict[str, Any]] = {}
     for name, options in group_options(model, recipe.optimizer).items():
@@ -79,7 +79,8 @@ def train_plainly(
             if isinstance(optimizer, SimulatedDiLoCo):
                 optimizer.enter(replica)
                 beside = []
-            sums += _mean_gradient(plan, blueprint, micro_batches, step, device, dtype, beside)
+            with room.computing():
+                sums += _mean_gradient(plan, blueprint, micro_batches, step, device, dtype, beside)
             limit = recipe.train.max_grad_norm or float("inf")
             replica_norms.append(nn.utils.clip_grad_norm_(model.parameters(), limit).item())
             if plan.local_gradients:
@@ -95,7 +96,7 @@ def train_plainly(
     if not batches.held_out:
         return Trajectory(losses, norms, weights, buffers, None)
     model.eval()
-    with torch.no_grad():
+    with torch.no_grad(), room.computing():
         total, count = _mean_gradient(plan, blueprint, batches.held_out, 0, device, dtype)
     return Trajectory(losses, norms, weights, buffers, (total / count).item())
 

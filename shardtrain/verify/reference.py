@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import islice
 
 import torch
@@ -20,6 +21,7 @@ from shardtrain.models.blueprint import sliced
 from shardtrain.training.inputs import open_task
 from shardtrain.verify.gaps import Gap
 from shardtrain.verify.plain_loop import Batches, Trajectory, train_plainly
+from shardtrain.verify.room import Room, free_the_device, rooms_for, where_it_fits
 
 LEAST_ALLOWED = 1e-4
 LEAST_ALLOWED_IF_COMPRESSED = 0.03  # what a flipped sign in 0.1% of the weights comes to
@@ -35,11 +37,20 @@ class Reference:
             name: blueprint.read_weight(name).clone() for name, _ in blueprint.module.named_parameters()
         }
         self.notes = list(_notes_on_model(blueprint.module, plan.recipe.batch.dropout_per == "sample"))
-        self._trajectory = train_plainly(plan, blueprint, batches, total_steps, device)
+        has_dropout, rooms = _has_dropout(blueprint.module), rooms_for(device)
+        del blueprint
 
-        blueprint = open_task(plan.recipe)[1]
-        blueprint.read_range = sliced(lambda name: _nudged(self._initial[name]))
-        rounded = self.gap(train_plainly(plan, blueprint, batches, total_steps, device, dtype))
+        def train(room: Room, nudged: bool) -> Trajectory:
+            blueprint = open_task(plan.recipe)[1]
+            if nudged:
+                blueprint.read_range = sliced(lambda name: _nudged(self._initial[name]))
+            return train_plainly(plan, blueprint, batches, total_steps, room, dtype if nudged else torch.float32)
+
+        self._trajectory = where_it_fits(rooms, partial(train, nudged=False))
+        free_the_device()
+        rounded = self.gap(where_it_fits(rooms, partial(train, nudged=True)))
+        self.notes += filter(None, [rooms[0].note])
+        self.draws_differently = has_dropout and rooms[0].device != device
         compresses = isinstance(plan.recipe.optimizer, DeMoConfig) or plan.recipe.sync.compression_bits
         self.allowed = rounded.allowance(LEAST_ALLOWED_IF_COMPRESSED if compresses else LEAST_ALLOWED)
         cause = (
@@ -110,11 +121,15 @@ def _nudged(weight: torch.Tensor) -> torch.Tensor:
     return weight.nextafter(torch.where(upwards, 2.0, 0.0) * weight)
 
 
-def _notes_on_model(model: nn.Module, per_sample: bool) -> Iterator[str]:
-    same = "Another micro_batch_size gives other weights."
+def _has_dropout(model: nn.Module) -> bool:
     rates = [getattr(m, key, 0) for m in model.modules() for key in ("dropout", "attention_dropout")]
     rates += [m.p for m in model.modules() if isinstance(m, nn.modules.dropout._DropoutNd)]
-    if not per_sample and any(isinstance(rate, float) and rate > 0 for rate in rates):
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
+def _notes_on_model(model: nn.Module, per_sample: bool) -> Iterator[str]:
+    same = "Another micro_batch_size gives other weights."
+    if not per_sample and _has_dropout(model):
         yield f"The model has dropout, whose masks are drawn for each micro-batch. {same}"
     if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
         yield f"The model has BatchNorm, which normalises each micro-batch by itself. {same}"

@@ -1,0 +1,109 @@
+"""Making room for the plain loop, which holds a whole model in fp32 and so may need more than the run."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from shardtrain.backends.key_value_cache import train_without_cache, unless_cached
+from shardtrain.backends.recomputation import recomputed
+from shardtrain.models.attention import heads_for_a_fused_kernel
+from shardtrain.models.blocks import find_blocks
+from shardtrain.models.blueprint import Blueprint
+from shardtrain.training.memory_advice import shortage_behind
+
+Result = TypeVar("Result")
+HOST = torch.device("cpu")
+_ATTENTION = F.scaled_dot_product_attention
+_NEED_NO_VALUES = [getattr(Tensor, name).__get__ for name in ("dtype", "grad", "requires_grad", "shape")]
+
+
+@dataclass(frozen=True)
+class Room:
+    device: torch.device  # that computes
+    home: torch.device  # of the weights, their gradients and the optimizer
+    note: str = ""
+
+    def fill(self, blueprint: Blueprint) -> None:
+        model = blueprint.module
+        for each in filter(None, (blueprint, blueprint.frozen)):
+            each.move_buffers(self.device)
+            each.fill(each.module.parameters(), self.home)
+        if self.home != self.device:
+            train_without_cache(model)
+            for block in find_blocks(model):
+                forward = self._fetching(block.forward)
+                block.forward = unless_cached(recomputed(forward, block), forward)
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """Around passes."""
+        with ExitStack() as stack:
+            if self.device != HOST:
+                stack.enter_context(_OnDevice(self.device))
+            if self.home != self.device:
+                stack.enter_context(torch.autograd.graph.save_on_cpu())
+            yield
+
+    def _fetching(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """A mode that was around the pass is off when a block is recomputed."""
+
+        def fetching(*arguments: Any, **keywords: Any) -> Any:
+            with _OnDevice(self.device):
+                return forward(*arguments, **keywords)
+
+        return fetching
+
+
+def rooms_for(device: torch.device) -> list[Room]:
+    """The quickest first."""
+    if device == HOST:
+        return [Room(HOST, HOST)]
+    return [
+        Room(device, device),
+        Room(device, HOST, "To fit, the plain loop kept its weights on the host, and recomputed each block."),
+        Room(HOST, HOST, "One block or the logits did not fit on one GPU, so the plain loop ran on the CPU."),
+    ]
+
+
+def where_it_fits(rooms: list[Room], train: Callable[[Room], Result]) -> Result:
+    """Takes the rooms that are too small off the list."""
+    while True:
+        try:
+            return train(rooms[0])
+        except Exception as error:
+            if len(rooms) == 1 or shortage_behind(error) is None:
+                raise
+            del rooms[0]
+        free_the_device()
+
+
+def free_the_device() -> None:
+    """Of an earlier model, whose hooks make cycles. NCCL and cuBLAS cannot use what torch has cached."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+class _OnDevice(TorchFunctionMode):
+    """Brings a weight on the host to the operation that reads it, and keeps attention fused in fp32."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        changes_a_flag = getattr(func, "__name__", "") in ("__set__", "requires_grad_")
+        if changes_a_flag or func in _NEED_NO_VALUES:
+            return func(*args, **(kwargs or {}))
+        args, kwargs = tree_map_only(nn.Parameter, lambda p: p.to(self._device), (args, kwargs or {}))
+        if func is _ATTENTION and kwargs.get("enable_gqa") and len(args) >= 3:
+            args = args[0], *heads_for_a_fused_kernel(*args[:3]), *args[3:]
+        return func(*args, **kwargs)
