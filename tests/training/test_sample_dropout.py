@@ -205,7 +205,7 @@ def test_a_resume_keeps_the_masks_whatever_its_micro_batch(recipes, on_ranks, tr
             )
             < 1e-5
         )
-    with pytest.raises(Exception, match="batch.dropout_per: sample -> micro_batch"):
+    with pytest.raises(Exception, match="dropout_per: sample -> micro_batch"):
         train_here(recipe(recipes["bert"], batch={"dropout_per": "micro_batch"}), "other", resume=stopped)
 
 
@@ -246,12 +246,13 @@ def test_the_trial_of_a_deep_model_skips_blocks_and_still_finds_a_tie(recipes, t
 @pytest.mark.slow
 def test_on_a_gpu_the_masks_are_the_same_on_any_ranks(recipes, tmp_path_factory):
     on_device = {"backend": {"precision": "fp32"}, "data": {"workers": 0}}
+    # Long enough for attention to be recomputed.
     text = {
         "format": "text",
         "train": "builtin:python-stdlib",
         "tokenizer": "bytes",
         "seq_len": 300,
-    }  # whose attention is recomputed
+    }
     cases = {
         "bert": recipe(recipes["bert"], **on_device),
         "gpt2": recipe(recipes["gpt2"] | {"data": text}, **on_device),

@@ -53,7 +53,8 @@ class Split(NamedTuple):
 def try_together_and_apart(recipe: Recipe, blueprint: Blueprint, data: Data, device: torch.device) -> Finding:
     """Users' code runs in a fork, unless it cannot finish there, as when it needs the GPU."""
     is_large = sum(shape.numel() for shape in blueprint.shapes.values()) > LARGE
-    collate = partial(_guarded, _splits, data, recipe.seed, is_large)
+    peeked = data.first_epoch and data.first_epoch.peek(LOOKED_AT)  # not in a fork, which might use them up
+    collate = partial(_guarded, _splits, data, peeked, recipe.seed, is_large)
     splits = ((recipe.data.factory or recipe.data.collate) and in_a_fork(collate)) or collate()
     if isinstance(splits, Finding):
         return splits
@@ -79,10 +80,8 @@ def _guarded(function: Callable[..., Any], *arguments: Any) -> Any:
         return Finding(f"a trial of samples together and apart failed, with {error!r:.200}", True, True)
 
 
-def _splits(data: Data, seed: int, is_large: bool) -> list[Split] | Finding:
-    if data.first_epoch is not None:
-        samples = data.first_epoch.peek(LOOKED_AT)
-    else:
+def _splits(data: Data, samples: list[Any] | None, seed: int, is_large: bool) -> list[Split] | Finding:
+    if samples is None:
         indices = sorted({index * len(data.train) // LOOKED_AT for index in range(LOOKED_AT)})
         samples = [seeded_sample(data.train, index, seed, epoch=1) for index in indices]
 
