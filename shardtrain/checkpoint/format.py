@@ -15,7 +15,10 @@ DESCRIPTION = "shardtrain"  # a key in the metadata of exported safetensors file
 
 # Sections of the index. A component may add one, as it may add a key to `values`, with no new version.
 WEIGHT = "weight"
-STATE = "state"  # the optimizer's
+STATE = "state"  # a built-in optimizer's. Earlier releases stored a user's here too
+USERS_STATE = "users-state"  # what a user's optimizer keeps for each parameter, by its path
+USERS_SHARED = "users-shared"  # the rest of its `state_dict()` and attributes
+TRAINING_WEIGHT = "training-weight"  # where `WEIGHT` has those after the optimizer's `eval()`
 BUFFER = "buffer"  # what the ranks agreed on
 OWN_BUFFER = "own-buffer"  # where a rank differed from that
 EXTRA_STATE = "extra-state"  # from modules' `get_extra_state`
@@ -31,6 +34,8 @@ BATCH_CUT = "batch_cut"
 HEALTH = "health"
 REPLICAS = "replicas"  # a list, with an entry for each of DiLoCo's
 SYNC_COURSE = "sync_course"
+RECENT_NORMS = "recent_norms"  # for `train.skip_spikes`: a list for each replica
+SKIP_STEPS = "skip_steps"
 BEST = "best"
 CALLBACKS = "callbacks"
 SOURCES = "sources"  # fingerprints of the user's code and files, by the words that a warning has for them

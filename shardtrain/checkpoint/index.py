@@ -62,6 +62,10 @@ class SectionIndex:
             for record in table["records"]
         }
 
+    def first(self, replica: int) -> StoredRange:
+        ranks = (holder["rank"] for holder in self._section["holders"] if holder["replica"] == replica)
+        return next(stored for rank in ranks for stored in self.written_by(rank).values())
+
     def _find_runs(self, replica: int) -> dict[str, list[_Run]]:
         holders = [holder for holder in self._section["holders"] if holder["replica"] == replica]
         runs = defaultdict(list)

@@ -77,6 +77,10 @@ class Checkpoint:
         found = self._index[section].written_by(rank) if section in self._index else {}
         return {name: self._decode(stored) for name, stored in found.items()}
 
+    def read_first(self, section: str, replica: int) -> Any:
+        """For a section of which every rank of a replica stores the same tree, or none."""
+        return self._decode(self._index[section].first(replica))
+
     def _read_joined(self, section: str, name: str, start: int, stop: int, replica: int) -> Any:
         """Cuts and joins the tensors that have a value for each element. The rest is the first range's."""
         found = self._index[section].overlapping(name, start, stop, replica)

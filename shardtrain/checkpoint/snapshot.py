@@ -63,6 +63,12 @@ class Snapshot:
         ]
         self._sections[section] = Placement(), records
 
+    def drop(self, *sections: str) -> None:
+        self._sections = {name: content for name, content in self._sections.items() if name not in sections}
+        self.tensors = {
+            k: tensor for k, tensor in self.tensors.items() if k.partition("/")[0] not in sections
+        }
+
     def copy_to_host(self, reuse: dict[str, Tensor]) -> None:
         """Detach from the live tensors. `reuse` is the last snapshot's memory, which is mapped and pinned."""
         on_gpu = False

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardtrain.checkpoint.tensor_file import CODES
+
 
 class Unsaveable(Exception):
     """The state holds a kind of value that only pickle could store."""
@@ -20,7 +22,7 @@ def encode(value: Any, store: Callable[[Tensor], str]) -> Any:
             return value.item()
         case None | bool() | int() | float() | str():
             return value
-        case Tensor() if value.layout == torch.strided and not value.is_complex():
+        case Tensor() if _is_plain(value):
             return {"tensor": store(value)}
         case np.ndarray() if value.dtype.kind in "biuf":
             return {"array": store(torch.tensor(value))}
@@ -35,6 +37,16 @@ def encode(value: Any, store: Callable[[Tensor], str]) -> Any:
         case torch.dtype():
             return {"dtype": str(value).removeprefix("torch.")}
     raise Unsaveable(f"its state holds a {type(value).__name__}, and only tensors and plain values are saved")
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    has_own_memory = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return (
+        has_own_memory
+        and tensor.layout == torch.strided
+        and tensor.dtype in CODES
+        and not tensor.is_complex()
+    )
 
 
 def decode(tree: Any, fetch: Callable[[str], Tensor]) -> Any:

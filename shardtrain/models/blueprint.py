@@ -47,7 +47,19 @@ class Blueprint:
 
     def __post_init__(self) -> None:
         self._names = {id(parameter): name for name, parameter in self.module.named_parameters()}
+        self._aliases = {
+            alias: self._names[id(parameter)]
+            for alias, parameter in self.module.named_parameters(remove_duplicate=False)
+        }
         self.shapes = {name: parameter.shape for name, parameter in self.module.named_parameters()}
+        # What users' code has set on parameters, as mup does. transformers' own marks are left out.
+        self.attributes = {
+            name: own
+            for name, parameter in self.module.named_parameters()
+            if (
+                own := {key: value for key, value in vars(parameter).items() if not key.startswith("_is_hf_")}
+            )
+        }
 
     def read_weight(self, name: str) -> torch.Tensor:
         return self.read_range(name, 0, self.shapes[name].numel()).view(self.shapes[name])
@@ -84,6 +96,34 @@ class Blueprint:
             if name is not None:
                 yield name, parameter
 
+    def keep_attributes(self, root: nn.Module) -> None:
+        """Once an engine has replaced parameters under `root`: as it started, or as it first gathers them."""
+        if not self.attributes:
+            return
+        places = [
+            (
+                self.module.get_submodule(alias.rpartition(".")[0]),
+                alias.rpartition(".")[2],
+                self.attributes[name],
+            )
+            for alias, name in self._aliases.items()
+            if name in self.attributes
+        ]
+
+        def restore(within: nn.Module) -> None:
+            members = set(within.modules())
+            for module, key, attributes in places:
+                if module in members and (parameter := module._parameters.get(key)) is not None:
+                    vars(parameter).update(attributes | vars(parameter))
+
+        def at_first_call(module: nn.Module, _: object) -> None:
+            restore(module)
+            hooks.pop(module).remove()
+
+        restore(root)
+        gatherers = [module for module in root.modules() if module._forward_pre_hooks]
+        hooks = {module: module.register_forward_pre_hook(at_first_call) for module in gatherers}
+
     def move_buffers(self, device: torch.device) -> None:
         for buffer in self.module.buffers():
             buffer.data = buffer.data.to(device)
@@ -97,6 +137,8 @@ def assign(parameter: nn.Parameter, value: torch.Tensor) -> None:
     """In place, so that ties hold."""
     value = value.detach()  # a parameter may not be a view
     if parameter.is_meta:
-        torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
+        filled = nn.Parameter(value, parameter.requires_grad)
+        vars(filled).update(vars(parameter))
+        torch.utils.swap_tensors(parameter, filled)
     else:
         parameter.data = value

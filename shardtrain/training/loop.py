@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from math import nan
 
 from shardtrain.stopwatch import Stopwatch
 from shardtrain.training.job import Job
 from shardtrain.training.ongoing import Run
 from shardtrain.training.passes import accumulate, seed_update
-from shardtrain.update.schedule import agreed_lr_scale
+from shardtrain.training.resuming.skipping import is_among
+from shardtrain.update.schedule import agreed_schedule
 from shardtrain.update.statistics import Statistics, Tally, reduce_statistics
 from shardtrain.update.updater import Outcome
 
@@ -21,9 +23,13 @@ def train_steps(run: Run, last_step: int | None, tick: Callable[[], None]) -> bo
     with closing(job.feed.train(progress.step, progress.data_position)) as batches:
         for step, batch in enumerate(batches, progress.step + 1):
             stopwatch.lap("data")
-            tally = accumulate(job, batch.micro_batches, step)
-            tally.wants_stop = bool(run.stop)
-            sums, outcome = _update(job, tally, step, stopwatch)
+            is_passed_over = is_among(step, job.plan.recipe.train.skip_steps)
+            if is_passed_over:
+                sums, outcome = _pass_over(job, bool(run.stop), step, stopwatch)
+            else:
+                tally = accumulate(job, batch.micro_batches, step)
+                tally.wants_stop = bool(run.stop)
+                sums, outcome = _update(job, tally, step, stopwatch)
             progress.step, progress.data_position = step, batch.position
             meeting = run.pace.meet(sums, outcome, step == last_step, stopwatch)
             for hook in run.hooks:
@@ -31,10 +37,12 @@ def train_steps(run: Run, last_step: int | None, tick: Callable[[], None]) -> bo
                 stopwatch.lap("hooks")
 
             run.reporter.step(step, batch, outcome, stopwatch.read(), meeting)
-            job.health.note(step, had_units=any(sums.counts))
+            job.health.note(step, had_units=is_passed_over or any(sums.counts))
             stops = meeting is not None and meeting.stop
             if meeting is not None:  # all ranks are at this step
                 run.checkpoints.save_if_due(progress)  # before an evaluation that may fail
+                if run.checkpoints.has(step):  # a resume from it would not measure them again
+                    run.reporter.write_layer_norms()
                 is_last = step == last_step or stops or run.ends_early  # those are saved first
                 if run.evaluation_is_due and not is_last:
                     run.evaluate()
@@ -54,9 +62,24 @@ def _update(job: Job, tally: Tally, step: int, stopwatch: Stopwatch) -> tuple[St
     if sums.doubted:
         backend.refuse()
     seed_update(job.plan, job.world.device, step)
-    lr_scale = agreed_lr_scale(job.plan.recipe.schedule, step, job.steps, backend.mesh.in_step)
-    outcome = job.updater.step(shards, sums, lr_scale, stopwatch)
+    lr_scale, scheduled = _schedule(job, step)
+    every = job.plan.recipe.logging.norms_every
+    norms_of_step = step if every and step % every == 0 else None
+    outcome = job.updater.step(shards, sums, lr_scale, stopwatch, scheduled, norms_of_step)
     backend.commit()
     job.buffers.end(outcome.skipped)
     stopwatch.lap("exchange")
     return sums, outcome
+
+
+def _pass_over(job: Job, wants_stop: bool, step: int, stopwatch: Stopwatch) -> tuple[Statistics, Outcome]:
+    """A step that trains nothing. The ranks still agree on whether to stop."""
+    tally = Tally(agreed_names=job.metric_names, wants_stop=wants_stop)
+    sums = reduce_statistics([], tally, job.backend.mesh, stopwatch)
+    lr = job.updater.lr(_schedule(job, step)[0])
+    return sums, Outcome(nan, nan, lr, samples=0, tokens=0, skipped=True, metrics={"passed_over": True})
+
+
+def _schedule(job: Job, step: int) -> tuple[float, dict[str, float]]:
+    schedule, ranks = job.plan.recipe.schedule, job.backend.mesh.in_step
+    return agreed_schedule(schedule, job.updater.schedules, step, job.steps, ranks)

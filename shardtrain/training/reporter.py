@@ -2,15 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from math import prod
+from math import inf, prod
 from pathlib import Path
 
 from shardtrain.config.plan import aligned
 from shardtrain.config.problems import counted
-from shardtrain.config.schema.optimizer import FactoryConfig
 from shardtrain.data.feed import StepBatch
+from shardtrain.errors import RunError
 from shardtrain.reporting.display import open_display, summarise_evaluation
 from shardtrain.reporting.metrics import Metrics, MetricsLog
 from shardtrain.reporting.throughput import Throughput
@@ -18,6 +19,7 @@ from shardtrain.reporting.trackers import Trackers
 from shardtrain.terminal import format_bytes, log
 from shardtrain.training.job import Job
 from shardtrain.training.pace import Meeting
+from shardtrain.training.resuming.state import why_unsaved
 from shardtrain.update.groups import Options
 from shardtrain.update.updater import Outcome
 
@@ -46,6 +48,7 @@ class Reporter:
         self._job, self._first_step = job, resumed_step + 1
         self._output_dir, self._make_room = output_dir, make_room
         self._log: MetricsLog | None = None
+        self._has_reported = False
         self._unwritten: list[Callable[[Outcome], Metrics]] = []  # lines that await all ranks' outcome
         if not job.world.is_first:
             return
@@ -57,6 +60,7 @@ class Reporter:
                 f"{world.device.type}, passes in {str(job.backend.objective.dtype).removeprefix('torch.')}",
             ),
             ("parameters", describe_parameters(job.record.shapes, job.options, job.updater.method.name)),
+            *([("needs", f"{found.needs} ({found.note})")] if (found := job.updater.finding) else []),
             ("steps", steps + (f" (an epoch has {epoch:,})" if epoch else "")),
         ]
         log.info("\n".join(aligned(rows)))
@@ -83,10 +87,11 @@ class Reporter:
             more["sync_bytes"] = sent
         if job.updater.loss_scale.dynamic:
             more["loss_scale"] = job.updater.loss_scale.value
-        if step == self._first_step:
+        if job.plan.dims.independent:  # it is one replica's, and the line is all replicas'
+            more.pop("spike", None)
+        if not self._has_reported and not outcome.skipped:
+            self._has_reported = True
             self._report_optimizer()
-        if step == self._first_step + 1 and isinstance(job.plan.recipe.optimizer, FactoryConfig):
-            self._warn_of_pooled_statistics()
         if not job.world.is_first:
             return
         self._unwritten.append(partial(self._line, step, batch.epoch, batch.samples_seen, seconds, more))
@@ -98,10 +103,8 @@ class Reporter:
             return
         for line, of_all in zip(self._unwritten, meeting.outcomes, strict=True):
             metrics = line(of_all)
-            if of_all.skipped:
-                log.warning(f"step {metrics['step']} is skipped: its loss or gradient is not finite.")
-            elif replicas := metrics.get("skipped_replicas", 0):
-                log.warning(f"step {metrics['step']} is not finite on {counted(replicas, 'replica')}.")
+            if reason := self._why_skipped(metrics):
+                log.warning(f"step {metrics['step']} is skipped{reason}.")
             self._record(metrics)
         self._unwritten.clear()
         self._display.show(metrics)
@@ -110,6 +113,13 @@ class Reporter:
         if self._job.world.is_first:
             self._record({"step": step} | results)
             log.info(f"step {step}  {summarise_evaluation(results)}")
+
+    def write_layer_norms(self, last_step: float = inf) -> None:
+        """They come late from a GPU, so they have lines of their own."""
+        if self._unwritten and last_step == inf:  # their steps' lines are to come first
+            return
+        for line in self._job.updater.layer_norms.lines(last_step):
+            self._write(line)
 
     def lacks_evaluation(self) -> bool:
         """Of the step that the run resumes from. Every rank must ask."""
@@ -120,6 +130,8 @@ class Reporter:
 
     def close(self) -> None:
         if self._job.world.is_first:
+            with suppress(RunError):  # the run may be ending for want of room
+                self.write_layer_norms()
             self._display.close()
             self._trackers.close()
         if self._log is not None:
@@ -148,25 +160,30 @@ class Reporter:
         return self._log
 
     def _record(self, metrics: Metrics) -> None:
+        self.write_layer_norms(metrics["step"] - ("loss" in metrics))
+        self._write(metrics)
+
+    def _write(self, metrics: Metrics) -> None:
         self._open_log().write(metrics)
         self._trackers.log(metrics["step"], metrics)
 
-    def _warn_of_pooled_statistics(self) -> None:
-        """Instances that each saw some tensors, and came to different numbers, needed to see them all."""
-        job = self._job
-        mine = [local.pooled_statistics() for local in job.updater.optimizers]
-        of_ranks = job.backend.mesh.in_step.gather(mine)
-        first, *others = (statistics for of_rank in of_ranks for statistics in of_rank)
-        if differing := {
-            key for theirs in others for key in first if theirs.get(key, first[key]) != first[key]
-        }:
-            log.warning(
-                f"optimizer.needs: {job.updater.method.name} seems to pool {', '.join(sorted(differing))} "
-                "over its tensors, so the result depends on the ranks. Set optimizer.needs: model."
+    def _why_skipped(self, metrics: Metrics) -> str | None:
+        spikes = self._job.plan.recipe.train.skip_spikes
+        if metrics.get("passed_over"):
+            return None
+        if metrics.get("spike") and spikes:
+            return (
+                f": its gradient norm, {metrics['grad_norm']:.3g}, is over {spikes.factor:g} times the usual"
             )
+        fault = "its loss or gradient is not finite" + (
+            ", or is a spike" if spikes and self._job.plan.dims.independent else ""
+        )
+        if replicas := metrics.get("skipped_replicas", 0):
+            return f" on {counted(replicas, 'replica')}: {fault}"
+        return f": {fault}" if metrics.get("skipped") else None
 
     def _report_optimizer(self) -> None:
-        """Optimizers make their state in the first step, so it is measured after that one."""
+        """Optimizers make their state in their first step, so it is measured after that one."""
         job = self._job
         held = job.backend.mesh.in_step.gather(sum(local.state_bytes() for local in job.updater.optimizers))
         if len(held) <= 8:
@@ -174,6 +191,8 @@ class Reporter:
         else:
             sizes = f"{format_bytes(min(held))} to {format_bytes(max(held))} on a rank"
         log.info(f"optimizer state  {sizes}")
+        if job.updater.finding is not None and (reason := why_unsaved(job)):
+            log.warning(f"This optimizer cannot be resumed: {reason}. Only the weights can be saved.")
         if sent := job.updater.bytes_between_replicas():
             dense = 4 * sum(prod(job.record.shapes[name]) for name in job.options)
             log.info(

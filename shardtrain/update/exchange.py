@@ -88,7 +88,13 @@ class OwnerExchange:
         for bucket in self._buckets:
             bucket.reload_weights()
 
-    def step(self, idle: set[str], lr_scale: float, stopwatch: Stopwatch) -> None:
+    def step(
+        self,
+        idle: set[str],
+        lr_scale: float,
+        stopwatch: Stopwatch,
+        scheduled: Mapping[str, float] | None = None,
+    ) -> None:
         """`idle` parameters travel too, which keeps the routes fixed, but the optimizer sees no gradient."""
         in_flight: deque[Wait] = deque()
         arriving = deque(bucket.collect_gradients() for bucket in self._buckets[:1])
@@ -99,16 +105,26 @@ class OwnerExchange:
             stopwatch.lap("exchange")
             if optimizer := self._optimizers[index]:  # an owner with fewer buckets sits out some rounds
                 used = [None if c.name in idle else g for c, g in zip(bucket.chunks, grads, strict=True)]
-                optimizer.step(used, lr_scale)
+                optimizer.step(used, lr_scale, scheduled)
             stopwatch.lap("optimizer")
             in_flight.append(bucket.return_weights())
             _drain(in_flight, keep=1)
         _drain(in_flight, keep=0)
+        self._share_weights()
+        stopwatch.lap("exchange")
+
+    def publish_weights(self) -> None:
+        """After the optimizers have changed their weights outside a step."""
+        for bucket in self._buckets:
+            bucket.return_weights()()
+        self._share_weights()
+
+    def _share_weights(self) -> None:
+        in_flight: deque[Wait] = deque()
         for replicated in self._replicated:
             in_flight.append(replicated.share_weights())
             _drain(in_flight, keep=1)
         _drain(in_flight, keep=0)
-        stopwatch.lap("exchange")
 
 
 def _stacks_at_home(

@@ -1,5 +1,6 @@
 """Which options apply to which parameter. Decided on the whole model, before an engine flattens it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -10,9 +11,11 @@ from shardtrain.config.schema.optimizer import (
     MatrixOptimizerConfig,
     MuonConfig,
 )
+from shardtrain.config.schema.schedule import OptionSchedule, locate_option
 from shardtrain.errors import UserError
 from shardtrain.models.build import matches
 from shardtrain.terminal import log
+from shardtrain.update.schedule import SCHEDULES
 
 Options = dict[str, Any]
 
@@ -28,7 +31,7 @@ def group_options(model: nn.Module, config: BaseOptimizerConfig) -> dict[str, Op
     norms = _parameters_of(model, nn.LayerNorm | nn.RMSNorm)  # their weights may have several dimensions
     head, stacks = _head_parameters(model), _stacks_of_matrices(model)
     biases = {f"{names[key][0]}_bias" for key in stacks}  # fused experts have a row of biases each
-    splits_decay = _splits_decay(config)
+    splits_decay, schedules = _splits_decay(config), config.all_schedules()
 
     options, matched, found_stacks = {}, set(), []
     for name, parameter in model.named_parameters():
@@ -42,6 +45,10 @@ def group_options(model: nn.Module, config: BaseOptimizerConfig) -> dict[str, Op
         ]
         matched |= {group.match for group in groups}
         chosen = dict(groups[0].model_extra or {}) if groups else {}
+        chosen.pop(SCHEDULES, None)
+        group_key = f"groups.{config.groups.index(groups[0])}." if groups else ""
+        if followed := _schedules_for(schedules, group_key, own | chosen):
+            own[SCHEDULES] = followed
         is_undecided = (
             isinstance(config, MatrixOptimizerConfig) and chosen.get("stacked", config.stacked) is None
         )
@@ -52,7 +59,7 @@ def group_options(model: nn.Module, config: BaseOptimizerConfig) -> dict[str, Op
             is_hidden_matrix = not is_vector and key not in embeddings | head
             wanted = chosen.pop("use_muon", config.use_muon)
             own["use_muon"] = is_hidden_matrix if wanted is None else wanted and parameter.ndim >= 2
-            if "lr" in chosen:
+            if "lr" in chosen or followed.get("lr", ("", False))[1]:
                 own["adamw_lr_ratio"] = 1.0  # a rate that is given for these parameters is their rate
         if parameter.requires_grad:
             options[name] = own | chosen
@@ -74,8 +81,23 @@ def group_options(model: nn.Module, config: BaseOptimizerConfig) -> dict[str, Op
     return options
 
 
+def _schedules_for(
+    schedules: Mapping[str, OptionSchedule], group_key: str, own: Options
+) -> dict[str, tuple[str, bool]]:
+    """A group's schedules, and the optimizer's, whose values give way to one that the group has itself."""
+    followed = {}
+    for key, schedule in schedules.items():
+        owner, _, name = key.partition("schedules.")
+        gives_values = schedule.points is not None
+        if owner == group_key != "" or not (owner or (gives_values and locate_option(name, own))):
+            followed[name] = key, gives_values
+    return followed
+
+
 def _splits_decay(config: BaseOptimizerConfig) -> bool:
     """A user's optimizer gets one plain group unless the recipe itself speaks of decay."""
+    if "weight_decay" in config.schedules and "weight_decay" not in getattr(config, "args", ()):
+        return True
     if isinstance(config, FactoryConfig):
         return config.weight_decay is not None
     return bool(config.options()["weight_decay"])

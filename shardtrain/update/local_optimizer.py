@@ -1,31 +1,39 @@
 """An ordinary torch optimizer over the shards that this rank steps."""
 
-import copy
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from shardtrain.distributed.shard import Shard
+from shardtrain.errors import UserError
 from shardtrain.optim.base import BaseOptimizer
 from shardtrain.terminal import log
 from shardtrain.update.groups import Options
 from shardtrain.update.methods import Method
+from shardtrain.update.schedule import Scheduler
+from shardtrain.update.users.capture import memory_of
+from shardtrain.update.users.state import SortedState, StateKeeper
 
 _NOT_ATTRIBUTES = ("defaults", "state", "param_groups")
 
 
 @dataclass
 class ShardState:
-    """All that an optimizer remembers about one shard. It names no rank, so any layout can take it up."""
+    """What a built-in optimizer remembers about one shard. It names no rank, so any layout can take it up."""
 
     own: dict[str, Any] = field(default_factory=dict)
+    # Earlier releases stored users' optimizers in this form too:
     group: dict[str, Any] = field(default_factory=dict)  # what the optimizer wrote into the shard's group
     shared: dict[str, Any] = field(default_factory=dict)  # what it keeps under no parameter
     attributes: dict[str, Any] = field(default_factory=dict)  # what it has changed on itself
+
+
+class DrewRandomNumbers(UserError):
+    """An optimizer that sees only part of the model did so, and other instances drew the same numbers."""
 
 
 class LocalOptimizer:
@@ -33,65 +41,88 @@ class LocalOptimizer:
         self.shards = shards
         self._method, self._options = method, options
         self._weights = [shard.weight if method.needs == "elements" else shard.rows() for shard in shards]
-        self._parameters = [nn.Parameter(weight) for weight in self._weights]  # views of the same memory
+        self.parameters = [nn.Parameter(weight) for weight in self._weights]  # views of the same memory
+        for shard, parameter in zip(shards, self.parameters, strict=True):
+            vars(parameter).update(method.attributes.get(shard.name, {}))
+        self._must_not_draw = method.users_module is not None and method.needs != "model"
         self.start_again()
 
     def start_again(self) -> None:
         """With a new optimizer, since some make their state when they are built."""
         method = self._method
         groups: dict[str, Options] = {}
-        for shard, parameter in zip(self.shards, self._parameters, strict=True):
+        for shard, parameter in zip(self.shards, self.parameters, strict=True):
             own = self._options[shard.name]
             groups.setdefault(repr(own), own | {"params": []})["params"].append(parameter)
         with method.guard():
             self.optimizer = method.create(list(groups.values()), **method.options)
-        self._settings = [
-            {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
-            for group in self.optimizer.param_groups
-        ]
-        self._first_attributes = copy.deepcopy(self._attributes())
+        self._scheduler = Scheduler(self.optimizer, list(groups.values()), method.options)
+        if method.users_module is not None:
+            self.set_mode("train")
+            named = {shard.name: p for shard, p in zip(self.shards, self.parameters, strict=True)}
+            with method.guard():
+                self._keeper = StateKeeper(self.optimizer, named, method.users_module)
 
-    def step(self, grads: Sequence[Tensor | None], lr_scale: float) -> None:
+    def step(
+        self,
+        grads: Sequence[Tensor | None],
+        lr_scale: float = 1.0,
+        scheduled: Mapping[str, float] | None = None,
+    ) -> None:
         """Steps even with no gradient at all: some optimizers count steps, or talk to other replicas."""
-        for group, settings in zip(self.optimizer.param_groups, self._settings, strict=True):
-            if settings.get("lr") is not None:
-                group["lr"] = settings["lr"] * lr_scale
-        for parameter, grad in zip(self._parameters, grads, strict=True):
+        self._scheduler.apply(lr_scale, scheduled or {})
+        for parameter, grad in zip(self.parameters, grads, strict=True):
             parameter.grad = grad
+        generators = self._must_not_draw and _generator_states(self._weights[0].device)
         with self._method.guard():
             self.optimizer.step()
-        for weight, parameter in zip(self._weights, self._parameters, strict=True):
-            parameter.grad = None
-            if parameter.data_ptr() != weight.data_ptr():  # it assigned to `.data`
-                parameter.data = weight.copy_(parameter.data)
+        if generators and generators != _generator_states(self._weights[0].device):
+            raise DrewRandomNumbers(
+                f"optimizer.needs: {self._method.name} has begun to draw random numbers, so the result would "
+                "depend on the ranks. Set optimizer.needs: model, and run it again to resume."
+            )
+        self._write_back()
+
+    @property
+    def has_modes(self) -> bool:
+        """Whether it has `train()` and `eval()`, between which it may change the weights."""
+        return all(callable(getattr(self.optimizer, mode, None)) for mode in ("train", "eval"))
+
+    def set_mode(self, mode: Literal["train", "eval"]) -> None:
+        if self.has_modes:
+            with self._method.guard():
+                getattr(self.optimizer, mode)()
+            self._write_back()
 
     @property
     def default_lr(self) -> float | None:
-        lr = self.optimizer.defaults.get("lr")
+        lr = getattr(self.optimizer, "defaults", {}).get("lr")
         return None if lr is None else float(lr)
 
     def state_bytes(self) -> int:
-        leaves = torch.utils._pytree.tree_leaves(list(self.optimizer.state.values()))
-        return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
+        if self._method.users_module is None:
+            leaves = torch.utils._pytree.tree_leaves(list(self.optimizer.state.values()))
+            return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
+        weights = memory_of(self.parameters)
+        return sum(size for address, size in memory_of(self.optimizer).items() if address not in weights)
+
+    def export_users_state(self) -> SortedState:
+        with self._method.guard():
+            return self._keeper.export()
+
+    def import_users_state(self, state: SortedState) -> None:
+        with self._method.guard():
+            self._keeper.load(state)
+        self._write_back()
 
     def export_state(self) -> list[ShardState]:
-        state: dict[Any, Any] = self.optimizer.state
-        shared = {key: value for key, value in state.items() if isinstance(key, str)}
-        written: dict[Tensor, Options] = {}
-        for group, settings in zip(self.optimizer.param_groups, self._settings, strict=True):
-            changes = _changed({k: v for k, v in group.items() if k not in ("params", "lr")}, settings)
-            written |= dict.fromkeys(group["params"], changes)
-        attributes = _changed(self._attributes(), self._first_attributes)
-        return [
-            ShardState(dict(state.get(p, {})), written.get(p, {}), shared, attributes)
-            for p in self._parameters
-        ]
+        return [ShardState(dict(self.optimizer.state.get(p, {}))) for p in self.parameters]
 
     def import_state(self, read: Callable[[Shard], ShardState]) -> None:
         # Not `load_state_dict`: it would restore the old recipe's options and cast every tensor to fp32.
         groups = {parameter: group for group in self.optimizer.param_groups for parameter in group["params"]}
         state: dict[Any, Any] = self.optimizer.state
-        for shard, parameter in zip(self.shards, self._parameters, strict=True):
+        for shard, parameter in zip(self.shards, self.parameters, strict=True):
             saved = read(shard)
             if saved.own:
                 state[parameter] = saved.own
@@ -124,31 +155,15 @@ class LocalOptimizer:
             own[key] = joined.narrow(0, before[key][0] if key in before else 0, shape[0]).clone()
         return replace(states[0], own=own)
 
-    def pooled_statistics(self) -> dict[str, float]:
-        """Numbers that it has worked out and keeps under no one parameter."""
-        state = self.export_state()[0]
-        found = (state.group | state.shared | state.attributes).items()
-        scalars = {
-            k: v for k, v in found if isinstance(v, float) or (isinstance(v, Tensor) and v.numel() == 1)
-        }
-        return {key: float(value) for key, value in scalars.items()}
-
-    def _attributes(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self.optimizer).items() if k not in _NOT_ATTRIBUTES and _is_plain(v)}
+    def _write_back(self) -> None:
+        for weight, parameter in zip(self._weights, self.parameters, strict=True):
+            parameter.grad = None
+            if parameter.data_ptr() != weight.data_ptr():  # it assigned to `.data`
+                parameter.data = weight.copy_(parameter.data)
 
 
-def _changed(values: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
-    def is_same(value: Any, first: Any) -> bool:
-        return callable(value) or (not isinstance(value, Tensor) and repr(value) == repr(first))
-
-    return {
-        key: value for key, value in values.items() if not (key in before and is_same(value, before[key]))
-    }
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, dict):
-        return _is_plain(list(value.items()))
-    if isinstance(value, list | tuple | deque):
-        return all(map(_is_plain, value))
-    return isinstance(value, int | float | str | Tensor | None) and not isinstance(value, nn.Parameter)
+def _generator_states(device: torch.device) -> list[Any]:
+    """Python's own is left out, since any thread of any library may draw from that."""
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    _, key, position, *_ = np.random.get_state()
+    return [*(state.numpy().tobytes() for state in states), np.asarray(key).tobytes(), position]

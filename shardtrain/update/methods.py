@@ -1,20 +1,22 @@
 """Each optimizer that a recipe can name: how to make one, and what it needs to see."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from math import prod
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from shardtrain import optim
-from shardtrain.config.schema.optimizer import FactoryConfig, OptimizerConfig
+from shardtrain.config.schema.optimizer import FactoryConfig, Needs, OptimizerConfig, names_object
 from shardtrain.errors import UserError
-from shardtrain.factories import blame, load_factory
+from shardtrain.factories import blame, load_factory, load_object
+from shardtrain.seeds import drawing_apart
 from shardtrain.update.groups import Options
+from shardtrain.update.users.solo import alone
 
 Shape = Sequence[int]
 
@@ -22,7 +24,7 @@ Shape = Sequence[int]
 @dataclass(frozen=True)
 class Method:
     name: str
-    needs: Literal["elements", "tensors", "model"]
+    needs: Needs
     create: Callable[..., torch.optim.Optimizer]
     options: Options
     # For a shape and its options: the size of its state, and the rows at whose multiples it can be cut.
@@ -30,12 +32,16 @@ class Method:
     independent_rows: Callable[[Shape, Options], int | None] = lambda shape, options: None
     knows_stacks: bool = False  # with the option `stacked`, it steps each matrix of a stack alone
     guard: Callable[[], AbstractContextManager[None]] = nullcontext  # around calls into its code
+    users_module: str | None = None  # where its factory is, if it is the user's
+    attributes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # of the parameters, by name
 
 
-def choose_method(config: OptimizerConfig, fast_bf16: bool = False, **arguments: Any) -> Method:
+def choose_method(
+    config: OptimizerConfig, fast_bf16: bool = False, seed: int = 0, **arguments: Any
+) -> Method:
     """`arguments` go to the optimizer's class, beside the recipe's options."""
     if isinstance(config, FactoryConfig):
-        return _users_method(config)
+        return _users_method(config, seed)
     options = config.options()
     if config.name == "adamw":
         return Method("AdamW", "elements", partial(torch.optim.AdamW, fused=True), options, _adamw_state)
@@ -49,14 +55,16 @@ def choose_method(config: OptimizerConfig, fast_bf16: bool = False, **arguments:
     return Method(cls.__name__, cls.needs, create, options, cls.state_elements, cls.independent_rows, True)
 
 
-def _users_method(config: FactoryConfig) -> Method:
+def _users_method(config: FactoryConfig, seed: int) -> Method:
     factory = load_factory(config.factory, "optimizer.factory")
     name = config.factory.rpartition(":")[2]
 
     def create(groups: list[Options], **options: Any) -> torch.optim.Optimizer:
+        parameters = [parameter for group in groups for parameter in group["params"]]
         # A plain function may expect plain parameters, so groups are passed only where there are some.
         plain = len(groups) == 1 and groups[0].keys() == {"params"}
-        optimizer = factory(groups[0]["params"] if plain else groups, **options)
+        with drawing_apart(parameters[0].device, seed, step=0):
+            optimizer = factory(parameters if plain else _with_objects(groups), **_with_objects(options))
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise UserError(
                 f"optimizer.factory: {name} returned {type(optimizer).__name__}, not an Optimizer."
@@ -69,8 +77,30 @@ def _users_method(config: FactoryConfig) -> Method:
             )
         return optimizer
 
-    guard = partial(blame, "optimizer.factory", config.factory)
-    return Method(name, config.needs or "tensors", create, config.options(), guard=guard)
+    @contextmanager
+    def guard() -> Iterator[None]:
+        with alone(), blame("optimizer.factory", config.factory):
+            yield
+
+    module = getattr(factory, "__module__", "")
+    return Method(name, config.needs or "tensors", create, config.options(), guard=guard, users_module=module)
+
+
+def _with_objects(value: Any) -> Any:
+    """A copy of a recipe's arguments, in which each reference to code has become its object."""
+    match names_object(value):
+        case "import":
+            return load_object(value["import"], "optimizer.args")
+        case "factory":
+            build, args = (
+                load_factory(value["factory"], "optimizer.args"),
+                _with_objects(value.get("args", {})),
+            )
+            with blame("optimizer.args", value["factory"]):
+                return build(*args) if isinstance(args, list) else build(**args)
+    if isinstance(value, dict):
+        return {key: _with_objects(item) for key, item in value.items()}
+    return [_with_objects(item) for item in value] if isinstance(value, list) else value
 
 
 def _adamw_state(shape: Shape, options: Options) -> int:

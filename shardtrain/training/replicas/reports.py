@@ -5,6 +5,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from shardtrain.metric_names import SCHEDULED
 from shardtrain.update.statistics import Statistics, means
 from shardtrain.update.updater import Outcome
 
@@ -37,6 +38,8 @@ class Report(NamedTuple):
 
 def merged(own: Outcome, of_replicas: Sequence[StepReport]) -> Outcome:
     """A step over all replicas. The figures leave out those that skipped it, unless all did."""
+    if own.metrics.get("passed_over"):  # by all alike
+        return own
     stepped = [report for report in of_replicas if not report.skipped]
     counted = stepped or of_replicas
     pairs: dict[str, tuple[float, float]] = {}
@@ -52,5 +55,7 @@ def merged(own: Outcome, of_replicas: Sequence[StepReport]) -> Outcome:
         samples=sum(report.samples for report in of_replicas),
         tokens=sum(report.tokens for report in of_replicas),
         skipped=not stepped,
-        metrics=means(pairs) | ({"skipped_replicas": left_out} if left_out else {}),
+        metrics={key: value for key, value in own.metrics.items() if key.startswith(SCHEDULED)}
+        | means(pairs)
+        | ({"skipped_replicas": left_out} if left_out else {}),
     )

@@ -1,7 +1,7 @@
 """The parts of a run that carry over a resume. Each saves and loads its own state."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -19,6 +19,9 @@ from shardtrain.checkpoint.format import (
     OWN_BUFFER,
     SOURCES,
     STATE,
+    TRAINING_WEIGHT,
+    USERS_SHARED,
+    USERS_STATE,
     WEIGHT,
     StoredState,
 )
@@ -27,13 +30,15 @@ from shardtrain.checkpoint.snapshot import Placement, Snapshot
 from shardtrain.checkpoint.trees import Unsaveable
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Range, Shard
-from shardtrain.distributed.world import World
+from shardtrain.distributed.world import Group, World
 from shardtrain.errors import UserError
 from shardtrain.training.cut.buffers import average_buffers, load_buffers, saved_buffers, with_extra_state
 from shardtrain.training.job import Job
 from shardtrain.training.resuming.replicas import Replicas, predecessor
+from shardtrain.training.resuming.skipping import PassedOver, RecentNorms
 from shardtrain.update.diloco import DiLoCo
 from shardtrain.update.local_optimizer import LocalOptimizer, ShardState
+from shardtrain.update.users.state import SortedState
 
 
 class Component(Protocol):
@@ -45,23 +50,39 @@ class Component(Protocol):
 
 
 def components(job: Job, with_optimizer: bool = True) -> list[Component]:
-    updater, mesh = job.updater, job.backend.mesh
-    elementwise = updater.method.needs == "elements"
-    state = _placement(mesh, replicas_differ=True, has_owners=not elementwise)
+    updater = job.updater
     return [
-        Weights(
-            [shard for shard in job.shared_shards if shard.name not in job.record.borrowed],
-            weight_placement(mesh),
-        ),
-        *([Optimizers(updater.optimizers, elementwise, state)] if with_optimizer else []),
+        Weights(job, weight_placement(job.backend.mesh), resumes_optimizer=with_optimizer),
+        *([optimizer_state(job)] if with_optimizer else []),
         Buffers(job.backend.objective.model, job.world),
         ExtraState(job.backend.objective.model, job.world),
         Values(LOSS_SCALE, updater.loss_scale),
         *_of_replicas(job),
+        *([RecentNorms(updater.spikes, job.backend.mesh)] if updater.spikes else []),
+        PassedOver(job.plan.recipe.train.skip_steps),
         Values(HEALTH, job.health),
         Values(BATCH_CUT, job.cut),
         Values(SOURCES, job.sources),
     ]
+
+
+def optimizer_state(job: Job, ranks: Group | None = None) -> Component:
+    updater = job.updater
+    elementwise = updater.method.needs == "elements"
+    placement = _placement(job.backend.mesh, replicas_differ=True, has_owners=not elementwise)
+    built_in = Optimizers(updater.optimizers, elementwise, placement)
+    if updater.finding is None:
+        return built_in
+    return UsersOptimizers(
+        updater.optimizers, placement, updater.finding.unresumable, ranks or job.world.everyone, built_in
+    )
+
+
+def why_unsaved(job: Job) -> str | None:
+    """Why the optimizer's state cannot be saved, if it cannot. All ranks that step together must ask."""
+    snapshot = Snapshot(job.world.rank, job.world.size)
+    optimizer_state(job, job.backend.mesh.in_step).save(snapshot)
+    return snapshot.unsaved
 
 
 def _of_replicas(job: Job) -> Iterator[Component]:
@@ -90,14 +111,27 @@ def _placement(mesh: Mesh, replicas_differ: bool, has_owners: bool) -> Placement
 
 @dataclass(frozen=True)
 class Weights:
-    shards: Sequence[Shard]
+    """The section `WEIGHT` has those to evaluate, which are what all other readers of a checkpoint want."""
+
+    job: Job
     placement: Placement
+    resumes_optimizer: bool
 
     def save(self, snapshot: Snapshot) -> None:
-        snapshot.add_shards(WEIGHT, self.shards, self.placement)
+        shards = [shard for shard in self.job.shared_shards if shard.name not in self.job.record.borrowed]
+        if evaluated := self.job.updater.evaluation_weights():
+            snapshot.add_shards(TRAINING_WEIGHT, [s for s in shards if s.name in evaluated], self.placement)
+            shards = [replace(shard, weight=evaluated.get(shard.name, shard.weight)) for shard in shards]
+        snapshot.add_shards(WEIGHT, shards, self.placement)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """They are in place already: the backend was built from them."""
+        """The backend was built from `WEIGHT`, and a new optimizer starts from those."""
+        if self.resumes_optimizer and checkpoint.replicas(TRAINING_WEIGHT):
+            for shard in (shard for shard in self.job.backend.shards if shard.trainable):
+                shard.weight.copy_(
+                    checkpoint.read_range(shard.name, shard.start, shard.stop, TRAINING_WEIGHT)
+                )
+            self.job.adopt_weights()
 
 
 @dataclass(frozen=True)
@@ -113,10 +147,7 @@ class Optimizers:
             for optimizer in self.optimizers
             for shard, state in zip(optimizer.shards, optimizer.export_state(), strict=True)
         }
-        try:
-            snapshot.add_ranges(self.section, ranges, self.placement)
-        except Unsaveable as reason:
-            snapshot.unsaved = str(reason)
+        snapshot.add_ranges(self.section, ranges, self.placement)
 
     def load(self, checkpoint: Checkpoint) -> None:
         if not checkpoint.replicas(self.section):
@@ -140,6 +171,49 @@ class Optimizers:
         if self.elementwise or saved == [wanted]:
             return read(wanted)
         return optimizer.recut_state(shard, saved[0].start, list(map(read, saved)))
+
+
+@dataclass(frozen=True)
+class UsersOptimizers:
+    optimizers: Sequence[LocalOptimizer]
+    placement: Placement
+    unresumable: str | None  # as a trial has found
+    ranks: Group
+    as_earlier_releases: Optimizers
+
+    def save(self, snapshot: Snapshot) -> None:
+        """Where one rank cannot, none stores any state: the weights are saved all the same."""
+        reason = None
+        try:
+            states = [optimizer.export_users_state() for optimizer in self.optimizers]
+            ranges = {
+                shard.range: state.by_parameter[shard.name]
+                for optimizer, state in zip(self.optimizers, states, strict=True)
+                for shard in optimizer.shards
+            }
+            snapshot.add_ranges(USERS_STATE, ranges, self.placement)
+            shared = {Range("", 0, 1): state.shared for state in states[:1]}
+            snapshot.add_ranges(USERS_SHARED, shared, self.placement)
+        except (Unsaveable, UserError) as error:
+            reason = str(error)
+        snapshot.unsaved = next(filter(None, self.ranks.gather(reason)), self.unresumable)
+        if snapshot.unsaved:
+            snapshot.drop(USERS_STATE, USERS_SHARED)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        if not checkpoint.replicas(USERS_STATE):
+            self.as_earlier_releases.load(checkpoint)
+            return
+        replica = predecessor(checkpoint, USERS_STATE, self.placement) or 0
+        for optimizer in self.optimizers:
+            by_parameter = {
+                shard.name: checkpoint.read_range(shard.name, shard.start, shard.stop, USERS_STATE, replica)
+                for shard in optimizer.shards
+                if checkpoint.stored_ranges(shard.name, shard.start, shard.stop, USERS_STATE)
+            }
+            optimizer.import_users_state(
+                SortedState(by_parameter, checkpoint.read_first(USERS_SHARED, replica))
+            )
 
 
 def _stored(state: ShardState) -> StoredState:
