@@ -1,0 +1,58 @@
+"""The recipes of `foreign.py`, and the loop that a user would write for them."""
+
+from pathlib import Path
+
+import torch
+from torch.utils.data import default_collate
+
+from tests.support import foreign
+from tests.support.oracle import Expected
+from tests.support.ranks import BACKENDS
+
+FOREIGN = Path(foreign.__file__)
+STEPS, BATCH = 6, 12
+
+
+def on_network(optimizer, backend="ddp", model="network", **sections):
+    return {
+        "model": {"factory": f"{FOREIGN}:{model}", "loss": f"{FOREIGN}:error"},
+        "data": {"factory": f"{FOREIGN}:points", "shuffle": False},
+        "batch": {"train_batch_size": BATCH, "micro_batch_size": 2},
+        "backend": BACKENDS[backend] | {"exchange_bucket_mb": 0.01},
+        "optimizer": optimizer,
+        "train": {"steps": STEPS, "eval_every": 2},
+    } | sections
+
+
+def by_hand(make, model="network", steps=STEPS, before_step=None, after_step=None, backwards=False):
+    """`before_step(step, model, optimizer)` may return True to skip it. `backwards` reorders the sums."""
+    torch.manual_seed(0)
+    model = getattr(foreign, model)()
+    optimizer, samples = make(model), foreign.points("train")
+    expected = Expected({name: weight.clone() for name, weight in model.state_dict().items()})
+    getattr(optimizer, "train", lambda: None)()
+    for step in range(1, steps + 1):
+        model.zero_grad()
+        batch = samples[(step - 1) * BATCH % len(samples) :][:BATCH]
+        for sample in batch[::-1] if backwards else ():
+            (foreign.error(model, default_collate([sample])) / BATCH).backward()
+        if not backwards:
+            foreign.error(model, default_collate(batch)).backward()
+        if not (before_step and before_step(step, model, optimizer)):
+            optimizer.step()
+            if after_step:
+                after_step(step, model)
+    getattr(optimizer, "eval", lambda: None)()
+    expected.eval_loss = foreign.error(model, default_collate(foreign.points("eval"))).item()
+    expected.weights = model.state_dict()
+    return expected
+
+
+def in_legs(name, content, folder, legs):
+    """Cases that carry one run on, by their names. `legs` has each one's backend and last step."""
+    run = content | {"output_dir": str(folder / name)}
+    return {
+        f"{name}-{stop}": run | {"backend": run["backend"] | backend, "options": {"stop_after": stop}}
+        for label, stop in legs
+        for backend in [{"stage": None} | BACKENDS[label]]
+    }
