@@ -38,7 +38,9 @@ RECENT_NORMS = "recent_norms"  # for `train.skip_spikes`: a list for each replic
 SKIP_STEPS = "skip_steps"
 BEST = "best"
 CALLBACKS = "callbacks"
-SOURCES = "sources"  # fingerprints of the user's code and files, by the words that a warning has for them
+LEFT_OUT = "left_out"  # the keys of the identity that the recipe did not state
+RUIN = "ruin"  # the first and the latest losses, the weights' first size, and the last good step
+SOURCES = "sources"  # earlier releases' fingerprints of code and files, which are now in the identity
 
 
 def rank_file(rank: int) -> str:

@@ -17,7 +17,6 @@ from shardtrain.checkpoint.format import (
     LOSS_SCALE,
     OUTER_RESIDUAL,
     OWN_BUFFER,
-    SOURCES,
     STATE,
     TRAINING_WEIGHT,
     USERS_SHARED,
@@ -62,7 +61,6 @@ def components(job: Job, with_optimizer: bool = True) -> list[Component]:
         PassedOver(job.plan.recipe.train.skip_steps),
         Values(HEALTH, job.health),
         Values(BATCH_CUT, job.cut),
-        Values(SOURCES, job.sources),
     ]
 
 
