@@ -41,8 +41,7 @@ def train_steps(run: Run, last_step: int | None, tick: Callable[[], None]) -> bo
             stops = meeting is not None and meeting.stop
             if meeting is not None:  # all ranks are at this step
                 run.checkpoints.save_if_due(progress)  # before an evaluation that may fail
-                if run.checkpoints.has(step):  # a resume from it would not measure them again
-                    run.reporter.write_layer_norms()
+                run.reporter.note_arrivals()  # a save has waited for the GPU, and a kill must lose no line
                 is_last = step == last_step or stops or run.ends_early  # those are saved first
                 if run.evaluation_is_due and not is_last:
                     run.evaluate()

@@ -114,12 +114,10 @@ class Reporter:
             self._record({"step": step} | results)
             log.info(f"step {step}  {summarise_evaluation(results)}")
 
-    def write_layer_norms(self, last_step: float = inf) -> None:
-        """They come late from a GPU, so they have lines of their own."""
-        if self._unwritten and last_step == inf:  # their steps' lines are to come first
-            return
-        for line in self._job.updater.layer_norms.lines(last_step):
-            self._write(line)
+    def note_arrivals(self) -> None:
+        """At a meeting. Layers' norms come late from a GPU, so they have lines of their own."""
+        if self._job.updater.layer_norms.have_arrived():
+            self._write_layer_norms(inf)
 
     def lacks_evaluation(self) -> bool:
         """Of the step that the run resumes from. Every rank must ask."""
@@ -131,7 +129,7 @@ class Reporter:
     def close(self) -> None:
         if self._job.world.is_first:
             with suppress(RunError):  # the run may be ending for want of room
-                self.write_layer_norms()
+                self._write_layer_norms(0 if self._unwritten else inf)
             self._display.close()
             self._trackers.close()
         if self._log is not None:
@@ -160,8 +158,12 @@ class Reporter:
         return self._log
 
     def _record(self, metrics: Metrics) -> None:
-        self.write_layer_norms(metrics["step"] - ("loss" in metrics))
+        self._write_layer_norms(metrics["step"] - ("loss" in metrics))
         self._write(metrics)
+
+    def _write_layer_norms(self, last_step: float) -> None:
+        for line in self._job.updater.layer_norms.lines(last_step):
+            self._write(line)
 
     def _write(self, metrics: Metrics) -> None:
         self._open_log().write(metrics)

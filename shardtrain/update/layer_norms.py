@@ -43,6 +43,10 @@ class LayerNorms:
             copied = torch.cuda.current_stream(device).record_event()
         self._unread.append((step, [shard.name for shard in shards], squares, copied))
 
+    def have_arrived(self) -> bool:
+        """Whether there are figures, which can all be read without a wait."""
+        return bool(self._unread) and ((copied := self._unread[-1][-1]) is None or copied.query())
+
     def lines(self, last_step: float) -> Iterator[dict[str, Any]]:
         """For the log, of the steps up to this one. Each is given once."""
         while self._unread and self._unread[0][0] <= last_step:

@@ -8,15 +8,13 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from tests.support import tasks
 
 calls = Counter()
-
-
-def is_last_rank():
-    return dist.get_rank() == dist.get_world_size() - 1
+LAST_RANK = (
+    int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+)  # an optimizer is alone
 
 
 def wait_until(condition):
@@ -41,7 +39,7 @@ class HoldUp:
         arrived = Path(f"{run.output_dir}-arrived")
         if run.rank == 0 and run.step == self.every - 1:
             threading.Thread(target=lambda: (wait_until(watchdog_rests), arrived.touch())).start()
-        if is_last_rank() and run.step == 1:
+        if LAST_RANK and run.step == 1:
             wait_until(arrived.exists)
             if self.then_signal:
                 os.kill(os.getpid(), signal.SIGUSR1)
@@ -51,7 +49,7 @@ class Signal:
     """Signals the last rank alone. The first waits in that step until the news has come."""
 
     def on_step(self, run):
-        if is_last_rank() and run.step == 1:
+        if LAST_RANK and run.step == 1:
             os.kill(os.getpid(), signal.SIGUSR1)
         if run.rank == 0 and run.step == 3:
             wait_until(lambda: all(thread.name != "stop-relay" for thread in threading.enumerate()))
@@ -59,7 +57,7 @@ class Signal:
 
 class Enough:
     def on_step(self, run):
-        if is_last_rank() and run.step == 4:
+        if LAST_RANK and run.step == 4:
             run.stop()
 
 
@@ -77,7 +75,7 @@ class Ruined(torch.optim.AdamW):
 
     def __init__(self, params, lr, case, at=None, everywhere=False):
         super().__init__(params, lr, weight_decay=0)
-        self.ruins = lambda: (everywhere or is_last_rank()) and at in (None, calls[case])
+        self.ruins = lambda: (everywhere or LAST_RANK) and at in (None, calls[case])
         self.count = lambda: calls.update([case])
 
     @torch.no_grad()

@@ -179,6 +179,14 @@ class LateNoise(Simple):
         return p.grad + (torch.randn_like(p) if step > 13 else 0)
 
 
+class LateNorm(Simple):
+    """Looks at whole tensors only after more steps than a trial takes."""
+
+    def direction(self, p, group):
+        self.state[p]["step"] = step = self.state[p].get("step", 0) + 1
+        return p.grad / (p.grad.norm() + 1e-3 if step > 13 else 1)
+
+
 class Averaging(Simple):
     """Is evaluated at the mean of its iterates."""
 

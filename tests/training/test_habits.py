@@ -83,6 +83,5 @@ def test_state_in_unusual_places_survives_a_resume(runs, name):
     assert largest_gap(runs[f"{name}-resumed"].weights, runs[name].weights) == 0
 
 
-def test_an_optimizer_that_pools_over_tensors_gets_a_warning(runs):
-    assert "seems to pool largest" in runs["pools"].log
-    assert "seems to pool" not in runs["optimizer"].log
+def test_an_optimizer_that_pools_over_tensors_gets_all_of_them(runs):
+    assert "model (found by trial: its largest depends on which tensors it is given)" in runs["pools"].log

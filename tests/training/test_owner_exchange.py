@@ -116,10 +116,8 @@ def test_where_the_method_amplifies_rounding_the_gap_is_that_of_a_reordered_sum(
 
 
 @pytest.mark.parametrize("label", SHARDED)
-def test_the_control_that_preconditions_each_shard_alone_is_caught(runs, label):
-    assert (
-        largest_gap(runs[f"control-{label}"].weights, plain_loop(cases()[f"control-{label}"]).weights) > 1e-3
-    )
+def test_preconditioning_each_shard_alone_is_refused(runs, label):
+    assert "set it to tensors" in runs[f"control-{label}"].error
 
 
 @pytest.mark.parametrize("label", BACKENDS)

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.by_hand import FOREIGN
 from tests.support.ranks import BACKENDS, TASKS, recipe, shardtrain, write_recipe
 from tests.support.warm_python import warm_python
 
@@ -32,8 +33,10 @@ def test_every_backend_passes_and_dropout_and_batch_norm_are_explained(tmp_path)
 
 
 def test_an_optimizer_that_needs_more_than_it_is_given_fails(tmp_path):
-    wrong = recipe(NOISY, optimizer={"factory": "torch.optim:Adafactor", "needs": "elements"})
-    status, verdicts, output = verify(tmp_path, wrong, "--backend=fsdp")
+    wrong = recipe(
+        NOISY, optimizer={"factory": f"{FOREIGN}:LateNorm", "needs": "elements"}, train={"steps": 16}
+    )
+    status, verdicts, output = verify(tmp_path, wrong, "--backend=fsdp", "--steps=16")
     assert (status, verdicts) == (1, {"fsdp": "MISMATCH"}), output
     assert "optimizer.needs" in output
 
