@@ -77,6 +77,8 @@ class Ruined(torch.optim.AdamW):
         super().__init__(params, lr, weight_decay=0)
         self.ruins = lambda: (everywhere or LAST_RANK) and at in (None, calls[case])
         self.count = lambda: calls.update([case])
+        if everywhere:  # the first rank's trial has been counting too
+            del calls[case]
 
     @torch.no_grad()
     def step(self):
