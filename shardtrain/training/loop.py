@@ -8,7 +8,7 @@ from shardtrain.stopwatch import Stopwatch
 from shardtrain.training.job import Job
 from shardtrain.training.ongoing import Run
 from shardtrain.training.passes import accumulate, seed_update
-from shardtrain.training.resuming.skipping import is_among
+from shardtrain.training.skipping import is_among
 from shardtrain.update.schedule import agreed_schedule
 from shardtrain.update.statistics import Statistics, Tally, reduce_statistics
 from shardtrain.update.updater import Outcome

@@ -34,7 +34,7 @@ from shardtrain.errors import UserError
 from shardtrain.training.cut.buffers import average_buffers, load_buffers, saved_buffers, with_extra_state
 from shardtrain.training.job import Job
 from shardtrain.training.resuming.replicas import Replicas, predecessor
-from shardtrain.training.resuming.skipping import PassedOver, RecentNorms
+from shardtrain.training.skipping import PassedOver, RecentNorms
 from shardtrain.update.diloco import DiLoCo
 from shardtrain.update.local_optimizer import LocalOptimizer, ShardState
 from shardtrain.update.users.state import SortedState
