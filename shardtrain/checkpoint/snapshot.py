@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardtrain.backends.pinned import host_tensors_like
 from shardtrain.checkpoint.checksums import block_size_for, checksums
 from shardtrain.checkpoint.format import Holder, Record, StoredFile, StoredTensor, Table
 from shardtrain.checkpoint.tensor_file import CODES, Entry, TensorFile
@@ -71,13 +72,14 @@ class Snapshot:
 
     def copy_to_host(self, reuse: dict[str, Tensor]) -> None:
         """Detach from the live tensors. `reuse` is the last snapshot's memory, which is mapped and pinned."""
-        on_gpu = False
-        for key, tensor in self.tensors.items():
-            target = reuse.get(key)
-            if target is None or (target.shape, target.dtype) != (tensor.shape, tensor.dtype):
-                target = host_tensor_like(tensor)
-            on_gpu |= tensor.is_cuda
-            self.tensors[key] = target.copy_(tensor, non_blocking=True)
+        on_gpu = any(tensor.is_cuda for tensor in self.tensors.values())
+        lacking = {
+            key: tensor
+            for key, tensor in self.tensors.items()
+            if key not in reuse or (reuse[key].shape, reuse[key].dtype) != (tensor.shape, tensor.dtype)
+        }
+        targets = reuse | dict(zip(lacking, host_tensors_like(list(lacking.values())), strict=True))
+        self.tensors = {key: targets[key].copy_(t, non_blocking=True) for key, t in self.tensors.items()}
         if on_gpu:
             torch.cuda.synchronize()
 

@@ -13,6 +13,7 @@ from shardtrain.config.problems import counted
 from shardtrain.data.feed import StepBatch
 from shardtrain.errors import RunError
 from shardtrain.reporting.display import open_display, summarise_evaluation
+from shardtrain.reporting.flops import attended_length
 from shardtrain.reporting.metrics import Metrics, MetricsLog
 from shardtrain.reporting.throughput import Throughput
 from shardtrain.reporting.trackers import Trackers
@@ -94,7 +95,10 @@ class Reporter:
             self._report_optimizer()
         if not job.world.is_first:
             return
-        self._unwritten.append(partial(self._line, step, batch.epoch, batch.samples_seen, seconds, more))
+        length = attended_length(batch.micro_batches)
+        self._unwritten.append(
+            partial(self._line, step, batch.epoch, batch.samples_seen, length, seconds, more)
+        )
         if meeting is None:
             self.begin()
             replicas = job.plan.replicas  # the others' throughput is taken to be this one's
@@ -136,7 +140,14 @@ class Reporter:
             self._log.close()
 
     def _line(
-        self, step: int, epoch: int, seen: int, seconds: dict[str, float], more: Metrics, outcome: Outcome
+        self,
+        step: int,
+        epoch: int,
+        seen: int,
+        length: float,
+        seconds: dict[str, float],
+        more: Metrics,
+        outcome: Outcome,
     ) -> Metrics:
         return {
             "step": step,
@@ -147,7 +158,7 @@ class Reporter:
             "samples": seen,
             **more,
             **outcome.metrics,
-            **self._throughput.measure(seconds, outcome.samples, outcome.tokens),
+            **self._throughput.measure(seconds, outcome.samples, outcome.tokens, length),
             **({"skipped": True} if outcome.skipped else {}),
         }
 
