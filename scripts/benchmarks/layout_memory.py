@@ -17,7 +17,6 @@ import torch
 from scripts.benchmarks.common import Figures, Ratio, Recipe, Settings, Skipped, on_ranks, write_recipe
 from shardtrain.config.plan import Plan, plan_recipe
 from shardtrain.config.ranks import Ranks
-from shardtrain.data.sources import open_data
 from shardtrain.distributed.world import World
 from shardtrain.sizing.choice.layouts import layouts
 from shardtrain.sizing.choice.search import Option, Search
@@ -25,6 +24,7 @@ from shardtrain.sizing.choice.shortages import MOST_RECOVERIES, Shortage
 from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.samples import largest_sample
 from shardtrain.sizing.specimens import Specimens
+from shardtrain.training.inputs import open_recipe_data
 from shardtrain.training.run import RunOptions, run_recipe
 
 SHARES = (1.0, 0.6, 0.4, 0.25, 0.15)  # of the memory in which the quickest layout just fits
@@ -146,7 +146,7 @@ def try_at_random(recipe: Recipe, count: int, world: World, folder: Path) -> Ite
 def open_recipe(recipe: Recipe, world: World, folder: Path) -> tuple[Plan, Specimens]:
     path = world.everyone.gather(world.is_first and write_recipe(recipe, folder / "run"))[0]
     plan = plan_recipe(Path(str(path)), [], Ranks(world.size, "benchmark"))
-    data = open_data(plan.recipe.data, plan.recipe.model, plan.recipe.task, seed=0)
+    data = open_recipe_data(plan.recipe)
     return plan, Specimens(data, largest_sample(data), Devices.of_size(1, "bf16"))
 
 

@@ -11,12 +11,12 @@ from scripts.benchmarks.common import Figures, Ratio, Settings, gpt_recipe, on_r
 from scripts.benchmarks.stepping import OurLoop, interleave
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import Ranks
-from shardtrain.data.sources import open_data
 from shardtrain.distributed.world import World
 from shardtrain.sizing.choice.layouts import layouts
 from shardtrain.sizing.choice.search import Search
 from shardtrain.sizing.devices import USABLE_SHARE, Devices
 from shardtrain.sizing.specimens import Specimens
+from shardtrain.training.inputs import open_recipe_data
 
 SHARES = {
     "plenty": 1.0,
@@ -39,7 +39,7 @@ def on_rank(world: World, folder: Path, toy: bool) -> Figures:
     opened = recipe | {"batch": batch | {"micro_batch_size": "fit"}, "backend": {"name": "auto"}}
     path = world.everyone.gather(world.is_first and write_recipe(opened, folder / "open"))[0]
     plan = plan_recipe(Path(str(path)), [], Ranks(world.size, "benchmark"))
-    data = open_data(plan.recipe.data, plan.recipe.model, plan.recipe.task, seed=0)
+    data = open_recipe_data(plan.recipe)
     specimens = Specimens(data, data.train[0], plenty := _cpus(10**12))
 
     peaks, loops, search = {}, {}, Search(plan, specimens, plenty)

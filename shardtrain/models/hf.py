@@ -26,6 +26,7 @@ from shardtrain.models.hf_heads import CAUSAL_LM, MASKED_LM, Kind, kind_for, req
 from shardtrain.models.hf_init import SeededWeights
 from shardtrain.models.hf_weights import PretrainedWeights, token_rows
 from shardtrain.models.lora import add_lora
+from shardtrain.models.weightless import without_weights
 
 _GENERATION_CONFIG = "generation_config.json"
 _MASKED_LM = "For masked-language modelling, set task.name: masked_lm."
@@ -87,14 +88,15 @@ def _require_fit(kind: Kind, architecture: Any, config: ModelConfig) -> None:
 
 
 def _weightless_model(kind: Kind, architecture: Any, config: ModelConfig) -> Any:
-    transformers, accelerate = require("transformers", "hf"), require("accelerate", "hf")
-    with accelerate.init_empty_weights():  # buffers stay real: no file holds the rotary frequencies
-        try:
-            model = getattr(transformers, kind.auto_class).from_config(
-                architecture, dtype=torch.float32, trust_remote_code=config.trust_remote_code
-            )
-        except Exception as error:  # a layer rejects sizes that do not fit in any way that it likes
-            raise unusable(config, error) from error
+    build = getattr(require("transformers", "hf"), kind.auto_class).from_config
+    try:
+        model = without_weights(
+            lambda: build(architecture, dtype=torch.float32, trust_remote_code=config.trust_remote_code)
+        )
+    except UserError:
+        raise
+    except Exception as error:  # a layer rejects sizes that do not fit in any way that it likes
+        raise unusable(config, error) from error
     model.tie_weights()
     architecture.architectures = [type(model).__name__]
     return model

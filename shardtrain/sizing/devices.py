@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import psutil
 import torch
@@ -17,13 +18,16 @@ USUAL_NODE = 8  # GPUs
 USUAL_HOST_MEMORY = 128 * 10**9  # for each of them
 
 
+Kernels = Literal["gpu", "cpu", "unfused"]  # the last is a GPU that holds the scores of all pairs of tokens
+
+
 @dataclass(frozen=True)
 class Devices:
     are_gpus: bool
     memory: int
     host_memory: int  # a rank's share
     precision: str
-    fuses_attention: bool = True  # or it holds the scores of all pairs of tokens
+    kernels: Kernels = "gpu"
 
     @property
     def room(self) -> int:
@@ -35,8 +39,8 @@ class Devices:
         has_gpu = torch.cuda.is_available()
         if precision == "auto":
             precision = "bf16" if gpu_memory or has_gpu else "fp32"
-        fuses = not has_gpu or _fuses_attention(torch.device("cuda"), DTYPES[precision])
-        return cls(bool(gpu_memory) or has_gpu, gpu_memory, USUAL_HOST_MEMORY, precision, fuses)
+        kernels = _kernels(torch.device("cuda"), DTYPES[precision]) if has_gpu else "gpu"
+        return cls(bool(gpu_memory) or has_gpu, gpu_memory, USUAL_HOST_MEMORY, precision, kernels)
 
     @classmethod
     def at_hand(cls, plan: Plan, world: World) -> "Devices":
@@ -49,7 +53,7 @@ class Devices:
         dtype = compute_dtype(plan.recipe.backend.precision, world.device)
         memories, hosts = zip(*world.everyone.gather((memory, host)), strict=True)
         precision = next(name for name in DTYPES if DTYPES[name] == dtype)
-        return cls(are_gpus, min(memories), min(hosts), precision, _fuses_attention(world.device, dtype))
+        return cls(are_gpus, min(memories), min(hosts), precision, _kernels(world.device, dtype))
 
     def node_size(self, ranks: Ranks) -> int:
         if ranks.uneven_nodes:
@@ -57,9 +61,12 @@ class Devices:
         return ranks.per_node or (min(ranks.size, USUAL_NODE) if self.are_gpus else ranks.size)
 
 
-def _fuses_attention(device: torch.device, dtype: torch.dtype) -> bool:
+def _kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+    if device.type != "cuda":
+        return "cpu"
     tokens = torch.zeros(1, 1, 8, 64, dtype=dtype, device=device, requires_grad=True)
-    return "ScaledDotProduct" in str(F.scaled_dot_product_attention(tokens, tokens, tokens).grad_fn)
+    step = F.scaled_dot_product_attention(tokens, tokens, tokens).grad_fn
+    return "gpu" if "ScaledDotProduct" in str(step) else "unfused"
 
 
 def _host_memory() -> int:

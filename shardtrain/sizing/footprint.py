@@ -1,14 +1,18 @@
-"""The bytes that the fullest rank holds and sends, for one backend."""
+"""The bytes that the fullest rank holds between passes, and those that it sends in a step."""
 
 from dataclasses import dataclass
-from math import prod
+from functools import lru_cache
 
 from shardtrain.backends.zero_config import ZERO_BUCKET_ELEMENTS
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.sizing.model_size import FP32, ModelSize
 from shardtrain.sizing.traffic import bytes_sent, sum_width
-from shardtrain.update.owners import assign_buckets, cut_chunks
+from shardtrain.update.owners import assign_buckets
+
+
+class NoEstimate(LookupError):
+    """A backend has no formula here."""
 
 
 @dataclass(frozen=True)
@@ -26,27 +30,20 @@ class Footprint:
         return self.weights + self.gradients + self.optimizer_state + self.exchange_buffers - self.offloaded
 
 
-def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, passes: int) -> Footprint | None:
-    """`passes`: in a step. None for a backend that has no formula here."""
+def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, passes: int) -> Footprint:
+    """`passes`: in a step."""
     label, dp_shard, offload = backend.label, dims.replica, backend.offload
     everything, trainable, width = model.elements, model.trainable, model.width
     master = FP32 * trainable // dp_shard
-    keeps_all = label == "fsdp" and not backend.reshard_after_forward
-    gathered = model.gathered
     bucket = width * min(ZERO_BUCKET_ELEMENTS, trainable)
     # In fp32, stages 1 and 2 keep the whole gradient of a tensor that straddles two ranks' ranges.
-    straddling = FP32 * max(map(prod, model.shapes.values())) if width == FP32 and dp_shard > 1 else 0
+    straddling = FP32 * model.largest if width == FP32 and dp_shard > 1 else 0
     earlier_passes = FP32 * trainable if width < FP32 and passes > 1 else 0
     partition = width * everything // dp_shard
     formulas = {
         "ddp": (FP32 * everything, master, 0),
         "zero0": (FP32 * everything, master, master),
-        "fsdp": (
-            FP32 * everything // dp_shard,
-            master,
-            (2 * width + FP32) * gathered
-            + keeps_all * width * (model.parts.computed if model.parts else everything),
-        ),
+        "fsdp": (FP32 * everything // dp_shard, master, 0),  # what it gathers comes and goes in a pass
         "zero1": (
             width * everything + master,
             master + straddling,
@@ -56,11 +53,11 @@ def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pass
         "zero3": (
             partition + (master if width < FP32 else 0),
             master,
-            2 * width * gathered + 2 * bucket,
+            2 * width * model.gathered + 2 * bucket,
         ),
     }
     if label not in formulas:
-        return None
+        raise NoEstimate(label)
     weights, gradients, buffers = formulas[label]
     if model.parts:
         weights += FP32 * model.parts.copies
@@ -69,7 +66,9 @@ def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pass
     buffers += model.frozen.buffers(backend, width) + kept_sums(model, backend, dims)
     average = master * model.averaged  # it lies where the fp32 weights do
     weights += average
-    state, owned, in_flight = _owners_share(model, dims, backend.exchange_bucket_mb)
+    state, owned, in_flight = _owners_share(
+        model, dims.replica, dims.dp_replicate, backend.exchange_bucket_mb
+    )
     owner_buffers = owned + in_flight
 
     offloaded = 0
@@ -90,22 +89,23 @@ def kept_sums(model: ModelSize, backend: BackendConfig, dims: ParallelDims) -> i
     return sum_width(backend) * model.trainable // dims.replica
 
 
-def _owners_share(model: ModelSize, dims: ParallelDims, bucket_mb: float) -> tuple[int, int, int]:
+@lru_cache(maxsize=64)  # a search asks for thousands of layouts
+def _owners_share(model: ModelSize, dp_shard: int, replicas: int, bucket_mb: float) -> tuple[int, int, int]:
     """The largest rank's optimizer state, its whole tensors, and its buckets in flight."""
-    dp_shard, chunks = dims.replica, cut_chunks(model.shapes, model.options, model.method)
+    chunks, ranks = model.chunks, dp_shard * replicas
     if model.method.needs == "elements":
         return FP32 * sum(chunk.cost for chunk in chunks) // dp_shard, 0, 0
     spread = model.parts.spread if model.parts else frozenset()
     at_home = {name for name, own in model.options.items() if name in spread and own.get("stacked")}
-    ranks, travelling = dims.dp * dims.tp, [chunk for chunk in chunks if chunk.name not in at_home]
+    travelling = [chunk for chunk in chunks if chunk.name not in at_home]
     owners = assign_buckets(travelling, model.method, ranks, bucket_mb)
     state = sum(chunk.cost for chunk in chunks if chunk.name in at_home) // ranks
     state += max(sum(chunk.cost for bucket in buckets for chunk in bucket) for buckets in owners)
     lengths = [[sum(chunk.length for chunk in bucket) for bucket in buckets] for buckets in owners]
     largest = max(max(of_owner, default=0) for of_owner in lengths)
     # Replicas share what they have stepped in buckets of their own, two at a time.
-    shared = min(FP32 * model.trainable // dp_shard, int(2e6 * bucket_mb)) if dims.dp_replicate > 1 else 0
+    shared = min(FP32 * model.trainable // dp_shard, int(2e6 * bucket_mb)) if replicas > 1 else 0
     if dp_shard == 1:
-        return FP32 * state, 0, 2 * max(FP32 * largest, shared) if dims.dp > 1 else 0
+        return FP32 * state, 0, 2 * max(FP32 * largest, shared) if ranks > 1 else 0
     at_once = 4 if max(map(len, lengths)) > 1 else 3  # the next round arrives while one is stepped
     return FP32 * state, FP32 * max(map(sum, lengths)), max(at_once * FP32 * largest, 2 * shared)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from math import prod
 
 import torch
@@ -10,14 +10,16 @@ import torch
 from shardtrain.distributed.shard import Shard
 from shardtrain.sizing.frozen import FrozenSize
 from shardtrain.sizing.splits import Parts
+from shardtrain.sizing.trace import Trace
 from shardtrain.update.groups import Options
 from shardtrain.update.local_optimizer import LocalOptimizer
 from shardtrain.update.methods import Method, Shape
+from shardtrain.update.owners import Chunk, cut_chunks
 
 FP32 = 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ModelSize:
     shapes: Mapping[str, Shape]
     options: dict[str, Options]  # of the trainable parameters
@@ -25,17 +27,31 @@ class ModelSize:
     gathered_once: int  # those of them that FSDP need not gather again for the backward pass
     method: Method
     width: int  # bytes of an element in the passes
+    outline: Trace  # a pass without its activations
     frozen: FrozenSize = field(default_factory=FrozenSize)  # a reference or a teacher
     averaged: bool = False  # by train.ema
     parts: Parts | None = None  # if tensors or experts are split
 
-    @property
+    @cached_property
     def elements(self) -> int:
         return sum(map(prod, self.shapes.values()))
 
-    @property
+    @cached_property
     def trainable(self) -> int:
         return sum(prod(self.shapes[name]) for name in self.options)
+
+    @cached_property
+    def stacked(self) -> int:
+        """The elements of stacks of matrices, as experts are."""
+        return sum(prod(shape) for shape in self.shapes.values() if len(shape) == 3)
+
+    @cached_property
+    def largest(self) -> int:
+        return max(map(prod, self.shapes.values()))
+
+    @cached_property
+    def chunks(self) -> list[Chunk]:
+        return cut_chunks(self.shapes, self.options, self.method)
 
 
 def with_measured_state(method: Method) -> Method:

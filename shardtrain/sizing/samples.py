@@ -1,7 +1,7 @@
 """The sample that sets a pass's peak, since a batch is padded to its largest."""
 
 from collections.abc import Iterable
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from torch import Tensor
@@ -15,14 +15,17 @@ LOOKED_AT = 256
 
 
 def largest_sample(data: Data) -> Any:
-    """Of the first few hundred. None if they cannot be read, which the run itself will explain."""
+    """Of the first few hundred, and the longest that a built-in format has found.
+
+    None if they cannot be read, which the run itself will explain.
+    """
     samples: Iterable[Any]
     if isinstance(data.train, IterableDataset):
         samples = islice(data.train, LOOKED_AT)
     else:
         samples = (data.train[index] for index in range(min(LOOKED_AT, len(data.train))))
     try:
-        return max(samples, key=lambda sample: collated_bytes(data, sample))
+        return max(chain(data.longest, samples), key=lambda sample: collated_bytes(data, sample))
     except ShardtrainError:
         raise
     except Exception:

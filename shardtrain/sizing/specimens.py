@@ -19,7 +19,7 @@ MOST_BATCH_BYTES = 2**28  # a traced micro-batch is collated for real
 class _Setting(NamedTuple):
     """What a pass depends on, besides its size."""
 
-    recomputes: bool
+    recomputes: bool | str
     casts_weights: bool
     splits: Hashable
 
@@ -30,13 +30,14 @@ class Specimens:
         self._data, self._sample, self._devices = data, sample, devices
         self._built: dict[_Setting, Specimen] = {}
         self._traces: dict[tuple[_Setting, int], Trace | None] = {}
+        self.tokens_per_sample = data.tokens_per_sample or 1
         self.why_untraced = "the data's first samples could not be read" if sample is None else ""
         self.most_samples = max(
             1, MOST_BATCH_BYTES // max(1, 0 if sample is None else collated_bytes(data, sample))
         )
 
     def size(self, plan: Plan) -> ModelSize:
-        return self._specimen(plan).size
+        return self._specimen(plan).size(plan.dims)
 
     def trace(self, plan: Plan, samples: int | None = None) -> Trace | None:
         """Of its micro-batch, or of so many samples."""
@@ -65,6 +66,6 @@ class Specimens:
 
     def _setting(self, plan: Plan) -> _Setting:
         backend, dims = plan.recipe.backend, plan.dims
-        splits = (dims.tp, dims.cp, dims.ep, dims.replica if dims.tp * dims.ep > 1 else 0)
+        splits = dims.tp, dims.cp, dims.ep
         casts_weights = self._devices.precision != "fp32" and not backend.is_sharded
         return _Setting(backend.activation_checkpointing, casts_weights, splits if max(splits) > 1 else None)

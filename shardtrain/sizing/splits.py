@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -26,11 +26,36 @@ from shardtrain.tasks.frozen import Frozen
 class Parts:
     """What tensor and expert parallelism change for a rank, in elements."""
 
-    computed: int  # of the parameters that it computes with
-    fetched: int  # of those, what FSDP brings from other ranks
+    fetched: int  # of the parameters that it computes with, what FSDP brings from other ranks
     copies: int  # that it keeps beyond its share of the model
     trainable_copies: int
     spread: frozenset[str]  # stacks of experts, which a matrix optimizer steps where they are
+
+
+class _Part(NamedTuple):
+    whole: int
+    computed: int  # the elements that a rank computes with
+    is_expert: bool
+    is_columns: bool
+    is_trainable: bool
+
+
+@dataclass(frozen=True)
+class SplitWeights:
+    """A rank's part of each parameter, before FSDP shards it."""
+
+    parts: list[_Part]
+    spread: frozenset[str]
+
+    def sharded(self, dims: ParallelDims) -> Parts:
+        fetched = copies = trainable_copies = 0
+        for part in self.parts:
+            held = part.computed // (dims.replica // dims.ep if part.is_expert else dims.dp_shard)
+            # Columns are no range of the elements, so a rank has its range beside them.
+            extra = held if part.is_columns else max(0, held - part.whole // dims.replica)
+            fetched += part.computed - held
+            copies, trainable_copies = copies + extra, trainable_copies + extra * part.is_trainable
+        return Parts(fetched, copies, trainable_copies, self.spread)
 
 
 @dataclass
@@ -83,8 +108,8 @@ class _EvenDispatcher(Dispatcher):
 
 def split_alone(
     objective: Objective, config: BackendConfig, dims: ParallelDims, traffic: Traffic
-) -> Parts | None:
-    """It refuses what a run would, as far as shapes tell. None if the weights stay whole."""
+) -> SplitWeights | None:
+    """Splits the model in place. It refuses what a run would. None if the weights stay whole."""
     nobody: Any = dist.GroupMember.NON_GROUP_MEMBER
     tp, cp, ep = (_Absent(tuple(range(size)), 0, nobody, traffic) for size in (dims.tp, dims.cp, dims.ep))
     if cp.size > 1:
@@ -100,19 +125,15 @@ def split_alone(
         _EvenDispatcher(experts, mesh)
 
     among_experts = {parameter for experts in plan.experts.values() for parameter in experts.parameters()}
-    computed = fetched = copies = trainable_copies = 0
+    parts = []
     for name, parameter in objective.model.named_parameters():
-        share = parameter.numel() // dims.replica
-        shards = dims.replica // dims.ep if parameter in among_experts else dims.dp_shard
+        whole, is_expert = parameter.numel(), parameter in among_experts
         if cut := plan.cuts.get(name):
             assign(parameter, parameter.new_empty(cut.shape(parameter.shape, 0)))
-        held = parameter.numel() // shards
-        # Columns are no range of the elements, so a rank has its range beside them.
-        extra = held if cut and cut.columns else max(0, held - share)
-        computed, fetched = computed + parameter.numel(), fetched + parameter.numel() - held
-        copies, trainable_copies = copies + extra, trainable_copies + extra * parameter.requires_grad
-    spread = frozenset(name for name, cut in plan.cuts.items() if cut.along == "ep")
-    return Parts(computed, fetched, copies, trainable_copies, spread)
+        parts.append(
+            _Part(whole, parameter.numel(), is_expert, bool(cut and cut.columns), parameter.requires_grad)
+        )
+    return SplitWeights(parts, frozenset(name for name, cut in plan.cuts.items() if cut.along == "ep"))
 
 
 @contextmanager

@@ -4,8 +4,9 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -47,21 +48,59 @@ class Trace:
     flops: int  # of the forward pass
     sent: int  # to the ranks that split the pass
 
-    @property
+    @cached_property
     def peak(self) -> int:
         return max(moment.live for moment in self.moments)
 
+    @cached_property
+    def elements_up_to(self) -> dict[int, int]:
+        """Of each unit and all before it."""
+        return dict(zip(self.units, accumulate(unit.elements for unit in self.units.values()), strict=True))
+
+    def towards(self, other: "Trace", distance: float) -> "Trace":
+        """The pass of another micro-batch, on the line from this one (at 0) through the `other` (at 1)."""
+        moments = [
+            mine._replace(
+                live=int(mine.live + distance * (its.live - mine.live)),
+                at_first=int(mine.at_first + distance * (its.at_first - mine.at_first)),
+            )
+            for mine, its in zip(self.moments, other.moments, strict=False)
+        ]
+        return replace(self, moments=moments)
+
+
+def outline(model: nn.Module, modules: Sequence[nn.Module]) -> Trace:
+    """A pass without activations, which calls each of the units' `modules` in turn. It needs no tracing."""
+    units, made = _sizes(_unit_of(model, modules), len(modules)), 0
+    order = [*range(len(modules)), ROOT]
+    moments = [Moment(0, 0, unit, False, 0, 0, 0) for unit in order]
+    for unit in [*reversed(order[:-1]), ROOT]:
+        own = units[unit].trainable
+        moments.append(Moment(0, 0, unit, True, made := made + own, own, own if unit == ROOT else 0))
+    return Trace(moments, units, 0, 0)
+
+
+def _unit_of(model: nn.Module, modules: Sequence[nn.Module]) -> dict[nn.Parameter, int]:
+    in_units = {p: index for index, module in enumerate(modules) for p in module.parameters()}
+    return dict.fromkeys(model.parameters(), ROOT) | in_units
+
+
+def _sizes(unit_of: dict[nn.Parameter, int], count: int) -> dict[int, Unit]:
+    elements, trainable = Counter[int](), Counter[int]()
+    for parameter, unit in unit_of.items():
+        elements[unit] += parameter.numel()
+        trainable[unit] += parameter.numel() * parameter.requires_grad
+    return {unit: Unit(elements[unit], trainable[unit]) for unit in range(ROOT, count)}
+
 
 class Tracer:
-    """It uses up the model."""
+    """Traces passes of a model, whose parameters it replaces for good with ones that have no storage."""
 
     def __init__(
-        self, objective: Objective, weights: torch.dtype, ends: Sequence[nn.Module], traffic: Traffic
+        self, objective: Objective, weights: torch.dtype, units: list[nn.Module], traffic: Traffic
     ) -> None:
-        """`ends`: the embedding and the head, if they are units."""
         self._objective, self._mode = objective, FakeTensorMode(allow_non_fake_inputs=True)
-        self._traffic = traffic
-        self._units = [*ends[:1], *objective.blocks, *ends[1:]]
+        self._traffic, self._units = traffic, units
         with self._mode:
             _replace_parameters(objective, weights)
 
@@ -118,13 +157,8 @@ class _Meter(TorchDispatchMode):
         self._modules, self._unit, self._is_backward = units, ROOT, False
         self._gradients = Counter[int]()
         self._seen = weakref.WeakSet(parameter.untyped_storage() for parameter in objective.parameters())
-        self._unit_of = dict.fromkeys(objective.model.parameters(), ROOT)
-        self._unit_of |= {p: index for index, unit in enumerate(units) for p in unit.parameters()}
-        elements, trainable = Counter[int](), Counter[int]()
-        for parameter, unit in self._unit_of.items():
-            elements[unit] += parameter.numel()
-            trainable[unit] += parameter.numel() * parameter.requires_grad
-        self.units = {unit: Unit(elements[unit], trainable[unit]) for unit in range(ROOT, len(units))}
+        self._unit_of = _unit_of(objective.model, units)
+        self.units = _sizes(self._unit_of, len(units))
 
     def listen(self, stack: ExitStack) -> None:
         for index, module in enumerate(self._modules):

@@ -14,13 +14,20 @@ def bytes_sent(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pas
     dp_shard, replicas = dims.replica, dims.dp_replicate
     along_shards, along_replicas = (dp_shard - 1) / dp_shard, (replicas - 1) / replicas
     held = model.trainable / dp_shard
-    fetched = model.parts.fetched / model.elements if model.parts else along_shards
-    sent = fetched * _gathered_and_scattered(model, backend, passes)
+    sent = _fetched(model, dims) / model.elements * _gathered_and_scattered(model, backend, passes)
     sent += 2 * FP32 * model.parts.trainable_copies if model.parts else 0  # gradients there, weights back
     sent += 2 * along_replicas * sum_width(backend) * held
     if model.method.needs != "elements":  # to the owners and back, and then to the other replicas
         sent += FP32 * (2 * along_shards * held / replicas + along_replicas * held * (1 + 1 / replicas))
     return int(sent + demo_payload(model, dims) * (dims.dp_outer - 1) / (dims.dp * dims.tp))
+
+
+def _fetched(model: ModelSize, dims: ParallelDims) -> float:
+    """The elements that a rank computes with and does not hold. Until a split is planned, it is a guess."""
+    if model.parts:
+        return model.parts.fetched
+    computed = (model.elements - model.stacked) / dims.tp + model.stacked / dims.ep
+    return computed - model.elements / dims.replica
 
 
 def _gathered_and_scattered(model: ModelSize, backend: BackendConfig, passes: int) -> int:

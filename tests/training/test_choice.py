@@ -9,12 +9,12 @@ from shardtrain.config.loading import dump_recipe
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.problems import InvalidConfig
 from shardtrain.config.ranks import Cluster, Ranks
-from shardtrain.data.sources import open_data
 from shardtrain.sizing import repeats, size_job
 from shardtrain.sizing.choice.search import Search
 from shardtrain.sizing.choice.shortages import Shortage
 from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.specimens import Specimens
+from shardtrain.training.inputs import open_recipe_data
 from tests.support.ranks import TASKS, recipe, write_recipe
 
 GPT = {
@@ -33,7 +33,7 @@ def planned(tmp_path_factory):
 
 
 def specimens_of(plan):
-    data = open_data(plan.recipe.data, plan.recipe.model, plan.recipe.task, seed=0)
+    data = open_recipe_data(plan.recipe)
     return Specimens(data, data.train[0], Devices.of_size(1, "bf16"))
 
 

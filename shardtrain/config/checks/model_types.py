@@ -1,12 +1,14 @@
 """The model types of the installed transformers, read from its source: importing it would import torch."""
 
 import re
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 _ENTRY = re.compile(r'"([\w.-]+)"[,:]\s*"\w+Config"')
 
 
+@cache
 def model_types() -> set[str]:
     """Empty where they cannot be found. Building the model checks its type in any case."""
     package = find_spec("transformers")

@@ -13,22 +13,23 @@ from shardtrain.checkpoint.folder import CheckpointFolder
 from shardtrain.checkpoint.format import BATCH_CUT
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.plan import Plan, aligned, resolve
-from shardtrain.data.sources import Data, open_data
+from shardtrain.data.sources import Data
 from shardtrain.distributed import recovery
 from shardtrain.distributed.world import World
 from shardtrain.errors import RunError, ShardtrainError, UserError
 from shardtrain.seeds import drawing_apart
 from shardtrain.sizing.choice.layouts import SPLITS, with_settings
-from shardtrain.sizing.choice.peak import Peak
 from shardtrain.sizing.choice.search import Search
 from shardtrain.sizing.choice.shortages import MOST_RECOVERIES, Shortage
 from shardtrain.sizing.choice.wording import describe_peak, describe_shortage, reason
 from shardtrain.sizing.devices import Devices
+from shardtrain.sizing.peak import Peak
 from shardtrain.sizing.samples import largest_sample
 from shardtrain.sizing.specimens import Specimens
 from shardtrain.tasks.base import warn_once
 from shardtrain.terminal import log, quietly
 from shardtrain.training.cut.experiment import in_a_fork
+from shardtrain.training.inputs import open_recipe_data
 from shardtrain.training.memory_advice import OutOfMemory
 from shardtrain.training.resuming.notes import LAYOUT_NOTE, read_note
 from shardtrain.training.run import RunOptions, run_recipe
@@ -95,9 +96,8 @@ def settled(plan: Plan, world: World) -> Plan:
     """For commands that resume nothing."""
     if not plan.recipe.leaves_layout_open:
         return plan
-    recipe = plan.recipe
     with quietly():
-        data = open_data(recipe.data, recipe.model, recipe.task, seed=recipe.seed)
+        data = open_recipe_data(plan.recipe)
     return Chooser(world).choose(plan, data)
 
 

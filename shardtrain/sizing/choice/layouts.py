@@ -1,6 +1,6 @@
 """The layouts that a recipe leaves open. Each trains on the same global batches."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
@@ -35,14 +35,26 @@ class Layout:
         return " ".join(self.overrides)
 
 
-def layouts(plan: Plan, devices: Devices, splits: Mapping[str, int], most_samples: int) -> Iterator[Layout]:
-    """With these `splits`, and no more than so many samples in a pass, where that is open."""
+def layouts(
+    plan: Plan,
+    devices: Devices,
+    splits: Mapping[str, int],
+    most_samples: int,
+    may_fit: Callable[[Layout], bool] = lambda _: True,
+) -> Iterator[Layout]:
+    """With these `splits`, and no more than so many samples in a pass, where that is open.
+
+    A backend's micro-batches end at the first for which `may_fit` is false.
+    """
     for backend in _backends(plan, devices, splits):
         sharing = plan.recipe.backend.model_copy(update=backend).ranks_per_sample
         for batch in _batches(plan, sharing, most_samples):
             settings = {f"backend.{key}": value for key, value in backend.items()}
             with suppress(InvalidConfig):
-                yield with_settings(plan, settings | {f"batch.{key}": value for key, value in batch.items()})
+                layout = with_settings(plan, settings | {f"batch.{key}": size for key, size in batch.items()})
+                if not may_fit(layout):
+                    break
+                yield layout
 
 
 def possible_splits(plan: Plan, devices: Devices) -> Iterator[dict[str, int]]:
@@ -72,7 +84,7 @@ def _backends(plan: Plan, devices: Devices, splits: Mapping[str, int]) -> Iterat
     options: dict[str, list[Any]] = {
         "replicas": [plan.replicas] if plan.local_gradients else divisors(plan.world_size),
         "reshard_after_forward": [True, False],
-        "activation_checkpointing": [False, True],
+        "activation_checkpointing": [False, "selective", True],
         "offload": ["none", "optimizer", "all"] if devices.are_gpus else ["none"],
     }
     options = {key: values for key, values in options.items() if not _is_set(given, key)}

@@ -61,9 +61,11 @@ class Preview:
             heading = f"On {gpus}, a run with {OPENING} would choose:"
         rows = [*self._rows("choice", best), *(("", line) for line in self.why)]
         for other in self.options[1:]:
-            rows += self._rows(
-                "next best", other, f"; a step about {max(0.01, other.seconds / best.seconds - 1):.0%} longer"
+            longer = other.seconds / best.seconds - 1
+            pace = (
+                f"about {max(0.01, longer):.0%} longer" if longer >= 0 else "as quick, if the host keeps up"
             )
+            rows += self._rows("next best", other, f"; a step {pace}")
         return [heading, *aligned(rows)]
 
     def _rows(self, label: str, option: Option, more: str = "") -> list[tuple[str, str]]:

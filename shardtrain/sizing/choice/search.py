@@ -1,5 +1,7 @@
 """The quickest layout that fits. They are tried in order of speed, so most are never traced."""
 
+import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
@@ -8,14 +10,16 @@ from math import prod
 from shardtrain.config.plan import Plan
 from shardtrain.errors import UserError
 from shardtrain.sizing.choice.layouts import Layout, layouts, possible_splits
-from shardtrain.sizing.choice.peak import Peak, between_passes, predict_peak
 from shardtrain.sizing.choice.shortages import Shortage, spared_by_all
 from shardtrain.sizing.choice.speed import step_seconds
 from shardtrain.sizing.devices import Devices
+from shardtrain.sizing.peak import Peak, between_passes, predict_peak
 from shardtrain.sizing.specimens import Specimens
+from shardtrain.sizing.traffic import sum_width
 
-UNKNOWN_ACTIVATIONS = 0.5  # of the room, which is left for them
 LEANER = 0.9  # of the peak that ran out
+FINER = 0.75  # of the step time of a split that fits, which a finer one must beat
+SECONDS_BETWEEN_LINES = 5.0
 
 Test = Callable[[Layout, Peak], bool]
 
@@ -39,14 +43,16 @@ class Search:
         self._plan, self._specimens, self._devices = plan, specimens, devices
         self._shortages, self._resumes = shortages, resumes
         self._refused_splits: list[Mapping[str, int]] = []
+        self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
         self._unsplit = list(layouts(plan, devices, {}, specimens.most_samples))
         # Two samples, since BatchNorm may refuse one.
         first = min(self._unsplit, key=lambda layout: abs(layout.plan.micro_batch_size - 2.1)).plan
         self._size, trace = specimens.size(first), specimens.trace(first)
         self.is_traced = trace is not None
         flops = trace.flops * first.dims.ranks_per_sample / first.micro_batch_size if trace else 0
-        self._sample_flops = flops or 2 * self._size.elements * plan.recipe.data.seq_len
-        self._unsplit.sort(key=self._seconds)
+        self._sample_flops = flops or 2 * self._size.elements * specimens.tokens_per_sample
+        self._largest_unit = max(unit.trainable for unit in self._size.outline.units.values())
+        self._unsplit.sort(key=self._rank)
 
     @property
     def quickest(self) -> Layout:
@@ -72,7 +78,7 @@ class Search:
         def needs(layout: Layout) -> tuple[bool, int, bool, int]:
             plan, held = layout.plan, between_passes(layout.plan, self._size)
             backend, lacks_host = plan.recipe.backend, held.offloaded > self._devices.host_memory
-            keeps = not backend.activation_checkpointing
+            keeps = backend.activation_checkpointing is not True
             return (
                 lacks_host,
                 plan.micro_batch_size,
@@ -91,21 +97,30 @@ class Search:
 
     def _best(self, count: int, test: Test) -> list[Option]:
         found = list(islice(self._passing(self._unsplit, test), count))
-        # Tensors, sequences and experts are split only where that is needed, and no further.
+        # Tensors, sequences and experts are split only where that is needed. No split makes the weights and
+        # the optimizer's state smaller.
+        is_needed = not (found and self._is_sound(found[0].layout.plan))
+        if not (is_needed and self.is_traced and any(self._holds_state(x.plan) for x in self._unsplit)):
+            return found
         for _, of_degree in groupby(sorted(possible_splits(self._plan, self._devices), key=_degree), _degree):
-            if (found and _is_sound(found[0].layout.plan)) or not self.is_traced:
-                break
+            is_enough = bool(found) and self._is_sound(found[0].layout.plan)
+            if is_enough:
+                limit = False, FINER * found[0].seconds
+            else:
+                limit = self._rank(found[-1].layout) if len(found) == count else (True, float("inf"))
             split = [each for splits in of_degree for each in self._split_layouts(splits)]
-            limit = found[-1].seconds if len(found) == count else float("inf")
-            quicker = sorted((each for each in split if self._seconds(each) < limit), key=self._seconds)
-            found += islice(self._passing(quicker, test), count)
-            found = sorted(found, key=lambda option: option.seconds)[:count]
+            quicker = sorted((each for each in split if self._rank(each) < limit), key=self._rank)
+            new = list(islice(self._passing(quicker, test), count))
+            if (is_enough and not new) or (split and not quicker):  # a finer split would gain less still
+                break
+            found = sorted(found + new, key=lambda option: self._rank(option.layout))[:count]
         return found
 
     def _split_layouts(self, splits: Mapping[str, int]) -> list[Layout]:
         if self._is_refused(splits):
             return []
-        return list(layouts(self._plan, self._devices, splits, self._specimens.most_samples))
+        self._report(" ".join(f"backend.{key}={size}" for key, size in splits.items()))
+        return list(layouts(self._plan, self._devices, splits, self._specimens.most_samples, self._may_fit))
 
     def _is_refused(self, splits: Mapping[str, int]) -> bool:
         """What does not divide by 4 does not by 8 either."""
@@ -116,8 +131,11 @@ class Search:
 
     def _passing(self, candidates: list[Layout], test: Test) -> Iterator[Option]:
         for layout in candidates:
-            if self._ran_out(layout) or self._is_refused(layout.splits) or not self._may_fit(layout, test):
+            if self._ran_out(layout) or self._is_refused(layout.splits):
                 continue
+            if not (self._may_fit(layout) and test(layout, self._least(layout.plan))):
+                continue
+            self._report(str(layout))
             try:
                 peak = self.peak(layout)
             except UserError:
@@ -125,19 +143,40 @@ class Search:
                     raise
                 self._refused_splits.append(layout.splits)
                 continue
-            room = self._devices.room * (1 if self.is_traced else UNKNOWN_ACTIVATIONS)
-            if peak.total <= room and bool(peak.activations) == self.is_traced and test(layout, peak):
+            if peak.fits(self._devices) and bool(peak.activations) == self.is_traced and test(layout, peak):
                 yield Option(layout, peak, self._seconds(layout))
 
-    def _may_fit(self, layout: Layout, test: Test) -> bool:
-        """By the least that it could need, which takes no trace."""
-        plan, devices = layout.plan, self._devices
+    def _report(self, trying: str) -> None:
+        """A line now and then. Not through the log, which is kept quiet while models are built."""
+        if time.monotonic() >= self._next_line:
+            print(f"Choosing a layout: trying {trying}", file=sys.stderr, flush=True)
+            self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
+
+    def _may_fit(self, layout: Layout) -> bool:
+        return self._holds_state(layout.plan) and self._least(layout.plan).total <= self._devices.room
+
+    def _holds_state(self, plan: Plan) -> bool:
         held = between_passes(plan, self._size)
+        return held.on_device <= self._devices.room and held.offloaded <= self._devices.host_memory
+
+    def _least(self, plan: Plan) -> Peak:
+        """A bound on its peak from below, which takes no new trace."""
+        backend, held = plan.recipe.backend, between_passes(plan, self._size)
         activations = self._specimens.least_activations(plan)
+        # FSDP copies a unit's gradients into a buffer of their own, to sum them.
+        reducing = (self._size.width + sum_width(backend)) * self._largest_unit * (backend.name == "fsdp")
+        passing = max(activations, reducing // max(plan.dims.tp, plan.dims.ep))
         state = max(0, held.weights + held.optimizer_state - held.offloaded)
-        least = Peak(state + activations, activations, held.offloaded)
-        fits = max(held.on_device, least.total) <= devices.room and held.offloaded <= devices.host_memory
-        return fits and test(layout, least)
+        return Peak(state + passing, activations, held.offloaded)
+
+    def _is_sound(self, plan: Plan) -> bool:
+        """It has a sample for every rank, and offloads no more than the recipe asks for."""
+        is_as_given = plan.recipe.backend.offload == self._plan.recipe.backend.offload
+        return is_as_given and plan.train_batch_size >= plan.batch.ranks
+
+    def _rank(self, layout: Layout) -> tuple[bool, float]:
+        """Weights on the host come last: every pass then depends on a link that a node's ranks share."""
+        return layout.plan.recipe.backend.offload == "all", self._seconds(layout)
 
     def _ran_out(self, layout: Layout) -> bool:
         return any(shortage.is_of(layout, self._devices.memory) for shortage in self._shortages)
@@ -148,8 +187,3 @@ class Search:
 
 def _degree(splits: Mapping[str, int]) -> int:
     return prod(splits.values())
-
-
-def _is_sound(plan: Plan) -> bool:
-    """It does without the host's memory, and has a sample for every rank."""
-    return plan.recipe.backend.offload == "none" and plan.train_batch_size >= plan.batch.ranks

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardtrain.sizing.choice.layouts import Layout
-from shardtrain.sizing.choice.peak import Peak
+from shardtrain.sizing.peak import Peak
 
 MOST_RECOVERIES = 6  # of one command
 MARGIN = 1.5  # by which the first shortage is taken to have missed; the next by its square, and so on

@@ -12,6 +12,9 @@ HOST_LINK = 20e9  # bytes a second
 HOST_UPDATES = 1e9  # weights a second
 # More than recomputation costs: a split waits for other ranks in every layer, and not every model allows one.
 SPLIT_COST, SPLIT_COST_PER_DOUBLING = 1.35, 0.05
+# Forward passes that each kind of recomputation adds to the arithmetic, and to the host's work. The selective
+# kind repeats only what is cheap, and its policy sees every operation in Python.
+RECOMPUTED: dict[bool | str, tuple[float, float]] = {False: (0, 0), "selective": (0.25, 2), True: (1, 1)}
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,12 @@ def step_seconds(plan: Plan, model: ModelSize, sample_flops: float, devices: Dev
     """`sample_flops`: of a forward pass."""
     backend, dims, passes = plan.recipe.backend, plan.dims, plan.grad_accum_steps
     rates = GPU if devices.are_gpus else CPU
-    sweeps = 2 + model.trainable / model.elements + backend.activation_checkpointing
+    usual = 2 + model.trainable / model.elements
+    sweeps, host_sweeps = (usual + more for more in RECOMPUTED[backend.activation_checkpointing])
     work = sweeps * sample_flops * plan.micro_batch_size / dims.ranks_per_sample / rates.flops
-    overhead = len(model.shapes) * (rates.module_s * sweeps / 3 + rates.gather_s * backend.gathers_weights)
+    overhead = len(model.shapes) * (
+        rates.module_s * host_sweeps / 3 + rates.gather_s * backend.gathers_weights
+    )
     if (split := dims.ranks_per_sample * dims.ep) > 1:
         work *= SPLIT_COST + SPLIT_COST_PER_DOUBLING * log2(split)
     computing, sending = passes * (work + overhead), _sending_seconds(plan, model, devices, rates)

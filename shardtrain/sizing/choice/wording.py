@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from shardtrain.config.problems import counted
-from shardtrain.sizing.choice.peak import Peak
 from shardtrain.sizing.choice.search import Option, Search
 from shardtrain.sizing.choice.shortages import Shortage
 from shardtrain.sizing.devices import USABLE_SHARE, Devices
+from shardtrain.sizing.peak import Peak
 from shardtrain.sizing.specimens import Specimens
 from shardtrain.terminal import format_bytes
 
@@ -24,7 +24,7 @@ def describe_shortage(shortage: Shortage) -> str:
 def reason(
     option: Option, search: Search, specimens: Specimens, devices: Devices, shortages: Sequence[Shortage] = ()
 ) -> list[str]:
-    if option.peak.total > devices.room:
+    if not option.peak.fits(devices):
         lines = [f"by the estimates none fits in {USABLE_SHARE:.0%} of that, and this is the leanest"]
     elif shortages:
         lines = [f"leaner than what ran out of memory ({counted(len(shortages), 'layout')})"]
@@ -32,7 +32,7 @@ def reason(
         lines = ["the quickest of those that the recipe leaves open"]
     else:
         needed = format_bytes(search.peak(search.quickest).total)
-        lines = [f"the quickest that fits: {search.quickest} would need {needed}"]
+        lines = ["the quickest that fits", f"quicker, but too large at {needed}: {search.quickest}"]
     if not search.is_traced:
         lines.append(f"activations are unknown: {specimens.why_untraced}")
     return lines

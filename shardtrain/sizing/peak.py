@@ -1,17 +1,21 @@
-"""The most that a rank holds in a step: a traced pass, with what the engine has at each moment of it."""
+"""The most that a rank holds in a step: a traced pass, with what the engine has at each moment of it.
+
+This is the one estimate, for the table of `check-config --deep` and for the choice of a layout.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 from shardtrain.config.plan import Plan
-from shardtrain.config.schema.backend import BackendConfig
+from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.footprint import Footprint, footprint, kept_sums
 from shardtrain.sizing.model_size import FP32, ModelSize
 from shardtrain.sizing.outer_step import with_outer_step
 from shardtrain.sizing.trace import ROOT, Moment, Trace, Unit
 from shardtrain.sizing.traffic import sum_width
 
+UNKNOWN_ACTIVATIONS = 0.5  # of the room, which is left for them
 _NONE = Unit(0, 0)
 
 
@@ -20,37 +24,29 @@ class Peak:
     total: int
     activations: int  # 0 where they are unknown
     offloaded: int  # in host memory, and no part of the total
+    buffers: int = 0  # the most that the engine holds for a moment, such as FSDP's gathered weights
 
     @property
     def held(self) -> int:
         return self.total - self.activations
 
+    def fits(self, devices: Devices) -> bool:
+        room = devices.room * (1 if self.activations else UNKNOWN_ACTIVATIONS)
+        return self.total <= room and self.offloaded <= devices.host_memory
+
 
 def between_passes(plan: Plan, model: ModelSize) -> Footprint:
-    """Without what FSDP gathers, which comes and goes."""
-    backend = plan.recipe.backend
-    if backend.name == "fsdp":
-        model, backend = (
-            replace(model, gathered=0),
-            backend.model_copy(update={"reshard_after_forward": True}),
-        )
-    return _footprint(plan, model, backend)
-
-
-def _footprint(plan: Plan, model: ModelSize, backend: BackendConfig) -> Footprint:
-    held = footprint(model, backend, plan.dims, plan.grad_accum_steps)
-    assert held is not None
+    held = footprint(model, plan.recipe.backend, plan.dims, plan.grad_accum_steps)
     return with_outer_step(held, model, plan)
 
 
-def predict_peak(plan: Plan, model: ModelSize, trace: Trace | None, resumes: bool) -> Peak:
+def predict_peak(plan: Plan, model: ModelSize, trace: Trace | None, resumes: bool = False) -> Peak:
+    """Without a `trace`, activations are left out."""
     backend, dims, passes = plan.recipe.backend, plan.dims, plan.grad_accum_steps
-    if trace is None or backend.name == "deepspeed":
-        whole = _footprint(plan, model, backend)
-        activations = trace.peak if trace else 0
-        return Peak(whole.on_device + activations, activations, whole.offloaded)
+    held, trace = between_passes(plan, model), trace or model.outline
+    if backend.name == "deepspeed":  # it keeps its gradients and buffers throughout
+        return Peak(held.on_device + trace.peak, trace.peak, held.offloaded)
 
-    held = between_passes(plan, model)
     gradients = (0 if backend.offload == "all" else held.gradients) + kept_sums(model, backend, dims)
     trainable = max(1, sum(unit.trainable for unit in trace.units.values()))
     has_buckets = backend.name == "ddp" and dims.dp > 1
@@ -61,20 +57,28 @@ def predict_peak(plan: Plan, model: ModelSize, trace: Trace | None, resumes: boo
             made -= moment.of_root + (moment.of_unit if moment.unit != ROOT else 0)
         return 0 if passes > 1 or has_buckets else gradients - gradients * made // trainable
 
-    def in_pass(moment: Moment) -> int:
-        if backend.name != "fsdp":
-            return moment.live
-        live = max(moment.live, moment.at_first + _fetching(plan, trace, moment))
-        return live + _gathered(plan, trace, moment, model.width)
-
-    extra = max(in_pass(moment) - yet_to_make(moment) for moment in trace.moments)
-    if has_buckets and passes > 1:  # until its first all-reduce, DDP has gradients beside its buckets
-        has_state = resumes or backend.offload != "none"
-        extra += gradients if has_state else max(0, gradients - held.optimizer_state)
     if backend.name == "fsdp":
-        for moment, live in _ends_of_units(trace):
-            extra = max(extra, live + _while_reducing(plan, trace, moment, model.width) - yet_to_make(moment))
-    return Peak(held.on_device + max(0, extra - held.in_update), trace.peak, held.offloaded)
+        moments = list(_fsdp_moments(plan, trace, model.width))
+    else:
+        spare = 0
+        if has_buckets and passes > 1:  # until its first all-reduce, DDP has gradients beside its buckets
+            has_state = resumes or backend.offload != "none"
+            spare = gradients if has_state else max(0, gradients - held.optimizer_state)
+        moments = [(moment, moment.live, spare) for moment in trace.moments]
+    extra = max(live + buffers - yet_to_make(moment) for moment, live, buffers in moments)
+    total = held.on_device + max(0, extra - held.in_update)
+    return Peak(total, trace.peak, held.offloaded, max(buffers for _, _, buffers in moments))
+
+
+def _fsdp_moments(plan: Plan, trace: Trace, width: int) -> Iterator[tuple[Moment, int, int]]:
+    """Each with the bytes of activations, and those of FSDP's buffers."""
+    for moment in trace.moments:
+        gathered = _gathered(plan, trace, moment, width)
+        yield moment, moment.live, gathered
+        if fetching := _fetching(plan, trace, moment):
+            yield moment, moment.at_first, gathered + fetching
+    for moment, live in _ends_of_units(trace):
+        yield moment, live, _while_reducing(plan, trace, moment, width)
 
 
 def _gathered(plan: Plan, trace: Trace, moment: Moment, width: int) -> int:
@@ -85,10 +89,8 @@ def _gathered(plan: Plan, trace: Trace, moment: Moment, width: int) -> int:
     collects = plan.dims.dp_shard > 1  # a unit arrives in one buffer, and is copied out of it
     if backend.reshard_after_forward:
         whole = units[ROOT].elements + unit.elements
-    elif plan.grad_accum_steps > 1 or index == ROOT:
-        whole = sum(each.elements for each in units.values())
     else:
-        whole = sum(units[earlier].elements for earlier in range(ROOT, index + 1))
+        whole = trace.elements_up_to[len(units) - 2 if plan.grad_accum_steps > 1 or index == ROOT else index]
     if not moment.is_backward:  # the buffer before is kept until this one has arrived
         buffers = unit.elements + before.elements if index != ROOT else units[len(units) - 2].elements
         return width * (whole + collects * buffers)
@@ -119,9 +121,7 @@ def _while_reducing(plan: Plan, trace: Trace, moment: Moment, width: int) -> int
     """A unit's gradients are copied into one buffer, which is summed into a new shard."""
     units, index, backend, dp_shard = trace.units, moment.unit, plan.recipe.backend, plan.dims.dp_shard
     if not backend.reshard_after_forward:
-        whole = sum(
-            unit.elements for each, unit in units.items() if plan.grad_accum_steps > 1 or each < index
-        )
+        whole = trace.elements_up_to.get(len(units) - 2 if plan.grad_accum_steps > 1 else index - 1, 0)
     elif index == ROOT:
         whole = 0
     else:  # the unit before is on its way
