@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from shardtrain.checkpoint.folder import CheckpointFolder
 from shardtrain.cli.arguments import Overrides
 from shardtrain.config.batch import BatchSizes
 from shardtrain.config.files.document import Document
@@ -82,6 +83,8 @@ def _check_recipe(
     file: Path, overrides: Sequence[str], ranks: Ranks, deep: bool, memory: int | None
 ) -> _Findings:
     plan = plan_recipe(file, overrides, ranks)
+    if not CheckpointFolder(Path(plan.recipe.output_dir).expanduser()).published():
+        plan.require_stated_replicas()
     findings = _Findings(plan.describe(), _numbers("recipe", ranks, plan.batch, plan.replicas), plan.warnings)
     dims = plan.dims
     findings.numbers |= {"tensor_parallel": dims.tp, "context_parallel": dims.cp, "expert_parallel": dims.ep}

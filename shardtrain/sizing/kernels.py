@@ -9,11 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.library import _scoped_library
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from shardtrain.extras import require
+from shardtrain.models.attention import IMPLEMENTATION, attend_through_this_module
+from shardtrain.models.autocast import autocast_dtype
+from shardtrain.models.dropout import LONGEST_KEPT, SampleDropout
 
 aten = torch.ops.aten
-_WINDOWLESS = "shardtrain-windowless"
+WIDEST_HEAD = 256  # of flash attention
+_AS_ON_A_GPU = "shardtrain-traced"
 
 
 @contextmanager
@@ -54,7 +59,7 @@ def _attention(
 
 
 def _suits_flash(query: Tensor, value: Tensor) -> bool:
-    return query.itemsize == 2 and query.shape[-1] == value.shape[-1] <= 256
+    return query.itemsize == 2 and query.shape[-1] == value.shape[-1] <= WIDEST_HEAD
 
 
 def _dropout(inputs: Tensor, share: float, is_training: bool) -> Tensor:
@@ -69,17 +74,38 @@ def normalise_in_fp32(model: nn.Module) -> None:
             module.register_forward_pre_hook(lambda _, inputs: tuple(tensor.float() for tensor in inputs))
 
 
-def attend_without_windows(model: Any) -> None:
-    """On a GPU a sliding window goes to the variable-length kernel, which holds what flash attention does."""
-    interface, config = require("transformers", "hf").AttentionInterface, model.config.get_text_config()
-    usual = interface()[config._attn_implementation]
+def attend_without_a_mask(model: Any, on_gpu: bool) -> None:
+    """For good. transformers would build a mask for any batch whose values it cannot see."""
+    attend_through_this_module(model)
+    if not (on_gpu and hasattr(model, "config")):
+        return
+    interface = require("transformers", "hf").AttentionInterface
+    interface.register(_AS_ON_A_GPU, partial(_attend_as_on_a_gpu, interface()[IMPLEMENTATION]))
+    model.config.get_text_config()._attn_implementation = _AS_ON_A_GPU
 
-    def attend(
-        module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
-    ) -> Any:
-        if query.shape[-1] == value.shape[-1] <= 256 and not options.get("dropout"):
-            options.pop("sliding_window", None)
-        return usual(module, query, key, value, *rest, **options)
 
-    interface.register(_WINDOWLESS, attend)
-    config._attn_implementation = _WINDOWLESS
+def _attend_as_on_a_gpu(
+    usual: Any, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
+) -> Any:
+    """There a window goes to the variable-length kernel, which holds what flash attention does."""
+    is_16_bit = autocast_dtype(value).itemsize == 2
+    if is_16_bit and query.shape[-1] == value.shape[-1] <= WIDEST_HEAD and not options.get("dropout"):
+        options.pop("sliding_window", None)
+    return usual(module, query, key, value, *rest, **options)
+
+
+class TracedDropout(SampleDropout):
+    """Dropout for each sample, which notes whether it was used."""
+
+    def __init__(self, on_gpu: bool) -> None:
+        super().__init__(torch.device("cpu"))
+        self._on_gpu, self.has_drawn = on_gpu, False
+
+    def _products(self, shape: torch.Size) -> Tensor:
+        self.has_drawn = True
+        return super()._products(shape)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float) -> Tensor:
+        if self._on_gpu and key.shape[-2] > LONGEST_KEPT:
+            return checkpoint(super()._attend, query, key, value, mask, p, use_reentrant=False)
+        return super()._attend(query, key, value, mask, p)

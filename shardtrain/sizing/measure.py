@@ -7,7 +7,7 @@ from shardtrain.sizing.choice.layouts import layouts
 from shardtrain.sizing.choice.preview import preview
 from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.samples import largest_sample
-from shardtrain.sizing.specimens import Specimens
+from shardtrain.sizing.specimens import Specimens, with_a_runs_dropout
 from shardtrain.sizing.summary import JobSize
 from shardtrain.sizing.table import memory_by_backend
 from shardtrain.training.inputs import open_feed, open_recipe_data
@@ -26,6 +26,7 @@ def size_job(plan: Plan, gpu_memory: int | None) -> JobSize:
     devices = Devices.of_size(gpu_memory or 0, recipe.backend.precision)
     specimens = Specimens(data, largest_sample(data), devices)
     choice = None if gpu_memory is None else preview(plan, specimens, devices)
+    plan = with_a_runs_dropout(plan)
     if recipe.leaves_layout_open:  # the table needs a layout: the choice, or else the plainest
         fitting = choice.options if choice and choice.fits else []
         plan = (fitting[0].layout if fitting else next(layouts(plan, devices, {}, 1))).plan

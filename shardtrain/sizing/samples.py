@@ -19,17 +19,20 @@ def largest_sample(data: Data) -> Any:
 
     None if they cannot be read, which the run itself will explain.
     """
-    samples: Iterable[Any]
-    if isinstance(data.train, IterableDataset):
-        samples = islice(data.train, LOOKED_AT)
-    else:
-        samples = (data.train[index] for index in range(min(LOOKED_AT, len(data.train))))
     try:
-        return max(chain(data.longest, samples), key=lambda sample: collated_bytes(data, sample))
+        return max(chain(data.longest, _first_samples(data)), key=lambda sample: collated_bytes(data, sample))
     except ShardtrainError:
         raise
     except Exception:
         return None
+
+
+def _first_samples(data: Data) -> Iterable[Any]:
+    if data.first_epoch is not None:
+        return data.first_epoch.peek(LOOKED_AT)
+    if isinstance(data.train, IterableDataset):
+        return islice(data.train, LOOKED_AT)
+    return (data.train[index] for index in range(min(LOOKED_AT, len(data.train))))
 
 
 def collated_bytes(data: Data, sample: Any) -> int:

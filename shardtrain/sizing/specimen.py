@@ -1,7 +1,8 @@
 """A weightless model, set up as one backend would set it up, to take its measure."""
 
 import logging
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -15,23 +16,27 @@ from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.plan import Plan
 from shardtrain.data.sources import Data
 from shardtrain.errors import ShardtrainError
-from shardtrain.models.attention import MasklessAttention, attend_through_this_module
+from shardtrain.models.attention import MasklessAttention
 from shardtrain.models.build import build_blueprint
+from shardtrain.models.dropout import RowsAreNotSamples
 from shardtrain.models.frozen import with_frozen_model
+from shardtrain.models.gpt import GPT
 from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.frozen import include_frozen
-from shardtrain.sizing.kernels import attend_without_windows, gpu_kernels, normalise_in_fp32
+from shardtrain.sizing.kernels import TracedDropout, attend_without_a_mask, gpu_kernels, normalise_in_fp32
 from shardtrain.sizing.model_size import ModelSize, with_measured_state
 from shardtrain.sizing.splits import Traffic, split_alone
 from shardtrain.sizing.trace import Trace, Tracer, outline
-from shardtrain.tasks import choose_task
+from shardtrain.tasks import choose_task, known_models
 from shardtrain.tasks.base import Task
 from shardtrain.tasks.causal_lm import CausalLM
+from shardtrain.tasks.inferred import Inferred
 from shardtrain.training.inputs import shape_of
 from shardtrain.update.groups import group_options
 from shardtrain.update.methods import choose_method
 
 HOST = torch.device("cpu")
+_OF_PLAIN_ROWS = {"input_ids", "targets", "labels", "scored"}
 
 
 class NeedsValues(Exception):
@@ -50,10 +55,6 @@ class Specimen:
 
         backend = recipe.backend.model_copy(update={"precision": devices.precision, "compile": False})
         objective = Objective(choose_task(recipe, blueprint.module, blueprint.frozen), backend, HOST)
-        if _attends_without_a_mask(objective.task) and (devices.are_gpus or not recipe.data.pack):
-            attend_through_this_module(objective.model)  # transformers builds a mask for values it cannot see
-            if devices.are_gpus and objective.dtype != torch.float32:
-                attend_without_windows(objective.model)
         if devices.are_gpus and objective.dtype != torch.float32:
             normalise_in_fp32(objective)
         self._devices = devices
@@ -80,6 +81,8 @@ class Specimen:
             frozen,
             averaged=recipe.train.ema is not None,
         )
+        objectives = [module for module in objective.modules() if isinstance(module, Objective)]
+        self._maskless = [each.model for each in objectives if _may_attend_without_a_mask(each.task)]
         self._split_sizes: dict[ParallelDims, ModelSize] = {}
 
     def size(self, dims: ParallelDims) -> ModelSize:
@@ -91,14 +94,21 @@ class Specimen:
             self._split_sizes[dims] = replace(self._size, parts=replace(parts, copies=parts.copies + beside))
         return self._split_sizes[dims]
 
-    def trace(self, sample: Any, samples: int) -> Trace:
+    def trace(self, sample: Any, samples: int, drops_per_sample: bool) -> Trace:
         """Of a micro-batch of so many copies of `sample`."""
         logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
         try:
             batch = self._collate([sample] * samples)
             if self._backend.context_parallel > 1:
                 batch = self._objective.task.to_device(batch, HOST)
+            elif self._maskless and isinstance(batch, Mapping):
+                batch = self._without_masks(batch)
             with self._kernels():
+                if drops_per_sample:
+                    dropout = TracedDropout(self._devices.kernels != "cpu")
+                    rows = self._objective.task.samples_of_rows(batch, samples)
+                    with suppress(RowsAreNotSamples), dropout.applied(rows):
+                        return replace(self._tracer.trace(batch, samples), drops=dropout.has_drawn)
                 return self._tracer.trace(batch, samples)
         except ShardtrainError as error:
             if error.__cause__ is None:  # otherwise it is a user's code that was blamed
@@ -106,6 +116,17 @@ class Specimen:
             raise NeedsValues(str(error).partition("\n")[0]) from error
         except Exception as error:
             raise NeedsValues(f"{type(error).__name__}: {error}".partition("\n")[0]) from error
+
+    def _without_masks(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        on_gpu = self._devices.kernels != "cpu"
+        if (
+            on_gpu and self._objective.dtype != torch.float32
+        ):  # a pack's kernel holds what that of one sample does
+            batch = {key: value for key, value in batch.items() if key != "position_ids"}
+        if batch.keys() <= _OF_PLAIN_ROWS:
+            for model in self._maskless:
+                attend_without_a_mask(model, on_gpu)
+        return batch
 
     def _kernels(self) -> AbstractContextManager[Any]:
         if self._devices.kernels == "gpu":
@@ -121,6 +142,8 @@ class Specimen:
         return Tracer(self._objective, weights, self._units, self._traffic)
 
 
-def _attends_without_a_mask(task: Task) -> bool:
-    is_known = type(task.model).__module__.startswith("transformers.models.")
-    return is_known and isinstance(task, CausalLM) and MasklessAttention.of(task.model) is not None
+def _may_attend_without_a_mask(task: Task) -> bool:
+    model = known_models.without_peft(task.model)
+    is_known = isinstance(model, GPT) or known_models.is_transformers_class(model)
+    is_causal = is_known and isinstance(task, CausalLM | Inferred) and not known_models.is_no_causal_lm(model)
+    return is_causal and MasklessAttention.of(model) is not None

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardtrain.config.plan import Plan
@@ -22,6 +23,7 @@ class _Setting(NamedTuple):
     recomputes: bool | str
     casts_weights: bool
     splits: Hashable
+    drops_per_sample: bool
 
 
 class Specimens:
@@ -44,7 +46,7 @@ class Specimens:
         key = self._setting(plan), (samples := samples or plan.micro_batch_size)
         if key not in self._traces and self._sample is not None:
             try:
-                self._traces[key] = self._specimen(plan).trace(self._sample, samples)
+                self._traces[key] = self._specimen(plan).trace(self._sample, samples, key[0].drops_per_sample)
             except NeedsValues as error:
                 self._traces[key], self.why_untraced = None, f"a pass needs real values ({error})"
         return self._traces.get(key)
@@ -59,7 +61,7 @@ class Specimens:
         return int(least)
 
     def _specimen(self, plan: Plan) -> Specimen:
-        if (setting := self._setting(plan)) not in self._built:
+        if (setting := self._setting(plan)._replace(drops_per_sample=False)) not in self._built:
             with quietly() if self._built else nullcontext():
                 self._built[setting] = Specimen(plan, self._data, self._devices)
         return self._built[setting]
@@ -68,4 +70,16 @@ class Specimens:
         backend, dims = plan.recipe.backend, plan.dims
         splits = dims.tp, dims.cp, dims.ep
         casts_weights = self._devices.precision != "fp32" and not backend.is_sharded
-        return _Setting(backend.activation_checkpointing, casts_weights, splits if max(splits) > 1 else None)
+        per_sample = plan.recipe.batch.dropout_per == "sample"
+        return _Setting(
+            backend.activation_checkpointing, casts_weights, splits if max(splits) > 1 else None, per_sample
+        )
+
+
+def with_a_runs_dropout(plan: Plan) -> Plan:
+    """A run tries the model first. Without that trial, its samples are taken to be independent."""
+    batch = plan.recipe.batch
+    if batch.dropout_per or batch.stated_micro_batch is not None:
+        return plan
+    batch = batch.model_copy(update={"dropout_per": "sample"})
+    return replace(plan, recipe=plan.recipe.model_copy(update={"batch": batch}))

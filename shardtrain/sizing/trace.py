@@ -47,6 +47,7 @@ class Trace:
     units: dict[int, Unit]  # in the order of the forward pass
     flops: int  # of the forward pass
     sent: int  # to the ranks that split the pass
+    drops: bool = False  # whether it drew dropout for each sample
 
     @cached_property
     def peak(self) -> int:

@@ -98,7 +98,7 @@ def test_a_dumped_recipe_leaves_open_what_was_open(planned, tmp_path):
 
 def test_an_elastic_job_fits_its_micro_batch_to_each_count_of_nodes(tmp_path):
     _, pinned = plan_elastic(write_recipe(tmp_path, GPT), [], Cluster(1, nodes=3, min_nodes=2))
-    assert {"batch.micro_batch_size=fit", "batch.train_batch_size=32"} <= set(pinned)
+    assert "batch.train_batch_size=32" in pinned and not any("micro_batch_size" in each for each in pinned)
 
 
 def test_the_printed_overrides_give_the_same_batch_in_a_layout_that_fits(tmp_path):

@@ -33,7 +33,7 @@ def sized(folder, content, *overrides, ranks=4, memory=None):
     return size_job(plan_recipe(write_recipe(folder, content), overrides, Ranks(ranks, "a test")), memory)
 
 
-@pytest.mark.parametrize("megabytes", [3, 12])
+@pytest.mark.parametrize("megabytes", [3, 5])
 def test_the_table_has_the_peak_of_the_choice(tmp_path, megabytes):
     choice = sized(tmp_path, DENSE, memory=megabytes * 10**6).as_json()["choice"]
     pasted = sized(tmp_path, DENSE, *choice["overrides"], memory=megabytes * 10**6)
@@ -72,6 +72,18 @@ def test_attention_that_a_gpu_fuses_grows_with_the_length_and_not_its_square(tmp
         for length in (512, 2048)
     )
     assert 3 < long["activations"] / short["activations"] <= 4
+
+
+def test_the_printed_overrides_keep_dropout_with_the_sample_and_its_memory_is_counted(tmp_path):
+    content = recipe(DENSE, model={"args": SIZES | {"attention_dropout": 0.1}})
+    choice = sized(tmp_path, content, memory=10**9).as_json()["choice"]
+    *layout, dropout = choice["overrides"]
+    per_sample, fused = (
+        sized(tmp_path, content, "backend.precision=bf16", *keys).as_json()["memory"]["ddp"]["total"]
+        for keys in (choice["overrides"], layout)
+    )
+    assert dropout == "batch.dropout_per=sample" and per_sample > 1.2 * fused
+    assert per_sample == pytest.approx(choice["peak"], rel=0.1)
 
 
 def test_a_pass_that_cannot_be_traced_still_counts_what_fsdp_gathers(tmp_path, monkeypatch):

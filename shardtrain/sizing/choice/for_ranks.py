@@ -28,8 +28,9 @@ from shardtrain.sizing.samples import largest_sample
 from shardtrain.sizing.specimens import Specimens
 from shardtrain.tasks.base import warn_once
 from shardtrain.terminal import log, quietly
-from shardtrain.training.cut.experiment import in_a_fork
-from shardtrain.training.inputs import open_recipe_data
+from shardtrain.training.cut.fork import in_a_fork
+from shardtrain.training.cut.micro_batch import settle_micro_batch
+from shardtrain.training.inputs import open_task
 from shardtrain.training.memory_advice import OutOfMemory
 from shardtrain.training.resuming.notes import LAYOUT_NOTE, read_note
 from shardtrain.training.run import RunOptions, run_recipe
@@ -52,8 +53,8 @@ class Chooser:
         known = earlier.get("out_of_memory", [])
         shortages = [Shortage(**each) for each in known + [x for x in recovery.findings() if x not in known]]
         is_pinned = checkpoint is not None and _cut_matters(checkpoint)
-        if checkpoint is not None and is_pinned:
-            plan = _keeping_the_cut(plan, checkpoint, earlier.get("splits", {}))
+        if is_pinned:
+            plan = _keeping_splits(plan, earlier.get("splits", {}))
         devices = Devices.at_hand(plan, world)
         answer: Any = None
         if world.is_first:
@@ -97,7 +98,8 @@ def settled(plan: Plan, world: World) -> Plan:
     if not plan.recipe.leaves_layout_open:
         return plan
     with quietly():
-        data = open_recipe_data(plan.recipe)
+        data, blueprint = open_task(plan.recipe)
+    plan, data = settle_micro_batch(plan, data, blueprint, world)
     return Chooser(world).choose(plan, data)
 
 
@@ -105,8 +107,8 @@ def _decide(
     plan: Plan, data: Data, devices: Devices, shortages: list[Shortage], resumes: bool, is_pinned: bool
 ) -> dict[str, Any]:
     with quietly(), drawing_apart(torch.device("cpu"), plan.recipe.seed, step=0):
-        is_stream = isinstance(data.train, IterableDataset)  # reading it here might use it up
-        sample = in_a_fork(largest_sample, data) if is_stream else largest_sample(data)
+        may_be_used_up = isinstance(data.train, IterableDataset) and data.first_epoch is None
+        sample = in_a_fork(largest_sample, data) if may_be_used_up else largest_sample(data)
         specimens = Specimens(data, sample, devices)
         search = Search(plan, specimens, devices, shortages, resumes)
         is_last_try = len(recovery.findings()) == MOST_RECOVERIES
@@ -137,17 +139,12 @@ def _cut_matters(checkpoint: Checkpoint) -> bool:
     return bool((cut := checkpoint.manifest.values.get(BATCH_CUT)) and cut["matters"])
 
 
-def _keeping_the_cut(plan: Plan, checkpoint: Checkpoint, splits: dict[str, int]) -> Plan:
-    """Dropout's masks follow the micro-batch and the splits, so none of them is open any more."""
-    batch, backend = plan.recipe.batch, plan.recipe.backend
-    if batch.micro_batch_size == "fit":
-        micro = checkpoint.manifest.values[BATCH_CUT]["micro_batch_size"]
-        log.info(f"Keeping the checkpoint's micro_batch_size of {micro}, since the result depends on it.")
-        batch = batch.model_copy(update={"micro_batch_size": micro, "uneven": True})
-    if backend.name == "auto":
-        free = set(SPLITS) - backend.model_fields_set
-        backend = backend.model_copy(update={key: splits.get(key, 1) for key in free})
-    recipe = plan.recipe.model_copy(update={"batch": batch, "backend": backend})
+def _keeping_splits(plan: Plan, splits: dict[str, int]) -> Plan:
+    """A result that depends on the micro-batch depends on the splits too, so they are open no more."""
+    backend = plan.recipe.backend
+    free = set(SPLITS) - backend.model_fields_set if backend.name == "auto" else set()
+    backend = backend.model_copy(update={key: splits.get(key, 1) for key in free})
+    recipe = plan.recipe.model_copy(update={"backend": backend})
     return replace(resolve(recipe, plan.ranks, plan.train_batch_size), warnings=plan.warnings)
 
 

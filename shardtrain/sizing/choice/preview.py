@@ -12,7 +12,7 @@ from shardtrain.sizing.choice.layouts import Layout
 from shardtrain.sizing.choice.search import Option, Search
 from shardtrain.sizing.choice.wording import describe_peak, reason
 from shardtrain.sizing.devices import Devices
-from shardtrain.sizing.specimens import Specimens
+from shardtrain.sizing.specimens import Specimens, with_a_runs_dropout
 from shardtrain.terminal import format_bytes
 
 MOST_GPUS = 4096
@@ -25,6 +25,7 @@ class Preview:
     devices: Devices
     options: list[Option]  # the best and the next, on more GPUs if need be
     why: list[str]
+    drops_per_sample: bool = False
 
     @property
     def fits(self) -> bool:
@@ -82,14 +83,18 @@ class Preview:
             kept += ["batch.grad_accum_steps=auto"] * (given.grad_accum_steps is not None)
             if self.plan.local_gradients and self.plan.recipe.backend.replicas is None:
                 kept.append(f"backend.replicas={self.plan.replicas}")
+        if self.drops_per_sample and given.dropout_per is None:  # a stated micro-batch would change the masks
+            kept.append("batch.dropout_per=sample")
         return layout.overrides + kept
 
 
 def preview(plan: Plan, specimens: Specimens, devices: Devices) -> Preview:
-    for candidate in _on_more_and_more_ranks(plan if plan.recipe.leaves_layout_open else _opened(plan)):
+    opened = with_a_runs_dropout(plan if plan.recipe.leaves_layout_open else _opened(plan))
+    for candidate in _on_more_and_more_ranks(opened):
         search = Search(candidate, specimens, devices)
         if options := search.best(2 if candidate.world_size == plan.world_size else 1):
-            return Preview(plan, devices, options, reason(options[0], search, specimens, devices))
+            why = reason(options[0], search, specimens, devices)
+            return Preview(plan, devices, options, why, search.drops_per_sample)
     return Preview(plan, devices, [], [])
 
 

@@ -42,13 +42,16 @@ class Search:
     ) -> None:
         self._plan, self._specimens, self._devices = plan, specimens, devices
         self._shortages, self._resumes = shortages, resumes
-        self._refused_splits: list[Mapping[str, int]] = []
         self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
         self._unsplit = list(layouts(plan, devices, {}, specimens.most_samples))
         # Two samples, since BatchNorm may refuse one.
         first = min(self._unsplit, key=lambda layout: abs(layout.plan.micro_batch_size - 2.1)).plan
         self._size, trace = specimens.size(first), specimens.trace(first)
         self.is_traced = trace is not None
+        self.drops_per_sample = trace is not None and trace.drops
+        self._refused_splits: list[Mapping[str, int]] = []
+        if self.drops_per_sample:  # a rank would draw for its own part of a sample
+            self._refused_splits += [{"tensor_parallel": 2}, {"context_parallel": 2}]
         flops = trace.flops * first.dims.ranks_per_sample / first.micro_batch_size if trace else 0
         self._sample_flops = flops or 2 * self._size.elements * specimens.tokens_per_sample
         self._largest_unit = max(unit.trainable for unit in self._size.outline.units.values())
