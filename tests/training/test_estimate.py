@@ -33,7 +33,7 @@ def sized(folder, content, *overrides, ranks=4, memory=None):
     return size_job(plan_recipe(write_recipe(folder, content), overrides, Ranks(ranks, "a test")), memory)
 
 
-@pytest.mark.parametrize("megabytes", [3, 5])
+@pytest.mark.parametrize("megabytes", [2, 3])
 def test_the_table_has_the_peak_of_the_choice(tmp_path, megabytes):
     choice = sized(tmp_path, DENSE, memory=megabytes * 10**6).as_json()["choice"]
     pasted = sized(tmp_path, DENSE, *choice["overrides"], memory=megabytes * 10**6)
