@@ -20,6 +20,7 @@ PARTS = (
     "steering",
     "dropout",
     "head_loss",
+    "stalls",
     "trainer",
     "classification",
     "dpo",

@@ -41,6 +41,8 @@ def choose_task(recipe: Recipe, model: nn.Module, frozen: Blueprint | None = Non
             return Distill(model, Frozen(frozen), recipe.task)
         case "contrastive":
             return Contrastive(model, sentence_modules(recipe.model, model).modes, recipe.task.scale)
+    if recipe.task.z_loss:  # no other task may take a batch, and leave the term out
+        return Inferred(model, [CausalLM(model, recipe.task.z_loss)])
     return inferred_task(model)
 
 

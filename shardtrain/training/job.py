@@ -17,7 +17,7 @@ from shardtrain.distributed.shard import Shard
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
-from shardtrain.reporting.throughput import flops_per_token
+from shardtrain.reporting.flops import TokenFlops
 from shardtrain.tasks import choose_task
 from shardtrain.tasks.contrastive import Contrastive
 from shardtrain.tasks.custom import UsersScores
@@ -42,7 +42,7 @@ class Job:
     blueprint: Blueprint
     record: ModelRecord
     options: dict[str, Options]
-    token_flops: int
+    token_flops: TokenFlops
     backend: Backend
     updater: Updater
     buffers: StepBuffers
@@ -81,7 +81,7 @@ def build_job(
     # These read the parameters' true shapes, which an engine is about to hide.
     record = describe_model(blueprint)
     options = group_options(blueprint.module, recipe.optimizer)
-    token_flops = flops_per_token(blueprint, data.seq_len)
+    token_flops = TokenFlops.of(blueprint, is_own_reference=recipe.task_name == "dpo")
 
     task, cut = choose_task(recipe, blueprint.module, blueprint.frozen), BatchCut(plan.batch)
     if isinstance(task, WholeBatchTask):

@@ -226,7 +226,7 @@ def finding(folder, content):
 @pytest.mark.parametrize("family", ARCHITECTURES)
 def test_the_trial_finds_no_tie_where_there_is_none(recipes, tmp_path, monkeypatch, family):
     monkeypatch.setattr(stand_in, "SMALL", 300)  # as in a large model, most weights are noise
-    sizes = TINY | ARCHITECTURES[family] | {"vocab_size": 256, "max_position_embeddings": 64}
+    sizes = TINY | ARCHITECTURES[family] | {"vocab_size": 256, "max_position_embeddings": 128}
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes))
     assert (
         finding(tmp_path, recipes["gpt"] | {"model": {"hf": tiny.saved(tmp_path / "model", model)}}).cause

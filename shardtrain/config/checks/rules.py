@@ -67,8 +67,8 @@ def _model(model: ModelConfig, data: DataConfig | None) -> Iterator[Problem]:
         below = args.dim - args.dim % args.heads
         sizes = listed(size for size in (below, below + args.heads) if size)
         yield Problem("model.args.dim", f"{args.dim} is not a multiple of {args.heads} heads. Use {sizes}.")
-    if args.context and data and data.format and args.context < data.seq_len:
-        message = f"{args.context} is shorter than data.seq_len. Use {data.seq_len} or more."
+    if args.context and data and data.format and args.context < (seq_len := data.stated_seq_len or 0):
+        message = f"{args.context} is shorter than data.seq_len. Use {seq_len} or more."
         yield Problem("model.args.context", message)
 
 
