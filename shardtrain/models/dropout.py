@@ -123,7 +123,8 @@ class SampleDropout:
 
     def _products(self, shape: torch.Size) -> Tensor:
         keys = self._keys_for(shape)
-        call = torch.randint(2**31 - 1, (), dtype=torch.int32, device=keys.device, generator=self._generator)
+        device = keys.device if self._generator is None else self._generator.device
+        call = torch.randint(2**31 - 1, (), dtype=torch.int32, device=device, generator=self._generator)
         products = keys * (call | 1)
         # Heads or tokens may have been flattened into the first axis.
         for axis, size in enumerate([shape[0] // len(keys), *shape[1:]]):

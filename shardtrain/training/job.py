@@ -70,6 +70,7 @@ class Job:
     def with_shared_weights(self) -> AbstractContextManager[None]:
         pairs = zip(self.shared_shards, self.backend.shards, strict=True)
         others = {shared.name: shared.weight for shared, own in pairs if shared is not own}
+        others |= self.updater.evaluation_weights()
         return computing_with(self.backend, others) if others else nullcontext()
 
 
@@ -105,6 +106,9 @@ def build_job(
         sync=recipe.sync,
         max_grad_norm=recipe.train.max_grad_norm,
         expected_count=plan.train_batch_size * ((task.counts_tokens and data.tokens_per_sample) or 1),
+        spikes=recipe.train.skip_spikes,
+        seed=recipe.seed,
+        attributes=blueprint.attributes,
     )
     buffers = StepBuffers(blueprint.module, backend.mesh.in_step)
     most_skipped = 0 if plan.dims.independent else recipe.train.max_skipped_steps  # a sync judges those

@@ -140,7 +140,7 @@ class _Trial:
         self._learnt = [
             p for p in task.model.parameters() if p.requires_grad and p.numel() >= _FEW and with_gradients
         ]
-        self._generator = torch.Generator(device)  # dropout's own, so that all other draws stand out
+        self._generator = torch.Generator()  # dropout's own, so that all other draws stand out
         self._dropout = SampleDropout(device, self._generator)
         self.draws = False
         self.other_draws: set[tuple[Any, ...]] = set()  # one kind, if they do not follow the samples
