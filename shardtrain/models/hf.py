@@ -71,9 +71,7 @@ def hf_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: b
         if generation:
             (folder / _GENERATION_CONFIG).write_text(json.dumps(generation, indent=2), encoding="utf-8")
 
-    text = architecture.get_text_config()
-    width = getattr(text, "num_hidden_layers", 0) * getattr(text, "hidden_size", 0)
-    blueprint = Blueprint(model, weights, attention_width=width, save_config=save_config)
+    blueprint = Blueprint(model, weights, save_config=save_config)
     if config.lora is None:
         return blueprint
     return add_lora(blueprint, config, seed, kind, new, list(token_rows(model).values()) if grows else [])

@@ -87,10 +87,17 @@ def attend_without_a_mask(model: Any, on_gpu: bool) -> None:
 def _attend_as_on_a_gpu(
     usual: Any, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
 ) -> Any:
-    """There a window goes to the variable-length kernel, which holds what flash attention does."""
+    """There a window goes to the variable-length kernel, which holds what flash attention does.
+
+    In fp32, grouped heads are repeated, since no fused kernel takes them.
+    """
     is_16_bit = autocast_dtype(value).itemsize == 2
     if is_16_bit and query.shape[-1] == value.shape[-1] <= WIDEST_HEAD and not options.get("dropout"):
         options.pop("sliding_window", None)
+    elif (
+        not is_16_bit and not options.get("sliding_window") and (group := query.shape[1] // key.shape[1]) > 1
+    ):
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     return usual(module, query, key, value, *rest, **options)
 
 

@@ -45,7 +45,7 @@ def predict_peak(plan: Plan, model: ModelSize, trace: Trace | None, resumes: boo
     backend, dims, passes = plan.recipe.backend, plan.dims, plan.grad_accum_steps
     held, trace = between_passes(plan, model), trace or model.outline
     if backend.name == "deepspeed":  # it keeps its gradients and buffers throughout
-        return Peak(held.on_device + trace.peak, trace.peak, held.offloaded)
+        return Peak(held.on_device + trace.peak + trace.copies, trace.peak, held.offloaded, trace.copies)
 
     gradients = (0 if backend.offload == "all" else held.gradients) + kept_sums(model, backend, dims)
     trainable = max(1, sum(unit.trainable for unit in trace.units.values()))
@@ -64,7 +64,7 @@ def predict_peak(plan: Plan, model: ModelSize, trace: Trace | None, resumes: boo
         if has_buckets and passes > 1:  # until its first all-reduce, DDP has gradients beside its buckets
             has_state = resumes or backend.offload != "none"
             spare = gradients if has_state else max(0, gradients - held.optimizer_state)
-        moments = [(moment, moment.live, spare) for moment in trace.moments]
+        moments = [(moment, moment.live, spare + trace.copies) for moment in trace.moments]
     extra = max(live + buffers - yet_to_make(moment) for moment, live, buffers in moments)
     total = held.on_device + max(0, extra - held.in_update)
     return Peak(total, trace.peak, held.offloaded, max(buffers for _, _, buffers in moments))

@@ -53,7 +53,8 @@ class Specimen:
         if hasattr(recipe.optimizer, "factory"):
             method = with_measured_state(method)
 
-        backend = recipe.backend.model_copy(update={"precision": devices.precision, "compile": False})
+        shared = {"precision": devices.precision, "compile": False, "offload": "none"}  # by several layouts
+        backend = recipe.backend.model_copy(update=shared)
         objective = Objective(choose_task(recipe, blueprint.module, blueprint.frozen), backend, HOST)
         if devices.are_gpus and objective.dtype != torch.float32:
             normalise_in_fp32(objective)
@@ -94,7 +95,7 @@ class Specimen:
             self._split_sizes[dims] = replace(self._size, parts=replace(parts, copies=parts.copies + beside))
         return self._split_sizes[dims]
 
-    def trace(self, sample: Any, samples: int, drops_per_sample: bool) -> Trace:
+    def trace(self, sample: Any, samples: int, drops_per_sample: bool, copies_weights: bool) -> Trace:
         """Of a micro-batch of so many copies of `sample`."""
         logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
         try:
@@ -103,13 +104,14 @@ class Specimen:
                 batch = self._objective.task.to_device(batch, HOST)
             elif self._maskless and isinstance(batch, Mapping):
                 batch = self._without_masks(batch)
+            trace = partial(self._tracer.trace, batch, samples, copies_weights)
             with self._kernels():
                 if drops_per_sample:
                     dropout = TracedDropout(self._devices.kernels != "cpu")
                     rows = self._objective.task.samples_of_rows(batch, samples)
                     with suppress(RowsAreNotSamples), dropout.applied(rows):
-                        return replace(self._tracer.trace(batch, samples), drops=dropout.has_drawn)
-                return self._tracer.trace(batch, samples)
+                        return replace(trace(), drops=dropout.has_drawn)
+                return trace()
         except ShardtrainError as error:
             if error.__cause__ is None:  # otherwise it is a user's code that was blamed
                 raise

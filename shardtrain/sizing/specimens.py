@@ -23,7 +23,8 @@ class _Setting(NamedTuple):
     recomputes: bool | str
     casts_weights: bool
     splits: Hashable
-    drops_per_sample: bool
+    drops_per_sample: bool = False
+    copies_weights: bool = False
 
 
 class Specimens:
@@ -43,10 +44,12 @@ class Specimens:
 
     def trace(self, plan: Plan, samples: int | None = None) -> Trace | None:
         """Of its micro-batch, or of so many samples."""
-        key = self._setting(plan), (samples := samples or plan.micro_batch_size)
+        key = (setting := self._setting(plan)), (samples := samples or plan.micro_batch_size)
         if key not in self._traces and self._sample is not None:
             try:
-                self._traces[key] = self._specimen(plan).trace(self._sample, samples, key[0].drops_per_sample)
+                self._traces[key] = self._specimen(plan).trace(
+                    self._sample, samples, setting.drops_per_sample, setting.copies_weights
+                )
             except NeedsValues as error:
                 self._traces[key], self.why_untraced = None, f"a pass needs real values ({error})"
         return self._traces.get(key)
@@ -61,7 +64,9 @@ class Specimens:
         return int(least)
 
     def _specimen(self, plan: Plan) -> Specimen:
-        if (setting := self._setting(plan)._replace(drops_per_sample=False)) not in self._built:
+        if (
+            setting := self._setting(plan)._replace(drops_per_sample=False, copies_weights=False)
+        ) not in self._built:
             with quietly() if self._built else nullcontext():
                 self._built[setting] = Specimen(plan, self._data, self._devices)
         return self._built[setting]
@@ -70,9 +75,13 @@ class Specimens:
         backend, dims = plan.recipe.backend, plan.dims
         splits = dims.tp, dims.cp, dims.ep
         casts_weights = self._devices.precision != "fp32" and not backend.is_sharded
-        per_sample = plan.recipe.batch.dropout_per == "sample"
+        casts_again = plan.grad_accum_steps > 1 or backend.activation_checkpointing == "selective"
         return _Setting(
-            backend.activation_checkpointing, casts_weights, splits if max(splits) > 1 else None, per_sample
+            backend.activation_checkpointing,
+            casts_weights,
+            splits if max(splits) > 1 else None,
+            drops_per_sample=plan.recipe.batch.dropout_per == "sample",
+            copies_weights=casts_weights and casts_again and backend.offload == "none",
         )
 
 

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 from shardtrain.backends.objective import Objective
+from shardtrain.models.autocast import COPY
 from shardtrain.sizing.repeats import replaying_repeats
 from shardtrain.sizing.splits import Traffic, without_other_ranks
 
@@ -47,6 +48,7 @@ class Trace:
     units: dict[int, Unit]  # in the order of the forward pass
     flops: int  # of the forward pass
     sent: int  # to the ranks that split the pass
+    copies: int = 0  # bytes of weights that were cast for the whole step, and are in no moment
     drops: bool = False  # whether it drew dropout for each sample
 
     @cached_property
@@ -105,11 +107,16 @@ class Tracer:
         with self._mode:
             _replace_parameters(objective, weights)
 
-    def trace(self, batch: Any, samples: int) -> Trace:
+    def trace(self, batch: Any, samples: int, copies_weights: bool) -> Trace:
+        if copies_weights:
+            with self._mode:
+                self._objective.copies.make()
         try:
             return self._trace(batch, samples, replays=True)
         except (LookupError, AttributeError):  # a layer has looked for what an earlier one should have left
             return self._trace(batch, samples, replays=False)
+        finally:
+            self._objective.copies.drop()
 
     def _trace(self, batch: Any, samples: int, replays: bool) -> Trace:
         objective, self._traffic.sent = self._objective, 0
@@ -129,7 +136,7 @@ class Tracer:
         # A block that was replayed has sent nothing, and would have sent what the last one did.
         of_blocks = [meter.sent[self._units.index(block)] for block in objective.blocks]
         replayed = of_blocks.count(0) * of_blocks[-1] if replays and of_blocks else 0
-        return Trace(meter.moments, meter.units, flops, meter.sent.total() + replayed)
+        return Trace(meter.moments, meter.units, flops, meter.sent.total() + replayed, meter.copies)
 
 
 def _replace_parameters(model: nn.Module, dtype: torch.dtype) -> None:
@@ -157,7 +164,11 @@ class _Meter(TorchDispatchMode):
         self.moments: list[Moment] = []
         self._modules, self._unit, self._is_backward = units, ROOT, False
         self._gradients = Counter[int]()
-        self._seen = weakref.WeakSet(parameter.untyped_storage() for parameter in objective.parameters())
+        copies = [
+            getattr(parameter, COPY) for parameter in objective.parameters() if hasattr(parameter, COPY)
+        ]
+        self.copies = sum(copy.nbytes for copy in copies)
+        self._seen = weakref.WeakSet(x.untyped_storage() for x in (*objective.parameters(), *copies))
         self._unit_of = _unit_of(objective.model, units)
         self.units = _sizes(self._unit_of, len(units))
 

@@ -7,6 +7,7 @@ import pytest
 
 from scripts.benchmarks import layout_memory
 from scripts.benchmarks.common import Settings, Skipped, on_ranks
+from shardtrain.sizing.choice.for_ranks import backends_that_fit
 from tests.pretend_cuda import pretend_environment
 from tests.support.ranks import recipe
 
@@ -16,6 +17,9 @@ AWKWARD = {
     "replicas keep their sums": ("gpt with Muon", OFFLOADED | {"replicas": 2}),
     "a large unit is reduced early": ("convolutional", OFFLOADED | {"reshard_after_forward": False}),
     "owners' buckets are gone in a pass": ("gpt with Muon", {"name": "fsdp"}),
+    "weights are cast once a step": ("dense", {"name": "ddp"}),
+    "products are kept": ("dense", {"name": "fsdp", "activation_checkpointing": "selective"}),
+    "experts are cast": ("experts", {"name": "ddp", "activation_checkpointing": "selective"}),
     "replicas share their steps": ("gpt with Muon", {"name": "ddp", "activation_checkpointing": True}),
 }
 
@@ -36,6 +40,15 @@ def on_rank(world, folder, toy):
     for name, (model, backend) in AWKWARD.items():
         content = recipe(layout_memory.recipes()[model], backend=backend, batch={"micro_batch_size": 2})
         figures[name] = next(layout_memory.try_at_random(content, 1, world, folder))
+    content = recipe(
+        layout_memory.recipes()["dense"], backend={"name": "fsdp"}, batch={"micro_batch_size": 1}
+    )
+    plan, _ = layout_memory.open_recipe(content, world, folder)
+    with patch(
+        "torch.cuda.mem_get_info", return_value=(5 * 10**6,) * 2
+    ):  # ddp's weights and state take 6.2 MB
+        assert backends_that_fit(plan, world, ["ddp", "fsdp"]) == ["fsdp"]
+    assert backends_that_fit(plan, world, ["ddp", "fsdp"]) == ["ddp", "fsdp"]
     return figures
 
 

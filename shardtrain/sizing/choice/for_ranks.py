@@ -1,7 +1,7 @@
 """The choice for a job's ranks: made by the first for all, recorded, and made again if memory runs out."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from shardtrain.backends.variants import on_backend
 from shardtrain.checkpoint.folder import CheckpointFolder
 from shardtrain.checkpoint.format import BATCH_CUT
 from shardtrain.checkpoint.reader import Checkpoint
@@ -23,14 +24,15 @@ from shardtrain.sizing.choice.search import Search
 from shardtrain.sizing.choice.shortages import MOST_RECOVERIES, Shortage
 from shardtrain.sizing.choice.wording import describe_peak, describe_shortage, reason
 from shardtrain.sizing.devices import Devices
-from shardtrain.sizing.peak import Peak
+from shardtrain.sizing.footprint import NoEstimate
+from shardtrain.sizing.peak import Peak, predict_peak
 from shardtrain.sizing.samples import largest_sample
 from shardtrain.sizing.specimens import Specimens
 from shardtrain.tasks.base import warn_once
 from shardtrain.terminal import log, quietly
 from shardtrain.training.cut.fork import in_a_fork
 from shardtrain.training.cut.micro_batch import settle_micro_batch
-from shardtrain.training.inputs import open_task
+from shardtrain.training.inputs import open_recipe_data, open_task
 from shardtrain.training.memory_advice import OutOfMemory
 from shardtrain.training.resuming.notes import LAYOUT_NOTE, read_note
 from shardtrain.training.run import RunOptions, run_recipe
@@ -103,13 +105,46 @@ def settled(plan: Plan, world: World) -> Plan:
     return Chooser(world).choose(plan, data)
 
 
+def backends_that_fit(plan: Plan, world: World, labels: Sequence[str]) -> list[str]:
+    """Of `labels`, the plan's own and those on which it would fit these GPUs. Every rank must ask."""
+    devices, own = Devices.at_hand(plan, world), plan.recipe.backend.label
+    if not devices.are_gpus or list(labels) == [own]:
+        return list(labels)
+    too_large = set()
+    if world.is_first:
+        # What is wrong with the recipe, every rank says when it starts to train.
+        with (
+            suppress(ShardtrainError),
+            quietly(),
+            drawing_apart(torch.device("cpu"), plan.recipe.seed, step=0),
+        ):
+            specimens = _specimens(open_recipe_data(plan.recipe), devices)
+            too_large = {x for x in set(labels) - {own} if _is_too_large(plan, x, specimens, devices)}
+        warn_once.cache_clear()
+    too_large = world.everyone.gather(too_large)[0]
+    return [label for label in labels if label not in too_large]
+
+
+def _is_too_large(plan: Plan, label: str, specimens: Specimens, devices: Devices) -> bool:
+    try:
+        moved = on_backend(plan, label)
+        return not predict_peak(moved, specimens.size(moved), specimens.trace(moved)).fits(devices)
+    except NoEstimate:
+        return False
+
+
+def _specimens(data: Data, devices: Devices) -> Specimens:
+    may_be_used_up = isinstance(data.train, IterableDataset) and data.first_epoch is None
+    return Specimens(
+        data, in_a_fork(largest_sample, data) if may_be_used_up else largest_sample(data), devices
+    )
+
+
 def _decide(
     plan: Plan, data: Data, devices: Devices, shortages: list[Shortage], resumes: bool, is_pinned: bool
 ) -> dict[str, Any]:
     with quietly(), drawing_apart(torch.device("cpu"), plan.recipe.seed, step=0):
-        may_be_used_up = isinstance(data.train, IterableDataset) and data.first_epoch is None
-        sample = in_a_fork(largest_sample, data) if may_be_used_up else largest_sample(data)
-        specimens = Specimens(data, sample, devices)
+        specimens = _specimens(data, devices)
         search = Search(plan, specimens, devices, shortages, resumes)
         is_last_try = len(recovery.findings()) == MOST_RECOVERIES
         found = (is_last_try and search.leanest()) or search.next()
