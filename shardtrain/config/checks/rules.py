@@ -83,7 +83,7 @@ def _architecture(name: str) -> Iterator[Problem]:
 
 def _data(data: DataConfig, train: TrainConfig | None) -> Iterator[Problem]:
     for name in ("seq_len", "tokenizer") if data.format == "images" else ():
-        if getattr(data, name) != DataConfig.model_fields[name].default:
+        if getattr(data, name) not in (None, 128):  # the recipe.yaml of a run has the default
             yield Problem(f"data.{name}", f"has no effect on {data.format}. Remove it.")
     if train and train.eval_every and data.format and not (data.eval or data.eval_fraction):
         message = "there is no held-out data to evaluate on. Give data.eval or data.eval_fraction."
