@@ -9,6 +9,7 @@ from shardtrain.checkpoint.format import MANIFEST
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.models.frozen_base import FrozenBase, files_of, hash_files
+from shardtrain.terminal import log
 
 
 def describe_base(source: str, ranks: Group | None = None) -> FrozenBase:
@@ -20,12 +21,27 @@ def describe_base(source: str, ranks: Group | None = None) -> FrozenBase:
 
 
 def find_base(base: FrozenBase, places: Iterable[str | None], ranks: Group | None) -> FrozenBase | None:
-    """The first of these folders and hub ids that has the very same files."""
-    for place in dict.fromkeys(filter(None, places)):
+    """The first of these folders and hub ids that has the very same files, or where its run has put them."""
+    named = list(dict.fromkeys(filter(None, places)))
+    for place in (*named, *(aside for each in named for aside in _set_aside(Path(each)))):
         with suppress(UserError):
-            if (found := describe_base(place, ranks)).sha256 == base.sha256:
-                return replace(found, borrowed=base.borrowed)
+            if (found := describe_base(place, ranks)).sha256 != base.sha256:
+                continue
+            if place not in named:
+                log.warning(
+                    f"The frozen weights that were in {base.source} are now in {place}, and are read from "
+                    f"there. An adapter that names {base.source} needs {place} as its base in peft too: "
+                    "put that in base_model_name_or_path, in its adapter_config.json."
+                )
+            return replace(found, borrowed=base.borrowed)
     return None
+
+
+def _set_aside(folder: Path) -> list[str]:
+    """A run that goes on, or starts again, moves its `final/`, `best/` and checkpoints to `earlier-N/`."""
+    runs = folder.parents[:2] if folder.is_absolute() else ()
+    moved = (earlier / folder.relative_to(run) for run in runs for earlier in sorted(run.glob("earlier-*")))
+    return [str(path) for path in moved if path.is_dir()]
 
 
 def require_base(base: FrozenBase, of: Path, moved_to: str | None, ranks: Group | None = None) -> FrozenBase:

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from shardtrain import __version__
+from shardtrain.cli.help import PlainCommand
 from shardtrain.errors import ShardtrainError
 from shardtrain.redaction import redact
 from shardtrain.terminal import log, printable, report_failure
@@ -55,7 +56,10 @@ def build_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
     app.callback()(_program)
     for command in commands:
         name = command.replace("-", "_")
-        app.command(command)(getattr(importlib.import_module(f"{__name__}.{name}"), name))
+        function = getattr(importlib.import_module(f"{__name__}.{name}"), name)
+        app.command(
+            command, cls=PlainCommand, short_help=function.__doc__.partition(". ")[0].rstrip(".") + "."
+        )(function)
     return app
 
 

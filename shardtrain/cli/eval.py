@@ -39,6 +39,7 @@ def eval(
         raise typer.Exit(launch(sys.argv[1:], cluster))
 
     plan = plan_quietly(recipe, overrides, detect_ranks(None if "RANK" in os.environ else nproc, "--nproc"))
+    weights = (weights or Path(plan.recipe.output_dir).expanduser()).absolute()  # a factory may change folder
     from shardtrain.distributed.session import rank_session
     from shardtrain.sizing.choice.for_ranks import settled
     from shardtrain.training.stages.scoring import evaluate_saved
@@ -46,7 +47,7 @@ def eval(
     # Users' code and the engines print as they load.
     with redirect_stdout(sys.stderr), rank_session(plan.recipe.backend.timeout_s) as world:
         plan = settled(plan, world)
-        results = evaluate_saved(plan, world, weights or Path(plan.recipe.output_dir).expanduser())
+        results = evaluate_saved(plan, world, weights)
     if not world.is_first:
         return
     if as_json:  # which has no NaN

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from shardtrain.cli.arguments import Base, size_in_bytes
+from shardtrain.cli.arguments import Base, require_local, size_in_bytes
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
 
@@ -28,6 +28,7 @@ def export(
 ) -> None:
     """Write a checkpoint's weights as safetensors, in one process."""
     file_bytes = size_in_bytes(max_file_size, "--max-file-size")
+    require_local(output, "OUTPUT")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{output} exists already. Name a new or empty folder.")
     from shardtrain.backends.precision import DTYPES

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardtrain.cli.arguments import Overrides
+from shardtrain.cli.arguments import Overrides, require_local
 from shardtrain.cli.ranks import NprocOption, cluster_to_start, parse_nodes, plan_quietly
 from shardtrain.config.elastic import plan_elastic
 from shardtrain.config.plan import Plan
 from shardtrain.config.ranks import Cluster, detect_ranks, local_rank
-from shardtrain.distributed import stopped_in_set_up
+from shardtrain.distributed import recovery, stopped_in_set_up
 from shardtrain.distributed.recovery import Restart
 from shardtrain.errors import RunError, ShardtrainError, Stopped
 
@@ -33,7 +33,7 @@ def run(
         str, typer.Option(metavar="auto|never|PATH", help="The checkpoint to go on from.")
     ] = "auto",
     allow_changes: Annotated[
-        bool, typer.Option("--allow-changes", help="Resume although the data, batch or optimizer changed.")
+        bool, typer.Option("--allow-changes", help="Resume although the recipe, code or data changed.")
     ] = False,
     stop_after: Annotated[
         int | None, typer.Option(min=1, help="Save and stop once this step is done.")
@@ -56,8 +56,13 @@ def run(
     """Train from a recipe, or resume its run."""
     gc.set_threshold(20_000)  # at Python's 700, collecting takes a good part of the time of the imports
     overrides = overrides or []
-    if "SHARDTRAIN_LAUNCHER" not in os.environ:  # which speaks for its ranks
+    require_local(resume, "--resume")
+    if recovery.findings():
+        recovery.take_held_signals()
+    elif "SHARDTRAIN_LAUNCHER" not in os.environ:  # which speaks for its ranks
         _fail_on_time_warning()
+    # torch's C++ warns of every lost connection, with a stack trace, before we can say what was lost.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     restart = Restart.of_this_process()
     min_nodes, nodes = parse_nodes(nnodes)
     if cluster := cluster_to_start(nproc, nodes, node_rank, rendezvous, max_restarts > 0, min_nodes):

@@ -67,6 +67,8 @@ def slurm(
         nodes * local_ranks, "--nodes and --nproc" if nproc else "--nodes and --gpus-per-node", local_ranks
     )
     plan = plan_recipe(recipe, overrides or (), ranks)
+    if not any(Path(plan.recipe.output_dir).expanduser().glob("checkpoints/step-*")):
+        plan.require_stated_replicas()
     for override in overrides or ():
         if overrides_with_placeholders([override], {}) != [override] and "${" not in override:
             raise UserError(

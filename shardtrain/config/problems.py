@@ -1,6 +1,7 @@
 """What is wrong with a config: where, what, and what would work."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,8 +64,19 @@ def raise_if_fatal(problems: Sequence[Problem]) -> None:
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     spellings = {choice.lower(): choice for choice in choices}
-    matches = difflib.get_close_matches(word.lower()[:100], spellings, n=1, cutoff=cutoff)
-    return spellings[matches[0]] if matches else None
+    word = word.lower()[:100]
+    matches = difflib.get_close_matches(word, spellings, n=5, cutoff=cutoff)
+    return next((spellings[match] for match in matches if _may_be_a_slip(word, match)), None)
+
+
+def _may_be_a_slip(written: str, meant: str) -> bool:
+    """Words that both have prove nothing: `pipeline_parallel` is no typo of `tensor_parallel`."""
+    words = [re.findall(r"[^\W_]+", name) for name in (written, meant)]
+    first, second = (
+        "".join(word for word in own if word not in other) for own, other in (words, words[::-1])
+    )
+    is_short_form = first.startswith(second) or second.startswith(first)
+    return is_short_form or difflib.SequenceMatcher(None, first, second).ratio() >= 0.75
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

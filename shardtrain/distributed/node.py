@@ -13,7 +13,8 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_pr
 
 from shardtrain.config.ranks import Cluster
 from shardtrain.distributed import STOP_SIGNALS, stopped_in_set_up
-from shardtrain.errors import RunError
+from shardtrain.distributed.launcher_watch import LAUNCHER_PID
+from shardtrain.errors import RunError, Stopped
 from shardtrain.terminal import report_failure
 
 
@@ -22,6 +23,7 @@ class Node:
         """Start `shardtrain ARGUMENTS` on each rank. `launch_id` is the same for all nodes and attempts."""
         logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # the ranks say what failed
         self._first_rank = cluster.node_rank * cluster.ranks_per_node
+        self._attempt = attempt
         self._signals: set[int] = set()
         self.told_to_stop = False
         shared = {
@@ -32,6 +34,7 @@ class Node:
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_RESTART_COUNT": attempt,
             "SHARDTRAIN_LAUNCHER": launch_id,
+            LAUNCHER_PID: os.getpid(),
             "SHARDTRAIN_LAUNCHED_AT": psutil.Process().create_time(),
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", max(1, _cores() // cluster.ranks_per_node)),
         }
@@ -67,6 +70,9 @@ class Node:
         if self.told_to_stop and status == -signal.SIGINT:
             return 128 + signal.SIGINT
         if self.told_to_stop and -status in STOP_SIGNALS:  # a rank that trains would have caught it
+            if self._attempt:
+                name = signal.Signals(-status).name
+                raise Stopped(f"{name} came while the ranks were starting again. The same command resumes.")
             raise RunError(stopped_in_set_up(-status))
         if status < 0 and (self.told_to_stop or -status not in self._signals):
             report_failure(f"Rank {self._first_rank + rank} was killed by {signal.Signals(-status).name}.")

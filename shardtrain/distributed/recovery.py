@@ -6,6 +6,7 @@ keeps its process id and its streams, so no launcher notices.
 
 import json
 import os
+import signal
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from uuid import uuid4
 
 import psutil
 
+from shardtrain.distributed import STOP_SIGNALS
+from shardtrain.distributed.launcher_watch import LAUNCHER_PID
 from shardtrain.errors import RunError
 
 _FINDINGS, _COMMAND_ID, _STOP = "SHARDTRAIN_RECOVERIES", "SHARDTRAIN_COMMAND_ID", "SHARDTRAIN_ASKED_TO_STOP"
@@ -40,13 +43,20 @@ def command_id() -> str:
     return os.environ.get(_COMMAND_ID, "")
 
 
-def remember_stop() -> None:
+def remember_stop(*_signal: object) -> None:
     os.environ[_STOP] = command_id()
 
 
 def was_asked_to_stop() -> bool:
-    """In a step that then ran out of memory."""
-    return bool(findings()) and os.environ.get(_STOP) == command_id()
+    """In a step that then ran out of memory, or since."""
+    return os.environ.get(_STOP) == command_id() and bool(findings())
+
+
+def take_held_signals() -> None:
+    """After a recovery. The run is under way, so a signal still asks it to save and stop."""
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, remember_stop)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 @dataclass(frozen=True)
@@ -77,7 +87,10 @@ class Restart:
         for descriptor in {int(entry.name) for entry in Path("/dev/fd").iterdir()} - {0, 1, 2}:
             with suppress(OSError):
                 os.set_inheritable(descriptor, False)
-        carried = {_FINDINGS: json.dumps([*findings(), finding]), _STOP: os.environ.get(_STOP, "")}
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # they would kill the new image as it starts
+        carried = {_FINDINGS: json.dumps([*findings(), finding])} | {
+            name: os.environ[name] for name in (_STOP, LAUNCHER_PID) if name in os.environ
+        }
         sys.stdout.flush()
         os.chdir(self.folder)
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], self.environment | carried)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch.distributed as dist
 
 from shardtrain.config.ranks import is_launched
+from shardtrain.distributed.launcher_watch import follow_launcher
 from shardtrain.distributed.recovery import Recoverable, Restart
 from shardtrain.distributed.rendezvous import join_world
 from shardtrain.distributed.watchdog import Watchdog
@@ -25,6 +26,8 @@ def rank_session(timeout_s: float, restart: Restart | None = None) -> Iterator[W
 
     Given `restart`, one that is `Recoverable` starts them all again instead.
     """
+    if is_launched():
+        follow_launcher()
     world = join_world(timeout_s)
     if not world.is_first:
         log.setLevel(logging.ERROR)

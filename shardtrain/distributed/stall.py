@@ -25,11 +25,12 @@ class Position:
     line: str
 
     @classmethod
-    def here(cls, ticks: int, idle_s: float) -> "Position":
+    def here(cls, ticks: int, idle_s: float, activity: str | None = None) -> "Position":
         frame = sys._current_frames()[threading.main_thread().ident or 0]
         code = frame.f_code
         in_torch = any(folder in code.co_filename for folder in _WAITING_IN)
         line = f"{code.co_name} ({code.co_filename}:{frame.f_lineno})"
+        line = f"{activity}, in {line}" if activity else line
         return cls(issued_collectives(), ticks, idle_s, in_torch, socket.gethostname(), line)
 
 

@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from shardtrain.config.ranks import local_rank
 from shardtrain.distributed import flight_recorder
+from shardtrain.distributed.launcher_watch import is_alive
 from shardtrain.distributed.recovery import Recoverable, Restart
 from shardtrain.distributed.rendezvous import name_ranks
 from shardtrain.distributed.stall import Position, name_the_stalled
@@ -41,7 +42,6 @@ class Watchdog:
         self._stall_timeout_s: float | None = None
         # A connection of its own, since the main thread may be blocked on the other one.
         self._store = dist.PrefixStore("watchdog", world.store.clone())  # type: ignore[attr-defined]
-        self._parent_pid = os.getppid()
         self._grandparent = _deepspeed_runner()
         self._exiting = threading.Lock()
         self._dismissed = threading.Event()
@@ -75,7 +75,7 @@ class Watchdog:
     def _watch(self) -> None:
         try:
             while not self._dismissed.wait(POLL_INTERVAL_S):
-                self._follow_launcher()
+                self._follow_deepspeed()
                 if self._store.check(["verdict"]):
                     self._obey_verdict()
                 if self._store.check(["roll-call"]):
@@ -122,15 +122,13 @@ class Watchdog:
                 f"No sign of rank {neighbour} for {self._timeout_s:g} s (backend.timeout_s): dead or frozen.",
             )
 
-    def _follow_launcher(self) -> None:
-        if os.getppid() != self._parent_pid:
-            self._exit(1, "The launcher is gone." if local_rank() == 0 else "")
-        if self._grandparent is not None and not _is_alive(self._grandparent):
+    def _follow_deepspeed(self) -> None:
+        if self._grandparent is not None and not is_alive(self._grandparent.pid):
             self._grandparent = None
             os.kill(os.getpid(), signal.SIGTERM)
 
     def _answer(self) -> None:
-        position = Position.here(self._world.ticks, time.monotonic() - self._ticked_at)
+        position = Position.here(self._world.ticks, time.monotonic() - self._ticked_at, self._world.activity)
         self._store.set(f"answer/{self._world.rank}", json.dumps(asdict(position)))
 
     def _call_roll(self) -> dict[int, Position]:
@@ -197,13 +195,6 @@ def _deepspeed_runner() -> psutil.Process | None:
         return None
     parent = psutil.Process(os.getppid())
     return parent.parent() if "deepspeed.launcher.launch" in parent.cmdline() else None
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def _wait_until(condition: Callable[[], bool], timeout_s: float = ANSWER_TIMEOUT_S) -> None:

@@ -73,6 +73,7 @@ class World:
     collective_timeout: timedelta
     ticks: int = 0  # counts progress, for the watchdog
     stall_timeout_s: float | None = None
+    activity: str | None = None  # the user's code that is running, for the watchdog to name
     meshes: dict[Any, Any] = field(default_factory=dict)  # for `Mesh.of`
 
     @property
@@ -90,11 +91,19 @@ class World:
     @contextmanager
     def expect_progress(self, timeout_s: float) -> Iterator[None]:
         """Inside this block, the watchdog ends the job if a rank goes so long without a tick."""
-        self.stall_timeout_s = timeout_s
+        outer, self.stall_timeout_s = self.stall_timeout_s, timeout_s
         try:
             yield
         finally:
-            self.stall_timeout_s = None
+            self.stall_timeout_s = outer
+
+    @contextmanager
+    def busy_with(self, activity: str) -> Iterator[None]:
+        self.activity = activity
+        try:
+            yield
+        finally:
+            self.activity = None
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ class StopRequest:
     def __init__(self, time_limit_s: float | None) -> None:
         started = float(os.environ.get("SHARDTRAIN_LAUNCHED_AT") or psutil.Process().create_time())
         self._deadline = started + (time_limit_s or float("inf"))
-        self._signalled_at = time.monotonic() if recovery.was_asked_to_stop() else None
+        self._signalled_at: float | None = None
         self.is_relayed = False  # from a replica that goes at its own pace
 
     def __bool__(self) -> bool:
@@ -27,8 +27,14 @@ class StopRequest:
     @contextmanager
     def listening(self) -> Iterator[None]:
         previous = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS}
+        if recovery.was_asked_to_stop():
+            self._signalled_at = time.monotonic()
         try:
             yield
+        except Exception:
+            if recovery.command_id():  # the ranks may start again, and must not die of a signal meanwhile
+                previous |= dict.fromkeys((signal.SIGTERM, signal.SIGUSR1), recovery.remember_stop)
+            raise
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)

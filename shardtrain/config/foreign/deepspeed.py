@@ -13,7 +13,8 @@ from shardtrain.config.checks.deepspeed_keys import (
     covering,
     tuning_mismatch,
 )
-from shardtrain.config.files.document import dotted
+from shardtrain.config.files.document import dotted, refusal
+from shardtrain.config.files.formats import ONLY_THESE
 from shardtrain.config.foreign.deepspeed_optimizer import translate_optimizer, translate_scheduler
 from shardtrain.config.foreign.splits import translate_deepspeed_splits
 from shardtrain.config.foreign.translation import Translation
@@ -83,6 +84,11 @@ _SECTIONS = (
 
 
 def translate_deepspeed(config: Translation) -> None:
+    known = {key.partition(".")[0] for key in (*KNOWN_KEYS, *_SECTIONS, *BATCH_KEYS)}
+    names = [name for name in config.source.values if not name.startswith(("_", "comment"))]
+    if ZERO not in names and (strange := len(set(names) - known)) > max(5, len(names) / 2):
+        message = f"DeepSpeed does not know {strange} of these {len(names)} keys. Is it for another tool?"
+        raise refusal(config.source.origin(""), f"{message} {ONLY_THESE}")
     if isinstance(config.source.get(ZERO), bool):  # the oldest spelling of stages 0 and 1
         config.source.set(ZERO, {"stage": int(config.source.get(ZERO))})
     for key in (*_SECTIONS, f"{ZERO}.offload_optimizer", f"{ZERO}.offload_param"):

@@ -32,6 +32,13 @@ def anchor_paths(document: Document) -> Iterator[Problem]:
         if not written.strip() or "\0" in written:
             yield Problem(key, f"expected a path, not {shown(written)}.")
             continue
+        if (
+            anchor is not _reference
+            and not written.startswith("hf:")
+            and (problem := remote_problem(written))
+        ):
+            yield Problem(key, problem)
+            continue
         try:
             anchored = anchor(written, origin.folder)
         except _Missing as missing:
@@ -42,6 +49,13 @@ def anchor_paths(document: Document) -> Iterator[Problem]:
             yield warning(key, f"there is no folder {anchored}, so the run could resume, but not start.")
         if anchor is _data and _DATASETS_ID.fullmatch(anchored) and is_dir((origin.folder / written).parent):
             yield warning(key, f"there is no {origin.folder / written}, so it is taken for a datasets id.")
+
+
+def remote_problem(written: str) -> str | None:
+    """As a path, `s3://bucket/run` would be a local folder named `s3:`. pathlib leaves it one slash."""
+    if not (url := re.match(r"([a-z][a-z0-9+]+):/", written, re.IGNORECASE)):
+        return None
+    return f"{url[1]}:// is not supported. Name a local path, or one on a mounted file system."
 
 
 def any_case_extension(pattern: str) -> str:
@@ -70,6 +84,7 @@ def _path_keys(document: Document) -> Iterator[tuple[str, Callable[[str, Path], 
     if not is_jinja(str(document.get("data.chat_template"))):
         yield "data.chat_template", _file
     yield "data.cache_dir", _absolute
+    yield "output_dir", lambda written, _: written
 
 
 def _absolute(written: str, folder: Path) -> str:

@@ -54,6 +54,6 @@ def stopped_early(checkpoint: Checkpoint, recipe: Recipe, output_dir: Path, worl
 def _read(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return {}
     return content if isinstance(content, dict) and content.pop("format", None) == VERSION else {}

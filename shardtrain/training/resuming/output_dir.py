@@ -18,6 +18,7 @@ from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 
 STARTED = ".started"
+WEIGHT_FOLDERS = ("final", "best", "ema", "checkpoints")
 LOCK_PATIENCE_S = 3.0  # the ranks of a killed run may take a moment to notice
 
 
@@ -87,6 +88,17 @@ def write_recipe(path: Path, text: str) -> None:
 
 def _header(content: bytes) -> bytes:
     return f"# Resolved by shardtrain run. Checksum: {hashlib.sha256(content).hexdigest()[:16]}".encode()
+
+
+def clear_leftovers(output_dir: Path, may_finish_export: bool) -> None:
+    """What a killed run was writing or replacing. An export can go on from its draft."""
+    if (old := output_dir / ".best-old").exists() and not (output_dir / "best").exists():
+        old.rename(output_dir / "best")  # its replacement never arrived
+    kept = (".writing-final", ".writing-ema") if may_finish_export else ()
+    for pattern in (".writing-*", ".best-old", ".best-new", ".seen-by-all-*", "trackers.partial"):
+        for path in (path for path in output_dir.glob(pattern) if path.name not in kept):
+            with suppress(OSError):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def set_aside(output_dir: Path, paths: Iterable[Path]) -> Path | None:

@@ -19,7 +19,13 @@ from shardtrain.errors import UserError
 from shardtrain.terminal import log
 from shardtrain.training.resuming.identity import BATCH_SIZE, Identity, changes, with_defaults
 from shardtrain.training.resuming.notes import BEST_NOTE, EARLY_STOP_NOTE, LAYOUT_NOTE
-from shardtrain.training.resuming.output_dir import STARTED, is_users_recipe, recipe_file, set_aside
+from shardtrain.training.resuming.output_dir import (
+    STARTED,
+    clear_leftovers,
+    is_users_recipe,
+    recipe_file,
+    set_aside,
+)
 from shardtrain.training.resuming.recorded import recorded_identity, with_recorded_values
 from shardtrain.training.resuming.state import Component
 
@@ -115,6 +121,7 @@ def restore(components: Sequence[Component], checkpoint: Checkpoint, steps: int 
 def make_room(output_dir: Path, checkpoint: Checkpoint | None, steps: int | None) -> None:
     """Set aside whatever this run would overwrite and does not continue."""
     folder, recipe = CheckpointFolder(output_dir), recipe_file(output_dir)
+    clear_leftovers(output_dir, checkpoint is not None and steps in (None, checkpoint.manifest.progress.step))
     published, later = folder.published(), []
     in_the_way = [recipe] if is_users_recipe(recipe) else []
     if checkpoint is not None and folder.holds(checkpoint.path):

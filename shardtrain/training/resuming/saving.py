@@ -108,6 +108,7 @@ class Checkpoints:
         self._lacks_room = False
         self._rehearsed = False
         self._saved_step = saved_step
+        self._announced_step: int | None = None
         self._good_step = max(
             0, job.resumed_step - 1
         )  # the weights up to here gave a finite loss in the step after
@@ -155,10 +156,17 @@ class Checkpoints:
             self._is_automatic = False
             if self._world.is_first:
                 (self.folder.at(progress.step) / AUTOMATIC).unlink(missing_ok=True)
-            self._announce()
+            self.announce()
         self._writer.wait()
         self._world.everyone.barrier()
         return self.folder.at(progress.step)
+
+    def announce(self) -> None:
+        """Tell the hooks of the newest checkpoint, unless this process has."""
+        if self._announced_step != self._saved_step:
+            self._announced_step = self._saved_step
+            for hook in self.hooks:
+                hook.after_checkpoint()
 
     def prune_at_end(self, step: int) -> None:
         """No later step will try these weights. After a stop, the first step of the resume does."""
@@ -206,11 +214,7 @@ class Checkpoints:
         self._saved_step, self._is_automatic, self._unproved = progress.step, automatic, True
         self._timer.restart(progress.step)
         if not automatic:  # hooks that heard of it would depend on the clock
-            self._announce()
-
-    def _announce(self) -> None:
-        for hook in self.hooks:
-            hook.after_checkpoint()
+            self.announce()
 
     def _snapshot(self) -> Snapshot:
         snapshot = Snapshot(self._world.rank, self._world.size)

@@ -17,6 +17,7 @@ from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.models.frozen_base import FrozenBase, files_of, tensors_in, without_adapters
+from shardtrain.training.resuming.output_dir import WEIGHT_FOLDERS
 from shardtrain.training.stages.loading import Loaded, load_weights
 from shardtrain.training.stages.matching import renamed_for
 
@@ -115,15 +116,31 @@ class PastStart(Start):
 
 
 def start_of(recipe: Recipe, ranks: Group, resumed: Checkpoint | None) -> Start:
+    _require_inputs_to_stay(recipe, is_resumed=resumed is not None)
     if resumed is not None:
         return PastStart(recipe.model, ranks, resumed, may_be_read=recipe.task_name == "dpo")
-    source, output_dir = recipe.model.init_from, Path(recipe.output_dir).expanduser().resolve()
-    if source and Path(source).resolve().is_relative_to(output_dir):
-        raise UserError(
-            f"model.init_from: {source} is in this run's own output_dir, whose contents it would move aside. "
-            "Give this stage another output_dir."
-        )
     return Start(recipe.model, ranks)
+
+
+def _require_inputs_to_stay(recipe: Recipe, is_resumed: bool) -> None:
+    output_dir, data = Path(recipe.output_dir).expanduser().resolve(), recipe.data
+    inputs = {
+        "model.init_from": None if is_resumed else recipe.model.init_from,
+        "model.hf": recipe.model.hf,
+        "task.teacher": recipe.task.teacher,
+        "data.tokenizer": data.tokenizer,
+        "data.image_processor": data.image_processor,
+    }
+    for key, source in inputs.items():
+        if source is None or not Path(source).is_absolute():  # a hub id
+            continue
+        place = Path(source).resolve()
+        is_the_run = key == "model.init_from" and place == output_dir
+        if is_the_run or any(place.is_relative_to(output_dir / name) for name in WEIGHT_FOLDERS):
+            raise UserError(
+                f"{key}: {source} is in this run's own output_dir, whose contents it would move aside. "
+                "Give this stage another output_dir."
+            )
 
 
 def _found_in(base: FrozenBase, blueprint: Blueprint) -> dict[str, str]:

@@ -66,24 +66,35 @@ class Best(Hook):
                 "so the search starts anew."
             )
         # The checkpoint's own evaluation may have come after it, and been the best.
-        step, note = run.progress.step, read_note(run.output_dir / BEST_NOTE, self._world)
-        if note and run.checkpoints.has(step) and note == self._note(step, note.get("value")):
+        step, note = run.progress.step, self._read_note()
+        if (
+            note
+            and run.checkpoints.has(step)
+            and note["value"] is not None
+            and note == self._note(step, note["value"])
+        ):
             state.update({"step": step, "value": note["value"], "waited": 0, "evaluated": step})
             state["only_for_best"] &= saved["step"] == step
         run.checkpoints.folder.best_step = state["step"]
         self._is_written = state["step"] == 0
 
+    def at_start(self) -> None:
+        if not self._run.hooks_await_evaluation:
+            self._announce_if_best()
+
     def save(self, snapshot: Snapshot) -> None:
         snapshot.values[BEST] = dict(self._state)
 
     def after_checkpoint(self) -> None:
-        self._catch_up()
+        if self._run.progress.step > self._run.job.resumed_step:
+            self._catch_up()
 
     def awaits_evaluation(self) -> bool:
         return self._state["evaluated"] != self._run.progress.step
 
     def after_evaluation(self, results: Metrics) -> None:
         if not self.awaits_evaluation():
+            self._announce_if_best()
             return
         run, state, value = self._run, self._state, self._value_in(results)
         state["evaluated"] = run.progress.step
@@ -109,6 +120,11 @@ class Best(Hook):
                 f"The best {self._metric} was {value:.6g}, at step {step}. Those weights are in {folder}."
             )
 
+    def _announce_if_best(self) -> None:
+        """An unbroken run would have saved this step for being the best, had a stop not done so first."""
+        if self._run.checkpoints.has(self._state["step"]) and self._state["step"] == self._run.progress.step:
+            self._run.checkpoints.announce()
+
     def _value_in(self, results: Metrics) -> float:
         if self._metric not in results and self._state["value"] is None:
             self._run.checkpoints.save_now(self._run.progress)
@@ -128,7 +144,7 @@ class Best(Hook):
 
     def _is_on_disk(self) -> bool:
         output_dir = self._run.output_dir
-        note = read_note(output_dir / BEST_NOTE, self._world)
+        note = self._read_note()
         has_folder = self._world.everyone.gather((output_dir / "best").exists())[0]
         return has_folder and note == self._note(self._state["step"], self._state["value"])
 
@@ -139,7 +155,9 @@ class Best(Hook):
             {"step": step, "value": value, "waited": 0, "only_for_best": not run.checkpoints.has(step)}
         )
         self._is_written = True  # or the save would set off a catch-up
-        self._write(run.checkpoints.save_now(run.progress))
+        checkpoint = run.checkpoints.save_now(run.progress)
+        run.checkpoints.announce()
+        self._write(checkpoint)
         folder.best_step = step
         if former["only_for_best"] and self._world.is_first:
             folder.remove(former["step"])
@@ -186,11 +204,20 @@ class Best(Hook):
     def _spare_an_earlier_search(self) -> None:
         """`best/` is replaced only by weights that are known to be as good."""
         output_dir = self._run.output_dir
-        if not (note := read_note(output_dir / BEST_NOTE, self._world)) or not self._world.is_first:
+        if not (note := self._read_note()) or not self._world.is_first:
             return
-        if not self._has_same_measure(note) or self._is_better(note["value"], than=self._state["value"]):
+        is_known = self._has_same_measure(note) and note["value"] is not None
+        if not is_known or self._is_better(note["value"], than=self._state["value"]):
             aside = set_aside(output_dir, [output_dir / "best", output_dir / BEST_NOTE])
             log.info(f"Moved the best weights of an earlier search to {aside}.")
+
+    def _read_note(self) -> dict[str, Any]:
+        """Its value is None if someone has edited that away."""
+        note = read_note(self._run.output_dir / BEST_NOTE, self._world)
+        value = note.get("value")
+        return note and note | {
+            "value": value if isinstance(value, int | float) and abs(value) < 1e308 else None
+        }
 
     def _note(self, step: int, value: float | None) -> dict[str, object]:
         return {"step": step, **self._measure, "value": value}

@@ -1,10 +1,11 @@
 """Users' callbacks. Each runs on every rank, and after each call the ranks agree on what it asked for."""
 
+import signal
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from types import MappingProxyType
+from types import FrameType, MappingProxyType
 from typing import Any
 
 from shardtrain.checkpoint.format import CALLBACK_STATE, CALLBACKS, StoredCallbacks
@@ -16,7 +17,7 @@ from shardtrain.config.schema.steering import CallbackConfig
 from shardtrain.data.feed import StepBatch
 from shardtrain.distributed.shard import Range
 from shardtrain.distributed.world import Group
-from shardtrain.errors import ShardtrainError, UserError
+from shardtrain.errors import ShardtrainError, Stopped, UserError
 from shardtrain.factories import blame, load_factory
 from shardtrain.metric_names import HELD_OUT, is_ours
 from shardtrain.reporting.metrics import Metrics
@@ -47,6 +48,7 @@ class Callbacks(Hook):
             if hasattr(callback.object, "state_dict"):
                 self._stateful[f"{callback.name} {seen[callback.name]}"] = callback
         self._last = StoredCallbacks(evaluated=0, added={})
+        self._repeated_step: int | None = None  # whose on_checkpoint the start has repeated
 
     def load(self, checkpoint: Checkpoint) -> None:
         self._last.update(checkpoint.manifest.values.get(CALLBACKS, {}))
@@ -77,6 +79,7 @@ class Callbacks(Hook):
         was_planned = run.is_over or self._last["evaluated"] == step or (every and step % every == 0)
         if run.job.resumed is not None and was_planned:
             self._call("on_checkpoint", checkpoint=run.job.resumed.path)
+            self._repeated_step = step
 
     def after_step(self, batch: StepBatch, outcome: Outcome) -> None:
         own = {"loss": outcome.loss, "grad_norm": outcome.grad_norm, "lr": outcome.lr}
@@ -84,7 +87,7 @@ class Callbacks(Hook):
         outcome.metrics.update(self._call("on_step", own | place | outcome.metrics))
 
     def after_checkpoint(self) -> None:
-        if self._listeners["on_checkpoint"]:
+        if self._listeners["on_checkpoint"] and self._run.progress.step != self._repeated_step:
             self._call("on_checkpoint", checkpoint=self._run.checkpoints.save_now(self._run.progress))
 
     def awaits_evaluation(self) -> bool:
@@ -97,7 +100,16 @@ class Callbacks(Hook):
 
     def at_end(self, finished: bool) -> None:
         checkpoint = self._run.checkpoints.folder.at(self._run.progress.step)
-        self._call("on_end", self._run.evaluation, checkpoint, finished)
+
+        def give_up(_number: int, _frame: FrameType | None) -> None:
+            if self._world.activity is not None:  # all is saved, so there is no step to finish first
+                raise Stopped(f"SIGTERM came during {self._world.activity}. The same command calls it again.")
+
+        previous = signal.signal(signal.SIGTERM, give_up)
+        try:
+            self._call("on_end", self._run.evaluation, checkpoint, finished)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
 
     def _call(
         self,
@@ -121,7 +133,10 @@ class Callbacks(Hook):
                 checkpoint,
                 finished,
             )
-            requests = _agreed(callback.call(event, view), ranks)
+            with world.expect_progress(run.job.plan.recipe.backend.timeout_s):
+                with world.busy_with(f"{callback.key} ({callback.name}.{event})"):
+                    mine = callback.call(event, view)
+                requests = _agreed(mine, ranks)
             world.tick()
             added |= callback.named(requests.metrics, event, taken=known)
             if requests.stop is None:
