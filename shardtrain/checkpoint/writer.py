@@ -20,11 +20,12 @@ from uuid import uuid4
 import torch.distributed as dist
 from torch import Tensor
 
+from shardtrain.backends.pinned import host_tensors_like
 from shardtrain.checkpoint.checksums import checksums_of_file
 from shardtrain.checkpoint.folder import AUTOMATIC, AUTOMATIC_KEPT, CheckpointFolder, flush_to_disk
 from shardtrain.checkpoint.format import ASSETS, INDEX, Holder, StoredFile, StoredIndex, Table, rank_file
 from shardtrain.checkpoint.manifest import Manifest
-from shardtrain.checkpoint.snapshot import Snapshot, host_tensor_like
+from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.distributed.world import World
 from shardtrain.errors import RunError
 
@@ -115,9 +116,8 @@ class CheckpointWriter:
         """Get the host memory for such snapshots ready, which takes far longer than a copy into it."""
 
         def allocate() -> None:
-            self._host_memory = {
-                key: host_tensor_like(tensor).zero_() for key, tensor in snapshot.tensors.items()
-            }
+            room = host_tensors_like(list(snapshot.tensors.values()))
+            self._host_memory = {key: each.zero_() for key, each in zip(snapshot.tensors, room, strict=True)}
 
         self._writing = self._thread.submit(allocate)
 

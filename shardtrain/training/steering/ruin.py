@@ -95,18 +95,18 @@ class RuinCheck(Hook):
         course = f"the loss went from {first:.3g} to {typical:.3g}"
         if growth >= SWOLLEN and typical > 0.95 * first:
             return f"{course}, and {_size_of(growth)}"
-        if (
-            guess is not None
-            and len(stretch) >= 5
-            and sorted(stretch)[len(stretch) // 4] > 2 * max(first, guess)
-        ):
-            return f"{course}, where a guess gets {guess:.3g}"
-        # A pretrained model can be wrecked, and still beat a guess. Then the first batch is the measure.
-        is_fair = (
-            guess is not None and self._job.plan.recipe.data.shuffle and self._state["first_samples"] >= 4
+        if guess is None:
+            return None
+        margin = 2 if len(stretch) >= 5 else 10
+        if sorted(stretch)[len(stretch) // 4] > margin * max(first, guess):
+            return f"{course}, which is far worse than a guess"
+        # A trained model can be wrecked, and still beat a guess. A random first batch is then the measure.
+        job = self._job
+        is_random = (
+            job.plan.recipe.data.shuffle and job.feed.order is not None and self._state["first_samples"] >= 4
         )
-        has_moved = growth >= MOVED and not self._job.record.adapters
-        if is_fair and has_moved and len(stretch) >= 10 and min(stretch) > self._far_above():
+        has_moved = growth >= MOVED and not job.record.adapters
+        if is_random and has_moved and len(stretch) >= 10 and min(stretch) > self._far_above():
             return f"{course}, and stayed there"
         return None
 
