@@ -4,6 +4,7 @@ The versions are those installed here, so run `scripts/setup deepspeed,hf` first
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,9 @@ from packaging.utils import canonicalize_name
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 EXTRAS = ("deepspeed", "hf")
-LEFT_OUT = {"torch", "datasets"}  # the machine has the first; no check reads through the second
+# The machine has torch. No check reads through datasets, scores with scikit-learn, or downloads.
+LEFT_OUT = {"torch", "datasets", "scikit-learn", "hf-xet"}
+MOST_MIB = 56  # so that they and the repository together stay under 64 MiB
 SOURCE_ONLY = {"deepspeed"}  # built here: its wheel is pure Python, and compiles its kernels on first use
 GLIBC_MINORS = range(17, 29)  # up to manylinux_2_28, which torch's own wheels need
 
@@ -82,6 +85,9 @@ def main() -> None:
     except subprocess.CalledProcessError:
         sys.exit(f"pip could not get every wheel for Python {arguments.python} on {arguments.machine}.")
     size = sum(wheel.stat().st_size for wheel in wheels) / 2**20
+    if size > MOST_MIB:
+        largest = ", ".join(x.name.partition("-")[0] for x in sorted(wheels, key=os.path.getsize)[:-6:-1])
+        sys.exit(f"The wheels take {size:.1f} MiB, and the limit is {MOST_MIB}. The largest are {largest}.")
     print(f"{len(wheels)} wheels, {size:.1f} MiB. On that machine: scripts/gpu-check --wheels {folder}")
 
 

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,25 @@ class Clock(transformers.TrainerCallback):
     on_step_end = on_step_begin
 
 
-def time_trainer(model: Any, samples: list[dict[str, Any]], collate: Any, **arguments: Any) -> list[float]:
+class CountingTrainer(transformers.Trainer):
+    """Notes each step's tokens without their padding, from a number that the collator has left."""
+
+    tokens: list[int]
+
+    def training_step(self, model: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
+        self.tokens += [0] * (self.state.global_step + 1 - len(self.tokens))
+        self.tokens[-1] += inputs.pop("tokens")
+        return super().training_step(model, inputs, *rest, **options)
+
+
+def _counted(collate: Any, samples: list[dict[str, Any]]) -> dict[str, Any]:
+    return {**collate(samples), "tokens": sum(len(sample["input_ids"]) for sample in samples)}
+
+
+def time_trainer(
+    model: Any, samples: list[dict[str, Any]], collate: Any, tokens: list[int] | None = None, **arguments: Any
+) -> list[float]:
+    """When each step began and ended. `tokens`, if given, is filled with each step's."""
     quiet = {
         "save_strategy": "no",
         "report_to": "none",
@@ -29,7 +48,13 @@ def time_trainer(model: Any, samples: list[dict[str, Any]], collate: Any, **argu
         "dataloader_pin_memory": torch.cuda.is_available(),
     }
     settings = transformers.TrainingArguments(optim="adamw_torch_fused", **quiet, **arguments)
-    transformers.Trainer(model, settings, collate, samples, callbacks=[clock := Clock()]).train()
+    clock = Clock()
+    if tokens is None:
+        trainer = transformers.Trainer(model, settings, collate, samples, callbacks=[clock])
+    else:
+        trainer = CountingTrainer(model, settings, partial(_counted, collate), samples, callbacks=[clock])
+        trainer.tokens = tokens
+    trainer.train()
     return clock.times
 
 

@@ -1,14 +1,17 @@
 """scripts/gpu-check runs at toy size, counts only proof as met, and survives its parts."""
 
 import sys
+import zlib
+from importlib import metadata
 
 import psutil
 import pytest
 
-from scripts.benchmarks.gpu import PARTS, parity, results, speed
+from scripts.benchmarks.gpu import PARTS, fine_tuning, parity, results, speed
 from scripts.benchmarks.gpu.bench import Bench
-from scripts.gpu_wheels import needed_versions
+from scripts.gpu_wheels import MOST_MIB, needed_versions
 from shardtrain.distributed.session import rank_session
+from shardtrain.training.inputs import open_recipe_data
 from shardtrain.verify import comparison
 from tests.pretend_cuda import DEVICE_NAME, pretend_environment
 from tests.support.ranks import ROOT, finish, start
@@ -96,4 +99,23 @@ def test_a_speed_target_is_met_only_by_a_figure_from_whole_steps(bench, value, s
 def test_the_wheels_cover_what_the_check_imports_and_leave_torch_out():
     names = set(needed_versions("{}.{}".format(*sys.version_info), "x86_64"))
     assert names >= {"deepspeed", "hjson", "pydantic", "pydantic-core", "numpy", "transformers", "tokenizers"}
-    assert not names & {"torch", "triton", "sympy", "pyarrow"}
+    assert not names & {"torch", "triton", "sympy", "pyarrow", "scipy"}
+
+
+@pytest.mark.slow
+def test_the_wheels_stay_under_their_limit():
+    """A wheel is a zip archive, so its installed files tell its size without a download."""
+    names = needed_versions("{}.{}".format(*sys.version_info), "x86_64")
+    files = (file for name in names for file in metadata.files(name) if file.hash and file.suffix != ".pyc")
+    headers = 76  # bytes of an entry, beside its name, which it holds twice
+    size = sum(len(zlib.compress(file.read_binary())) + headers + 2 * len(str(file)) for file in files)
+    assert 30 < size / 2**20 < MOST_MIB
+
+
+def test_trainer_and_our_loop_are_given_the_same_chats_and_targets(bench):
+    data = open_recipe_data(bench.plan(fine_tuning.chat_recipe(bench, "chats")).recipe)
+    chats = [data.train[index] for index in range(len(data.train))]
+    ours = data.collate(chats)["targets"]
+    theirs = fine_tuning._padded([*map(fine_tuning._for_trainer, chats)], 8)["labels"][:, 1:]
+    assert len({len(chat.tokens) for chat in chats}) > 3
+    assert ours[ours >= 0].tolist() == theirs[theirs >= 0].tolist()

@@ -2,6 +2,7 @@
 
 import json
 import random
+import string
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,6 +65,32 @@ class Bench:
             path.write_text("\n".join(map(json.dumps, chats)))
         return self._data(path, format="chat", seq_len=seq_len, pack=True, chat_template=CHAT_TEMPLATE)
 
+    def unpacked_chats(self, samples: int, seq_len: int) -> dict[str, Any]:
+        """A `data` section. The lengths are log-normal, around a fifth of `seq_len`, and none is cut."""
+        path, draw = self.new_folder() / "chats.jsonl", random.Random(0)
+
+        def chat() -> dict[str, Any]:
+            length = max(2, min(seq_len - 8, int(draw.lognormvariate(0, 0.8) * seq_len / 5)))
+            text, asked = _letters(draw, length), draw.randint(1, length // 2)
+            turns = {"user": text[:asked], "assistant": text[asked:]}
+            return {"messages": [{"role": role, "content": content} for role, content in turns.items()]}
+
+        if self.world.is_first:
+            path.write_text("\n".join(json.dumps(chat()) for _ in range(samples)))
+        return self._data(path, format="chat", seq_len=seq_len, chat_template=CHAT_TEMPLATE)
+
+    def labelled_texts(self, samples: int, seq_len: int) -> dict[str, Any]:
+        """A `data` section of two classes, whose texts take from half of `seq_len` to all of it."""
+        path, draw = self.new_folder() / "texts.jsonl", random.Random(0)
+        if self.world.is_first:
+            texts = (_letters(draw, draw.randint(seq_len // 2, seq_len - 2)) for _ in range(samples))
+            path.write_text("\n".join(json.dumps({"text": x, "label": n % 2}) for n, x in enumerate(texts)))
+        return self._data(path, format="labelled", tokenizer="bytes", seq_len=seq_len)
+
     def _data(self, path: Path, **keys: Any) -> dict[str, Any]:
         self.world.everyone.barrier()
         return {"train": str(path), "cache_dir": str(self.scratch / "cache"), "workers": 0} | keys
+
+
+def _letters(draw: random.Random, count: int) -> str:
+    return "".join(draw.choices(string.ascii_letters, k=count))
