@@ -42,7 +42,9 @@ def _build(plan: Plan, config: BackendConfig, blueprint: Blueprint, task: Task, 
     is_large = sum(map(torch.numel, objective.parameters())) > LARGE_MODEL
     if config.gathers_weights and world.device.type == "cpu" and is_large:
         _return_freed_tensors_to_the_system()
-    return _start_engine(objective, blueprint, mesh, config, plan.batch)
+    backend = _start_engine(objective, blueprint, mesh, config, plan.batch)
+    blueprint.keep_attributes(objective)
+    return backend
 
 
 def _start_engine(

@@ -18,6 +18,7 @@ from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.plan import Plan
 from shardtrain.config.problems import counted, listed
 from shardtrain.config.schema.backend import BACKENDS
+from shardtrain.config.schema.optimizer import DeMoConfig
 from shardtrain.config.schema.recipe import LoggingConfig
 from shardtrain.distributed.world import World
 from shardtrain.extras import install_command
@@ -52,7 +53,7 @@ class Comparison:
     """A recipe's first steps in the plain loop, to hold real runs against. All ranks make the same calls."""
 
     def __init__(self, plan: Plan, world: World, steps: int | None) -> None:
-        self._world, given = world, plan.recipe.sync
+        self._world, given, spikes = world, plan.recipe.sync, plan.recipe.train.skip_spikes
         with quietly():
             plan.require_stated_replicas()
             plan, data = settle_micro_batch(plan, *open_task(plan.recipe), world)
@@ -68,6 +69,13 @@ class Comparison:
             self.notes.append("The held-out data is a stream, so the held-out loss is not compared.")
         if (every := plan.recipe.sync.every) != given.every:
             self.notes.append(f"To check the outer step too, these runs sync every {counted(every, 'step')}.")
+        if spikes and not plan.recipe.train.skip_spikes:
+            self.notes.append("Under sync, these steps run without train.skip_spikes.")
+        if isinstance(plan.recipe.optimizer, DeMoConfig):
+            self.notes.append(
+                "DeMo steps by a sign, so a weight whose true gradient is zero, such as a key's bias,\n"
+                "follows rounding noise: it may be 2 × lr apart for each step. Only the movement is judged."
+            )
         if plan.recipe.backend.splits_weights:
             self.notes.append("Only fsdp splits tensors and experts. The other backends keep them whole.")
         train = plan.recipe.train
@@ -139,7 +147,8 @@ def _row(finding: Finding) -> str:
 def _enough_steps(plan: Plan) -> int:
     """Five, or enough for a preconditioner to take part."""
     options = plan.recipe.optimizer.options()
-    return max(5, 2 + options.get("start_preconditioning_step", options.get("precondition_frequency", 0)))
+    first = options.get("start_preconditioning_step", options.get("precondition_frequency", 0))
+    return max(5, 2 + first) if isinstance(first, int) else 5
 
 
 def _with_two_syncs(plan: Plan, steps: int) -> Plan:
@@ -147,7 +156,8 @@ def _with_two_syncs(plan: Plan, steps: int) -> Plan:
     if (sync := plan.recipe.sync).name is None:
         return plan
     sync = sync.model_copy(update={"every": min(sync.every, max(1, steps // 2))})
-    return replace(plan, recipe=plan.recipe.model_copy(update={"sync": sync}))
+    train = plan.recipe.train.model_copy(update={"skip_spikes": None})  # simulated replicas step together
+    return replace(plan, recipe=plan.recipe.model_copy(update={"sync": sync, "train": train}))
 
 
 def _scratch_run(plan: Plan, folder: Path, eval_every: int | None) -> Plan:
@@ -170,7 +180,7 @@ def _read_run(folder: Path) -> Trajectory:
         [
             math.nan if line[key] is None or "skipped_replicas" in line else line[key]
             for line in lines
-            if key in line
+            if key in line and "passed_over" not in line
         ]
         for key in ("loss", "grad_norm", "eval_loss")
     )

@@ -33,11 +33,16 @@ class SimulatedDiLoCo:
             {parameter: nn.Parameter(parameter.detach().clone()) for parameter in trained}
             for _ in range(1 + replicas)
         )
+        for own in self._own:
+            for parameter, copy in own.items():
+                vars(copy).update(vars(parameter))
         self._buffers = [self._copy_buffers() for _ in range(replicas)]
         self._inner = [
             create([group | {"params": [own[p] for p in group["params"]]} for group in groups])
             for own in self._own
         ]
+        for optimizer in self._inner:
+            getattr(optimizer, "train", lambda: None)()
         self.param_groups = [group for optimizer in self._inner for group in optimizer.param_groups]
         self._outer = torch.optim.SGD(
             self._shared.values(), config.lr, config.momentum, nesterov=config.momentum > 0
@@ -53,10 +58,10 @@ class SimulatedDiLoCo:
         for parameter, own in self._own[replica].items():
             own.copy_(parameter).grad = parameter.grad
 
-    def step(self) -> None:
+    def step(self, trains: bool = True) -> None:
         self._step += 1
         device = next(iter(self._shared)).device
-        for optimizer in self._inner:
+        for optimizer in self._inner if trains else ():
             with torch.random.fork_rng([device] if device.type == "cuda" else []):  # all draw the same
                 optimizer.step()
         if self._step % self._config.every == 0 or self._step == self._total_steps:

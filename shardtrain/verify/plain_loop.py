@@ -7,7 +7,7 @@ touches a gradient or a weight.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 import torch
@@ -15,16 +15,18 @@ from torch import Tensor, nn
 
 from shardtrain.config.plan import Plan
 from shardtrain.config.schema.optimizer import DeMoConfig
+from shardtrain.config.schema.spikes import SpikesConfig
 from shardtrain.data.feed import MicroBatch
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.tasks import choose_task
 from shardtrain.tasks.whole_batch import WholeBatchTask
-from shardtrain.training.cut.buffers import saved_buffers
+from shardtrain.training.cut.buffers import load_buffers, saved_buffers
 from shardtrain.training.draws import pass_draws
 from shardtrain.training.passes import seed_update
+from shardtrain.training.skipping import is_among
 from shardtrain.update.groups import group_options
 from shardtrain.update.methods import choose_method
-from shardtrain.update.schedule import lr_scale
+from shardtrain.update.schedule import Scheduler, lr_scale, scheduled_values
 from shardtrain.verify.plain_demo import SimulatedDeMo
 from shardtrain.verify.plain_diloco import SimulatedDiLoCo
 from shardtrain.verify.plain_whole_batch import whole_batch_gradient
@@ -62,16 +64,24 @@ def train_plainly(
     groups: dict[str, dict[str, Any]] = {}
     for name, options in group_options(model, recipe.optimizer).items():
         groups.setdefault(repr(options), options | {"params": []})["params"].append(parameters[name])
-    method = choose_method(recipe.optimizer, fast_bf16=dtype != torch.float32 and device.type == "cuda")
+    fast_bf16 = dtype != torch.float32 and device.type == "cuda"
+    method = choose_method(recipe.optimizer, fast_bf16, recipe.seed)
     kind = SimulatedDeMo if isinstance(recipe.optimizer, DeMoConfig) else method.create
     create: Callable[..., Any] = partial(kind, **method.options)
     if recipe.sync.name is not None:
         create = partial(SimulatedDiLoCo, model, create, plan.replicas, recipe.sync, total_steps)
-    optimizer = create(list(groups.values()))
-    rates = [group.get("lr") for group in optimizer.param_groups]
+    with method.guard():
+        optimizer = create(list(groups.values()))
+        getattr(optimizer, "train", lambda: None)()
+    scheduler = Scheduler(optimizer, list(groups.values()), method.options)
 
     losses, norms = [], []
     for step, replicas in enumerate(batches.steps, 1):
+        if is_among(step, recipe.train.skip_steps):
+            if isinstance(optimizer, SimulatedDiLoCo):
+                optimizer.step(trains=False)
+            continue
+        buffers = {name: buffer.clone() for name, buffer in saved_buffers(model).items()}
         sums, replica_norms = torch.zeros(2, dtype=torch.float64), []
         for replica, micro_batches in enumerate(replicas):
             model.zero_grad()
@@ -85,12 +95,18 @@ def train_plainly(
             replica_norms.append(nn.utils.clip_grad_norm_(model.parameters(), limit).item())
             if plan.local_gradients:
                 optimizer.take_gradients(replica)
-        for group, rate in zip(optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate and rate * lr_scale(recipe.schedule, step, total_steps)
+        scheduled = scheduled_values(recipe.optimizer.all_schedules(), step, total_steps)
+        scheduler.apply(lr_scale(recipe.schedule, step, total_steps), scheduled)
         seed_update(plan, device, step)
-        optimizer.step()
+        if _is_spike(fmean(replica_norms), norms, recipe.train.skip_spikes):
+            load_buffers(model, buffers, device)
+        else:
+            with method.guard():
+                optimizer.step()
         losses.append((sums[0] / sums[1].clamp(min=1e-30)).item())
         norms.append(fmean(replica_norms))
+    with method.guard():
+        getattr(optimizer, "eval", lambda: None)()
     weights = {name: p.detach().cpu() for name, p in parameters.items()}
     buffers = {name: buffer.to("cpu", copy=True) for name, buffer in saved_buffers(model).items()}
     if not batches.held_out:
@@ -99,6 +115,13 @@ def train_plainly(
     with torch.no_grad(), room.computing():
         total, count = _mean_gradient(plan, blueprint, batches.held_out, 0, device, dtype)
     return Trajectory(losses, norms, weights, buffers, (total / count).item())
+
+
+def _is_spike(norm: float, earlier: list[float], config: SpikesConfig | None) -> bool:
+    recent = list(filter(None, earlier))
+    if config is None or len(recent) < config.window:
+        return False
+    return norm > config.factor * median(recent[-config.window :])
 
 
 def _mean_gradient(
