@@ -17,7 +17,7 @@ from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.models.blocks import find_blocks
 from shardtrain.models.gpt import GPT
 from shardtrain.tasks.base import Compiler, Loss, Task
-from shardtrain.tasks.known_models import is_transformers_class, is_unaltered
+from shardtrain.tasks.known_models import is_transformers_class, is_unaltered, parameter_adapters
 
 
 class Objective(nn.Module):
@@ -56,7 +56,8 @@ class Objective(nn.Module):
                 # Otherwise the recipe is short of memory, and the copies take 2 bytes for each weight.
                 keeps_copies = config.activation_checkpointing is not True and config.offload == "none"
         self.casts_twice = config.activation_checkpointing == "selective"  # in a pass, without the copies
-        return WeightCopies(self.model.modules() if keeps_copies else (), self.dtype)
+        rebuilt = {adapter.get_base_layer() for adapter in parameter_adapters(self.model)}
+        return WeightCopies(set(self.model.modules()) - rebuilt if keeps_copies else (), self.dtype)
 
     def _recompute_and_compile(self, config: BackendConfig, compiler: Compiler) -> None:
         recomputes = bool(config.activation_checkpointing)
@@ -66,14 +67,18 @@ class Objective(nn.Module):
         if recomputes and not self.blocks and not self.assumed.leaves_model_as_is:
             # The model is altered for the time of the loss's call, so it cannot be recomputed outside of one.
             self._loss, recomputes = recompute(self._loss, self.model), False
+        adapters = parameter_adapters(self.model) if config.compile else []
+        for adapter in adapters:  # each call makes a new class, and would be compiled anew
+            adapter.forward = torch.compiler.disable(adapter.forward)
+        # These and sending tokens to experts break the graph, and then nothing in a `checkpoint` is compiled.
+        is_broken = config.splits_weights or bool(adapters)
         for block in self.blocks or [self.model]:
             forward = plain = block.forward
-            # Sending tokens to experts breaks the graph, and then nothing in a `checkpoint` is compiled.
-            if config.compile and config.splits_weights:
+            if config.compile and is_broken:
                 forward = compiler(forward)
             if recomputes:
                 forward = recompute(forward, block)
-            if config.compile and not config.splits_weights:
+            if config.compile and not is_broken:
                 forward = collecting_outputs(compiler(forward)) if self.blocks else compiler(forward)
             block.forward = unless_cached(forward, plain) if recomputes else forward
 

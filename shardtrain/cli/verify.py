@@ -35,10 +35,12 @@ def verify(
 
     plan = plan_quietly(recipe, overrides, detect_ranks(None if "RANK" in os.environ else nproc, "--nproc"))
     from shardtrain.distributed.session import rank_session
-    from shardtrain.sizing.choice.for_ranks import settled
+    from shardtrain.sizing.choice.for_ranks import backends_that_fit, settled
     from shardtrain.verify.comparison import verify_backends
 
     with rank_session(plan.recipe.backend.timeout_s) as world:
         plan = settled(plan, world)
-        all_match = verify_backends(plan, world, steps, [label.value for label in backend or BackendLabel])
+        labels = [label.value for label in backend or BackendLabel]
+        too_large = set(labels) - set(backends_that_fit(plan, world, labels))
+        all_match = verify_backends(plan, world, steps, labels, too_large)
     raise typer.Exit(0 if all_match else 1)

@@ -41,6 +41,11 @@ def is_stacked_experts(module: nn.Module) -> bool:
     return hasattr(module, "has_gate") and hasattr(module, "_apply_gate")
 
 
+def parameter_adapters(model: nn.Module) -> list[Any]:
+    """peft's adapters of stacked experts and routers, which rebuild the layer's weight in each call."""
+    return [module for module in model.modules() if hasattr(module, "parameter_name")]
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 

@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -47,6 +47,9 @@ class Finding:
     gap: Gap | None = None
     allowed: Gap | None = None
     reason: str = ""  # why there is no gap
+
+
+_TOO_LARGE = Finding(Verdict.NOT_CHECKED, reason="by the estimate, it does not fit on these GPUs.")
 
 
 class Comparison:
@@ -99,14 +102,16 @@ class Comparison:
         return first_ranks
 
 
-def verify_backends(plan: Plan, world: World, steps: int | None, backends: list[str]) -> bool:
-    """Prints the table. Returns False on a mismatch."""
+def verify_backends(
+    plan: Plan, world: World, steps: int | None, backends: list[str], too_large: Collection[str] = ()
+) -> bool:
+    """Prints the table, and runs all backends but the `too_large`. Returns False on a mismatch."""
     comparison = Comparison(plan, world, steps)
     _say(world, f"{comparison.steps} steps on {plan.ranks}, beside a plain loop on one rank, in fp32.\n")
     _say(world, "backend        loss  grad norm  held-out   buffers  any weight  movement   allowed")
     mismatch = False
     for label in backends:
-        finding = comparison.check(label)
+        finding = _TOO_LARGE if label in too_large else comparison.check(label)
         mismatch |= finding.verdict is Verdict.MISMATCH
         _say(world, f"{label:<9}{_row(finding)}")
     legend = "movement: the distance from the plain loop's weights, as a share of how far they moved."

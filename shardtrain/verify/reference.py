@@ -44,7 +44,9 @@ class Reference:
             blueprint = open_task(plan.recipe)[1]
             if nudged:
                 blueprint.read_range = sliced(lambda name: _nudged(self._initial[name]))
-            return train_plainly(plan, blueprint, batches, total_steps, room, dtype if nudged else torch.float32)
+            return train_plainly(
+                plan, blueprint, batches, total_steps, room, dtype if nudged else torch.float32
+            )
 
         self._trajectory = where_it_fits(rooms, partial(train, nudged=False))
         free_the_device()
