@@ -5,6 +5,7 @@ import inspect
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -80,9 +81,13 @@ def resize_vocabulary(architecture: Any, config: ModelConfig, data: DataShape) -
         return False
     if data.largest_token >= (size := _tokenizer_size(config, data)):  # no tokenizer gave these ids
         return False
-    log.warning(
-        f"The tokenizer has {size:,} tokens and {config.hf} has {text.vocab_size:,}, so its "
-        "embeddings grow. That is right only if the tokenizer is the model's own, with tokens added."
+    if config.pretrained and not _extends_the_models_tokenizer(config, data):
+        raise UserError(
+            f"data.tokenizer: {data.tokenizer} gives other ids than the tokenizer of {config.hf}. Use that, "
+            f"with any tokens added. To teach the model another, set model.args.vocab_size: {size}."
+        )
+    log.info(
+        f"The tokenizer has {size:,} tokens and {config.hf} has {text.vocab_size:,}, so its embeddings grow."
     )
     text.vocab_size = size
     return True
@@ -165,6 +170,17 @@ def _tokenizer_size(config: ModelConfig, data: DataShape) -> int:
         return 256 if data.tokenizer == "bytes" else _size(_load_tokenizer(config, data))
     except (OSError, ValueError):  # a model that is fed ids may have no tokenizer
         return 0
+
+
+def _extends_the_models_tokenizer(config: ModelConfig, data: DataShape) -> bool:
+    try:
+        own = _load_tokenizer(config, replace(data, tokenizer=config.hf))
+    except (OSError, ValueError):  # it comes without one
+        return True
+    ordinary = own.get_vocab().items() - own.get_added_vocab().items()
+    return not ordinary or (
+        data.tokenizer != "bytes" and ordinary <= _load_tokenizer(config, data).get_vocab().items()
+    )
 
 
 def _size(tokenizer: Any) -> int:

@@ -25,11 +25,17 @@ class PretrainedWeights:
     """Nothing is downloaded until a weight is asked for.
 
     A classifier gets a new head where the files have none that fits. `class_order` gives each of its
-    classes' places in the stored one.
+    classes' places in the stored one. `is_altered`: the recipe changes the config, and so may add layers.
     """
 
     def __init__(
-        self, model: Any, source: str, seed: int, classifies: bool, class_order: list[int] | None
+        self,
+        model: Any,
+        source: str,
+        seed: int,
+        classifies: bool,
+        class_order: list[int] | None,
+        is_altered: bool = True,
     ) -> None:
         self._twin = copy.deepcopy(model)  # it stays weightless and unwrapped when an engine takes the model
         self._source, self._seed = source, seed
@@ -37,10 +43,16 @@ class PretrainedWeights:
         self._buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
         self._token_rows = token_rows(model).keys()
         self._heads = tuple(f"{name}." for name in head_modules(model)) if classifies else ()
-        self._class_order = class_order
+        self._class_order, self._is_altered = class_order, is_altered
         self._tied_to = {name: names for names in _names_by_parameter(model) for name in names}
 
     def __call__(self, name: str, start: int, stop: int) -> Tensor:
+        if self._gaps:
+            raise UserError(
+                f"model.hf: {self._source} lacks {counted(len(self._gaps), 'weight')} of the model's body, "
+                f"such as {self._gaps[0]}. To start them from random values, set model.pretrained: false, "
+                "name its folder in model.init_from, and list them in model.init_except."
+            )
         stored = self._checked.get(name)
         if stored is None:
             return self._new_weights(name, start, stop)
@@ -103,6 +115,14 @@ class PretrainedWeights:
             self._require_shape(name, stored.shape, buffer.shape)
             buffer.copy_(stored.whole())
         return found
+
+    @cached_property
+    def _gaps(self) -> list[str]:
+        """Matrices that the files' own config calls for, and that they lack. A head may well be new."""
+        lacking, model = self._lacking(self._checked), self._twin
+        body = {id(weight) for name, weight in model.base_model.named_parameters() if "pooler" not in name}
+        weights = {} if self._is_altered else {name: model.get_parameter(name) for name in lacking}
+        return [name for name, weight in weights.items() if weight.dim() == 2 and id(weight) in body]
 
     def _lacking(self, found: dict[str, Stored]) -> list[str]:
         """Less those that a model computes and never saves, such as Marian's sinusoidal positions."""

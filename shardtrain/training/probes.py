@@ -52,7 +52,10 @@ def _probe_packing(job: Job, backend: Backend, model: str) -> None:
     if leaks:
         raise UserError(f"data.pack: {model} lets packed chats attend to each other. Set data.pack: false.")
     if leaks is None:
-        log.warning(f"data.pack: whether {model} keeps packed chats apart could not be checked.")
+        problem = f"data.pack: whether {model} keeps packed chats apart could not be checked."
+        if job.resumed is None:
+            raise UserError(f"{problem} Set data.pack: false.")
+        log.warning(problem)  # an earlier release let this run begin
 
 
 def _uncompiled(job: Job) -> AbstractContextManager[Any]:

@@ -71,6 +71,12 @@ def test_a_url_is_refused_and_makes_no_folder(cli, arguments):
     assert status == 2 and "s3:// is not supported" in output and not Path("s3:").exists()
 
 
+def test_a_misspelt_folder_is_not_taken_for_someone_elses_dataset(cli):
+    Path("data").mkdir()
+    status, _, err = cli("check-config", "small.yaml", "data.train=data/trian")
+    assert status == 2 and "write hf:data/trian" in err
+
+
 def test_a_report_survives_the_largest_numbers(cli):
     lines = [
         {"step": step, "loss": (-1) ** step * 1e308, "step_time_s": 1e308, "lr": 0.1}

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from shardtrain.checkpoint.format import LEFT_OUT
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.errors import UserError
 from shardtrain.training.resuming.fingerprints import files
 from shardtrain.training.resuming.fingerprints.code import users_code
-from shardtrain.training.resuming.recorded import LEFT_OUT
 from tests.support.ranks import recipe
 from tests.training.test_lost_work import BASE, FAULTS
 

@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 
+from shardtrain.checkpoint.format import LEFT_OUT
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.cli.report import report
 from shardtrain.config.loading.from_python import as_arguments
 from shardtrain.config.problems import InvalidConfig
 from shardtrain.errors import UserError
 from shardtrain.redaction import redact, with_placeholders, without_secrets
-from shardtrain.training.resuming.recorded import LEFT_OUT
 from tests.config.support import load_recipe
 from tests.support.forked import Forked, command_line
 from tests.support.oracle import largest_gap

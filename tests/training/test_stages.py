@@ -50,11 +50,12 @@ def test_a_second_stage_matches_a_plain_loop_that_loads_the_first_one(tmp_path, 
         assert_matches(runs[name], expected)
 
 
-def test_an_unfinished_run_gives_its_newest_checkpoint_and_says_so(train_here):
+def test_an_unfinished_run_is_refused_and_its_checkpoint_is_not(train_here):
     whole, part = train_here(GPT, "whole"), train_here(GPT, "part", stop_after=1)
-    from_part = train_here(starting_from(part.folder), "a")
+    with pytest.raises(UserError, match=r"has not finished.*step-00000001"):
+        train_here(starting_from(part.folder), "a")
+    from_part = train_here(starting_from(part.folder / "checkpoints" / "step-00000001"), "a")
     from_step = train_here(starting_from(whole.folder / "checkpoints" / "step-00000001"), "b")
-    assert "has not finished" in from_part.log
     assert (
         largest_gap(from_part.weights, from_step.weights) == 0 < largest_gap(from_step.weights, whole.weights)
     )

@@ -358,9 +358,9 @@ def test_both_heads_of_a_distilled_model_are_replaced(cases, train_here, tmp_pat
 
 @pytest.mark.parametrize(("left_out", "warns"), [("bert.pooler.*", True), ("classifier.*", False)])
 def test_a_start_from_a_head_for_other_classes_is_pointed_out(cases, train_here, tmp_path, left_out, warns):
-    start = saved(tmp_path / "start", tiny.bert(id2label=dict(enumerate(CLASSES[::-1]))))
+    start = saved(tmp_path / "start", tiny.bert(id2label=dict(enumerate(["odd", "good", "bad"]))))
     run = train_here(recipe(cases["texts"].recipe, model={"init_from": start, "init_except": [left_out]}))
-    assert ("is for mixed, good, bad, not bad, good, mixed" in run.log) == warns
+    assert ("is for odd, good, bad, not bad, good, mixed" in run.log) == warns
 
 
 def test_marians_positions_are_neither_missed_nor_trained_beside_lora(cases, train_here, tmp_path):

@@ -48,7 +48,9 @@ def anchor_paths(document: Document) -> Iterator[Problem]:
         if anchor is _earlier_run and not is_dir(anchored):
             yield warning(key, f"there is no folder {anchored}, so the run could resume, but not start.")
         if anchor is _data and _DATASETS_ID.fullmatch(anchored) and is_dir((origin.folder / written).parent):
-            yield warning(key, f"there is no {origin.folder / written}, so it is taken for a datasets id.")
+            yield Problem(
+                key, f"there is no {origin.folder / written}. For a datasets id, write hf:{written}."
+            )
 
 
 def remote_problem(written: str) -> str | None:

@@ -7,7 +7,7 @@ removed, is a change like any other.
 import re
 from typing import Any
 
-from shardtrain.checkpoint.format import REPLICAS, SOURCES, STATE
+from shardtrain.checkpoint.format import LEFT_OUT, REPLICAS, SOURCES, STATE
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.files.document import dotted
@@ -18,8 +18,6 @@ from shardtrain.config.schema.recipe import SECTIONS, Recipe
 from shardtrain.redaction import without_secrets
 from shardtrain.terminal import log
 from shardtrain.training.resuming.identity import Identity, deciding_keys
-
-LEFT_OUT = "left_out"
 
 
 def left_out(recipe: Recipe) -> list[str]:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from shardtrain.checkpoint.export import Export, needs_whole_model
 from shardtrain.checkpoint.folder import AUTOMATIC, CheckpointFolder
+from shardtrain.checkpoint.format import LEFT_OUT
 from shardtrain.checkpoint.manifest import Manifest, Progress
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.shared_export import SharedExport
@@ -26,7 +27,7 @@ from shardtrain.training.health import Diverged
 from shardtrain.training.hooks import Hook
 from shardtrain.training.job import Job
 from shardtrain.training.resuming.identity import Identity
-from shardtrain.training.resuming.recorded import LEFT_OUT, left_out
+from shardtrain.training.resuming.recorded import left_out
 from shardtrain.training.resuming.save_timer import SaveTimer, first_interval_s, next_interval_s
 from shardtrain.training.resuming.state import ExtraState, components
 

@@ -25,22 +25,26 @@ def review_match(result: Match, model: Any, saved: SavedWeights, config: ModelCo
     raise UserError(f"The weights in {saved.path} do not fit the model:{details}\n{advice}")
 
 
-def review_classes(model: Any, saved: SavedWeights, skipped: set[str], as_start: bool) -> None:
-    """A head for as many classes fits, whichever they were."""
+def review_classes(model: Any, saved: SavedWeights, skipped: set[str], as_start: bool) -> list[int] | None:
+    """A head for as many classes fits, whichever they were. Returns each class's row, if those moved."""
     before = saved.configs.get("config.json", {}).get("id2label") or {}
     if not before or not is_from_transformers(model) or "Classification" not in type(model).__name__:
-        return
+        return None
     if len(before) != model.config.num_labels or skipped.intersection(class_parameters(model)):
-        return
+        return None
     theirs = [str(name) for _, name in sorted((int(key), name) for key, name in before.items())]
     ours = [str(name) for _, name in sorted(model.config.id2label.items())]
-    are_unnamed = theirs[0] == "LABEL_0" or ours == [str(label) for label in range(len(ours))]
-    if are_unnamed or list(map(str.casefold, theirs)) == list(map(str.casefold, ours)):
-        return
+    if theirs[0] == "LABEL_0" or ours == [str(label) for label in range(len(ours))]:
+        return None
+    rows = {name.casefold(): row for row, name in enumerate(theirs)}
+    if len(rows) == len(ours) and rows.keys() == set(map(str.casefold, ours)):
+        order = [rows[name.casefold()] for name in ours]
+        return None if order == sorted(order) else order
     problem = f"The head in {saved.path} is for {', '.join(theirs):.200}, not {', '.join(ours):.200}."
     if not as_start:
-        raise UserError(f"{problem} Use data with those classes, in that order.")
+        raise UserError(f"{problem} Use data with those classes.")
     log.warning(f"{problem} For a new one, list the head in model.init_except.")
+    return None
 
 
 def _is_in_head(name: str, model: Any) -> bool:

@@ -18,6 +18,7 @@ from shardtrain.errors import UserError
 from shardtrain.models.blueprint import Blueprint
 from shardtrain.models.build import matches
 from shardtrain.models.frozen_base import FrozenBase, files_of, tensors_in, without_adapters
+from shardtrain.models.hf_heads import class_parameters
 from shardtrain.models.stored import Stored, computed
 from shardtrain.terminal import log
 from shardtrain.training.cut.buffers import load_buffers, saved_buffers, with_extra_state
@@ -58,9 +59,11 @@ def load_weights(
     result.missing.extend(states.keys() - saved.extra_state.keys() - skipped)
     result.extra.extend(saved.extra_state.keys() - states.keys() - skipped)
     review_match(result, blueprint.module, saved, config, as_start)
-    review_classes(blueprint.module, saved, skipped, as_start)
-
     found = result.found
+    if order := review_classes(blueprint.module, saved, skipped, as_start):
+        for name in set(map(plain, class_parameters(blueprint.module))) & found.keys():
+            found[name] = computed(found[name].shape, found[name].whole()[order].detach)
+
     parameters = {name: found[plain(name)] for name in blueprint.shapes if plain(name) in found} | factors
     own = blueprint.read_range
     for name in [name for name in blueprint.shapes if name not in parameters and ".lora_" not in name][:1]:

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from shardtrain.checkpoint.adapters import ADAPTER_CONFIG, is_in_plain_model, plain_name
 from shardtrain.checkpoint.base_files import describe_base, find_base
+from shardtrain.checkpoint.folder import CheckpointFolder
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.saved import SavedWeights, open_saved
 from shardtrain.config.schema.model import ModelConfig
@@ -32,6 +33,7 @@ class Start:
     def apply(self, blueprint: Blueprint) -> Blueprint:
         config = self.config
         if config.init_from:
+            _require_finished(Path(config.init_from))
             loaded = self._load(blueprint)
             if blueprint.adapters:
                 saved = self._saved
@@ -120,6 +122,15 @@ def start_of(recipe: Recipe, ranks: Group, resumed: Checkpoint | None) -> Start:
     if resumed is not None:
         return PastStart(recipe.model, ranks, resumed, may_be_read=recipe.task_name == "dpo")
     return Start(recipe.model, ranks)
+
+
+def _require_finished(run: Path) -> None:
+    """Or a chain of commands would go on from a stage that failed, or was stopped half-way."""
+    if (published := CheckpointFolder(run).published()) and not (run / "final").is_dir():
+        raise UserError(
+            f"model.init_from: {run} has not finished. Finish it, or name a checkpoint, such as "
+            f"{published[max(published)]}."
+        )
 
 
 def _require_inputs_to_stay(recipe: Recipe, is_resumed: bool) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from shardtrain.checkpoint.format import RUIN
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.data.feed import StepBatch
@@ -18,7 +19,6 @@ from shardtrain.training.hooks import Hook
 from shardtrain.training.ongoing import Run
 from shardtrain.update.updater import Outcome
 
-RUIN = "ruin"
 STRETCH = 20  # how many of the last losses are judged, or half of them in a short run
 # Times the weights' first root mean square, or `USUAL_RMS` if that is more.
 MOVED, SWOLLEN, EXPLODED = 1.1, 20, 1000
