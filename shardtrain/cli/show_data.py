@@ -27,10 +27,10 @@ def show_data(
     recipe = draft_recipe(recipe_file, overrides or ()).finish()
 
     from shardtrain.data.preview import previews  # imports torch
-    from shardtrain.data.sources import open_data
+    from shardtrain.training.inputs import open_recipe_data
 
     with redirect_stdout(sys.stderr):  # users' factories print as they load
-        data = open_data(recipe.data, recipe.model, recipe.task, seed=recipe.seed)
+        data = open_recipe_data(recipe)
         if held_out and data.eval is None:
             raise UserError("--eval: the recipe has no held-out data. Give data.eval or data.eval_fraction.")
         shown = list(previews(data, recipe.data, recipe.seed, held_out=held_out, count=samples))

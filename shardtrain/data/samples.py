@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from numbers import Number
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -22,6 +22,13 @@ class Samples(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
+class Longest(NamedTuple):
+    """A corpus's longest sequence."""
+
+    tokens: int
+    sample: Any
+
+
 @dataclass(frozen=True)
 class Corpus:
     """The samples of one source in a built-in format."""
@@ -34,6 +41,8 @@ class Corpus:
     counts: dict[str, int] = field(default_factory=dict)
     """For people: how many tokens it holds, how many samples were cut, and so on."""
     stop_tokens: tuple[int, ...] = ()
+    longest: Longest | None = None
+    """Where samples differ in length."""
 
 
 def content_hash(value: Any) -> int:

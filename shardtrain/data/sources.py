@@ -7,19 +7,19 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, default_collate
 
-from shardtrain.config.schema.data import DataConfig, Files
+from shardtrain.config.schema.data import DEFAULT_SEQ_LEN, DataConfig, Files
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.task import TaskConfig
 from shardtrain.data.formats import FOR_TASKS, FORMATS
-from shardtrain.data.formats.base import Format, Purpose
+from shardtrain.data.formats.base import Format, ModelLimits, Purpose, Split
 from shardtrain.data.loading import user
 from shardtrain.data.loading.stream_reader import StreamReader
 from shardtrain.data.order.holdout import hold_out_spread
 from shardtrain.data.order.mixture import Mixture
 from shardtrain.data.preparing.files import Selection
-from shardtrain.data.preparing.selections import announce, keep_apart, warn_of_mixed_splits
+from shardtrain.data.preparing.selections import announce, keep_apart, leave_out_other_splits
 from shardtrain.data.preparing.tokenizer import Tokenizer, open_tokenizer
-from shardtrain.data.samples import Collate, Corpus, Samples, content_hash
+from shardtrain.data.samples import Collate, Corpus, content_hash
 from shardtrain.errors import UserError
 from shardtrain.factories import load_factory
 from shardtrain.terminal import log
@@ -52,7 +52,7 @@ class Data:
     """The ids that the model learns to end a reply with, at which generation should stop."""
     counts: dict[str, dict[str, int]] = field(default_factory=dict)
     """For people: what each key's files hold."""
-    seq_len: int = 128
+    seq_len: int = DEFAULT_SEQ_LEN
     """The tokens that the model must have room for."""
     longest: Sequence[Any] = ()
     """Of each ragged source, the sample with the most tokens."""
@@ -82,7 +82,9 @@ class Data:
             log.warning(f"{folder} gets no tokenizer. {error}")
 
 
-def open_data(config: DataConfig, model: ModelConfig, task: TaskConfig, *, seed: int) -> Data:
+def open_data(
+    config: DataConfig, model: ModelConfig, task: TaskConfig, *, seed: int, limits: ModelLimits | None = None
+) -> Data:
     """Read, check and prepare the data. Any number of processes may call this at once."""
     tokenizer = open_tokenizer(config.tokenizer or model.hf, config.chat_template, model.trust_remote_code)
     if config.tokenizer:
@@ -91,17 +93,17 @@ def open_data(config: DataConfig, model: ModelConfig, task: TaskConfig, *, seed:
         data = _open_factory(config, tokenizer, seed)
     else:
         kind = FOR_TASKS.get((config.format, task.name)) or FORMATS[config.format]
-        data = _open_files(config, kind(config, tokenizer, Purpose(model, task)))
+        data = _open_files(config, kind(config, tokenizer, Purpose(model, task, limits or ModelLimits())))
     if config.collate:
         data = replace(data, collate=load_factory(config.collate, "data.collate"), eval_collate=None)
-    return replace(data, seq_len=config.seq_len)
+    return data
 
 
 def held_out_fingerprint(data: Data, config: DataConfig) -> str:
     """As `Data.fingerprint`, for a run that compares its evaluations. Others need not read those samples."""
     if config.format is None:
         return f"{user.fingerprint(config, data.eval):016x}"
-    return f"{content_hash([data.eval_digest or data.fingerprint, config.seq_len]):016x}"
+    return f"{content_hash([data.eval_digest or data.fingerprint, config.stated_seq_len]):016x}"
 
 
 def _open_factory(config: DataConfig, tokenizer: Tokenizer, seed: int) -> Data:
@@ -133,6 +135,7 @@ def _open_factory(config: DataConfig, tokenizer: Tokenizer, seed: int) -> Data:
         fingerprint=f"{user.fingerprint(config, train):016x}",
         loaders={split: loader for split, loader in loaders.items() if loader is not None},
         tokenizer=tokenizer,
+        seq_len=config.seq_len or DEFAULT_SEQ_LEN,
     )
 
 
@@ -148,15 +151,32 @@ def _open_files(config: DataConfig, files_format: Format) -> Data:
     files_format.survey([selections[key] for key in training])
     corpora = {key: files_format.open(selection) for key, selection in selections.items()}
 
-    splits = [_split(files_format, corpora[key], config.eval_fraction) for key in training]
-    trained, held_out = [files_format.augmented(train) for train, _ in splits], [rest for _, rest in splits]
+    trained_on, fraction = [corpora[key] for key in training], config.eval_fraction
+    splits = (
+        files_format.hold_out(trained_on, fraction)
+        if fraction
+        else [Split(c.samples, None) for c in trained_on]
+    )
+
+    # Packing comes second, so that it cannot change what is held out.
+    def packed(corpus: Corpus, samples: Any, part: str, split: Any = None) -> Any:
+        return samples and files_format.packed(
+            corpus, samples, [corpus.digest, part if split else "all", split]
+        )
+
+    parts = list(zip(trained_on, splits, strict=True))
+    trained = [files_format.augmented(packed(c, split.train, "train", split.identity)) for c, split in parts]
+    held_out = [packed(c, split.held_out, "eval", split.identity) for c, split in parts]
     if config.eval:
-        held_out = [_split(files_format, corpora["data.eval"], None)[0]]
+        held_out = [packed(corpora["data.eval"], corpora["data.eval"].samples, "all")]
     evaluated: list[Any] = [samples for samples in held_out if samples is not None]
 
     weights = [source.weight for source in config.mixture or []]
     content = [[corpora[key].digest, len(samples)] for key, samples in zip(training, trained, strict=True)]
-    shape = [config.seq_len, config.pack, config.eval_fraction, [weight / sum(weights) for weight in weights]]
+    shares = [weight / sum(weights) for weight in weights]
+    shape = [config.stated_seq_len, config.pack, fraction, shares]
+    longest = [corpus.longest for corpus in trained_on if corpus.longest and not config.pack]
+    most_tokens = max(map(files_format.most_tokens, corpora.values()))
     return Data(
         train=Mixture(trained, weights) if weights else trained[0],
         eval=ConcatDataset(evaluated) if evaluated else None,
@@ -172,7 +192,11 @@ def _open_files(config: DataConfig, files_format: Format) -> Data:
         files_format=files_format,
         eval_digest=corpora["data.eval"].digest if config.eval else None,
         tokenizer=files_format.tokenizer if files_format.holds_tokens else None,
-        tokens_per_sample=config.seq_len if files_format.holds_tokens else None,
+        tokens_per_sample=max(map(files_format.most_tokens, trained_on))
+        if files_format.holds_tokens
+        else None,
+        seq_len=config.seq_len or min(files_format.seq_len, max(most_tokens, DEFAULT_SEQ_LEN)),
+        longest=[each.sample for each in longest],
     )
 
 
@@ -182,21 +206,10 @@ def _select(files_format: Format, training: dict[str, Files], held_out: Files | 
         selections["data.eval"] = files_format.select(held_out, "data.eval")
         keep_apart([selections[key] for key in training], selections["data.eval"])
     for key, selection in selections.items():
-        announce(selection)
         if key in training:
-            warn_of_mixed_splits(selection)
+            leave_out_other_splits(selection)
+        announce(selection)
     return selections
-
-
-def _split(files_format: Format, corpus: Corpus, fraction: float | None) -> tuple[Samples, Samples | None]:
-    """The samples to train on and to hold out. Packing comes second, so that it cannot change the choice."""
-    if not fraction:
-        return files_format.packed(corpus.samples, [corpus.digest, "all", None]), None
-    train, held_out = files_format.hold_out(corpus.samples, fraction)
-    return (
-        files_format.packed(train, [corpus.digest, "train", fraction]),
-        files_format.packed(held_out, [corpus.digest, "eval", fraction]),
-    )
 
 
 def _largest(values: list[int | None]) -> int | None:

@@ -15,10 +15,14 @@ def vocabulary_of(model: Any) -> int | None:
 def context_of(model: Any) -> int | None:
     if isinstance(model, GPT):
         return model.positions.num_embeddings
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if positions is None or positions <= 0:  # XLNet says -1
+    if (positions := positions_of(model.config)) is None:
         return None
     # RoBERTa and its kin count positions on from the padding's.
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return positions if padding is None else positions - padding - 1
+
+
+def positions_of(architecture: Any) -> int | None:
+    positions = getattr(architecture.get_text_config(), "max_position_embeddings", None)
+    return positions if positions and positions > 0 else None  # XLNet says -1

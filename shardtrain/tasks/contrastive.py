@@ -1,11 +1,12 @@
 """Embeddings with which each anchor finds its positive among all the positives and negatives of a batch."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils.checkpoint import checkpoint
 
 from shardtrain.errors import UserError
@@ -16,7 +17,18 @@ from shardtrain.tasks.rows import described
 from shardtrain.tasks.whole_batch import WholeBatchTask
 
 SCORES_IN_A_CHUNK = 2**24
+_MANY_SCORES = 2**18
 LARGEST_POOL = 2**14  # held-out pairs that are searched together
+
+
+class _Pool(NamedTuple):
+    """The texts that the anchors search."""
+
+    candidates_MD: Tensor
+    is_present_M: Tensor
+    texts_M: Tensor  # a number below M, which copies share
+    anchor_keys_N: Tensor
+    positive_texts_N: Tensor
 
 
 class Contrastive(WholeBatchTask):
@@ -36,18 +48,26 @@ class Contrastive(WholeBatchTask):
     def encode(self, batch: Mapping[str, Any], samples: int) -> Rows:
         keys_NK = batch["keys"]
         candidates_NKD = self._embed(batch["candidates"])[batch["places"]] * (keys_NK != 0)[..., None]
-        return self._embed(batch["anchors"]), candidates_NKD, keys_NK
+        return self._embed(batch["anchors"]), candidates_NKD, keys_NK, batch["anchor_keys"]
 
     def batch_loss(self, *rows: Tensor) -> Loss:
-        anchors_ND, candidates_NKD, keys_NK = rows
+        anchors_ND, candidates_NKD, keys_NK, anchor_keys_N = rows
         pairs, texts = keys_NK.shape
-        wanted_N = torch.arange(pairs, device=keys_NK.device) * texts
-        size, everything = max(1, SCORES_IN_A_CHUNK // keys_NK.numel()), (candidates_NKD, keys_NK)
+        candidates_MD, keys_M = candidates_NKD.flatten(0, 1), keys_NK.flatten()
+        positives_N = torch.arange(pairs, device=keys_M.device) * texts
+        # Leaving the padding out waits for the device, which pays only where there may be much of it.
+        if texts > 2 and pairs * len(keys_M) > _MANY_SCORES and not is_fake(keys_M):
+            present = keys_M.nonzero()[:, 0]
+            candidates_MD, keys_M = candidates_MD[present], keys_M[present]
+            positives_N = torch.searchsorted(present, positives_N)
+        texts_M = torch.searchsorted(keys_M.sort().values, keys_M)
+        pool = _Pool(candidates_MD, keys_M != 0, texts_M, anchor_keys_N, texts_M[positives_N])
+        columns, size = (anchors_ND, anchor_keys_N, positives_N), max(1, SCORES_IN_A_CHUNK // len(keys_M))
         if size >= pairs:
-            total, found = self._search(anchors_ND, wanted_N, *everything)
+            total, found = self._search(*columns, pool)
         else:  # recomputed, so that the N × M scores never exist at once
-            chunks = zip(anchors_ND.split(size), wanted_N.split(size), strict=True)
-            sums = [checkpoint(self._search, *chunk, *everything, use_reentrant=False) for chunk in chunks]
+            chunks = zip(*(column.split(size) for column in columns), strict=True)
+            sums = [checkpoint(self._search, *chunk, pool, use_reentrant=False) for chunk in chunks]
             total, found = (torch.stack(column).sum() for column in zip(*sums, strict=True))
         return Loss(total, pairs, {"accuracy": (found, pairs)})
 
@@ -59,13 +79,20 @@ class Contrastive(WholeBatchTask):
         return {**super().score(*rows), "accuracy": found / len(rows[0])}
 
     def _search(
-        self, anchors_CD: Tensor, wanted_C: Tensor, candidates_NKD: Tensor, keys_NK: Tensor
+        self, anchors_CD: Tensor, keys_C: Tensor, wanted_C: Tensor, pool: _Pool
     ) -> tuple[Tensor, Tensor]:
-        """The summed loss, and how many anchors are nearest to their positive or to a copy of its text."""
-        keys_M = keys_NK.flatten()
-        scores_CM = (self._scale * anchors_CD) @ candidates_NKD.flatten(0, 1).T
-        scores_CM = scores_CM.masked_fill(keys_M == 0, -torch.inf)
-        found = (keys_M[scores_CM.argmax(1)] == keys_M[wanted_C]).sum()
+        """The summed loss, and how many anchors are nearest to a text that is right for them.
+
+        The positive of any pair with the same anchor is right, and so is a copy of it. None of those is a
+        negative.
+        """
+        scores_CM = (self._scale * anchors_CD) @ pool.candidates_MD.T
+        scores_CM = scores_CM.masked_fill(~pool.is_present_M, -torch.inf)
+        is_same_CN = (keys_C[:, None] == pool.anchor_keys_N).float()
+        by_text_CM = is_same_CN.new_zeros(scores_CM.shape).index_add_(1, pool.positive_texts_N, is_same_CN)
+        is_right_CM = (by_text_CM > 0)[:, pool.texts_M]
+        found = is_right_CM.gather(1, scores_CM.argmax(1, keepdim=True)).sum()
+        scores_CM = scores_CM.masked_fill(is_right_CM.scatter(1, wanted_C[:, None], False), -torch.inf)
         return F.cross_entropy(scores_CM, wanted_C, reduction="sum"), found
 
     def _embed(self, texts: Mapping[str, Tensor]) -> Tensor:

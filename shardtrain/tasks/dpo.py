@@ -27,15 +27,17 @@ class DPO(CausalLM):
     frozen: Frozen | None
     counts_tokens = False
 
-    def __init__(self, model: nn.Module, reference: Frozen | None, beta: float) -> None:
+    def __init__(
+        self, model: nn.Module, reference: Frozen | None, beta: float, shares_prompts: bool = True
+    ) -> None:
         super().__init__(model)
         assert reference is not None or hasattr(model, "disable_adapter")
-        self.frozen, self._beta = reference, beta
+        self.frozen, self._beta, self._shares_prompts = reference, beta, shares_prompts
         self._shared: SharedPrompts | None = None
         _turn_dropout_off(model)
 
     def tune(self, device: torch.device, compiler: Compiler) -> Forward:
-        if not self._has_extra_terms:  # those are taken for each whole chat
+        if self._shares_prompts and not self._has_extra_terms:  # those are taken for each whole chat
             self._shared = SharedPrompts.of(self.model, device)
         return super().tune(device, compiler)
 

@@ -1,13 +1,18 @@
 """A recipe's data and weightless model, opened before any engine starts. No other rank is needed."""
 
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from shardtrain.checkpoint.manifest import AdapterRecord, Manifest, ModelRecord
+from shardtrain.checkpoint.saved import open_saved
 from shardtrain.config.plan import Plan
+from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.data.feed import BatchLayout, Feed
+from shardtrain.data.formats.base import ModelLimits
 from shardtrain.data.order.ramp import Ramp
 from shardtrain.data.sources import Data, open_data
 from shardtrain.errors import UserError
@@ -15,12 +20,36 @@ from shardtrain.models.blueprint import Blueprint
 from shardtrain.models.build import build_blueprint
 from shardtrain.models.data_shape import DataShape
 from shardtrain.models.frozen import with_frozen_model
+from shardtrain.models.input_limits import architecture_of, declared_context
 from shardtrain.training.resuming.identity import BATCH_SIZE, RAMP
 from shardtrain.training.stages.start import Start
 
 
 def open_recipe_data(recipe: Recipe) -> Data:
-    return open_data(recipe.data, recipe.model, recipe.task, seed=recipe.seed)
+    """Without a `seq_len`, rows stay whole as far as the model, and any teacher, can take them."""
+    model, config, inherited, contexts = recipe.model, recipe.data, None, []
+    if config.stated_seq_len is None:
+        contexts = [inherited := _context_of_start(model), declared_context(model)]
+        if teacher := recipe.task.teacher:
+            with suppress(UserError):  # building it says what is wrong, under its own key
+                contexts.append(
+                    declared_context(ModelConfig(hf=teacher, trust_remote_code=model.trust_remote_code))
+                )
+    architecture = architecture_of(model) if config.format == "labelled" else None
+    limits = ModelLimits(
+        context=min(filter(None, contexts), default=None),
+        counts_end_tokens=getattr(architecture, "is_encoder_decoder", False),
+    )
+    data = open_data(config, model, recipe.task, seed=recipe.seed, limits=limits)
+    return replace(data, seq_len=inherited) if inherited else data
+
+
+def _context_of_start(model: ModelConfig) -> int | None:
+    """A `gpt` that is given no context is as long as the data, or as the weights that it starts from."""
+    if model.name == "gpt" and model.init_from and not model.args.get("context"):
+        with suppress(UserError, KeyError):  # loading them says what is wrong
+            return open_saved(Path(model.init_from)).tensors["positions.weight"].shape[0]
+    return None
 
 
 def open_task(

@@ -72,7 +72,7 @@ def test_what_a_job_reads_or_builds_stays_until_the_job_is_dead(cli, entries):
     with job_using("b.txt", "endless"):
         assert cli("cache").out.count("in use") == 2
         assert "2 folders in use" in cli("cache", "prune").out
-        assert left(entries) == "b" and list(root.glob("*.unfinished/tokens.bin"))
+        assert left(entries) == "b" and list(root.glob("*.unfinished-*/tokens.bin"))
     cli("cache", "prune")
     assert [path.name for path in root.iterdir()] == ["in-use"]
 

@@ -3,8 +3,10 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -46,6 +48,42 @@ def test_of_many_that_ask_at_once_one_builds_and_all_see_the_whole():
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(ask, range(4))) == [[0, 1, 2]] * 4
     assert len(builds) == 1
+
+
+def test_two_nodes_whose_locks_do_not_meet_both_fill_a_cold_cache(cache, monkeypatch):
+    monkeypatch.setattr("shardtrain.data.preparing.cache.FileLock", nullcontext)
+    both_are_building = threading.Barrier(2, timeout=30)
+
+    def build(writer):
+        writer.append("values", np.array([0]))
+        both_are_building.wait()
+        writer.append("values", np.array([1]))
+        return {}
+
+    with ThreadPoolExecutor(2) as threads:
+        entries = list(threads.map(lambda _: cached(config_of(), "test", "inputs", build), range(2)))
+    assert [entry.arrays["values"][:].tolist() for entry in entries] == [[0, 1]] * 2
+    assert len([path for path in (cache / "v1").iterdir() if path.is_dir()]) == 1
+
+
+@pytest.mark.parametrize(
+    ("is_named", "mode", "is_shared"),
+    [(False, None, False), (False, 0o755, False), (True, None, False), (True, 0o750, True)],
+)
+def test_the_cache_is_private_unless_the_recipe_names_a_shared_folder(
+    corpus, cache, is_named, mode, is_shared
+):
+    if mode:
+        cache.mkdir(parents=True)
+        cache.chmod(mode)
+    umask = os.umask(0o022)
+    try:
+        opened(corpus, **{"cache_dir": cache} if is_named else {})
+    finally:
+        os.umask(umask)
+    (tokens,) = cache.rglob("tokens.bin")
+    others = [path.stat().st_mode & 0o077 for path in (cache, cache / "v1", tokens.parent, tokens)]
+    assert others == ([0o050, 0o050, 0o050, 0o040] if is_shared else [0] * 4)
 
 
 def test_an_interrupted_build_leaves_no_data(cache):
@@ -127,12 +165,12 @@ def released(tmp_path, monkeypatch):
         lambda path: SimpleNamespace(st_size=path.stat().st_size, st_mtime_ns=0, st_ctime_ns=0),
     )
     recipes = json.loads((RELEASED / "recipes.json").read_text())
-    return lambda name: data_of(cache_dir="cache", **recipes[name])
+    return lambda name, **keys: data_of(cache_dir="cache", **recipes[name], **keys)
 
 
 @pytest.mark.parametrize("name", ["text", "tokens", "images"])
 def test_a_released_entry_is_used_as_it_is(released, name):
-    assert released(name).fingerprint == FINGERPRINTS[name]
+    assert released(name, group_copies=False).fingerprint == FINGERPRINTS[name]
     assert not list(Path("cache").rglob("*.lock"))
 
 
@@ -145,5 +183,4 @@ def test_the_same_samples_keep_their_released_fingerprint(released, name):
 def test_a_released_entry_that_holds_the_wrong_thing_is_not_used(released):
     assert learnt(released("reasoning").train) == ["user: Hi\nassistant: «A greeting. Hello\nuser:»"]
     assert bytes(tokens_of(released("jsonlines").train)) == b"A third."
-    with pytest.raises(UserError, match="not UTF-8"):
-        released("utf-16")
+    assert bytes(tokens_of(released("utf-16", encoding="utf-16-le").train)) == b"Wide"

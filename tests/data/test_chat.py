@@ -144,7 +144,7 @@ def test_long_chats_are_counted_also_from_a_warm_cache(chats, warnings, overlong
         ({"messages": ["a"]}, {}, r"chats.jsonl:2: 'messages\[0\]' must be an object"),
         ({"messages": [{"role": "robot", "content": "a"}]}, {}, "chats.jsonl:2: .* role 'robot'"),
         ({"instruction": "a"}, {}, "chats.jsonl:2: 'output' must be text"),
-        (chat("a", 5), {}, r"chats.jsonl:2: 'messages\[1\].content' must be text, not 5"),
+        (chat("a", True), {}, r"chats.jsonl:2: 'messages\[1\].content' must be text, not true"),
         (chat("a"), {}, "chats.jsonl:2: the chat has no reply"),
         (TWO_TURNS, {"seq_len": 2}, "none of its 2 chats is left"),
         (TWO_TURNS, {"chat_template": "{% for %}"}, "TemplateSyntaxError"),

@@ -165,13 +165,17 @@ def test_a_field_that_is_not_read_is_named(chats, tmp_path, warnings, kind):
     ] * 2
 
 
-def test_chats_that_teach_nothing_are_counted(chats, warnings):
-    data = data_of(
-        **chats({"messages": [user("q"), reply("a", weight=0)]}, {"instruction": "q", "output": " "})
-    )
-    assert len(data.train) == 1
-    assert "1 dropped for having the loss of every reply switched off" in warnings[0]
-    assert "1 of the replies are empty" in warnings[1]
+def test_replies_that_are_empty_or_switched_off_get_no_loss(chats, warnings):
+    rows = [
+        {"messages": [user("q"), reply("a", weight=0)]},
+        {"instruction": "q", "output": " "},
+        {"prompt": "q", "completion": ""},
+        {"messages": [user("q"), reply(""), user("r"), reply("b")]},
+    ]
+    (sample,) = learnt(data_of(**chats(*rows)).train)
+    assert sample == "user: q\n\nassistant: \n\nuser: r\n\nassistant: «b\n\n»"
+    assert "3 dropped for having no reply with a loss" in warnings[0]
+    assert warnings[1].endswith("chats.jsonl:2 and 2 more: an empty reply gets no loss.")
 
 
 @pytest.mark.parametrize(

@@ -192,3 +192,9 @@ def test_workers_outlast_signals_to_the_job_but_not_their_rank(killed):
             rank.kill()
     _, left = psutil.wait_procs(workers, timeout=5)
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in left)
+
+
+def test_a_sampler_may_choose_samples_and_may_not_weight_them():
+    assert list(data_of(**own("sampled", weighted=False)).train) == [2, 5, 7]
+    with pytest.raises(UserError, match="WeightedRandomSampler draws some samples more often"):
+        data_of(**own("sampled", weighted=True))

@@ -62,8 +62,8 @@ def test_a_download_that_was_cut_short_is_refused(tmp_path, suffix):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", "text".encode("utf-16-le"), "a.txt:1: this is not UTF-8"),
-        ("a.jsonl", '{"text": "a"}'.encode("utf-16-be"), "a.jsonl:1: this is not UTF-8"),
+        ("a.txt", b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "a.txt:1: this is not UTF-8"),
+        ("a.jsonl", '\n{"text": "é"}'.encode("cp1252"), "a.jsonl:2: this is not UTF-8.*data.encoding"),
         ("a.jsonl.1", b'{"id": 1, "text": "a"}\n', "a.jsonl.1:1: these are JSON rows"),
         (
             "a.jsonl",
@@ -99,12 +99,28 @@ def test_evaluating_on_the_training_file_is_allowed_and_named(tmp_path, warnings
     assert "data.eval: is not held out" in warnings[0]
 
 
-def test_a_test_split_in_the_training_folder_is_named(tmp_path, warnings):
-    save(tmp_path, train_jsonl="seen", test_jsonl="unseen", latest_jsonl="more")
-    opened(tmp_path)
-    assert warnings == [
-        f"data.train: also trains on {tmp_path / 'test.jsonl'}. To hold that out, give it as data.eval."
-    ]
+@pytest.mark.parametrize(
+    ("names", "trained"),
+    [
+        ("train.jsonl test.jsonl latest.jsonl", "latest.jsonl train.jsonl"),
+        (
+            "train-00000-of-00001-a0f.jsonl validation-00000-of-00001-9bc.jsonl",
+            "train-00000-of-00001-a0f.jsonl",
+        ),
+        ("TrainSet.jsonl TestSet.jsonl", "TrainSet.jsonl"),
+        ("train/a.jsonl dev/b.jsonl", "train/a.jsonl"),
+        ("wiki.train.txt wiki.valid.txt", "wiki.train.txt"),
+        ("blood_test.txt train_robbery.txt", "blood_test.txt train_robbery.txt"),
+        ("a.jsonl test.jsonl", "a.jsonl test.jsonl"),
+    ],
+)
+def test_another_split_in_the_training_folder_is_not_trained_on(tmp_path, warnings, names, trained):
+    for name in names.split():
+        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        path.write_text(name if name.endswith("txt") else json.dumps({"text": name}))
+    assert text_of(opened(tmp_path).train).split() == trained.split()
+    assert ["named as a held-out split" in said for said in warnings] == [True] * (len(names) > len(trained))
+    assert text_of(opened([tmp_path / name for name in names.split()]).train).split() == names.split()
 
 
 def test_a_stray_nul_in_real_text_is_kept(tmp_path):

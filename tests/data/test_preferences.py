@@ -39,6 +39,15 @@ def keys(tmp_path):
         (FINE | {"prompt": "Sky?"}, AS_CHATS),
         ({"prompt": [ASKED], "chosen": "Blue", "rejected": "Red"}, AS_CHATS),
         ({"system": "", "question": "Sky?", "chosen": "Blue", "rejected": "Red"}, AS_CHATS),
+        ({"Query": "Sky?", "Chosen": "Blue", "Rejected": "Red"}, AS_CHATS),
+        (
+            {"system": "Be", "prompt": "Sky?", "chosen": "Blue", "rejected": "Red"},
+            [f"<system>Be</>{chat}" for chat in AS_CHATS],
+        ),
+        (
+            FINE | {"chosen": [GOOD, turn("tool", "Dusk"), BAD], "rejected": [BAD, ASKED]},
+            [f"{AS_CHATS[0]}<tool>Dusk</><assistant>«Red</>»", f"{AS_CHATS[1]}<user>Sky?</>"],
+        ),
         (
             {
                 "conversations": [{"from": "human", "value": "Sky?"}],
@@ -70,13 +79,17 @@ def test_a_table_holds_messages_as_json(tmp_path):
     [
         ({"prompt": "a", "completion": "b", "label": True}, "needs 'chosen' and 'rejected'"),
         (FINE | {"rejected": None}, "needs 'chosen' and 'rejected'"),
-        (FINE | {"chosen": 1}, "'chosen' must be text, or a list of messages"),
+        (FINE | {"chosen": {"text": "Blue"}}, "'chosen' must be text, or a list of messages"),
         (FINE | {"chosen": []}, "'chosen' must be text, or a list of messages"),
         (FINE | {"rejected": "Red"}, "must both be text"),
         ({name: str(turns) for name, turns in FINE.items()}, "'chosen' holds messages as Python prints"),
         (FINE | {"rejected": [turn("robot", "Red")]}, r"'rejected\[0\]' has the role 'robot'"),
         (FINE | {"chosen": [GOOD | {"weight": 0}]}, "switches a message's loss"),
         ({"chosen": [GOOD], "rejected": [BAD]}, "no prompt"),
+        ({"ask": "Sky?", "chosen": "Blue", "rejected": "Red"}, "no prompt.*This row has: ask"),
+        ({"prompt": "", "chosen": "It is blue", "rejected": "It is red"}, "no prompt"),
+        ({"prompt": "Sky?", "chosen": " ", "rejected": "Red"}, "the chosen reply is empty"),
+        (FINE | {"chosen": [turn("assistant", "")]}, "the chosen reply is empty"),
         ({"chosen": [ASKED, GOOD], "rejected": [turn("user", "Sea?"), BAD]}, "must have one prompt"),
         ({"prompt": "Sea?", "chosen": [ASKED, GOOD], "rejected": [ASKED, BAD]}, "'prompt' is not theirs"),
     ],
@@ -84,6 +97,12 @@ def test_a_table_holds_messages_as_json(tmp_path):
 def test_a_bad_row_is_named_with_its_line(keys, row, problem):
     with pytest.raises(UserError, match=f"rows.jsonl:2: .*{problem}"):
         data_of(**keys(FINE, row))
+
+
+def test_a_row_without_a_prompt_is_refused_among_rows_that_have_one(keys):
+    replies = {"chosen": "It is blue", "rejected": "It is red"}
+    with pytest.raises(UserError, match=r"rows.jsonl:1: the row has no prompt, and others.*rows.jsonl:2"):
+        data_of(**keys(replies, replies | {"prompt": "Sky?"}))
 
 
 def test_what_is_cut_dropped_or_unread_is_said(keys, warnings):

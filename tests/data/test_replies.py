@@ -200,3 +200,28 @@ def test_the_tokens_that_end_a_reply_are_offered(chats, tagged_tokenizer, templa
     keys = chats({"messages": TOOL_USE}) | {"tokenizer": folder, "chat_template": template, "seq_len": 999}
     for _ in ("cold", "warm"):
         assert tokenizer.convert_ids_to_tokens(list(data_of(**keys).stop_tokens)) == stops
+
+
+def test_an_eos_ends_a_reply_where_the_models_own_template_does_not(chats, tokenizer_folder, tmp_path):
+    from transformers import AutoTokenizer
+
+    bare = AutoTokenizer.from_pretrained(tokenizer_folder)
+    bare.chat_template = t.template("{{ m.content }}", after="")
+    bare.save_pretrained(tmp_path / "bare")
+    data = data_of(tokenizer=tmp_path / "bare", **chats({"instruction": "Hello", "output": " there"}))
+    tokens, in_reply = data.train[0]
+    assert bare.decode(tokens[in_reply].tolist()) == " there<|end|>"
+    assert data.stop_tokens == (bare.eos_token_id,)
+
+
+def test_a_template_that_leaves_out_what_a_reply_answers_is_refused(chats):
+    template = t.template("{{ m.content + '<end>' if m.role != 'tool' }}")
+    row = {"messages": [user("q"), reply("a"), {"role": "tool", "content": "result"}, reply("b")]}
+    with pytest.raises(UserError, match="leaves out message 3, which the reply answers"):
+        data_of(chat_template=template, **chats(row))
+
+
+def test_a_templates_date_is_the_same_on_every_day(chats):
+    template = "{{ strftime_now('%d %b %Y') }}" + t.PLAIN
+    (sample,) = learnt(data_of(chat_template=template, **chats({"instruction": "q", "output": "a"})).train)
+    assert sample.startswith("01 Jan 2026")

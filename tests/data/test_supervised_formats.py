@@ -1,5 +1,7 @@
 """`labelled`, `pairs`, masks and augmentation."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -85,12 +87,12 @@ def test_a_bad_labelled_row_is_named_with_its_line(opened, rows, held_out, messa
 
 def test_what_is_cut_unread_or_likely_mistyped_is_told_also_from_the_cache(tmp_path, warnings):
     (path := tmp_path / "a.csv").write_text(
-        "text,label,weight\nabcdefg,yes,1\nb,no,1\nc,yes,1\nd,no,1\ne,No,1\n"
+        "text,label,weight\nabcdefg,yes,1\nb,no,1\nc,yes,1\nd,no,1\ne,so,1\n"
     )
     for _ in range(2):
         warnings.clear()
         open_data(config_of(format="labelled", train=path, seq_len=6), ModelConfig(), TaskConfig(), seed=0)
-        for part in ("a.csv:6: no other row", "'No' and 'no'", "1 of 5 texts are cut", "not read: 'weight'"):
+        for part in ("a.csv:6: no other row", "1 of 5 texts are cut", "not trained on: 'weight'"):
             assert part in "\n".join(warnings)
 
 
@@ -200,3 +202,107 @@ def test_augmentation_is_seeded_by_the_sample_and_spares_held_out_images(tmp_pat
     pairs = list(zip(pixels(["flip"])[0], plain[0], strict=True))
     mirrored = [torch.allclose(image, original.flip(-1), atol=0.03) for image, original in pairs]
     assert any(mirrored) and mirrored == [not torch.equal(*pair) for pair in pairs]
+
+
+def with_labels(opened, column, delimiter=",", **task):
+    rows = "".join(f"a{delimiter}{label}\n" for label in column.split())
+    return opened("labelled", f"text{delimiter}label\n{rows}", task=task)[0]
+
+
+@pytest.mark.parametrize(
+    ("column", "classes", "ids"),
+    [
+        (
+            "Positive positive negative positive NEGATIVE negative.",
+            ["negative", "positive"],
+            [1, 1, 0, 1, 0, 0],
+        ),
+        ("1 1.0 0e0 1.000e+00 +1 \uff11", ["0", "1"], [1, 1, 0, 1, 1, 1]),
+        ("none some none", ["none", "some"], [0, 1, 0]),
+    ],
+)
+def test_spellings_of_a_label_are_one_class(opened, column, classes, ids):
+    data = with_labels(opened, column)
+    assert (data.classes, labels(data.train)) == (classes, ids)
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [
+        ("1 0 N/A N/A", "csv:4: the label 'N/A' looks like a missing"),
+        ("1 0 ? ?", r"csv:4: the label '\?' looks like a missing"),
+        ("1 0 1 l", "csv:5: the label 'l' looks like a missing or mistyped"),
+        ("yes no #VALUE!", "csv:4: the label '#VALUE!'"),
+        ("0 1 2 -1", "csv:5: the label '-1'"),
+        ("1.1 1.10 2.3", "csv:3: labels such as 1.10 and 1.1 may be codes or amounts"),
+        (" ".join(map(str, range(100, 130))), "30 different whole numbers"),
+    ],
+    ids=range(7),
+)
+def test_labels_that_may_not_be_classes_are_refused_until_the_recipe_says(opened, column, message):
+    with pytest.raises(UserError, match=f"{message}.*task.regression"):
+        with_labels(opened, column)
+    assert len(with_labels(opened, column, regression=False).classes) == len(set(column.split()))
+
+
+def test_a_file_of_semicolons_has_decimal_commas(opened):
+    assert labels(with_labels(opened, "3,5 \u22122 0,25 1.200,5", ";").train) == [3.5, -2, 0.25, 1200.5]
+    assert labels(with_labels(opened, '3.5 "1,200.5"').train) == [3.5, 1200.5]
+    with pytest.raises(UserError, match=r"csv:3: the label is 1.200, and others have a decimal comma"):
+        with_labels(opened, "3,5 1.200", ";")
+
+
+@pytest.mark.parametrize(
+    ("row", "source"),
+    [
+        ({"instruction": "a", "input": "b", "output": 4}, "a\n\nb"),
+        ({"instruction": "a", "input": "", "output": "4"}, "a"),
+        ({"Question": "a", "Context": "b", "Answer": "4", "source": ""}, "a\n\nb"),
+        ({"instruction": "a", "context": "b", "response": "4"}, "a\n\nb"),
+        ({"source": "a", "target": 4}, "a"),
+    ],
+)
+def test_the_parts_of_a_prompt_are_joined_as_for_a_chat(opened, warnings, row, source):
+    assert shown(*opened("pairs", json.dumps(row), suffix=".jsonl")) == f"<s>{source}</s>\n«<s>4</s>»"
+    assert not warnings
+
+
+def test_each_positive_of_a_query_is_a_pair_with_all_its_negatives(opened):
+    row = json.dumps({"query": "q", "pos": ["a", "b"], "neg": ["c", "d"]})
+    data, _ = opened("pairs", row, suffix=".jsonl", task={"name": "contrastive"})
+    texts = [[data.tokenizer.decode(ids[1:-1].tolist()) for ids in data.train[index]] for index in range(2)]
+    assert texts == [list("qacd"), list("qbcd")] and len(data.train) == 2
+
+
+@pytest.mark.parametrize(
+    ("negatives", "message"),
+    [("[" * 2000 + "]" * 2000, "nested too deeply"), ([7, 8], "must be a list of texts")],
+    ids=range(2),
+)
+def test_negatives_that_are_no_texts_are_one_message(opened, negatives, message):
+    row = json.dumps({"anchor": "a", "positive": "b", "negatives": negatives})
+    with pytest.raises(UserError, match=f"train.jsonl:1: .*{message}"):
+        opened("pairs", row, suffix=".jsonl", task={"name": "contrastive"})
+
+
+def test_a_tokenizer_that_tags_languages_must_be_told_them(opened, tmp_path):
+    from transformers import AutoTokenizer, NllbTokenizer
+
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", "\u2581", "a", "b"]
+    NllbTokenizer({token: index for index, token in enumerate(tokens)}, []).save_pretrained(tmp_path / "nllb")
+
+    def tags(tokenizer="nllb", **keys):
+        data, _ = opened("pairs", "source,target\na,b\n", tokenizer=tmp_path / tokenizer, **keys)
+        data.save_tokenizer(tmp_path / "saved")
+        return [data.tokenizer.decode(ids[:1].tolist()) for ids in data.train[0]]
+
+    assert tags(src_lang="deu_Latn", tgt_lang="fra_Latn") == ["deu_Latn", "fra_Latn"]
+    assert AutoTokenizer.from_pretrained(tmp_path / "saved").tgt_lang == "fra_Latn"
+    assert tags("saved") == ["deu_Latn", "fra_Latn"]
+    for keys, message in [
+        ({}, "data.tgt_lang: is missing.*data.src_lang and data.tgt_lang"),
+        ({"tgt_lang": "fra_Latn"}, "data.src_lang: is missing"),
+        ({"src_lang": "deu_Latn", "tgt_lang": "fra_latn"}, "no language fra_latn. Did you mean fra_Latn"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            tags(**keys)

@@ -121,13 +121,11 @@ def test_eval_fraction_holds_out_the_end_of_each_source_of_a_mixture(tmp_path):
         ("a.jsonl", b'{"text": null}', r"a.jsonl:1: 'text' must be text, not null"),
         ("a.jsonl", b'{"text": "\\ud83d"}', r"a.jsonl:1: .* half of a character"),
         ("a.jsonl", b'"text"', r"a.jsonl:1: a row must be a JSON object"),
-        ("a.json", b'[\n{"text": "a"},\n\n{"text": 3}]', r"a.json:4: 'text' must be text"),
+        ("a.json", b'[\n{"text": "a"},\n\n{"text": [3]}]', r"a.json:4: 'text' must be text"),
         ("a.json", b'[\n{"text": "a"},\n', r"a.json:2: not valid JSON"),
         ("a.csv", b"id,body\n1,a\n", r"a.csv:1: no column is named 'text'.*id,body"),
-        ("a.csv", b'text\n"a\nb"\nc, d\n', r"a.csv:4: 2 cells under a header of 1"),
+        ("a.csv", b'id,text\n1,"a\nb"\n2,c, d\n', r"a.csv:4: 3 cells under a header of 2"),
         ("a.csv", b'text\na\n"b\nc\n', r"a.csv:3: not valid CSV"),
-        ("a.txt", "one\ncafé\n".encode("cp1252"), r"a.txt:2: this is not UTF-8"),
-        ("a.txt", "text".encode("utf-16"), r"a.txt:1: this is not UTF-8"),
         ("a.txt", b"", r"holds 0 tokens, and one sample takes 2"),
     ],
 )
@@ -173,7 +171,7 @@ def test_a_file_that_does_not_hold_ids_is_refused(tmp_path, name, content, messa
         data_of(format="tokens", train=path, seq_len=1)
 
 
-def test_bos_is_added_on_request_and_its_absence_is_named(tmp_path, tokenizer_folder, warnings):
+def test_bos_is_added_as_the_tokenizer_does_unless_the_recipe_says(tmp_path, tokenizer_folder, warnings):
     from tokenizers.processors import TemplateProcessing
     from transformers import AutoTokenizer
 
@@ -188,9 +186,10 @@ def test_bos_is_added_on_request_and_its_absence_is_named(tmp_path, tokenizer_fo
     assert read(rows, tokenizer=tmp_path / "tokenizer", add_bos=True) == [bos, hello, eos, bos, hello]
     assert read(rows, tokenizer=tmp_path / "tokenizer", add_bos=False) == [hello, eos, hello]
     assert read(rows, tokenizer=tokenizer_folder) == [hello, eos, hello]
+    assert read(rows, tokenizer=tmp_path / "tokenizer") == [bos, hello, eos, bos, hello]
+    with_its_own = write_jsonl(tmp_path / "c.jsonl", [{"text": "<|start|>Hello"}])
+    assert read(with_its_own, tokenizer=tmp_path / "tokenizer") == [bos, hello]
     assert warnings == []
-    assert read(rows, tokenizer=tmp_path / "tokenizer") == [hello, eos, hello]
-    assert "Set data.add_bos: true" in warnings[0]
     with pytest.raises(UserError, match="has no BOS token"):
         read(rows, add_bos=True)
 

@@ -12,6 +12,7 @@ from torch.utils.data import (
     DistributedSampler,
     IterableDataset,
     SubsetRandomSampler,
+    WeightedRandomSampler,
     get_worker_info,
     random_split,
 )
@@ -135,3 +136,8 @@ def hub_stream(split):
 
 def ids(rows):
     return torch.tensor([row["id"] for row in rows])
+
+
+def sampled(split, weighted):
+    sampler = WeightedRandomSampler([9] + [1] * 9, 10) if weighted else [7, 2, 5]
+    return DataLoader(range(10), sampler=sampler) if split == "train" else None

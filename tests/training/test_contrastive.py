@@ -8,6 +8,7 @@ import string
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from shardtrain.checkpoint.export import Export
 from shardtrain.checkpoint.folder import locate_checkpoint
@@ -135,8 +136,42 @@ def test_the_loss_and_its_gradient_are_those_of_multiple_negatives_ranking(monke
     theirs = losses.MultipleNegativesRankingLoss(None).compute_loss_from_embeddings(list(columns), None)
     unit, keys = F.normalize(columns, dim=-1), torch.arange(1, 15).view(7, 2)
     task = contrastive.Contrastive(torch.nn.Identity(), ["mean"], scale=20)
-    ours = task.batch_loss(unit[0], unit[1:].transpose(0, 1), keys).total / 7
+    ours = task.batch_loss(unit[0], unit[1:].transpose(0, 1), keys, torch.arange(7)).total / 7
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, columns)) for loss in (ours, theirs)))
+
+
+@pytest.mark.parametrize(("chunk", "many"), [(2**24, 2**18), (30, 0)])
+def test_no_text_that_is_right_for_an_anchor_is_its_negative(monkeypatch, chunk, many):
+    monkeypatch.setattr(contrastive, "SCORES_IN_A_CHUNK", chunk)
+    monkeypatch.setattr(contrastive, "_MANY_SCORES", many)
+    anchor_keys = [1, 2, 3, 3, 4]
+    keys = [[1, 0, 0], [1, 2, 0], [2, 0, 0], [3, 1, 4], [4, 0, 0]]
+    vectors = torch.randn(10, 4, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    anchors, texts = vectors[:5], vectors[5:]
+    expected, everything = 0, [key for row in keys for key in row if key]
+    for anchor, (positive, *_) in zip(anchor_keys, keys, strict=True):
+        right = {row[0] for other, row in zip(anchor_keys, keys, strict=True) if other == anchor}
+        choices = [positive, *(key for key in everything if key not in right)]
+        expected -= (2 * texts[choices] @ anchors[anchor]).log_softmax(0)[0]
+    task = contrastive.Contrastive(torch.nn.Identity(), ["mean"], scale=2)
+    ours = task.batch_loss(
+        anchors[anchor_keys], texts[torch.tensor(keys)], *map(torch.tensor, (keys, anchor_keys))
+    )
+    torch.testing.assert_close(
+        *((loss, torch.autograd.grad(loss, vectors)) for loss in (ours.total, expected))
+    )
+
+
+def test_the_work_follows_the_number_of_texts():
+    def multiplications(most_negatives):
+        keys = torch.zeros(500, 1 + most_negatives, dtype=torch.int64)
+        keys[:, :2], keys[0] = torch.arange(1, 1001).view(500, 2), torch.arange(2000, 2001 + most_negatives)
+        task = contrastive.Contrastive(torch.nn.Identity(), ["mean"], scale=2)
+        with FlopCounterMode(display=False) as counter:
+            task.batch_loss(torch.ones(500, 4), torch.ones(*keys.shape, 4), keys, torch.arange(500))
+        return counter.get_total_flops()
+
+    assert multiplications(100) / multiplications(1) == pytest.approx(1099 / 1000)
 
 
 @pytest.mark.parametrize("mode", POOLINGS)

@@ -121,7 +121,9 @@ def _written_key(error: ErrorDetails, document: Document) -> str:
     """The error's location without the names of union members, which pydantic puts among the keys."""
     key = ""
     for part in error["loc"]:
-        if isinstance(part, int) or isinstance(document.get(key), dict):
+        section = document.get(key)
+        is_missing = error["type"] == "missing" and part == error["loc"][-1]
+        if isinstance(part, int) or (isinstance(section, dict) and (part in section or is_missing)):
             key = dotted(key, part)
     return key
 

@@ -1,8 +1,10 @@
 """The `data` section."""
 
+import codecs
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
+from pydantic_core import PydanticCustomError
 
 from shardtrain.config.schema.base import AnyCase, Auto, Count, Natural, Number, Positive, Reference, Section
 
@@ -11,21 +13,42 @@ Files = str | Annotated[list[str], Field(min_length=1)]
 
 Format = Literal["text", "chat", "tokens", "images", "labelled", "pairs", "preferences"]
 
+ROW_FORMATS = ("chat", "labelled", "pairs", "preferences")
+DEFAULT_SEQ_LEN = 128  # of a window of `text` or `tokens`
+
 # The keys that have an effect in only some formats.
 FORMAT_KEYS = {
-    "text": ("text_field", "add_bos"),
-    "chat": ("chat_template", "split_chats", "pack", "overlong"),
-    "preferences": ("chat_template", "overlong"),
+    "text": ("text_field", "add_bos", "encoding"),
+    "chat": ("chat_template", "split_chats", "pack", "overlong", "encoding"),
+    "preferences": ("chat_template", "overlong", "encoding"),
     "tokens": ("token_dtype",),
     "images": ("image_size", "image_processor", "augment"),
-    "labelled": ("text_field", "text_pair_field", "label_field"),
-    "pairs": ("source_field", "target_field", "negative_field", "source_prefix"),
+    "labelled": ("text_field", "text_pair_field", "label_field", "encoding"),
+    "pairs": (
+        "source_field",
+        "target_field",
+        "negative_field",
+        "source_prefix",
+        "src_lang",
+        "tgt_lang",
+        "encoding",
+    ),
 }
 
 
 def is_jinja(chat_template: str) -> bool:
     """Whether `data.chat_template` is a template itself, rather than a path."""
     return "{{" in chat_template or "{%" in chat_template
+
+
+def _codec(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise PydanticCustomError(
+            "encoding", "expected an encoding, such as utf-8, cp1252 or cp1250"
+        ) from None
+    return codecs.lookup(name).name
 
 
 class MixtureSource(Section):
@@ -50,8 +73,12 @@ class DataConfig(Section):
     """Held-out data, written like `train`."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1), Number] | None = None
     """Hold out this share of the training data, in place of `eval`."""
-    seq_len: Count = 128
-    """Tokens in a sample: exactly, for `text` and `tokens`; at most, for the other formats."""
+    group_copies: bool = True
+    """Keep copies of a text, and rows with one prompt, on one side of `eval_fraction`."""
+    seq_len: Count | None = None
+    """Tokens in a window of `text` or `tokens` (default: 128). The most in a row (default: the model's)."""
+    encoding: Annotated[str, AfterValidator(_codec)] | None = None
+    """Of the text files, such as `cp1250`. Default: detected."""
     tokenizer: str | None = None
     """`bytes`, a hub id or a folder. Default: the `hf` model's own, else `bytes`."""
     text_field: str = "text"
@@ -61,15 +88,19 @@ class DataConfig(Section):
     label_field: str = "label"
     """`labelled` only. The column that holds the class, or the number to predict."""
     source_field: str | None = None
-    """`pairs` only. Default: `source`, `anchor`, `query`, `input`, `prompt` or `question`."""
+    """`pairs` only. Default: `source`, `anchor`, `prompt`, or a question with its `input` and `context`."""
     target_field: str | None = None
-    """`pairs` only. Default: `target`, `positive`, `output`, `completion` or `answer`."""
+    """`pairs` only. Default: `target`, `positive`, `pos`, `completion`, `output`, `response` or `answer`."""
     negative_field: str | None = None
-    """`pairs` for `contrastive` only. A hard negative or a list of them. Default: `negative(s)`, if any."""
+    """`pairs` for `contrastive` only. A hard negative or a list of them. Default: `negative(s)` or `neg`."""
     source_prefix: str = ""
     """`pairs` only. Goes before each source, such as `"summarize: "` for T5."""
+    src_lang: str | None = None
+    """`pairs` only. The sources' language, for a tokenizer that tags texts with theirs, as NLLB's does."""
+    tgt_lang: str | None = None
+    """`pairs` only. The targets' language, in the tokenizer's code, such as `fra_Latn`."""
     add_bos: bool | None = None
-    """`text` only. Start each document with BOS. Unset: no, with a warning if the tokenizer would."""
+    """`text` only. Start each document with BOS. Default: as the tokenizer does."""
     token_dtype: Annotated[Literal["uint16", "uint32"], AnyCase] = "uint16"
     """`tokens` only. The type of an id in a .bin file."""
     chat_template: str | None = None
@@ -106,4 +137,4 @@ class DataConfig(Section):
     @property
     def stated_seq_len(self) -> int | None:
         """`seq_len`, or the default of a window. None where the rows and the model decide."""
-        return self.seq_len
+        return self.seq_len or (None if self.format in ROW_FORMATS else DEFAULT_SEQ_LEN)

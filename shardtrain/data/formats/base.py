@@ -3,15 +3,28 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardtrain.config.schema.data import DataConfig, Files
+import numpy as np
+
+from shardtrain.config.schema.data import DEFAULT_SEQ_LEN, DataConfig, Files
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.task import TaskConfig
-from shardtrain.data.order.holdout import hold_out_spread
+from shardtrain.data.order.holdout import held_out_groups, none_left, split_at
+from shardtrain.data.preparing.cache import Writer, cached
 from shardtrain.data.preparing.files import Selection, select
 from shardtrain.data.preparing.tokenizer import Tokenizer
-from shardtrain.data.samples import Collate, Corpus, Samples
+from shardtrain.data.samples import Collate, Corpus, Samples, content_hash
+
+
+@dataclass(frozen=True)
+class ModelLimits:
+    """What the model cannot take."""
+
+    context: int | None = None
+    """The most tokens in a sequence. None if it sets no limit, or does not say."""
+    counts_end_tokens: bool = False
+    """Whether all rows of a batch must have as many end tokens, as for a classifier of BART's kind."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +33,14 @@ class Purpose:
 
     model: ModelConfig
     task: TaskConfig
+    limits: ModelLimits = ModelLimits()
+
+
+class Split(NamedTuple):
+    train: Samples
+    held_out: Samples | None
+    identity: Any = None
+    """JSON that tells this split of a corpus from any other."""
 
 
 class Format(ABC):
@@ -41,6 +62,11 @@ class Format(ABC):
         self.config, self.tokenizer, self.purpose = config, tokenizer, purpose
 
     @property
+    def seq_len(self) -> int:
+        """The tokens in a sample, or if `ragged`, the most that it may hold."""
+        return self.config.seq_len or DEFAULT_SEQ_LEN
+
+    @property
     def special_tokens(self) -> dict[str, int | None]:
         """The ids that frame and pad a text, where the model must know them."""
         return {}
@@ -54,13 +80,51 @@ class Format(ABC):
     @abstractmethod
     def open(self, selection: Selection) -> Corpus: ...
 
-    def hold_out(self, samples: Samples, fraction: float) -> tuple[Samples, Samples]:
-        """The samples to train on, and those to evaluate on."""
-        return hold_out_spread(samples, fraction)
+    def hold_out(self, corpora: list[Corpus], fraction: float) -> list[Split]:
+        """Each source's split. What one source holds out, no other trains on."""
+        groups_copies = self.config.group_copies
 
-    def packed(self, samples: Samples, identity: Any) -> Samples:
-        """One split's samples as a batch counts them. `identity` is JSON that tells it from any other."""
+        def build(writer: Writer) -> dict[str, Any]:
+            keys = [self._group_keys(corpus.samples) for corpus in corpora]
+            chosen = [held_out_groups(own, fraction, spares_large=groups_copies) for own in keys]
+            for index, own in enumerate(keys):
+                is_held_out = np.isin(own, np.concatenate(chosen) if groups_copies else chosen[index])
+                if is_held_out.all():
+                    raise none_left()
+                writer.append(str(index), np.flatnonzero(is_held_out))
+            return {}
+
+        inputs = [type(self).__name__, [corpus.digest for corpus in corpora], fraction, groups_copies]
+        entry = cached(self.config, "held_out", inputs, build)
+        return [
+            Split(*split_at(corpus.samples, entry.arrays[str(index)][:]), [entry.digest, index])
+            for index, corpus in enumerate(corpora)
+        ]
+
+    def keys_of(self, samples: Any, index: int) -> tuple[int, int]:
+        """Hashes of what a sample gives the model to go by, and of all of it."""
+        return (key := content_hash(samples[index])), key
+
+    def row_starts(self, samples: Any) -> np.ndarray:
+        """The first sample of each row. A row's samples stay together, since they repeat each other."""
+        return np.arange(len(samples))
+
+    def _group_keys(self, samples: Samples) -> np.ndarray:
+        """Samples with equal keys stay on one side."""
+        keys = starts = self.row_starts(samples)
+        if self.config.group_copies:
+            both = np.fromiter((self.keys_of(samples, int(i)) for i in starts), np.dtype((np.int64, 2)))
+            # Where all rows have one prompt, it is the replies that the model must not have seen.
+            keys = both[:, 1] if (both[:, 0] == both[0, 0]).all() else both[:, 0]
+        return np.repeat(keys, np.diff(starts, append=len(samples)))
+
+    def packed(self, corpus: Corpus, samples: Samples, identity: Any) -> Samples:
+        """A part of `corpus` as a batch counts it. `identity` is JSON that tells it from any other."""
         return samples
+
+    def most_tokens(self, corpus: Corpus) -> int:
+        """In a sequence of `corpus`, once it is packed."""
+        return corpus.longest.tokens if corpus.longest else self.seq_len
 
     def augmented(self, samples: Samples) -> Samples:
         """The samples as they are trained on."""

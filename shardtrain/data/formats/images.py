@@ -14,6 +14,7 @@ import torch
 
 from shardtrain.config.schema.data import DataConfig, Files
 from shardtrain.data.formats.base import Format, Purpose
+from shardtrain.data.order.holdout import key_of
 from shardtrain.data.preparing import pictures
 from shardtrain.data.preparing.cache import ArrayFile, Entry, Writer, cached
 from shardtrain.data.preparing.files import (
@@ -145,6 +146,10 @@ class ImageFormat(Format):
             f"{entry.digest}-{content_hash(labels)}",
             counts={f"images of {name}": count for name, count in sorted(Counter(names).items())},
         )
+
+    def keys_of(self, samples: Any, index: int) -> tuple[int, int]:
+        content = samples.paths[index].read_bytes() if isinstance(samples, ImageFiles) else samples[index][0]
+        return (key := key_of(content)), key
 
     def augmented(self, samples: Samples) -> Samples:
         return Augmented(samples, list(self.config.augment)) if self.config.augment else samples

@@ -10,21 +10,24 @@ import numpy as np
 import torch
 
 from shardtrain.config.problems import did_you_mean
-from shardtrain.data.formats.labels import SeenLabels, in_order, read_label
-from shardtrain.data.formats.tables import TableFormat, TextWriter, model_inputs, padded, text_of
-from shardtrain.data.preparing.cache import ArrayFile, Entry, Writer, cached
-from shardtrain.data.preparing.files import Selection, signature
+from shardtrain.data.formats.fields import Fields
+from shardtrain.data.formats.labels import Classes, Label, SeenLabels, in_order, read_label
+from shardtrain.data.formats.tables import TableFormat, TextWriter, longest_text, model_inputs, padded
+from shardtrain.data.order.holdout import key_of
+from shardtrain.data.preparing.cache import ArrayFile, Entry, Writer
+from shardtrain.data.preparing.files import Selection
 from shardtrain.data.preparing.framing import Framed
-from shardtrain.data.preparing.rows import Row
 from shardtrain.data.samples import Collate, Corpus, content_hash
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
 
-# Raise it whenever a row would give other tokens or another label, so that no older entry is taken for it.
-_REVISION = 3
 _SECOND_TEXT = "text_pair"
 _CLASSES_COUNTED = 20
-_UNLABELLED = {"-1", "-100"}
+
+
+class _Written(NamedTuple):
+    texts: list[str]  # one, or a pair
+    label: Label
 
 
 class LabelledText(NamedTuple):
@@ -56,7 +59,8 @@ class LabelledFormat(TableFormat):
         fraction = next((labels.first_fraction for labels in seen if labels.first_fraction), None)
         self.regression = bool(fraction if self._told is None else self._told)
         if not self.regression:
-            self._settle_classes(seen)
+            self._classes = Classes(seen, self._told)
+            self.classes = self._classes.names
         elif fraction and not self._told:
             log.info(f"task: regression, since the label at {fraction[0]} is {fraction[1]}.")
 
@@ -64,24 +68,29 @@ class LabelledFormat(TableFormat):
         entry = self._entry(selection)
         arrays, seen = entry.arrays, SeenLabels(**entry.facts["labels"])
         counts, class_of_code = self.report(selection.key, entry.facts), None
-        if not self.regression:
-            class_of_code = self._class_of_code(seen)
-            if len(seen.classes) <= _CLASSES_COUNTED:
-                counts |= {f"labelled {name}": seen.classes[name][1] for name in in_order(set(seen.classes))}
-        elif seen.first_word:
-            where, word = seen.first_word
-            raise UserError(
-                f"{where}: the label is {word!r:.60}, among numbers to predict. Correct it, or if the "
-                "labels name classes, set task.regression: false."
-            )
+        if self.regression:
+            seen.require_plain_numbers(self._told)
+        else:
+            class_of_code, rows = self._class_of_code(seen), Counter[str]()
+            for name, (_, count, _) in seen.classes.items():
+                rows[self._classes.spelt(name)] += count
+            if len(rows) <= _CLASSES_COUNTED:
+                counts |= {f"labelled {name}": rows[name] for name in in_order(set(rows))}
         labels = arrays["numbers" if self.regression else "codes"]
+        samples = LabelledTexts(
+            arrays["tokens"], arrays["types"], arrays["text_edges"], labels, class_of_code
+        )
         return Corpus(
-            LabelledTexts(arrays["tokens"], arrays["types"], arrays["text_edges"], labels, class_of_code),
+            samples,
             f"{entry.digest}-{content_hash(class_of_code)}",
             self.tokenizer.vocab_size,
             entry.facts["largest_token"],
             counts,
+            longest=longest_text(entry, samples),
         )
+
+    def keys_of(self, samples: Any, index: int) -> tuple[int, int]:
+        return (key := key_of(samples[index].ids)), key
 
     def shown(self, batch: Any) -> list[tuple[str, bool]]:
         label = batch["labels"].item()
@@ -100,76 +109,59 @@ class LabelledFormat(TableFormat):
             return True
         return told
 
-    def _settle_classes(self, seen: list[SeenLabels]) -> None:
-        rows: Counter[str] = Counter()
-        first: dict[str, str] = {}
-        for labels in seen:
-            for name, (_, count, where) in labels.classes.items():
-                rows[name] += count
-                first.setdefault(name, where)
-        if len(rows) == 1:
-            raise UserError(
-                f"data.train: every row has the label {min(rows)!r}, so there is nothing to learn."
-            )
-        declared = next((labels.declared for labels in seen if labels.declared), [])
-        self.classes = declared if rows.keys() <= set(declared) else in_order(set(rows))
-        for name in rows.keys() & _UNLABELLED if "0" in rows else ():
-            log.warning(
-                f"{first[name]}: {name} is trained as a class, so the label 0 does not get the id 0. "
-                "If it marks rows without a label, remove those."
-            )
-        if lone := [name for name, count in rows.items() if count == 1]:
-            log.warning(
-                f"{first[lone[0]]}: no other row has the label {lone[0]!r:.60}. {len(lone):,} of the "
-                f"{len(rows):,} classes have one row. If the labels are amounts, set task.regression: true."
-            )
-        spelling: dict[str, str] = {}
-        for name in rows:
-            if (other := spelling.setdefault(name.casefold(), name)) != name:
-                log.warning(f"{first[name]}: {name!r:.60} and {other!r:.60} are trained as two classes.")
-
-    def _class_of_code(self, seen: SeenLabels) -> list[int]:
-        class_of = {name: label for label, name in enumerate(self.classes or ())}
-        unseen = [[where, name] for name, (_, _, where) in seen.classes.items() if name not in class_of]
+    def _class_of_code(self, seen: SeenLabels) -> list[Any]:
+        ids = {name: self._classes.id_of(name) for name in seen.classes}
+        unseen = [[seen.classes[name][2], name] for name, label in ids.items() if label is None]
         if seen.first_fraction and self._told is None:
             unseen.append(seen.first_fraction)
         for where, name in unseen:
-            hint = did_you_mean(name, class_of) or " Correct it, or add rows of that class to data.train."
+            hint = did_you_mean(name, self._classes.names)
+            hint = hint or " Correct it, or add rows of that class to data.train."
             raise UserError(f"{where}: the label {name!r:.60} is in no row of the training data.{hint}")
-        return [class_of[name] for name in seen.classes]
+        return list(ids.values())
 
     def _entry(self, selection: Selection) -> Entry:
-        config = self.config
-        settings = [config.text_field, config.text_pair_field, config.label_field, config.seq_len, self._told]
-        inputs = [signature(selection.sources), self.tokenizer.identity(), settings, _REVISION]
-        return cached(config, "labelled", inputs, partial(self._build, selection))
+        config, limits = self.config, self.purpose.limits
+        names = [config.text_field, config.text_pair_field, config.label_field]
+        return self.entry(selection, "labelled", [names, self._told, limits.counts_end_tokens], self._build)
 
     def _build(self, selection: Selection, writer: Writer) -> dict[str, Any]:
         config, texts, seen = self.config, TextWriter(writer), SeenLabels()
         columns = [config.text_field, config.label_field, config.text_pair_field or _SECOND_TEXT]
-        for rows in self.rows(selection, columns):
-            framed = [
-                text for _, alike in groupby(rows, self._has_two_texts) for text in self._framed([*alike])
-            ]
-            for row, text in zip(rows, framed, strict=True):
-                label = read_label(row, config.label_field, self._told)
+        sizes = set()
+        for rows in self.read(selection, columns, texts.findings, self._read):
+            alike = groupby((written.texts for _, written in rows), self._way_to_frame)
+            framed = [text for (_, as_text), some in alike for text in self._framed(list(some), as_text)]
+            for (row, (own, label)), text in zip(rows, framed, strict=True):
+                sizes.add(len(own))
+                if len(sizes) > 1 and self.purpose.limits.counts_end_tokens:
+                    raise row.error(
+                        f"some rows have a '{columns[2]}' and others none, and this model cannot take both "
+                        "in a batch. Give every row one, or none."
+                    )
                 seen.declared = seen.declared or row.class_names.get(config.label_field)
-                texts.append(row, [text], columns)
+                texts.append(row, [text])
                 writer.append("types", text.types)
                 writer.append("codes", np.array([seen.code_of(label, row.where, self._told)], np.int32))
                 writer.append("numbers", np.array([label.number], np.float32))
         return texts.facts() | {"labels": asdict(seen)}
 
-    def _has_two_texts(self, row: Row) -> bool:
-        return bool(self.config.text_pair_field or row.fields.get(_SECOND_TEXT))
+    def _read(self, fields: Fields) -> _Written:
+        config = self.config
+        texts = [fields.filled(config.text_field, "data.text_field")]
+        if config.text_pair_field or fields.peek(_SECOND_TEXT):
+            texts.append(fields.filled(config.text_pair_field or _SECOND_TEXT, "data.text_pair_field"))
+        return _Written(texts, read_label(fields, config.label_field, self._told))
 
-    def _framed(self, rows: list[Row]) -> list[Framed]:
-        config, seconds = self.config, None
-        firsts = [text_of(row, config.text_field, "data.text_field") for row in rows]
-        if self._has_two_texts(rows[0]):
-            name = config.text_pair_field or _SECOND_TEXT
-            seconds = [text_of(row, name, "data.text_pair_field") for row in rows]
-        return self.tokenizer.framed(firsts, config.seq_len, seconds)
+    def _way_to_frame(self, texts: list[str]) -> tuple[int, bool]:
+        """How many texts there are, and whether what spells a special token in them must stay text."""
+        end = self.purpose.limits.counts_end_tokens and self.tokenizer.eos_token
+        return len(texts), bool(end and any(end in text for text in texts))
+
+    def _framed(self, rows: list[list[str]], as_text: bool) -> list[Framed]:
+        firsts, *seconds = map(list, zip(*rows, strict=True))
+        settings = {"split_special_tokens": True} if as_text else {}
+        return self.tokenizer.framed(firsts, self.seq_len, seconds[0] if seconds else None, **settings)
 
 
 def collate_labelled(texts: list[LabelledText], pad_id: int) -> dict[str, torch.Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardtrain.data.formats.base import Split
 from shardtrain.data.formats.tables import FramedFormat
 from shardtrain.data.formats.text import TextFormat
 from shardtrain.data.preparing.files import Selection
@@ -52,8 +53,8 @@ class MaskedTextFormat(FramedFormat, TextFormat):
 
     def open(self, selection: Selection) -> Corpus:
         tokenizer, mask_id = self.tokenizer, self.tokenizer.mask_id
-        if (room := self.config.seq_len - sum(map(len, tokenizer.frame))) < 1:
-            raise UserError(f"data.seq_len: {self.config.seq_len} leaves no room beside the special tokens.")
+        if (room := self.seq_len - sum(map(len, tokenizer.frame))) < 1:
+            raise UserError(f"data.seq_len: {self.seq_len} leaves no room beside the special tokens.")
         unframed = self.config.model_copy(update={"seq_len": room, "add_bos": False})
         corpus = TextFormat(unframed, tokenizer, self.purpose).open(selection)
         is_ordinary = ~np.isin(np.arange(tokenizer.vocab_size), tokenizer.special_ids)
@@ -61,6 +62,14 @@ class MaskedTextFormat(FramedFormat, TextFormat):
         masked = MaskedWindows(corpus.samples, tokenizer.frame, is_ordinary, ordinary, mask_id, probability)
         written = [corpus.largest_token or 0, mask_id, ordinary[-1], *np.concatenate(tokenizer.frame)]
         return replace(corpus, samples=masked, largest_token=int(max(written)))
+
+    def hold_out(self, corpora: list[Corpus], fraction: float) -> list[Split]:
+        masked: list[Any] = [corpus.samples for corpus in corpora]
+        plain = [replace(corpus, samples=each.windows) for corpus, each in zip(corpora, masked, strict=True)]
+        return [
+            Split(replace(each, windows=split.train), replace(each, windows=split.held_out))
+            for each, split in zip(masked, super().hold_out(plain, fraction), strict=True)
+        ]
 
     def shown(self, batch: Any) -> list[tuple[str, bool]]:
         decode, pieces = self.tokenizer.decode, []

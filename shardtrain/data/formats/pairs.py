@@ -1,21 +1,22 @@
 """The `pairs` format: a text, and the one that belongs to it."""
 
-from functools import partial
+import json
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from shardtrain.data.formats.chat.messages import decoded
-from shardtrain.data.formats.tables import TableFormat, Texts, TextWriter, model_inputs, padded, text_of
-from shardtrain.data.preparing.cache import Writer, cached
-from shardtrain.data.preparing.files import Selection, signature
-from shardtrain.data.preparing.rows import Row, is_printed_list
+from shardtrain.data.formats.fields import ANSWERS, PROMPT_PARTS, QUESTIONS, Fields, decoded
+from shardtrain.data.formats.tables import TableFormat, Texts, TextWriter, longest_text, model_inputs, padded
+from shardtrain.data.order.holdout import key_of
+from shardtrain.data.preparing.cache import Writer
+from shardtrain.data.preparing.files import Selection
+from shardtrain.data.preparing.row import is_printed_list
 from shardtrain.data.samples import NO_LOSS, Collate, Corpus
 
-# Raise it whenever a row would give other tokens, so that no older entry is taken for it.
-_REVISION = 2
+# A row may have more than these, such as a `source` that says where it is from.
 _USUAL_FIELDS = (
     ("source", "target"),
     ("anchor", "positive"),
@@ -24,13 +25,17 @@ _USUAL_FIELDS = (
     ("prompt", "completion"),
     ("question", "answer"),
 )
-_NEGATIVE_FIELDS = ("negative", "negatives", *(f"negative_{number}" for number in range(1, 101)))
+_SOURCES = ("anchor", *QUESTIONS, "input", "prompt", "source")
+_TARGETS = ("target", "positive", "pos", "completion", *ANSWERS)
+_NEGATIVE_FIELDS = ("negative", "negatives", "neg", *(f"negative_{number}" for number in range(1, 101)))
 
 
-class Pair(NamedTuple):
+class Pairs(NamedTuple):
+    """A row's texts. Each target makes a sample, with the source and all the negatives."""
+
     source: str
-    others: list[str]  # the target, and then any negatives
-    fields: list[str]  # those that were read
+    targets: list[str]
+    negatives: list[str]
 
 
 class PairFormat(TableFormat):
@@ -41,79 +46,98 @@ class PairFormat(TableFormat):
 
     def open(self, selection: Selection) -> Corpus:
         config = self.config
-        settings = [self._fields(), self._negative_fields(), config.source_prefix, self.is_generated]
-        inputs = [
-            signature(selection.sources),
-            self.tokenizer.identity(),
-            config.seq_len,
-            settings,
-            _REVISION,
-        ]
-        entry = cached(config, "pairs", inputs, partial(self._build, selection))
+        names = [config.source_field, config.target_field, config.negative_field]
+        entry = self.entry(selection, "pairs", [names, config.source_prefix, self.is_generated], self._build)
         counts = self.report(selection.key, entry.facts)
         if negatives := entry.facts["counts"]["texts"] - 2 * counts["rows"]:
             counts["negatives"] = negatives
-        largest = entry.facts["largest_token"]
-        return Corpus(Texts(**entry.arrays), entry.digest, self.tokenizer.vocab_size, largest, counts)
+        samples, largest = Texts(**entry.arrays), entry.facts["largest_token"]
+        longest = longest_text(entry, samples)
+        return Corpus(samples, entry.digest, self.tokenizer.vocab_size, largest, counts, longest=longest)
+
+    def keys_of(self, samples: Any, index: int) -> tuple[int, int]:
+        source, target, *_ = samples[index]
+        return key_of(source), key_of(source, target)
 
     def _build(self, selection: Selection, writer: Writer) -> dict[str, Any]:
-        texts, limit = TextWriter(writer), self.config.seq_len
-        columns = dict.fromkeys(
-            name for names in (*self._fields(), self._negative_fields()) for name in names
-        )
-        nested = {name.partition(".")[0] for name in columns if "." in name}
-        for rows in self.rows(selection, [*columns, *sorted(nested)]):
-            rows = [_flattened(row, nested) for row in rows]
-            pairs = [self._read(row) for row in rows]
-            sources = self.tokenizer.framed(
-                [self.config.source_prefix + pair.source for pair in pairs], limit
-            )
-            flat = [text for pair in pairs for text in pair.others]
+        texts, limit, prefix = TextWriter(writer), self.seq_len, self.config.source_prefix
+        if self.is_generated:
+            self.tokenizer.require_languages()
+        named = [name for pair in self._usual_fields for name in pair]
+        columns = [*named, *_SOURCES, *_TARGETS, *PROMPT_PARTS, *self._negative_fields, *self._nested]
+        for rows in self.read(selection, columns, texts.findings, self._read):
+            sources = self.tokenizer.framed([prefix + pairs.source for _, pairs in rows], limit)
+            flat = [text for _, pairs in rows for text in (*pairs.targets, *pairs.negatives)]
             others = iter(self.tokenizer.framed(flat, limit, as_targets=self.is_generated))
-            for row, pair, source in zip(rows, pairs, sources, strict=True):
-                texts.append(row, [source, *islice(others, len(pair.others))], pair.fields)
+            for (row, pairs), source in zip(rows, sources, strict=True):
+                targets, negatives = (list(islice(others, len(some))) for some in pairs[1:])
+                for target in targets:
+                    texts.append(row, [source, target, *negatives])
         return texts.facts()
 
-    def _read(self, row: Row) -> Pair:
-        source, target = max(self._fields(), key=lambda names: sum(name in row.fields for name in names))
-        first = text_of(row, source, "data.source_field")
-        others, fields = [text_of(row, target, "data.target_field")], [source, target]
-        if (named := self.config.negative_field) and named not in row.fields:
+    def _read(self, fields: Fields) -> Pairs:
+        config, row = self.config, fields.row
+        for name in self._nested:
+            fields.open_up(name)
+        source, target = self._names(fields)
+        if (
+            source in PROMPT_PARTS
+            and source in fields
+            and not config.source_field
+            and target not in PROMPT_PARTS
+        ):
+            first = fields.prompt()
+        else:
+            first = fields.filled(source, "data.source_field")
+        fields.require(target, "data.target_field")
+        if not (targets := self._texts(fields, target)):
+            raise fields.empty(target)
+        if (named := config.negative_field) and named not in row.fields:
             raise row.error(f"the row has no '{named}'. For a pair without negatives, leave it empty.")
-        for name in filter(row.fields.__contains__, self._negative_fields()):
-            fields.append(name)
-            for value in _negatives(row, name):
-                if value is not None and row.string(name, value).strip():
-                    others.append(value)
-        return Pair(first, others, fields)
+        present = filter(fields.__contains__, self._negative_fields)
+        return Pairs(first, targets, [text for name in present for text in self._texts(fields, name)])
 
-    def _fields(self) -> list[tuple[str, str]]:
-        """The names that a row's two texts may have."""
+    def _names(self, fields: Fields) -> tuple[str, str]:
+        """The fields of the row's source and target."""
+        for source, target in self._usual_fields:
+            if source in fields and target in fields:
+                return source, target
+        source, target = self.config.source_field or "", self.config.target_field or ""
+        source = source or fields.first_of(*(name for name in _SOURCES if name != target)) or "source"
+        target = target or fields.first_of(*(name for name in _TARGETS if name != source)) or ""
+        return source, target or dict(self._usual_fields).get(source, "target")
+
+    def _texts(self, fields: Fields, name: str) -> list[str]:
+        """A text or a list of them, less the blank ones. A decoder's target may only look like a list."""
+        row, value = fields.row, fields.take(name)
+        if not self.is_generated and isinstance(value, str):
+            if isinstance(listed := decoded(value), list):
+                value = listed
+            elif is_printed_list(value):
+                raise row.error(f"'{name}' looks like a list that Python printed. Write it as a JSON list.")
+        if not isinstance(value, list):
+            value = [row.string(name, value)]
+        elif not all(isinstance(item, str | None) for item in value):  # such as the ids of texts
+            raise row.error(f"'{name}' must be a list of texts, not {json.dumps(value, default=str):.60}.")
+        return [text for text in value if text and row.string(name, text).strip()]
+
+    @cached_property
+    def _usual_fields(self) -> list[tuple[str, str]]:
         source, target = self.config.source_field, self.config.target_field
         named = dict.fromkeys((source or first, target or second) for first, second in _USUAL_FIELDS)
         return [(first, second) for first, second in named if first != second or (source and target)]
 
+    @cached_property
     def _negative_fields(self) -> tuple[str, ...]:
         if self.is_generated:
             return ()
         return (self.config.negative_field,) if self.config.negative_field else _NEGATIVE_FIELDS
 
-
-def _flattened(row: Row, nested: set[str]) -> Row:
-    """So that `translation.en` names a field."""
-    fields = dict(row.fields)
-    for name in nested:
-        if isinstance(fields.get(name), dict):
-            fields |= {f"{name}.{key}": value for key, value in fields.pop(name).items()}
-    return row._replace(fields=fields)
-
-
-def _negatives(row: Row, name: str) -> list[Any]:
-    if isinstance(given := decoded(row.fields[name]), list):
-        return given
-    if isinstance(text := row.fields[name], str) and is_printed_list(text):
-        raise row.error(f"'{name}' looks like a list that Python printed. Write it as a JSON list.")
-    return [text]
+    @cached_property
+    def _nested(self) -> list[str]:
+        """The columns that a name such as `translation.en` reaches into."""
+        names = self.config.source_field, self.config.target_field, self.config.negative_field
+        return sorted({name.partition(".")[0] for name in names if name and "." in name})
 
 
 class Seq2SeqFormat(PairFormat):

@@ -1,30 +1,23 @@
 """From files of preferences to pairs of tokenized chats: one with the chosen reply, one with the rejected."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from shardtrain.data.formats.base import Format
-from shardtrain.data.formats.chat.format import Findings, render_row, warn_of_findings, with_loss
-from shardtrain.data.formats.chat.preference_rows import COLUMNS, as_chat_rows
-from shardtrain.data.formats.chat.rendering import Renderer
-from shardtrain.data.formats.chat.samples import Chat, Chats, collate_chats
-from shardtrain.data.preparing.cache import Writer, cached
-from shardtrain.data.preparing.files import Selection, signature
-from shardtrain.data.preparing.rows import ROW_SUFFIXES, Row, rows_to_tokenize
-from shardtrain.data.samples import Collate, Corpus
+from shardtrain.data.formats.chat.preference_rows import COLUMNS, read_preference
+from shardtrain.data.formats.chat.samples import Chat, Chats, collate_chats, keys_of_chat
+from shardtrain.data.formats.chat.tokenizing import ChatWriter
+from shardtrain.data.formats.findings import warn_of_findings
+from shardtrain.data.formats.row_format import RowFormat, longest_span
+from shardtrain.data.preparing.cache import Writer
+from shardtrain.data.preparing.files import Selection
+from shardtrain.data.samples import Collate, Corpus, Longest
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
 
-# Raise it whenever a row would give other tokens or another loss, so that no older entry is taken for it.
-_REVISION = 2
-_ROWS_AT_ONCE = 128
 _OUTCOMES = {
     "cut": "cut to {} tokens",
     "too_long": "dropped for having more than {} tokens",
@@ -50,101 +43,89 @@ def collate_pairs(pairs: list[Pair]) -> dict[str, torch.Tensor]:
     return collate_chats([pair[side] for side in range(2) for pair in pairs])
 
 
-class PreferenceFormat(Format):
-    suffixes = ROW_SUFFIXES
-    tokenizes = ragged = True
-
+class PreferenceFormat(RowFormat):
     def open(self, selection: Selection) -> Corpus:
-        config, tokenizer = self.config, self.tokenizer
-        settings = [tokenizer.recipe_template, config.seq_len, config.overlong, _REVISION]
-        inputs = [signature(selection.sources), tokenizer.identity(), *settings]
-        entry = cached(config, "preferences", inputs, partial(self._build, selection))
-        facts = entry.facts
-        counts = _report(selection.key, config.seq_len, facts)
+        settings = [self.tokenizer.recipe_template, self.config.overlong]
+        entry = self.entry(selection, "preferences", settings, self._build)
+        facts, counts = entry.facts, self._report(selection.key, entry.facts)
+        pairs = Pairs(Chats(**entry.arrays))
+        tokens, index = longest_span(pairs.chats.edges)
         return Corpus(
-            Pairs(Chats(**entry.arrays)),
+            pairs,
             entry.digest,
             facts["vocab_size"],
             facts["largest_token"],
             counts,
             tuple(facts["stop_tokens"]),
+            Longest(tokens, pairs[index // 2]),
         )
+
+    def keys_of(self, samples: Any, index: int) -> tuple[int, int]:
+        return keys_of_chat(samples[index][0])
 
     @property
     def collate(self) -> Collate:
         return collate_pairs
 
     def _build(self, selection: Selection, writer: Writer) -> dict[str, Any]:
-        renderer, findings = Renderer(self.tokenizer, split_chats=False), Findings()
-        counts, seq_len, largest = findings.counts, self.config.seq_len, 0
+        chats = ChatWriter(writer, self.tokenizer, self.seq_len, split_chats=False)
         firsts: dict[str, str] = {}
-        writer.append("edges", np.array([0]))
-        with rows_to_tokenize(selection, COLUMNS) as rows:
-            for row, (chosen, rejected) in self._tokenize(rows, renderer, findings):
-                shared = _shared_length(chosen.tokens, rejected.tokens)
-                counts.update(["read", outcome := self._outcome(chosen, rejected, shared)])
+        first_with_prompt: dict[bool | None, str] = {}  # by whether that is implicit
+        for rows in self.read(selection, COLUMNS, chats.findings, read_preference):
+            texts = [chats.rendered(row, *preference.conversations) for row, preference in rows]
+            for (row, preference), (one, other), pair in zip(
+                rows, texts, chats.tokenized(texts), strict=True
+            ):
+                first_with_prompt.setdefault(preference.is_implicit, row.where)
+                if {True, False} <= first_with_prompt.keys():
+                    raise UserError(
+                        f"{first_with_prompt[True]}: the row has no prompt, and others have one, such as "
+                        f"{first_with_prompt[False]}. Fill it in, or remove the row."
+                    )
+                shared = _shared_length(pair[0].tokens, pair[1].tokens)
+                outcome = "same" if one == other else self._outcome(pair, shared)
+                chats.findings.counts.update(["read", outcome])
                 firsts.setdefault(outcome, row.where)
-                if outcome not in ("whole", "cut"):
-                    continue
-                # A token may straddle the prompt's end, in one reply only. All that differs must be scored.
-                start = min([shared, *np.flatnonzero(chosen.in_reply)[:1]])
-                for tokens in (chosen.tokens[:seq_len], rejected.tokens[:seq_len]):
-                    counts.update(tokens=len(tokens), trained=len(tokens) - max(1, int(start)))
-                    largest = int(tokens.max(initial=largest))
-                    writer.append("tokens", tokens)
-                    writer.append("in_reply", np.arange(len(tokens)) >= start)
-                    writer.append("edges", np.array([counts["tokens"]]))
-        return {
-            "counts": counts,
-            "firsts": firsts,
-            "unread": findings.unread,
-            "left_out": findings.left_out,
-            "stop_tokens": renderer.stop_tokens(),
-            "vocab_size": self.tokenizer.vocab_size,
-            "largest_token": largest,
-        }
+                if outcome in ("whole", "cut"):
+                    for tokens, in_reply in _scored(pair, shared):
+                        chats.append(Chat(tokens[: self.seq_len], in_reply[: self.seq_len]))
+        return chats.facts() | {"firsts": firsts}
 
-    def _tokenize(
-        self, rows: Iterator[Row], renderer: Renderer, findings: Findings
-    ) -> Iterator[tuple[Row, list[Chat]]]:
-        while some := list(islice(rows, _ROWS_AT_ONCE)):
-            texts = []
-            for chosen, rejected in map(as_chat_rows, some):  # what both have is reported once
-                texts += render_row(chosen, renderer, findings) + render_row(rejected, renderer, Findings())
-            encoded = self.tokenizer.encode_with_ends([text for text, _ in texts])
-            chats = [with_loss(text, *ids) for text, ids in zip(texts, encoded, strict=True)]
-            yield from ((row, chats[2 * index : 2 * index + 2]) for index, row in enumerate(some))
-
-    def _outcome(self, chosen: Chat, rejected: Chat, shared: int) -> str:
-        longest = max(len(chosen.tokens), len(rejected.tokens))
-        if shared == longest:
-            return "same"
-        if longest <= self.config.seq_len:
-            return "whole"
+    def _outcome(self, pair: list[Chat], shared: int) -> str:
+        if max(len(chat.tokens) for chat in pair) <= self.seq_len:
+            return "whole" if any(chat.in_reply[shared:].any() for chat in pair) else "same"
         if self.config.overlong == "drop":
             return "too_long"
-        return "cut" if shared < self.config.seq_len else "parts_late"
+        return "cut" if any(chat.in_reply[shared : self.seq_len].any() for chat in pair) else "parts_late"
+
+    def _report(self, key: str, facts: dict[str, Any]) -> dict[str, int]:
+        """Tell the user what is not trained on, and return the counts under names for people."""
+        counts = Counter(facts["counts"])
+        found = {name: words.format(self.seq_len) for name, words in _OUTCOMES.items() if counts[name]}
+        losses = " and ".join(
+            f"{counts[name]:,} {words} (first at {facts['firsts'][name]})" for name, words in found.items()
+        )
+        advice = self.advice_on_length if found.keys() - {"same"} else ""
+        if not counts["read"]:
+            raise UserError(f"{key}: holds no preference.")
+        if not counts["tokens"]:
+            raise UserError(f"{key}: none of its {counts['read']:,} pairs is left: {losses}.{advice}")
+        if losses:
+            log.warning(f"{key}: of {counts['read']:,} pairs, {losses}.{advice}")
+        warn_of_findings(key, facts)
+        sizes = {"pairs": counts["read"], "tokens": counts["tokens"], "tokens with a loss": counts["trained"]}
+        return sizes | {words: counts[name] for name, words in found.items()}
+
+
+def _scored(pair: list[Chat], shared: int) -> list[Chat]:
+    """A token may straddle the prompt's end, in one reply only. So both are scored from the same place."""
+    start = min([shared, *np.flatnonzero(pair[0].in_reply)[:1]])
+    for _, in_reply in pair:
+        in_reply[:start] = False
+        in_reply[start : start + in_reply[start:].argmax() if in_reply.any() else start] = True
+    return pair
 
 
 def _shared_length(one: np.ndarray, other: np.ndarray) -> int:
     length = min(len(one), len(other))
     return int(min([length, *np.flatnonzero(one[:length] != other[:length])[:1]]))
-
-
-def _report(key: str, seq_len: int, facts: dict[str, Any]) -> dict[str, int]:
-    """Tell the user what is not trained on, and return the counts under names for people."""
-    counts = Counter(facts["counts"])
-    found = {name: words.format(seq_len) for name, words in _OUTCOMES.items() if counts[name]}
-    losses = " and ".join(
-        f"{counts[name]:,} {words} (first at {facts['firsts'][name]})" for name, words in found.items()
-    )
-    advice = " A larger data.seq_len keeps more." if found.keys() - {"same"} else ""
-    if not counts["read"]:
-        raise UserError(f"{key}: holds no preference.")
-    if not counts["tokens"]:
-        raise UserError(f"{key}: none of its {counts['read']:,} pairs is left: {losses}.{advice}")
-    if losses:
-        log.warning(f"{key}: of {counts['read']:,} pairs, {losses}.{advice}")
-    warn_of_findings(key, facts)
-    sizes = {"pairs": counts["read"], "tokens": counts["tokens"], "tokens with a loss": counts["trained"]}
-    return sizes | {words: counts[name] for name, words in found.items()}

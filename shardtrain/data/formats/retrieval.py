@@ -4,10 +4,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from shardtrain.data.formats.pairs import PairFormat
 from shardtrain.data.formats.tables import model_inputs, padded
-from shardtrain.data.samples import Collate, content_hash
+from shardtrain.data.order.holdout import key_of
+from shardtrain.data.samples import Collate
 
 
 class RetrievalFormat(PairFormat):
@@ -32,9 +34,10 @@ def collate_retrieval(pairs: list[list[np.ndarray]], pad_id: int) -> dict[str, A
     """
     candidates = [text for pair in pairs for text in pair[1:]]
     ends = np.cumsum([len(pair) - 1 for pair in pairs])[:-1]
-    keys = np.array([content_hash(text) | 1 for text in candidates])
+    keys = np.array([key_of(text) | 1 for text in candidates])
     return {
         "anchors": model_inputs([pair[0] for pair in pairs], pad_id),
+        "anchor_keys": torch.tensor([key_of(pair[0]) for pair in pairs]),
         "candidates": model_inputs(candidates, pad_id),
         "places": padded(np.split(np.arange(len(candidates)), ends), 0),
         "keys": padded(np.split(keys, ends), 0),

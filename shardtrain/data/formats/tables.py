@@ -1,9 +1,9 @@
-"""What the formats share whose rows each make one sample out of a few short texts."""
+"""What the formats share whose rows each make one sample out of a few texts."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,15 @@ import torch
 from shardtrain.config.problems import counted
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.data.formats.base import Format, Purpose
-from shardtrain.data.preparing.cache import ArrayFile, Writer
-from shardtrain.data.preparing.files import Selection
+from shardtrain.data.formats.findings import Findings, warn_of_findings
+from shardtrain.data.formats.row_format import RowFormat, longest_span
+from shardtrain.data.preparing.cache import ArrayFile, Entry, Writer
 from shardtrain.data.preparing.framing import Framed, FramingTokenizer
-from shardtrain.data.preparing.rows import ROW_SUFFIXES, Row, rows_to_tokenize, some_fields
+from shardtrain.data.preparing.row import Row
 from shardtrain.data.preparing.tokenizer import Tokenizer
+from shardtrain.data.samples import Longest, Samples
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
-
-_ROWS_AT_ONCE = 1024
 
 
 class FramedFormat(Format):
@@ -30,38 +30,29 @@ class FramedFormat(Format):
     tokenizes = True
 
     def __init__(self, config: DataConfig, tokenizer: Tokenizer, purpose: Purpose) -> None:
-        framing = FramingTokenizer(config.tokenizer or purpose.model.hf, purpose.model.trust_remote_code)
-        super().__init__(config, framing, purpose)
+        languages = config.model_dump(include={"src_lang", "tgt_lang"}, exclude_none=True)
+        name, trusted = config.tokenizer or purpose.model.hf, purpose.model.trust_remote_code
+        super().__init__(config, FramingTokenizer(name, trusted, languages), purpose)
 
     @property
     def special_tokens(self) -> dict[str, int | None]:
         return self.tokenizer.special_tokens
 
 
-class TableFormat(FramedFormat):
-    suffixes = ROW_SUFFIXES
-    ragged = True
-
-    def rows(self, selection: Selection, columns: Collection[str]) -> Iterator[list[Row]]:
-        """As many at a time as a tokenizer is best given."""
-        with rows_to_tokenize(selection, columns) as rows:
-            while some := list(islice(rows, _ROWS_AT_ONCE)):
-                yield some
-
+class TableFormat(FramedFormat, RowFormat):
     def report(self, key: str, facts: dict[str, Any]) -> dict[str, int]:
         """Tell the user what is not trained on, and return the counts under names for people."""
-        counts, limit = Counter(facts["counts"]), self.config.seq_len
+        counts, limit = Counter(facts["counts"]), self.seq_len
         if not counts["rows"]:
             raise UserError(f"{key}: holds no row.")
         if counts["cut"]:
             log.warning(
-                f"{key}: {counts['cut']:,} of {counted(counts['texts'], 'text')} are cut to {limit} tokens. "
-                "A larger data.seq_len keeps more."
+                f"{key}: {counts['cut']:,} of {counted(counts['texts'], 'text')} are cut to {limit} tokens."
+                f"{self.advice_on_length}"
             )
-        if unread := list(facts["unread"].items()):
-            names = some_fields([f"'{name}'" for name, _ in unread])
-            log.warning(f"{key}: these fields are not read: {names}. The first is at {unread[0][1]}.")
-        return {"rows": counts["rows"], "tokens": counts["tokens"], f"cut to {limit} tokens": counts["cut"]}
+        warn_of_findings(key, facts)
+        cut = {f"cut to {limit} tokens": counts["cut"]} if counts["cut"] or self.config.seq_len else {}
+        return {"rows": counts["rows"], "tokens": counts["tokens"]} | cut
 
 
 @dataclass
@@ -69,29 +60,32 @@ class TextWriter:
     """Stores the texts of one row after another, as `Texts` reads them."""
 
     writer: Writer
-    counts: Counter[str] = field(default_factory=Counter)
-    unread: dict[str, str] = field(default_factory=dict)  # each field, and the first row that has it
+    findings: Findings = field(default_factory=Findings)
     largest_token: int = 0
 
     def __post_init__(self) -> None:
         for name in ("text_edges", "row_edges"):
             self.writer.append(name, np.array([0]))
 
-    def append(self, row: Row, texts: Sequence[Framed], read: Iterable[str]) -> None:
-        for name in sorted({*row.fields, *row.unread}.difference(read)):
-            self.unread.setdefault(name, row.where)
+    def append(self, row: Row, texts: Sequence[Framed]) -> None:
+        counts = self.findings.counts
         for ids, _, was_cut in texts:
             if not len(ids):
                 raise row.error("the tokenizer makes no token of its text. Correct or remove the row.")
-            self.counts.update(texts=1, tokens=len(ids), cut=int(was_cut))
+            counts.update(texts=1, tokens=len(ids), cut=int(was_cut))
             self.largest_token = int(ids.max(initial=self.largest_token))
             self.writer.append("tokens", ids)
-            self.writer.append("text_edges", np.array([self.counts["tokens"]]))
-        self.counts["rows"] += 1
-        self.writer.append("row_edges", np.array([self.counts["texts"]]))
+            self.writer.append("text_edges", np.array([counts["tokens"]]))
+        counts["rows"] += 1
+        self.writer.append("row_edges", np.array([counts["texts"]]))
 
     def facts(self) -> dict[str, Any]:
-        return {"counts": self.counts, "unread": self.unread, "largest_token": self.largest_token}
+        return vars(self.findings) | {"largest_token": self.largest_token}
+
+
+def longest_text(entry: Entry, samples: Samples) -> Longest:
+    tokens, text = longest_span(entry.arrays["text_edges"])
+    return Longest(tokens, samples[int(entry.arrays["row_edges"][:].searchsorted(text, "right")) - 1])
 
 
 @dataclass(frozen=True)
@@ -108,16 +102,6 @@ class Texts:
     def __getitem__(self, index: int) -> list[np.ndarray]:
         edges = self.text_edges[self.row_edges[index] : self.row_edges[index + 1] + 1].tolist()
         return [self.tokens[start:stop] for start, stop in pairwise(edges)]
-
-
-def text_of(row: Row, name: str, key: str) -> str:
-    """`key` is the recipe's key that names the field."""
-    if row.fields.get(name) is None:
-        others = ", ".join(other for other in (*row.fields, *row.unread) if other != name) or "nothing"
-        raise row.error(f"the row has no '{name}', only: {others}. {key} names the field to read.")
-    if not (text := row.string(name, row.fields[name])).strip():
-        raise row.error(f"'{name}' is empty. Fill it in, or remove the row.")
-    return text
 
 
 def padded(texts: Sequence[np.ndarray], filling: int) -> torch.Tensor:

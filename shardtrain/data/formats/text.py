@@ -1,23 +1,30 @@
 """The `text` format: documents, tokenized once into one run of tokens."""
 
+import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from io import StringIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardtrain.data.formats.windows import WindowFormat, Windows
-from shardtrain.data.preparing.cache import Writer, cached
+from shardtrain.data.formats.base import Split
+from shardtrain.data.formats.documents import KEYS, STARTS, Documents, without_held_out_copies
+from shardtrain.data.formats.findings import warn_of_findings
+from shardtrain.data.formats.windows import WindowFormat
+from shardtrain.data.preparing.cache import Entry, Writer, cached, find
 from shardtrain.data.preparing.files import Selection, Source, bytes_to_read, kind_of, signature
-from shardtrain.data.preparing.progress import Advance, progress
-from shardtrain.data.preparing.rows import ROW_SUFFIXES, read_rows
-from shardtrain.data.preparing.text_files import open_text
+from shardtrain.data.preparing.progress import progress
+from shardtrain.data.preparing.row import some_fields
+from shardtrain.data.preparing.rows import ROW_SUFFIXES, SPREADSHEET_SUFFIXES, read_rows
+from shardtrain.data.preparing.text_files import Reading, open_text
 from shardtrain.data.samples import Corpus
 from shardtrain.errors import UserError
-from shardtrain.terminal import log
 
+# Raise it whenever a file would give other tokens, so that no older entry is taken for it.
+_REVISION = 2
 _PIECE_CHARACTERS = 1 << 15
 _BATCH_CHARACTERS = 1 << 20  # a tokenizer spreads the pieces of a batch over its threads
 # Tokenizers do not merge across the start of a word, so a text that is cut there gives the same tokens.
@@ -34,58 +41,83 @@ class TextFormat(WindowFormat):
     tokenizes = True
 
     def open(self, selection: Selection) -> Corpus:
-        config, sources = self.config, selection.sources
-        inputs = [signature(sources), self.tokenizer.identity(), config.text_field]
-        # Only these inputs give other tokens than they once did; every other entry stays valid.
-        if config.add_bos:
-            inputs.append("with BOS")
-        if any(path.suffix.lower() in (".jsonlines", ".ldjson") for path in selection.paths):
-            inputs.append("as rows")
-        entry = cached(config, "text", inputs, partial(self._build, selection))
-
+        config = self.config
+        inputs = [signature(selection.sources), self.tokenizer.identity(), config.text_field]
+        current = [*inputs, config.add_bos, config.encoding, _REVISION]
+        entry = self._first_revision(selection, inputs) or cached(
+            config, "text", current, partial(self._build, selection)
+        )
         facts = entry.facts
-        if "documents" not in facts:  # from a release that took any file for text
-            for path in filter(_is_plain, selection.paths):
-                next(_pieces_of_file(path, config.text_field, lambda _: None), None)
-            facts = facts | {"expects_bos": config.add_bos is None and self.tokenizer.adds_bos}
-        if config.add_bos is None and facts["expects_bos"]:
-            log.warning(
-                f"{selection.key}: the tokenizer starts a text with BOS, and these documents get none. "
-                "Set data.add_bos: true for a model that was trained with it, or false to keep it out."
-            )
-        windows = Windows(list(entry.arrays.values()), config.seq_len, selection.key)
+        warn_of_findings(selection.key, facts)
+        windows = Documents(entry.arrays, self.seq_len, selection.key)
         counts = {"documents": facts["documents"]} if "documents" in facts else {}
         return Corpus(
             windows, entry.digest, facts["vocab_size"], facts["largest_token"], counts | windows.counts
         )
 
+    def hold_out(self, corpora: list[Corpus], fraction: float) -> list[Split]:
+        splits = super().hold_out(corpora, fraction)
+        return without_held_out_copies(corpora, splits, self.config) if self.config.group_copies else splits
+
+    def _first_revision(self, selection: Selection, inputs: list[Any]) -> Entry | None:
+        """The entry that an earlier release built, if it holds what this one would."""
+        config, kinds = self.config, set(map(kind_of, selection.paths))
+        inputs = inputs + ["with BOS"] * bool(config.add_bos)
+        inputs += ["as rows"] * bool(kinds & {".jsonlines", ".ldjson"})
+        needs_keys = config.eval_fraction and config.group_copies
+        if needs_keys or config.encoding or kinds.intersection(SPREADSHEET_SUFFIXES):
+            return None
+        if (entry := find(config, "text", inputs)) is None:
+            return None
+        if "documents" in entry.facts:
+            return None if config.add_bos is None and entry.facts["expects_bos"] else entry
+        for path in filter(
+            _is_plain, selection.paths
+        ):  # the release before that took any file for UTF-8 text
+            next(_pieces_of_file(path, config.text_field, Reading()), None)
+            with open_text(path) as file:
+                if file.encoding != "utf-8-sig":
+                    return None
+        return None if config.add_bos is None and self.tokenizer.adds_bos else entry
+
     def _build(self, selection: Selection, writer: Writer) -> dict[str, Any]:
         tokenizer, field = self.tokenizer, self.config.text_field
-        first, between = self._before_documents()
-        largest, documents = 0, 0
+        bos, between = self._before_documents()
+        largest, documents, written, content = 0, 0, 0, hashlib.blake2b(digest_size=8)
         with progress(f"Tokenizing {selection.key}", bytes_to_read(selection.sources)) as advance:
-            pieces = (piece for source in selection.sources for piece in _pieces(source, field, advance))
+            reading = Reading(self.config.encoding, advance)
+            pieces = (piece for source in selection.sources for piece in _pieces(source, field, reading))
             for batch in _batches(pieces):
-                runs = []
+                runs, starts, keys = [], [], []
                 for piece, ids in zip(batch, tokenizer.encode([piece.text for piece in batch]), strict=True):
                     if piece.starts_document:
-                        runs += between if documents else first
-                        documents += 1
+                        keys += [content.digest()] if documents else []
+                        starts.append(written)
+                        has_own_bos = bos and np.array_equal(ids[:1], bos[0])
+                        ids = np.concatenate(
+                            [*(between if documents else bos), ids[1:] if has_own_bos else ids]
+                        )
+                        documents, content = documents + 1, hashlib.blake2b(digest_size=8)
+                    content.update(piece.text.encode())
                     runs.append(ids)
+                    written += len(ids)
                 tokens = np.concatenate(runs)
                 writer.append("tokens", tokens)
+                writer.append(STARTS, np.array(starts, np.int64))
+                writer.append(KEYS, np.frombuffer(b"".join(keys), np.int64))
                 largest = int(tokens.max(initial=largest))
+        writer.append(KEYS, np.frombuffer(content.digest(), np.int64))
         return {
             "vocab_size": tokenizer.vocab_size,
             "largest_token": largest,
             "documents": documents,
-            "expects_bos": tokenizer.adds_bos,
+            "notes": reading.notes,
         }
 
     def _before_documents(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """The tokens that go before the first document, and before each later one."""
         separator = self.tokenizer.separator
-        if not self.config.add_bos:
+        if not (self.tokenizer.adds_bos if self.config.add_bos is None else self.config.add_bos):
             return [], [separator]
         if (bos_id := self.tokenizer.token_id(self.tokenizer.bos_token)) is None:
             raise UserError("data.add_bos: the tokenizer has no BOS token. Remove this key.")
@@ -97,35 +129,44 @@ def _is_plain(path: Path) -> bool:
     return kind_of(path) not in ROW_SUFFIXES
 
 
-def _pieces(source: Source, field: str, advance: Advance) -> Iterator[_Piece]:
+def _pieces(source: Source, field: str, reading: Reading) -> Iterator[_Piece]:
     if isinstance(source, Path) and _is_plain(source):
-        yield from _pieces_of_file(source, field, advance)
+        yield from _pieces_of_file(source, field, reading)
         return
-    for row in read_rows(source, [field], advance):
+    for row in read_rows(source, [field], reading):
         if field not in row.fields:
             raise row.error(
-                f"the row has no '{field}', only: {', '.join(row.fields) or 'nothing'}. "
+                f"the row has no '{field}', only: {some_fields(row.fields)}. "
                 "data.text_field names the field that holds the text."
             )
-        if text := row.string(field, row.fields[field]):
+        if len(text := row.string(field, row.fields[field])) > _BATCH_CHARACTERS:
+            yield from _in_pieces(StringIO(text, newline="").read)
+        elif text:
             yield _Piece(text, starts_document=True)
 
 
-def _pieces_of_file(path: Path, field: str, advance: Advance) -> Iterator[_Piece]:
+def _pieces_of_file(path: Path, field: str, reading: Reading) -> Iterator[_Piece]:
     """A plain file is one document, which may be larger than memory."""
-    with open_text(path) as file:
-        text, first = file.read(_PIECE_CHARACTERS), True
-        if text.startswith("{") and re.search(rf'[{{,]\s*"{re.escape(field)}"\s*:', text.partition("\n")[0]):
-            raise UserError(
-                f"{path}:1: these are JSON rows, not plain text. Give the file the extension .jsonl."
-            )
-        while text:
-            following = file.read(_PIECE_CHARACTERS)
-            whole_words = _UP_TO_LAST_WORD.match(text) if following else None
-            cut = whole_words.end() if whole_words else len(text)
-            advance(cut)
-            yield _Piece(text[:cut], starts_document=first)
-            text, first = text[cut:] + following, False
+    with open_text(path, reading) as file:
+        for piece in _in_pieces(file.read):
+            first_line = piece.text.partition("\n")[0] if piece.starts_document else ""
+            if first_line.startswith("{") and re.search(rf'[{{,]\s*"{re.escape(field)}"\s*:', first_line):
+                raise UserError(
+                    f"{path}:1: these are JSON rows, not plain text. Give the file the extension .jsonl."
+                )
+            reading.advance(len(piece.text))
+            yield piece
+
+
+def _in_pieces(read: Callable[[int], str]) -> Iterator[_Piece]:
+    """A tokenizer takes a hundred times a text's size in memory."""
+    text, first = read(_PIECE_CHARACTERS), True
+    while text:
+        following = read(_PIECE_CHARACTERS)
+        whole_words = _UP_TO_LAST_WORD.match(text) if following else None
+        cut = whole_words.end() if whole_words else len(text)
+        yield _Piece(text[:cut], starts_document=first)
+        text, first = text[cut:] + following, False
 
 
 def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:

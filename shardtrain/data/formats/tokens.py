@@ -23,7 +23,7 @@ class TokenFormat(WindowFormat):
     def open(self, selection: Selection) -> Corpus:
         config, key, sources = self.config, selection.key, selection.sources
         arrays = [array for source in sources if len(array := _array_file(source, key, config.token_dtype))]
-        windows = Windows(arrays, config.seq_len, key)
+        windows = Windows(arrays, self.seq_len, key)
 
         def scan(_: Writer) -> dict[str, Any]:
             largest, digest = 0, hashlib.sha256()

@@ -2,23 +2,39 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
 import torch
 
-from shardtrain.data.formats.base import Format
+from shardtrain.data.formats.base import Format, Split
 from shardtrain.data.order.holdout import hold_out_end
 from shardtrain.data.preparing.cache import ArrayFile
-from shardtrain.data.samples import Collate, Samples
+from shardtrain.data.samples import Collate, Corpus
 from shardtrain.errors import UserError
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A part of a file of tokens."""
+
+    file: ArrayFile
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        return self.file[self.start : self.stop][span]
 
 
 class Windows:
     """Windows of `seq_len + 1` tokens that overlap by one, over files laid end to end."""
 
-    def __init__(self, files: Sequence[ArrayFile], seq_len: int, key: str) -> None:
-        self._files, self._seq_len = files, seq_len
+    def __init__(self, files: Sequence[ArrayFile | Stretch], seq_len: int, key: str) -> None:
+        self._files, self.seq_len = files, seq_len
         *self._starts, tokens = accumulate(map(len, files), initial=0)
         if tokens <= seq_len:
             raise UserError(
@@ -34,9 +50,9 @@ class Windows:
     def __getitem__(self, index: int) -> np.ndarray:
         if not 0 <= index < self._count:
             raise IndexError(index)
-        size = self._seq_len + 1
-        file = bisect_right(self._starts, index * self._seq_len) - 1
-        start = index * self._seq_len - self._starts[file]
+        size = self.seq_len + 1
+        file = bisect_right(self._starts, index * self.seq_len) - 1
+        start = index * self.seq_len - self._starts[file]
         window = self._files[file][start : start + size]
         while len(window) < size:
             file += 1
@@ -47,8 +63,8 @@ class Windows:
 class WindowFormat(Format):
     """A format whose corpus is `Windows`."""
 
-    def hold_out(self, samples: Samples, fraction: float) -> tuple[Samples, Samples]:
-        return hold_out_end(samples, fraction)
+    def hold_out(self, corpora: list[Corpus], fraction: float) -> list[Split]:
+        return [Split(*hold_out_end(corpus.samples, fraction)) for corpus in corpora]
 
     @property
     def collate(self) -> Collate:

@@ -1,10 +1,13 @@
 """A user's own Dataset or DataLoader, from `data.factory`."""
 
 from collections.abc import Mapping
+from itertools import chain, islice
 from typing import Any
 
 from torch.utils.data import (
+    BatchSampler,
     DataLoader,
+    DistributedSampler,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
@@ -90,7 +93,35 @@ def _dataset_of(loader: DataLoader[Any], source: str) -> Any:
         )
     if isinstance(loader.sampler, SubsetRandomSampler):  # a common way to keep held-out samples apart
         return Subset(loader.dataset, [int(index) for index in loader.sampler.indices])
-    return loader.dataset
+    batches = loader.batch_sampler
+    sampler = batches.sampler if type(batches) is BatchSampler else batches
+    if isinstance(loader.dataset, IterableDataset) or isinstance(
+        sampler, DistributedSampler | SequentialSampler
+    ):
+        return loader.dataset
+    if (
+        type(sampler) is RandomSampler
+        and not sampler.replacement
+        and len(sampler) == len(sampler.data_source)
+    ):
+        return loader.dataset
+    return _drawn_by(sampler, loader.dataset, source, in_batches=sampler is batches)
+
+
+def _drawn_by(sampler: Any, dataset: Any, source: str, in_batches: bool) -> Any:
+    """The recipe decides the order. A sampler may only choose samples: the same each time, once each."""
+    size = len(dataset)
+    first, second = (
+        sorted(map(int, islice(chain.from_iterable(sampler) if in_batches else sampler, size + 1)))
+        for _ in range(2)
+    )
+    if len(set(first)) == len(first) and (first == second or in_batches):
+        # A batch sampler that leaves out others each time drops its short batches.
+        return Subset(dataset, first) if first == second and len(first) < size else dataset
+    raise UserError(
+        f"{source} a DataLoader whose {type(sampler).__name__} draws some samples more often than others, "
+        "which the recipe's order would undo. Repeat those in the dataset, or weight them in model.loss."
+    )
 
 
 def _check_map_style(dataset: Any, source: str) -> None:

@@ -1,9 +1,13 @@
 """Prepared data on disk: built once by whichever process comes first, then mapped by all."""
 
+import errno
 import hashlib
 import json
 import os
+import secrets
 import shutil
+import socket
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -12,6 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import psutil
 from filelock import FileLock
 
 from shardtrain.config.schema.data import DataConfig
@@ -21,6 +26,8 @@ from shardtrain.errors import UserError
 # Raise it whenever the same input would be prepared or stored differently.
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+ABOUT = "about_"  # begins the name of an array that only describes the samples, and is in no digest
+_PRIVATE = 0o700
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +72,7 @@ class Writer:
 
     def append(self, name: str, values: np.ndarray) -> None:
         if name not in self._files:
-            self._files[name] = self._open_files.enter_context((self._folder / f"{name}.bin").open("wb"))
+            self._files[name] = self._open_files.enter_context(self._create(f"{name}.bin"))
             self._hashes[name], self._dtypes[name] = hashlib.sha256(), values.dtype
         content = values.astype(self._dtypes[name], casting="no", copy=False).tobytes()
         self._files[name].write(content)
@@ -78,33 +85,47 @@ class Writer:
             os.fsync(file.fileno())
             dtype = self._dtypes[name]
             arrays[name] = {"dtype": dtype.str, "length": file.tell() // dtype.itemsize}
-            digest.update(self._hashes[name].digest())
+            if not name.startswith(ABOUT):
+                digest.update(self._hashes[name].digest())
         manifest = {"arrays": arrays, "facts": facts, "digest": digest.hexdigest(), "source": source}
-        (self._folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
+        with self._create(MANIFEST) as file:
+            file.write(json.dumps(manifest, indent=2).encode())
+
+    def _create(self, name: str) -> BinaryIO:
+        (path := self._folder / name).touch(_mode(self._folder) & 0o666)
+        return path.open("wb")
 
 
 def cached(config: DataConfig, kind: str, inputs: Any, build: Callable[[Writer], dict[str, Any]]) -> Entry:
     """The entry that `build` makes. `inputs`, as JSON, is everything that the result depends on."""
-    root = Path(config.cache_dir or default_root()) / f"v{FORMAT_VERSION}"
-    folder = root / f"{kind}-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]}"
-    hold(folder)
-    if entry := _read(folder):
-        with suppress(OSError):
-            os.utime(folder)  # when it was last used
+    if entry := find(config, kind, inputs):
         return entry
+    folder = _folder(config, kind, inputs)
+    root = folder.parent
     try:
-        root.mkdir(parents=True, exist_ok=True)
+        root.parent.mkdir(_PRIVATE, parents=True, exist_ok=True)
+        root.mkdir(_mode(root.parent), exist_ok=True)
         hold(folder)  # if the cache is new, there was no file to lock
         with FileLock(folder.with_suffix(".lock")):
-            if not _read(folder):  # or another process built it while we waited
-                _build(folder, build, _source(inputs))
+            # Another process may have built it while we waited.
+            return _read(folder) or _build(folder, build, _source(inputs))
     except OSError as error:
         raise UserError(
             f"data.cache_dir: cannot write to {root}: {error.strerror or error}. "
             "Set data.cache_dir to a writable folder with free space."
         ) from error
-    entry = _read(folder)
-    assert entry is not None
+
+
+def find(config: DataConfig, kind: str, inputs: Any) -> Entry | None:
+    """The entry for `inputs`, if there is one. An earlier release may have built it."""
+    folder = _folder(config, kind, inputs)
+    if config.cache_dir is None:
+        with suppress(OSError):  # earlier releases left it open to everyone
+            default_root().chmod(_PRIVATE)
+    hold(folder)
+    if entry := _read(folder):
+        with suppress(OSError):
+            os.utime(folder)  # when it was last used
     return entry
 
 
@@ -120,18 +141,43 @@ def _source(inputs: Any) -> str:
     return ""
 
 
-def _build(folder: Path, build: Callable[[Writer], dict[str, Any]], source: str) -> None:
-    unfinished = folder.with_suffix(".unfinished")
-    for remains in (folder, unfinished):
-        shutil.rmtree(remains, ignore_errors=True)
-    unfinished.mkdir()
+def _folder(config: DataConfig, kind: str, inputs: Any) -> Path:
+    name = f"{kind}-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]}"
+    return Path(config.cache_dir or default_root(), f"v{FORMAT_VERSION}", name)
+
+
+def _mode(folder: Path) -> int:
+    """What is put into a folder is open to those whom the folder is open to, as far as the umask allows."""
+    return folder.stat().st_mode & 0o777
+
+
+def _build(folder: Path, build: Callable[[Writer], dict[str, Any]], source: str) -> Entry:
+    """Where locks do not reach other nodes, each builds a draft of its own, and the first to finish wins."""
+    on_this_node = f"{folder.name}.unfinished-{zlib.crc32(socket.gethostname().encode()):08x}"
+    for remains in folder.parent.glob(f"{on_this_node}-*"):
+        if not psutil.pid_exists(int(remains.name.split("-")[-2])):
+            shutil.rmtree(remains, ignore_errors=True)
+    draft = folder.with_name(f"{on_this_node}-{os.getpid()}-{secrets.token_hex(4)}")
+    draft.mkdir(_mode(folder.parent) & _mode(folder.parent.parent))
     try:
         with ExitStack() as open_files:
-            writer = Writer(unfinished, open_files)
+            writer = Writer(draft, open_files)
             writer.finish(build(writer), source)
-        unfinished.rename(folder)
+        return _publish(draft, folder)
     finally:
-        shutil.rmtree(unfinished, ignore_errors=True)
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _publish(draft: Path, folder: Path) -> Entry:
+    while not (entry := _read(folder)):
+        try:
+            draft.rename(folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            if not _read(folder):  # a damaged entry, and not another node's
+                shutil.rmtree(folder)
+    return entry
 
 
 def _read(folder: Path) -> Entry | None:

@@ -10,7 +10,7 @@ from shardtrain.data.preparing.cache import FORMAT_VERSION, MANIFEST
 from shardtrain.data.preparing.cache_locks import unless_held
 from shardtrain.errors import RunError
 
-_NAME = re.compile(r"[a-z_]+-[0-9a-f]{32}(\.unfinished)?")
+_NAME = re.compile(r"[a-z_]+-[0-9a-f]{32}(\.unfinished(-[0-9a-f-]+)?)?")
 
 
 @dataclass(frozen=True)

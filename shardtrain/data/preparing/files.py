@@ -15,6 +15,7 @@ from shardtrain.config.schema.data import Files
 from shardtrain.errors import UserError
 
 OTHER_KIND = "of a kind that this format does not read"
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".ldjson", ".json")
 # The module whose `open` reads each.
 COMPRESSIONS = {
     ".gz": "gzip",

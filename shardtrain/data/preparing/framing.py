@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardtrain.data.preparing.tokenizer import PretrainedTokenizer
+from shardtrain.config.problems import did_you_mean
+from shardtrain.data.preparing.tokenizer import PretrainedTokenizer, enough_of
 from shardtrain.errors import UserError
 from shardtrain.extras import require
 
@@ -22,8 +23,12 @@ class Framed(NamedTuple):
 class FramingTokenizer(PretrainedTokenizer):
     """It always has a padding token. Here `bytes` has special tokens too, after its 256."""
 
-    def __init__(self, name: str | None, trust_remote_code: bool) -> None:
+    def __init__(
+        self, name: str | None, trust_remote_code: bool, languages: dict[str, str] | None = None
+    ) -> None:
+        """`languages` has the recipe's `src_lang` and `tgt_lang`, if it gives them."""
         super().__init__(name or "bytes", None, trust_remote_code)
+        self._languages = languages or {}
 
     @property
     def special_tokens(self) -> dict[str, int | None]:
@@ -59,20 +64,40 @@ class FramingTokenizer(PretrainedTokenizer):
         return self.frame[1] if len(self.frame[1]) else super().separator
 
     def identity(self) -> Any:
-        return ["framing", self._name if self._name == "bytes" else super().identity()]
+        own = self._name if self._name == "bytes" else super().identity()
+        return ["framing", own, *self._languages.items()]
+
+    def require_languages(self) -> None:
+        """NLLB and mBART tag each text with its language, and take both for English unless told."""
+        missing = [key for key in ("tgt_lang", "src_lang") if key not in self._languages]
+        if missing and hasattr(self._loaded, "tgt_lang") and not self._came_with_languages:
+            raise UserError(
+                f"data.{missing[0]}: is missing, and the tokenizer of {self._name} tags each text with its "
+                "language. Give data.src_lang and data.tgt_lang, in its codes."
+            )
 
     def framed(
-        self, texts: list[str], limit: int, seconds: list[str] | None = None, as_targets: bool = False
+        self,
+        texts: list[str],
+        limit: int,
+        seconds: list[str] | None = None,
+        as_targets: bool = False,
+        **settings: bool,
     ) -> list[Framed]:
         """Each text, or each pair of a text and a second one, in at most `limit` tokens."""
         if limit <= (added := self._loaded.num_special_tokens_to_add(pair=seconds is not None)):
             raise UserError(f"data.seq_len: {limit} leaves no room beside {added} special tokens. Raise it.")
+        from_end = self._loaded.truncation_side == "left"
+        texts = [enough_of(text, limit, self, from_end) for text in texts]
+        seconds = seconds and [enough_of(text, limit, self, from_end) for text in seconds]
 
         def encode(places: Any, **options: Any) -> list[tuple[list[int], list[int] | None]]:
             chosen = {"text_target" if as_targets else "text": [texts[place] for place in places]}
             if seconds is not None:
                 chosen["text_pair"] = [seconds[place] for place in places]
-            encoded = self._loaded(**chosen, return_attention_mask=False, verbose=False, **options)
+            encoded = self._loaded(
+                **chosen, return_attention_mask=False, verbose=False, **settings, **options
+            )
             types = encoded.get("token_type_ids") or [None] * len(places)
             return list(zip(encoded["input_ids"], types, strict=True))
 
@@ -92,7 +117,22 @@ class FramingTokenizer(PretrainedTokenizer):
             if (spare := tokenizer.eos_token or tokenizer.unk_token) is None:
                 raise UserError(f"data.tokenizer: {self._name} has no padding or end token to pad with.")
             tokenizer.pad_token = spare
+        self._came_with_languages = getattr(tokenizer, "tgt_lang", None) is not None
+        for key, code in self._languages.items():
+            _set_language(tokenizer, key, code)
         return tokenizer
+
+
+def _set_language(tokenizer: Any, key: str, code: str) -> None:
+    if not hasattr(tokenizer, key):
+        raise UserError(f"data.{key}: the tokenizer tags no text with a language. Remove this key.")
+    # An unknown code would become the unknown token, without a word.
+    codes = getattr(tokenizer, "lang_code_to_id", None) or tokenizer.get_added_vocab()
+    if code not in codes and f"__{code}__" not in codes:
+        hint = did_you_mean(code, codes) or f" Its codes look like {next(reversed(codes))}."
+        raise UserError(f"data.{key}: the tokenizer knows no language {code}.{hint}")
+    setattr(tokenizer, key, code)
+    tokenizer.init_kwargs[key] = code  # so that it is saved
 
 
 def _bytes_with_special_tokens() -> Any:

@@ -1,108 +1,66 @@
-"""Rows from .jsonl, .json, .csv, .tsv and .parquet files and from `datasets`, each with where it stands."""
+"""Rows from .jsonl, .json, .csv, .tsv, .xlsx and .parquet files and from `datasets`."""
 
-import csv
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from itertools import chain, islice
+from collections.abc import Collection, Iterator
+from itertools import chain
 from pathlib import Path
-from types import MappingProxyType
-from typing import Any, NamedTuple, TextIO
+from typing import Any
 
-from shardtrain.data.preparing.files import HubDataset, Selection, Source, bytes_to_read, kind_of
-from shardtrain.data.preparing.progress import Advance, progress
-from shardtrain.data.preparing.text_files import open_text
+from shardtrain.data.preparing.files import JSON_SUFFIXES, HubDataset, Source, kind_of
+from shardtrain.data.preparing.row import LONGEST_ROW, Columns, Row, lines_of, too_deep, too_long
+from shardtrain.data.preparing.spreadsheets import delimited_rows, workbook_rows
+from shardtrain.data.preparing.text_files import Reading, open_text
 from shardtrain.errors import ShardtrainError, UserError
 from shardtrain.extras import require
 
-JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
-ROW_SUFFIXES = (*JSON_LINES_SUFFIXES, ".json", ".csv", ".tsv", ".parquet")
+SPREADSHEET_SUFFIXES = (".csv", ".tsv", ".xlsx")
+ROW_SUFFIXES = (*JSON_SUFFIXES, *SPREADSHEET_SUFFIXES, ".parquet")
 
 _BETWEEN_JSON_ROWS = re.compile(r"[\s,]*")
-_PRINTED_LIST = re.compile(r"""\[\s*(['"].*['"]|\{.*\}|\d[\d\s,.]*)\s*\]""", re.DOTALL)
-_COLUMNS_NAMED = 4
-_FIELDS_NAMED = 12
 _PARQUET_ROWS_AT_ONCE = 256
 
 
-class Row(NamedTuple):
-    where: str
-    fields: dict[str, Any]
-    unread: tuple[str, ...] = ()
-    """The columns of its table that were left out."""
-    class_names: Mapping[str, list[str]] = MappingProxyType({})
-    """For each of its table's columns that `datasets` calls a ClassLabel, the names of the ids."""
-
-    def error(self, problem: str) -> UserError:
-        return UserError(f"{self.where}: {problem}")
-
-    def string(self, name: str, value: Any) -> str:
-        """`value`, if it is text that can be encoded."""
-        if not isinstance(value, str):
-            raise self.error(f"'{name}' must be text, not {json.dumps(value, default=str):.60}.")
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            half = ascii(value[error.start])
-            raise self.error(f"'{name}' holds {half}, which is half of a character. Remove it.") from None
-        return value
-
-
-def is_printed_list(text: str) -> bool:
-    """As pandas and `datasets` write a list into a cell of a .csv file."""
-    return bool(_PRINTED_LIST.fullmatch(text.strip()))
-
-
-def read_rows(source: Source, columns: Collection[str], advance: Advance) -> Iterator[Row]:
-    """The rows of `source`. A table has at least one of `columns`, the usual ones first."""
+def read_rows(source: Source, names: Collection[str], reading: Reading | None = None) -> Iterator[Row]:
+    """The rows of `source`, with `names` spelt as they are here. A table has at least one of them."""
+    columns, reading = Columns(names), reading or Reading()
     if isinstance(source, HubDataset):
-        return _hub_rows(source, columns, advance)
+        return _hub_rows(source, columns, reading)
     match kind_of(source):
-        case kind if kind in JSON_LINES_SUFFIXES:
-            return _json_lines(source, advance)
         case ".json":
-            return _json_rows(source, advance)
+            return _json_rows(source, columns, reading)
+        case kind if kind in JSON_SUFFIXES:
+            return _json_lines(source, columns, reading)
         case ".csv" | ".tsv":
-            return _csv_rows(source, columns, advance)
+            return delimited_rows(source, columns, reading)
+        case ".xlsx":
+            return workbook_rows(source, columns, reading)
         case ".parquet":
-            return _parquet_rows(source, columns, advance)
+            return _parquet_rows(source, columns, reading)
     raise UserError(f"{source}: rows are read from files that end in {', '.join(ROW_SUFFIXES)}.")
 
 
-@contextmanager
-def rows_to_tokenize(selection: Selection, columns: Collection[str]) -> Iterator[Iterator[Row]]:
-    """The rows of all its sources, with a display of how many have been read."""
-    with progress(f"Tokenizing {selection.key}", bytes_to_read(selection.sources)) as advance:
-        yield (row for source in selection.sources for row in read_rows(source, columns, advance))
-
-
-def some_fields(names: Sequence[str]) -> str:
-    """For a message. A table may have thousands."""
-    more = f" and {len(names) - _FIELDS_NAMED:,} more" if len(names) > _FIELDS_NAMED else ""
-    return ", ".join(names[:_FIELDS_NAMED]) + more
-
-
-def _json_row(where: str, value: Any) -> Row:
+def _json_row(where: str, value: Any, columns: Columns) -> Row:
     if not isinstance(value, dict):
         raise UserError(f"{where}: a row must be a JSON object, {{...}}, not {json.dumps(value):.60}.")
-    return Row(where, value)
+    return Row(where, columns.respelt(value))
 
 
 def _beyond_limits(where: str, error: Exception) -> UserError:
-    problem = "is nested too deeply" if isinstance(error, RecursionError) else "holds too long a number"
-    return UserError(f"{where}: the row {problem} to be read. Correct or remove it.")
+    if isinstance(error, RecursionError):
+        return too_deep(where)
+    return UserError(f"{where}: the row holds too long a number to be read. Correct or remove it.")
 
 
-def _json_lines(path: Path, advance: Advance) -> Iterator[Row]:
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            advance(len(line))
+def _json_lines(path: Path, columns: Columns, reading: Reading) -> Iterator[Row]:
+    with open_text(path, reading) as file:
+        for number, line in enumerate(lines_of(path, file), 1):
+            reading.advance(len(line))
             # Files that were joined with `cat` have a byte order mark at each seam.
             if not (line := line.lstrip("\ufeff").rstrip()):
                 continue
             try:
-                yield _json_row(f"{path}:{number}", json.loads(line))
+                yield _json_row(f"{path}:{number}", json.loads(line), columns)
             except json.JSONDecodeError as error:
                 raise UserError(
                     f"{path}:{number}: not valid JSON ({error.msg}, column {error.colno}). "
@@ -112,9 +70,9 @@ def _json_lines(path: Path, advance: Advance) -> Iterator[Row]:
                 raise _beyond_limits(f"{path}:{number}", error) from None
 
 
-def _json_rows(path: Path, advance: Advance) -> Iterator[Row]:
+def _json_rows(path: Path, columns: Columns, reading: Reading) -> Iterator[Row]:
     """An array of objects, or just objects. They are decoded one by one, to know the line of each."""
-    with open_text(path) as file:
+    with open_text(path, reading) as file:
         text = file.read().rstrip()
     in_array = text.lstrip().startswith("[")
     position, end = (text.index("[") + 1, len(text) - 1) if in_array else (0, len(text))
@@ -132,70 +90,29 @@ def _json_rows(path: Path, advance: Advance) -> Iterator[Row]:
             ) from None
         except (RecursionError, ValueError) as error:
             raise _beyond_limits(f"{path}:{line}", error) from None
-        advance(position - gap.start())
-        yield _json_row(f"{path}:{line}", value)
+        if position - gap.end() > LONGEST_ROW:
+            raise too_long(f"{path}:{line}")
+        reading.advance(position - gap.start())
+        yield _json_row(f"{path}:{line}", value, columns)
 
 
-def _csv_rows(path: Path, columns: Collection[str], advance: Advance) -> Iterator[Row]:
-    csv.field_size_limit(2**31 - 1)  # a cell may hold a book
-    with open_text(path) as file:
-        header_line, header, delimiter = _csv_header(path, file, columns)
-        reader = csv.reader(file, delimiter=delimiter, strict=True)
-        line = header_line + 1
-        try:
-            for cells in reader:
-                where, line = f"{path}:{line}", header_line + reader.line_num + 1
-                advance(sum(map(len, cells)) + len(cells))
-                if any(cells[len(header) :]):
-                    raise UserError(
-                        f"{where}: {len(cells)} cells under a header of {len(header)}. "
-                        f"Put double quotes around text that contains {delimiter!r}."
-                    )
-                if any(cell.strip() for cell in cells):
-                    yield Row(where, dict(zip(header, cells, strict=False)))
-        except csv.Error as error:
-            raise UserError(
-                f"{path}:{line}: not valid CSV ({error}). Close each quote, and double those inside it."
-            ) from None
-
-
-def _csv_header(path: Path, file: TextIO, columns: Collection[str]) -> tuple[int, list[str], str]:
-    """The header's line, names and delimiter: whichever makes one of `columns` appear."""
-    spelling = {column.casefold(): column for column in columns}
-    delimiters = "\t,;|" if kind_of(path) == ".tsv" else ",;\t|"
-    for number, line in enumerate(file, 1):
-        if not line.strip(f' \n"{delimiters}') or re.fullmatch(r"sep=.\s*", line):
-            continue
-        for delimiter in delimiters:
-            names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter))]
-            header = [name if name in columns else spelling.get(name.casefold(), name) for name in names]
-            if twice := [column for column in columns if header.count(column) > 1]:
-                raise UserError(f"{path}:{number}: two columns are named '{twice[0]}'. Rename one.")
-            if any(name in columns for name in header):
-                return number, header, delimiter
-        raise _no_column(
-            f"{path}:{number}", columns, f"the first row, which must be the header, is {line.strip()!r:.200}"
-        )
-    return 0, [], ","
-
-
-def _parquet_rows(path: Path, columns: Collection[str], advance: Advance) -> Iterator[Row]:
+def _parquet_rows(path: Path, columns: Columns, reading: Reading) -> Iterator[Row]:
     arrow, parquet = require("pyarrow", "hf"), require("pyarrow.parquet", "hf")
     try:
         with parquet.ParquetFile(path, pre_buffer=False) as file:
             wanted, unread = _columns_of(str(path), file.schema_arrow.names, columns)
             bytes_per_row = path.stat().st_size // max(1, file.metadata.num_rows)
             described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-            names = _class_names(described.get("info", {}).get("features") or {})
+            names = _class_names(columns.respelt(described.get("info", {}).get("features") or {}))
             batches = file.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=wanted)
             for number, fields in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-                advance(bytes_per_row)
-                yield _table_row(f"{path}, row {number}", fields, unread, names)
+                reading.advance(bytes_per_row)
+                yield _table_row(f"{path}, row {number}", columns.respelt(fields), unread, names)
     except (arrow.ArrowException, OSError) as error:
         raise UserError(f"{path}: cannot be read as Parquet: {error}") from error
 
 
-def _hub_rows(source: HubDataset, columns: Collection[str], advance: Advance) -> Iterator[Row]:
+def _hub_rows(source: HubDataset, columns: Columns, reading: Reading) -> Iterator[Row]:
     datasets, where = require("datasets", "hf"), f"hf:{source.name}"
     name, _, choice = source.name.partition(":")
     subset, _, split = choice.rpartition(":")
@@ -211,10 +128,10 @@ def _hub_rows(source: HubDataset, columns: Collection[str], advance: Advance) ->
         if dataset.column_names:  # leaves out images and audio, which would be decoded
             wanted, unread = _columns_of(where, dataset.column_names, columns)
             dataset = dataset.select_columns(wanted)
-        names = _class_names(dataset.features.to_dict() if dataset.features else {})
+        names = _class_names(columns.respelt(dataset.features.to_dict()) if dataset.features else {})
         for number, fields in enumerate(dataset, 1):
-            advance(len(str(fields)))
-            yield _table_row(f"{where}, row {number}", fields, unread, names)
+            reading.advance(len(str(fields)))
+            yield _table_row(f"{where}, row {number}", columns.respelt(fields), unread, names)
     except ShardtrainError:
         raise
     except Exception as error:  # `datasets` passes on those of every library that it reads through
@@ -246,16 +163,8 @@ def _as_written(value: Any) -> Any:
     return value
 
 
-def _columns_of(
-    where: str, present: list[str], columns: Collection[str]
-) -> tuple[list[str], tuple[str, ...]]:
+def _columns_of(where: str, present: list[str], columns: Columns) -> tuple[list[str], tuple[str, ...]]:
     """The table's columns to read, and its others."""
-    if found := [name for name in present if name in columns or name.strip().lower() in columns]:
+    if found := [name for name in present if columns.spelt(name) in columns]:
         return found, tuple(name for name in present if name not in found)
-    raise _no_column(where, columns, f"it has {', '.join(present)}")
-
-
-def _no_column(where: str, columns: Collection[str], found: str) -> UserError:
-    advice = " Name the right one in data.text_field." if len(columns) == 1 else ""
-    names = " or ".join(map(repr, islice(columns, _COLUMNS_NAMED)))
-    return UserError(f"{where}: no column is named {names}; {found}.{advice}")
+    raise columns.missing(where, f"it has {', '.join(present)}")

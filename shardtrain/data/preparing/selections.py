@@ -7,12 +7,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from shardtrain.config.problems import counted
-from shardtrain.data.preparing.files import HubDataset, Selection
+from shardtrain.data.preparing.files import HubDataset, Selection, kind_of
+from shardtrain.data.preparing.rows import ROW_SUFFIXES
 from shardtrain.terminal import log
 
 TRAINING_NAMES = {"train", "training"}
 HELD_OUT_NAMES = {"dev", "eval", "test", "testing", "val", "valid", "validation"}
 
+_DATASET_SUFFIXES = (*ROW_SUFFIXES, ".bin", ".npy")
 _FILES_NAMED = 5
 
 
@@ -48,18 +50,27 @@ def announce(selection: Selection) -> None:
         log.warning(f"{key}: skips {counted(len(skipped), 'file')} {reason}: {_some(skipped)}.")
 
 
-def warn_of_mixed_splits(training: Selection) -> None:
+def leave_out_other_splits(training: Selection) -> None:
     """A downloaded dataset's folder often holds its test split beside the training one."""
     paths = [path for path in training.paths if path not in training.named]
-    if not paths:
-        return
-    start = len(os.path.commonpath(paths))
-    words = {path: set(re.findall("[a-z]+", str(path)[start:].lower())) for path in paths}
-    held_out = [path for path in paths if words[path] & HELD_OUT_NAMES and not words[path] & TRAINING_NAMES]
-    if held_out and any(found & TRAINING_NAMES for found in words.values()):
-        log.warning(
-            f"{training.key}: also trains on {_some(held_out)}. To hold that out, give it as data.eval."
-        )
+    in_folder = defaultdict(set)  # the words of each name that says "train"
+    for part in {part for path in paths for part in (path, *path.parents)}:
+        if (words := _words(part)) & TRAINING_NAMES:
+            in_folder[part.parent].add(words - TRAINING_NAMES)
+
+    def is_held_out(part: Path, kind: str) -> bool:
+        if part.parent not in in_folder or (words := _words(part)) & TRAINING_NAMES:
+            return False
+        # Among documents, blood_test.txt is no split of train_robbery.txt, nor is test.py of train.py.
+        is_twin = kind == ".txt" and words - HELD_OUT_NAMES in in_folder[part.parent]
+        return bool(words & HELD_OUT_NAMES) and (kind in _DATASET_SUFFIXES or is_twin)
+
+    held_out = [p for p in paths if any(is_held_out(part, kind_of(p)) for part in (p, *p.parents))]
+    training.skip(held_out, "named as a held-out split, which data.eval can name")
+
+
+def _words(path: Path) -> frozenset[str]:
+    return frozenset(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", path.name).lower()))
 
 
 def _by_target(selection: Selection) -> dict[str, Path]:

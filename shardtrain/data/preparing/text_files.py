@@ -2,28 +2,60 @@
 
 import importlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
-from shardtrain.data.preparing.files import COMPRESSIONS, unreadable
+from shardtrain.data.preparing.files import COMPRESSIONS, JSON_SUFFIXES, kind_of, unreadable
 from shardtrain.errors import UserError
+
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
+# Excel's, one for each script: among the Latin ones, a file with few accents would be a toss-up.
+_CODE_PAGES = ("cp1252", "cp1251", "cp932", "cp949", "gb18030")
+_BYTES_LOOKED_AT = 1 << 20
+
+
+class Tally(dict[str, tuple[int, str]]):
+    """For each thing that was found in the data: how often, and where first."""
+
+    def add(self, what: str, where: str) -> None:
+        count, first = self.get(what, (0, where))
+        self[what] = count + 1, first
+
+
+@dataclass
+class Reading:
+    """One pass over some files."""
+
+    encoding: str | None = None
+    """`data.encoding`."""
+    show_progress: Callable[[int], None] = lambda _: None
+    notes: Tally = field(default_factory=Tally)
+    """Sentences for the user, on what was skipped or guessed."""
+    done: int = 0
+    """About as many as the characters that were read."""
+
+    def advance(self, characters: int) -> None:
+        self.done += characters
+        self.show_progress(characters)
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Decompressed, without a byte order mark, and with every kind of line ending read as a newline."""
+def open_text(path: Path, reading: Reading | None = None) -> Iterator[TextIO]:
+    """Decompressed, decoded, and with every kind of line ending read as a newline."""
+    reading = reading or Reading()
     try:
-        with _open(path, encoding="utf-8-sig") as file:
-            # UTF-16 without a byte order mark is often valid UTF-8. A stray NUL in real text is let through.
-            head = file.buffer.peek(1024)[:1024]
-            if head.count(0) > 1 + len(head) // 32:
-                raise UserError(f"{path}:1: this is not UTF-8 text: it holds NUL bytes. Save it as UTF-8.")
+        encoding = reading.encoding or _encoding_of(path)
+        if not reading.encoding and encoding in _CODE_PAGES:
+            reading.notes.add(f"read as {encoding}. If it is not, name it in data.encoding.", str(path))
+        with _open(path, "rt", encoding="utf-8-sig" if encoding == "utf-8" else encoding) as file:
             yield file
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise UserError(
-            f"{path}:{_undecodable_line(path)}: this is not UTF-8 text. Save it as UTF-8."
+            f"{path}:{_undecodable_line(path, encoding)}: this is not {encoding.upper()} text. "
+            "Save it as UTF-8, or name its encoding in data.encoding."
         ) from None
     except OSError as error:
         raise unreadable(error, path) from error
@@ -35,11 +67,26 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise UserError(f"{path}: cannot be decompressed: {error}. Fetch or compress it again.") from error
 
 
-def _open(path: Path, **options: str) -> Any:
+def _encoding_of(path: Path) -> str:
+    import chardet
+
+    with _open(path, "rb") as file:
+        head = file.read(_BYTES_LOOKED_AT)
+    known = _UNICODE if kind_of(path) in JSON_SUFFIXES else _UNICODE + _CODE_PAGES  # JSON is Unicode
+    found = chardet.detect(
+        head, max_bytes=_BYTES_LOOKED_AT, include_encodings=known, no_match_encoding=None, compat_names=False
+    )
+    return "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
+
+
+def _open(path: Path, mode: str, **options: str) -> Any:
     module = importlib.import_module(COMPRESSIONS.get(path.suffix.lower(), "io"))
-    return module.open(path, "rt", **options)
+    return module.open(path, mode, **options)
 
 
-def _undecodable_line(path: Path) -> int:
-    with _open(path, encoding="utf-8", errors="surrogateescape") as file:
-        return next(number for number, line in enumerate(file, 1) if re.search("[\udc80-\udcff]", line))
+def _undecodable_line(path: Path, encoding: str) -> int:
+    try:
+        with _open(path, "rt", encoding=encoding, errors="surrogateescape") as file:
+            return next((n for n, line in enumerate(file, 1) if re.search("[\udc80-\udcff]", line)), 1)
+    except UnicodeError:  # only some encodings can escape every byte
+        return 1

@@ -26,6 +26,8 @@ _BYTES_TEMPLATE = (
     "{% else %}{{ message.content }}\n\n{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
+_SHORT_TEXT = 1 << 14  # characters
+_SPARE_TOKENS = 256  # only the last few of a part can differ from the whole text's
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth"}
 
 
@@ -88,6 +90,18 @@ def open_tokenizer(name: str | None, chat_template: str | None, trust_remote_cod
     if name is None or name == "bytes":
         return ByteTokenizer(chat_template)
     return PretrainedTokenizer(name, chat_template, trust_remote_code)
+
+
+def enough_of(text: str, tokens: int, tokenizer: Tokenizer, from_end: bool = False) -> str:
+    """A part of `text` that has its first `tokens` tokens and some more, so that the rest costs nothing."""
+    size = max(_SHORT_TEXT, 8 * tokens)
+    while size < len(text):
+        part = text[-size:] if from_end else text[:size]
+        # A tokenizer may make one token of a run of any length, so the search has an end.
+        if len(tokenizer.encode([part])[0]) > tokens + _SPARE_TOKENS or size > 256 * max(tokens, 4096):
+            return part
+        size *= 2
+    return text
 
 
 class ByteTokenizer:

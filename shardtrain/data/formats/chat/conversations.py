@@ -5,17 +5,19 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardtrain.data.formats.chat.messages import Message, decoded, read_message
-from shardtrain.data.preparing.rows import Row
+from shardtrain.data.formats.chat.messages import Message, read_message
+from shardtrain.data.formats.fields import ANSWERS, PROMPT_PARTS, QUESTIONS, Fields, decoded
 
-_TURNS = ("messages", "conversations", "conversation")
+TURNS = ("messages", "conversations", "conversation")
+SETTINGS = ("system", "tools", "functions", "documents", "chat_template_kwargs")
 COLUMNS = (
     *("messages", "conversations", "instruction", "prompt", "conversation", "segments"),
-    *("input", "context", "output", "response", "history", "completion", "label", "kto_tag"),
-    *("system", "tools", "functions", "documents", "chat_template_kwargs"),
+    *(*PROMPT_PARTS, *ANSWERS, "history", "completion", "label", "kto_tag", *SETTINGS),
 )
 
-_ROW_ID = re.compile(r"(.*_)?(id|idx|uuid|index)|", re.IGNORECASE)
+_PRINTED_MESSAGES = re.compile(
+    r"\[?\{'(role|content|from|value)': .*'(role|content|from|value)': ", re.DOTALL
+)
 
 
 @dataclass
@@ -27,97 +29,105 @@ class Conversation:
     """In place of messages: texts that no template renders, and whether each gets a loss."""
     is_completion: bool = False
     """Whether the segments still lack the tokenizer's BOS and EOS."""
-    unread: list[str] = field(default_factory=list)
-    """The row's fields that play no part."""
+    empty_replies: int = 0
+    """They get no loss, which would teach the model to say nothing."""
 
 
-def read_conversation(row: Row) -> Conversation:
-    fields = _Fields(row)
+def read_conversation(fields: Fields) -> Conversation:
     verdict = fields.peek("label" if "completion" in fields else "kto_tag")
     if str(verdict).lower() == "false":
-        raise row.error("the row is labelled as a bad reply, which `chat` would teach. Remove such rows.")
-
-    if turns := next((name for name in _TURNS if name in fields), None):
-        conversation = _with_settings(fields, _messages(fields, turns))
-    elif "instruction" in fields:
-        conversation = _with_settings(fields, _alpaca(fields))
-    elif "prompt" in fields and "completion" in fields:
-        conversation = _completion(fields)
-    elif "segments" in fields:
-        conversation = _segments(fields)
-    else:
-        raise row.error(
-            "a chat needs 'messages', 'conversations', 'prompt' and 'completion', or 'instruction' and "
-            f"'output'. This row has: {', '.join([*row.fields, *row.unread]) or 'nothing'}."
+        raise fields.row.error(
+            "the row is labelled as a bad reply, which `chat` would teach. Remove such rows."
         )
-    conversation.unread = [name for name in (*fields.untaken(), *row.unread) if not _ROW_ID.fullmatch(name)]
-    return conversation
+    if turns := fields.first_of(*TURNS):
+        conversation = with_settings(fields, read_messages(fields, turns))
+    elif "prompt" in fields and "completion" in fields and "instruction" not in fields:
+        conversation = _completion(fields)
+    elif "segments" in fields and "instruction" not in fields:
+        conversation = _segments(fields)
+    elif "instruction" in fields or (
+        fields.first_of(*QUESTIONS, "input", "prompt") and fields.first_of(*ANSWERS)
+    ):
+        conversation = with_settings(fields, _exchanges(fields))
+    else:
+        raise fields.row.error(
+            "a chat needs 'messages', 'conversations', 'prompt' and 'completion', or 'instruction' and "
+            f"'output'. This row has: {fields.names()}."
+        )
+    return _without_empty_replies(conversation)
 
 
-class _Fields:
-    """A row's fields, in any case, with a record of those that were read."""
-
-    def __init__(self, row: Row) -> None:
-        self.row = row
-        # A table gives every row every column, null where the row had none.
-        self._left = {name: value for name, value in row.fields.items() if value is not None}
-        self._spelling = {name.strip().lower(): name for name in self._left} | {
-            name: name for name in self._left
-        }
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._spelling
-
-    def peek(self, name: str) -> Any:
-        return self._left.get(self._spelling.get(name, name))
-
-    def take(self, name: str, default: Any = None) -> Any:
-        return self._left.pop(self._spelling.get(name, name), default)
-
-    def text(self, name: str, default: str | None = None) -> str:
-        return self.row.string(name, self.take(name, default))
-
-    def items(self, name: str, of: str) -> list[Any]:
-        value = decoded(self.take(name) or [])
-        if not isinstance(value, list):
-            raise self.row.error(
-                f"'{name}' must be a list of {of}, not {json.dumps(value, default=str):.60}."
-            )
-        return value
-
-    def untaken(self) -> list[str]:
-        return [name for name, value in self._left.items() if value not in ("", [], {})]
-
-
-def _messages(fields: _Fields, name: str) -> list[Message]:
+def read_messages(fields: Fields, name: str) -> list[Message]:
     turns = fields.items(name, "messages")
     return [read_message(fields.row, f"{name}[{index}]", turn) for index, turn in enumerate(turns)]
 
 
-def _alpaca(fields: _Fields) -> list[Message]:
+def said(role: str, text: str) -> Message:
+    return Message({"role": role, "content": text}, trained=role == "assistant")
+
+
+def continued(fields: Fields, prompt: str | list[Message], reply: str | list[Message]) -> Conversation:
+    """A prompt, and the reply that gets the loss. Two texts are joined as they are, unless the row has
+    something that only a template can render."""
+    if isinstance(prompt, str) and isinstance(reply, str) and not fields.first_of(*SETTINGS):
+        return Conversation(segments=[(prompt, False), (reply, True)], is_completion=True)
+    earlier = [said("user", prompt)] if isinstance(prompt, str) else prompt
+    later = [said("assistant", reply)] if isinstance(reply, str) else reply
+    return with_settings(fields, [Message(message.fields, trained=False) for message in earlier] + later)
+
+
+def _exchanges(fields: Fields) -> list[Message]:
+    """Alpaca's form, and its kin."""
     pairs = fields.items("history", "[prompt, reply] pairs")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise fields.row.error("'history' must be a list of [prompt, reply] pairs.")
-    prompt = "\n\n".join(
-        filter(None, (fields.text(name, "") for name in ("instruction", "input", "context")))
-    )
-    reply = fields.text("response" if "response" in fields and "output" not in fields else "output")
+    asks_in_parts = fields.first_of(*QUESTIONS) or "prompt" not in fields
+    prompt = fields.prompt() if asks_in_parts else fields.prompt(("prompt", "input", "context"))
     return [
-        Message({"role": role, "content": fields.row.string("history", text)}, trained=role == "assistant")
-        for pair in [*pairs, [prompt, reply]]
+        said(role, fields.row.string("history", text))
+        for pair in [*pairs, [prompt, fields.text(fields.first_of(*ANSWERS) or "output")]]
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
 
 
-def _completion(fields: _Fields) -> Conversation:
-    if isinstance(fields.peek("prompt"), str):
-        segments = [(fields.text("prompt"), False), (fields.text("completion"), True)]
-        return Conversation(segments=segments, is_completion=True)
-    prompt = [Message(message.fields, trained=False) for message in _messages(fields, "prompt")]
-    return _with_settings(fields, prompt + _messages(fields, "completion"))
+def _completion(fields: Fields) -> Conversation:
+    prompt = text_or_messages(fields, "prompt")
+    if isinstance(prompt, str) and isinstance(fields.peek("completion"), str):
+        return continued(fields, prompt, fields.text("completion"))  # which may well be JSON to learn
+    return continued(fields, prompt, text_or_messages(fields, "completion"))
 
 
-def _segments(fields: _Fields) -> Conversation:
+def _without_empty_replies(conversation: Conversation) -> Conversation:
+    messages, segments = conversation.messages, conversation.segments
+    if conversation.is_completion and not segments[1][0].strip():
+        return Conversation(empty_replies=1)
+    for index, message in enumerate(messages):
+        if message.is_empty_reply:
+            messages[index] = Message(message.fields, trained=False)
+            conversation.empty_replies += 1
+    return conversation
+
+
+def text_or_messages(fields: Fields, name: str) -> str | list[Message]:
+    """A table holds messages as JSON text."""
+    row, value = fields.row, fields.take(name)
+    turns = decoded(value)
+    turns = turns if isinstance(turns, list) else [turns]
+    if turns and all(
+        isinstance(turn, dict) and {"role", "from"} & turn.keys() for turn in map(decoded, turns)
+    ):
+        return [read_message(row, f"{name}[{index}]", turn) for index, turn in enumerate(turns)]
+    if isinstance(value, list | dict):
+        raise row.error(
+            f"'{name}' must be text, or a list of messages with 'role' and 'content', "
+            f"not {json.dumps(value, default=str):.60}."
+        )
+    if _PRINTED_MESSAGES.match(text := row.string(name, value)):
+        raise row.error(f"'{name}' holds messages as Python prints them. Write them as JSON.")
+    return text
+
+
+def _segments(fields: Fields) -> Conversation:
     segments = fields.items("segments", "objects")
     if not segments or not all(
         isinstance(part, dict) and isinstance(part.get("label"), bool) for part in segments
@@ -128,26 +138,23 @@ def _segments(fields: _Fields) -> Conversation:
     )
 
 
-def _with_settings(fields: _Fields, messages: list[Message]) -> Conversation:
+def with_settings(fields: Fields, messages: list[Message]) -> Conversation:
     row = fields.row
     if not any(message.is_reply for message in messages):
         raise row.error("the chat has no reply from the assistant to learn from. Add one, or remove the row.")
     if fields.peek("system") and messages[0].role != "system":
-        messages.insert(0, Message({"role": "system", "content": fields.text("system")}, trained=False))
+        messages.insert(0, said("system", fields.text("system")))
     elif fields.peek("system") == messages[0].content:
         fields.take("system")
 
     variables = decoded(fields.take("chat_template_kwargs") or {})
     if not isinstance(variables, dict):
         raise row.error("'chat_template_kwargs' must be an object.")
-    if tools := _tools(fields):
-        variables["tools"] = tools
-    if documents := fields.items("documents", "documents"):
-        variables["documents"] = documents
-    return Conversation(messages, variables)
+    lists = {"tools": _tools(fields), "documents": fields.items("documents", "documents")}
+    return Conversation(messages, variables | {name: items for name, items in lists.items() if items})
 
 
-def _tools(fields: _Fields) -> list[dict[str, Any]]:
+def _tools(fields: Fields) -> list[dict[str, Any]]:
     name = "tools" if fields.peek("tools") else "functions"
     as_templates_take_them = name == "tools" and isinstance(fields.peek(name), list)
     tools = [decoded(tool) for tool in fields.items(name, "JSON schemas")]

@@ -4,7 +4,8 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from shardtrain.data.preparing.rows import Row
+from shardtrain.data.formats.fields import decoded
+from shardtrain.data.preparing.row import Row
 
 Span = tuple[int, int]
 
@@ -25,9 +26,6 @@ _ROLES = {
     "ipython": "tool",
 }
 _LOSS_SWITCHES = ("weight", "train", "training")
-_CALLS_AFTER_TEXT = re.compile(
-    r"(.*?)<tool_call>(.*)</tool_call>\s*|(\s*<think>.*</think>\s*)?(.*)", re.DOTALL
-)
 
 
 class Message(NamedTuple):
@@ -51,7 +49,8 @@ class Message(NamedTuple):
 
     @property
     def is_empty_reply(self) -> bool:
-        return self.is_reply and self.trained and not self.content.strip() and "tool_calls" not in self.fields
+        says_more = any(self.fields.get(name) for name in ("tool_calls", *REASONING_FIELDS))
+        return self.is_reply and self.trained and not self.content.strip() and not says_more
 
 
 def read_message(row: Row, name: str, turn: Any) -> Message:
@@ -85,26 +84,22 @@ def read_message(row: Row, name: str, turn: Any) -> Message:
         content = json.dumps(content, ensure_ascii=False)
     fields |= {"role": role, "content": row.string(f"{name}.{content_key}", content)}
     for key in fields.keys() & REASONING_FIELDS:
-        row.string(f"{name}.{key}", fields[key])
+        fields[key] = row.string(f"{name}.{key}", fields[key])
 
     parts = _trained_parts(row, name, fields)
     return Message(fields, _is_trained(row, name, fields, default=role == "assistant" or bool(parts)), parts)
 
 
-def decoded(value: Any) -> Any:
-    """Tables, and OpenAI's tool calls, hold nested values as JSON text. Other text stays as it is."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        return value
-
-
 def _calls_in(text: str) -> tuple[str, list[dict[str, Any]]]:
     """LLaMA-Factory's `function_call` turn: what the assistant says first, and its calls."""
-    match = _CALLS_AFTER_TEXT.fullmatch(text)
-    assert match is not None
-    calls = decoded(match[2] or match[4])
-    return match[1] or match[3] or "", [{"function": call} for call in _as_list(calls)]
+    said, tag, calls = text.partition("<tool_call>")
+    if tag and calls.rstrip().endswith("</tool_call>"):
+        calls = calls.rstrip().removesuffix("</tool_call>")
+    else:
+        thought = re.match(r"\s*<think>.*</think>\s*", text, re.DOTALL)
+        said = thought[0] if thought else ""
+        calls = text.removeprefix(said)
+    return said, [{"function": call} for call in _as_list(decoded(calls))]
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -30,19 +30,19 @@ class Packs:
         ]
 
 
-def pack(chats: Samples, identity: Any, config: DataConfig) -> Packs:
+def pack(chats: Samples, identity: Any, capacity: int, config: DataConfig) -> Packs:
     """Pack all of `chats` ahead of the run, so that the samples do not depend on the rank count."""
 
     def build(writer: Writer) -> dict[str, Any]:
         writer.append("edges", np.array([0]))
         for first in range(0, len(chats), _CHATS_PACKED_TOGETHER):
             indices = range(first, min(first + _CHATS_PACKED_TOGETHER, len(chats)))
-            packs = best_fit([len(chats[index].tokens) for index in indices], config.seq_len)
+            packs = best_fit([len(chats[index].tokens) for index in indices], capacity)
             writer.append("members", first + np.concatenate(packs))
             writer.append("edges", first + np.cumsum([len(members) for members in packs]))
         return {}
 
-    return Packs(chats, **cached(config, "packs", [identity, config.seq_len], build).arrays)
+    return Packs(chats, **cached(config, "packs", [identity, capacity], build).arrays)
 
 
 def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:

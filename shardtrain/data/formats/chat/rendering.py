@@ -34,6 +34,8 @@ class Renderer:
         if conversation.segments:
             return [self._joined(conversation)], set()
         messages, variables = conversation.messages, conversation.variables
+        if not messages:
+            return [], set()
         template = self._template(with_tools="tools" in variables)
         turns = [template.adapted(message.fields) for message in messages]
         if any("tool_calls" in turn for turn in turns):
@@ -54,7 +56,7 @@ class Renderer:
                 elif index in to_learn and index not in later:
                     left_out.add(f"earlier replies' {what} (see data.split_chats)")
             if now := [index for index in to_learn if index not in later]:
-                texts.append(_with_spans(chat, messages, now, tagged))
+                texts.append(self._ended(_with_spans(chat, messages, now, tagged), template))
             to_learn = sorted(later)
             turns = turns[: max(later, default=0) + 1]
         return texts[::-1], left_out
@@ -71,10 +73,16 @@ class Renderer:
         return list(dict.fromkeys(tokens))
 
     def replies_end(self) -> bool:
-        return all(
-            template.ending.strip() or template.closing_tag(False) or template.marks_replies
-            for template in self._templates.values()
-        )
+        return not self._tokenizer.recipe_template or all(map(_ends_replies, self._templates.values()))
+
+    def _ended(self, text: Text, template: Template) -> Text:
+        """Where nothing in a model's template ends a reply, an EOS does. The recipe's is taken as it is."""
+        if _ends_replies(template) or self._tokenizer.recipe_template:
+            return text
+        if not text.trained or text.trained[-1][1] < len(text.text):
+            return text
+        self._ends_with_eos, ended = True, text.text + self._tokenizer.eos_token
+        return Text(ended, [*text.trained, (len(text.text), len(ended))])
 
     def _template(self, with_tools: bool) -> Template:
         if with_tools not in self._templates:
@@ -107,6 +115,10 @@ class Renderer:
         return Text(text, spans)
 
 
+def _ends_replies(template: Template) -> bool:
+    return bool(template.ending.strip() or template.closing_tag(False) or template.marks_replies)
+
+
 def _describe(chat: RenderedChat, index: int, what: str) -> str:
     """Refuses an omission that would leave a wrong reply to learn."""
     turn = chat.turns[index]
@@ -116,6 +128,11 @@ def _describe(chat: RenderedChat, index: int, what: str) -> str:
         )
     if what == REASONING:
         return "the replies' reasoning"
+    if turn["role"] in ("user", "tool"):
+        raise UnfitTemplate(
+            f"it leaves out message {index + 1}, which the reply answers. Use a data.chat_template that "
+            f"renders the role {turn['role']}"
+        )
     if turn["role"] != "assistant":
         return f"{turn['role']} messages"
     if "tool_calls" not in turn:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from shardtrain.data.order.holdout import key_of
 from shardtrain.data.preparing.cache import ArrayFile
 from shardtrain.data.samples import NO_LOSS
 
@@ -29,6 +30,11 @@ class Chats:
     def __getitem__(self, index: int) -> Chat:
         span = slice(self.edges[index], self.edges[index + 1])
         return Chat(self.tokens[span], self.in_reply[span])
+
+
+def keys_of_chat(chat: Chat) -> tuple[int, int]:
+    """Hashes of its prompt, and of all of it."""
+    return key_of(chat.tokens[: chat.in_reply.argmax()]), key_of(chat.tokens)
 
 
 def collate_chats(chats: list[Chat]) -> dict[str, torch.Tensor]:

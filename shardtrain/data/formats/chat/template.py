@@ -2,6 +2,7 @@
 
 import json
 import re
+from datetime import datetime
 from functools import cached_property
 from itertools import product, starmap
 from os.path import commonprefix
@@ -16,6 +17,8 @@ Turn = dict[str, Any]
 # Stands in for a text, to see where the template puts it. No filter changes digits, `tojson` included.
 MARK = "739104658273"
 
+# A template that prints the date would otherwise give other samples on each day.
+_TODAY = {"strftime_now": datetime(2026, 1, 1).strftime}
 _EDGE = "\ufdd0"  # Unicode sets it aside for a program's own use
 _BRACKETED = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
 
@@ -71,7 +74,7 @@ class Template:
         """Matches a piece of markup, such as `<|end|>` or `[INST]`."""
 
     def render(self, turns: list[Turn], variables: dict[str, Any], prompt: bool = False) -> str:
-        return self._tokenizer.render(self._source, self._in_dialect(turns), prompt, **variables)
+        return self._tokenizer.render(self._source, self._in_dialect(turns), prompt, **_TODAY | variables)
 
     def attempt(self, turns: list[Turn], variables: dict[str, Any], prompt: bool = False) -> str:
         """For a chat of our own making, which the template is free to refuse: then, nothing."""
@@ -84,7 +87,9 @@ class Template:
 
     def render_with_spans(self, turns: list[Turn], variables: dict[str, Any]) -> tuple[str, list[Span]]:
         """The text, and what the `{% generation %}` tags enclose of it."""
-        marked = self._tokenizer.render(self._with_edges, self._in_dialect(turns), False, **variables)
+        marked = self._tokenizer.render(
+            self._with_edges, self._in_dialect(turns), False, **_TODAY | variables
+        )
         edges = [edge.start() - earlier for earlier, edge in enumerate(re.finditer(_EDGE, marked))]
         return marked.replace(_EDGE, ""), list(zip(edges[::2], edges[1::2], strict=True))
 

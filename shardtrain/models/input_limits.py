@@ -1,0 +1,43 @@
+"""What a recipe's model can take, found from its config before the data is read."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from shardtrain.config.schema.model import GptArgs, ModelConfig
+from shardtrain.extras import require
+from shardtrain.hub import load_tokenizer
+from shardtrain.models.data_shape import DataShape
+from shardtrain.models.hf_config import new_config, stored_config
+from shardtrain.models.hf_heads import MASKED_LM
+from shardtrain.models.token_limits import context_of, positions_of
+
+_UNSET_LENGTH = 10**9  # a tokenizer without a limit says 1e30
+
+
+def architecture_of(config: ModelConfig) -> Any:
+    """transformers' config. None for any other model."""
+    if config.hf:
+        return stored_config(config)
+    return new_config(config, DataShape(seq_len=0)) if config.architecture else None
+
+
+def declared_context(config: ModelConfig) -> int | None:
+    """None where the model sets no limit, or does not say."""
+    if config.name == "gpt":
+        return GptArgs(**config.args).context
+    if (architecture := architecture_of(config)) is None:
+        return None
+    if (positions := positions_of(architecture)) and MASKED_LM.takes(architecture):
+        with torch.device("meta"):  # an encoder may keep some positions for itself, which only it knows
+            return context_of(require("transformers", "hf").AutoModelForMaskedLM.from_config(architecture))
+    if (
+        positions is None and config.hf
+    ):  # T5's positions are relative, and its tokenizer knows what it was trained on
+        with suppress(OSError, ValueError):
+            if (
+                length := load_tokenizer(config.hf, config.trust_remote_code).model_max_length
+            ) < _UNSET_LENGTH:
+                return length
+    return positions
