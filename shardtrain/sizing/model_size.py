@@ -54,14 +54,17 @@ class ModelSize:
         return cut_chunks(self.shapes, self.options, self.method)
 
 
-def with_measured_state(method: Method) -> Method:
+def with_measured_state(method: Method, shapes: Mapping[str, Shape], options: dict[str, Options]) -> Method:
     """For a user's optimizer: step one tensor of each shape, and see what it keeps."""
+    names = {tuple(shapes[name]): name for name in options}
 
     @cache
     def measure(shape: tuple[int, ...]) -> int:
         weight = torch.ones(shape).flatten() if method.needs == "elements" else torch.ones(shape)
-        optimizer = LocalOptimizer(method, [Shard("", torch.Size(shape), 0, weight.view(-1))], {"": {}})
-        optimizer.step([torch.randn_like(weight)], lr_scale=1.0)
+        shard = Shard(names.get(shape, next(iter(options))), torch.Size(shape), 0, weight.view(-1))
+        with torch.compiler.set_stance("force_eager"):
+            optimizer = LocalOptimizer(method, [shard], options)
+            optimizer.step([torch.linspace(1, 2, weight.numel()).view_as(weight)])
         return optimizer.state_bytes() // FP32
 
     return replace(method, state_elements=lambda shape, options: measure(tuple(shape)))

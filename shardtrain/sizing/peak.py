@@ -4,7 +4,7 @@ This is the one estimate, for the table of `check-config --deep` and for the cho
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from shardtrain.config.plan import Plan
@@ -37,6 +37,11 @@ class Peak:
 
 def between_passes(plan: Plan, model: ModelSize) -> Footprint:
     held = footprint(model, plan.recipe.backend, plan.dims, plan.grad_accum_steps)
+    if plan.recipe.logging.norms_every and plan.recipe.backend.offload == "none":
+        before = FP32 * model.trainable // plan.dims.replica  # the weights, to tell the update's norm
+        held = replace(
+            held, exchange_buffers=held.exchange_buffers + before, in_update=held.in_update + before
+        )
     return with_outer_step(held, model, plan)
 
 

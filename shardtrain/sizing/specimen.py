@@ -34,6 +34,7 @@ from shardtrain.tasks.inferred import Inferred
 from shardtrain.training.inputs import shape_of
 from shardtrain.update.groups import group_options
 from shardtrain.update.methods import choose_method
+from shardtrain.update.users.trial import settle_method
 
 HOST = torch.device("cpu")
 _OF_PLAIN_ROWS = {"input_ids", "targets", "labels", "scored"}
@@ -51,7 +52,9 @@ class Specimen:
         shapes = {name: parameter.shape for name, parameter in blueprint.module.named_parameters()}
         options, method = group_options(blueprint.module, recipe.optimizer), choose_method(recipe.optimizer)
         if hasattr(recipe.optimizer, "factory"):
-            method = with_measured_state(method)
+            method = replace(method, attributes=blueprint.attributes)
+            method, _ = settle_method(method, recipe.optimizer, shapes, options, HOST)
+            method = with_measured_state(method, shapes, options)
 
         shared = {"precision": devices.precision, "compile": False, "offload": "none"}  # by several layouts
         backend = recipe.backend.model_copy(update=shared)

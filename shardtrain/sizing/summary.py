@@ -49,7 +49,8 @@ class JobSize:
             rows.append((role, f"{model.frozen.elements:,} more, frozen and counted among the weights"))
         groups = Counter[str]()
         for name, own in model.options.items():
-            groups[", ".join(f"{key} {value}" for key, value in own.items())] += prod(model.shapes[name])
+            shown = {key: f"for {' and '.join(v)}" if key == "schedules" else v for key, v in own.items()}
+            groups[", ".join(f"{key} {value}" for key, value in shown.items())] += prod(model.shapes[name])
         rows += [
             ("group", f"{elements:,} with {own or 'the optimizer section as it is'}")
             for own, elements in groups.items()

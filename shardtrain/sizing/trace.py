@@ -143,6 +143,8 @@ def _replace_parameters(model: nn.Module, dtype: torch.dtype) -> None:
     stand_ins = {
         p: nn.Parameter(torch.empty(p.shape, dtype=dtype), p.requires_grad) for p in model.parameters()
     }
+    for parameter, stand_in in stand_ins.items():
+        vars(stand_in).update(vars(parameter))  # attributes that the model may read, as mup's does
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             setattr(module, name, stand_ins[parameter])
