@@ -64,7 +64,7 @@ class Preview:
         for other in self.options[1:]:
             longer = other.seconds / best.seconds - 1
             pace = (
-                f"about {max(0.01, longer):.0%} longer" if longer >= 0 else "as quick, if the host keeps up"
+                f"about {max(0.01, longer):.0%} longer" if longer >= 0 else "no longer, if the host keeps up"
             )
             rows += self._rows("next best", other, f"; a step {pace}")
         return [heading, *aligned(rows)]

@@ -19,6 +19,7 @@ from shardtrain.sizing.traffic import sum_width
 
 LEANER = 0.9  # of the peak that ran out
 FINER = 0.75  # of the step time of a split that fits, which a finer one must beat
+OFFLOAD_RISK = 1.25  # a factor on its step time, since the host's speed is the least known
 SECONDS_BETWEEN_LINES = 5.0
 
 Test = Callable[[Layout, Peak], bool]
@@ -106,15 +107,15 @@ class Search:
         if not (is_needed and self.is_traced and any(self._holds_state(x.plan) for x in self._unsplit)):
             return found
         for _, of_degree in groupby(sorted(possible_splits(self._plan, self._devices), key=_degree), _degree):
-            is_enough = bool(found) and self._is_sound(found[0].layout.plan)
-            if is_enough:
-                limit = False, FINER * found[0].seconds
+            if is_enough := bool(found) and self._is_sound(found[0].layout.plan):
+                is_last, cost = self._rank(found[0].layout)
+                limit = is_last, FINER * cost
             else:
                 limit = self._rank(found[-1].layout) if len(found) == count else (True, float("inf"))
             split = [each for splits in of_degree for each in self._split_layouts(splits)]
-            quicker = sorted((each for each in split if self._rank(each) < limit), key=self._rank)
-            new = list(islice(self._passing(quicker, test), count))
-            if (is_enough and not new) or (split and not quicker):  # a finer split would gain less still
+            better = sorted((each for each in split if self._rank(each) < limit), key=self._rank)
+            new = list(islice(self._passing(better, test), count))
+            if (is_enough and not new) or (split and not better):  # a finer split would gain less still
                 break
             found = sorted(found + new, key=lambda option: self._rank(option.layout))[:count]
         return found
@@ -179,7 +180,8 @@ class Search:
 
     def _rank(self, layout: Layout) -> tuple[bool, float]:
         """Weights on the host come last: every pass then depends on a link that a node's ranks share."""
-        return layout.plan.recipe.backend.offload == "all", self._seconds(layout)
+        offload = layout.plan.recipe.backend.offload
+        return offload == "all", self._seconds(layout) * (1 if offload == "none" else OFFLOAD_RISK)
 
     def _ran_out(self, layout: Layout) -> bool:
         return any(shortage.is_of(layout, self._devices.memory) for shortage in self._shortages)
