@@ -51,7 +51,7 @@ def hf_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: b
     new: list[str] = []
     if config.hf and config.pretrained:
         weights = pretrained = PretrainedWeights(
-            model, config.hf, seed, data.task == "classification", class_order
+            model, config.hf, seed, data.task == "classification", class_order, is_altered=bool(config.args)
         )
         if not shapes_only or Path(config.hf).is_dir():  # an estimate is not worth a download
             pretrained.untie_what_differs(model)

@@ -1,5 +1,6 @@
 """One estimate serves the table and the choice, with a GPU's kernels, at the sizes of the largest models."""
 
+import json
 import sys
 
 import numpy as np
@@ -84,6 +85,19 @@ def test_the_printed_overrides_keep_dropout_with_the_sample_and_its_memory_is_co
     )
     assert dropout == "batch.dropout_per=sample" and per_sample > 1.2 * fused
     assert per_sample == pytest.approx(choice["peak"], rel=0.1)
+
+
+def test_chats_are_sized_by_the_longest_wherever_it_stands_and_not_by_the_context(tmp_path):
+    def activations(context, *lengths):
+        turns = ([("user", "?"), ("assistant", "a" * length)] for length in lengths)
+        rows = ({"messages": [{"role": role, "content": text} for role, text in each]} for each in turns)
+        (path := tmp_path / f"{len(lengths)}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        template = "{% for m in messages %}{{ m.content }};{% endfor %}"
+        data = {"format": "chat", "train": str(path), "tokenizer": "bytes", "chat_template": template}
+        found = sized(tmp_path, PLAIN | {"data": data}, f"model.args.max_position_embeddings={context}")
+        return found.as_json()["memory"]["fsdp"]["activations"]
+
+    assert activations(32768, *[10] * 300, 900, 10) == activations(1024, 900) > 5 * activations(1024, 10, 10)
 
 
 def test_a_pass_that_cannot_be_traced_still_counts_what_fsdp_gathers(tmp_path, monkeypatch):
