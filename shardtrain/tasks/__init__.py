@@ -35,7 +35,8 @@ def choose_task(recipe: Recipe, model: nn.Module, frozen: Blueprint | None = Non
         case "seq2seq":
             return Seq2Seq(model)
         case "dpo":
-            return DPO(model, Frozen(frozen) if frozen else None, recipe.task.beta)
+            shares_prompts = recipe.batch.dropout_per != "sample"  # the other pairs decide if it pays
+            return DPO(model, Frozen(frozen) if frozen else None, recipe.task.beta, shares_prompts)
         case "distill":
             assert frozen is not None
             return Distill(model, Frozen(frozen), recipe.task)

@@ -27,7 +27,6 @@ from shardtrain.training.cut.buffers import StepBuffers
 from shardtrain.training.cut.watch import BatchCut
 from shardtrain.training.health import Health
 from shardtrain.training.inputs import describe_model, open_feed
-from shardtrain.training.resuming.sources import Sources
 from shardtrain.update.groups import Options, group_options
 from shardtrain.update.updater import Updater
 
@@ -48,7 +47,6 @@ class Job:
     buffers: StepBuffers
     cut: BatchCut
     health: Health
-    sources: Sources
     resumed: Checkpoint | None
     users_scores: UsersScores | None
     metric_names: list[str] = field(default_factory=list)  # that the steps have had so far
@@ -128,7 +126,6 @@ def build_job(
         buffers=buffers,
         cut=cut,
         health=health,
-        sources=Sources(recipe),
         resumed=resumed,
         users_scores=UsersScores.of(recipe.model, blueprint.module),
     )
