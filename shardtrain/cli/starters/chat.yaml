@@ -14,7 +14,7 @@ data:
   format: chat
   train: chats.jsonl            # a line is {"messages": [{"role": "user", "content": "..."}, ...]}
   eval_fraction: 0.1            # or `eval:` and held-out files
-  seq_len: 128                  # a longer chat is cut; `overlong: drop` skips it
+  # seq_len: 512                # cuts longer rows, to save memory; by default they stay whole
   pack: false                   # true fills each sample with several chats, to waste less on padding
 
 batch:

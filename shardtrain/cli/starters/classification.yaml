@@ -17,7 +17,7 @@ data:
   text_field: text              # add `text_pair_field` to classify pairs of texts
   label_field: label            # names or whole numbers are classes; fractions make it a regression
   eval_fraction: 0.2            # or `eval:` and held-out files
-  seq_len: 128                  # a longer text is cut
+  # seq_len: 512                # cuts longer rows, to save memory; by default they stay whole
 
 batch:
   train_batch_size: 8           # samples in one optimizer step, over all ranks

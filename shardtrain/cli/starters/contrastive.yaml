@@ -19,7 +19,7 @@ data:
   format: pairs
   train: retrieval.jsonl        # a line is {"anchor": "...", "positive": "...", "negatives": ["..."]}
   eval_fraction: 0.1            # or `eval:` and held-out files
-  seq_len: 64                   # a longer text is cut
+  # seq_len: 512                # cuts longer rows, to save memory; by default they stay whole
 
 batch:
   train_batch_size: 32          # each anchor is scored against the texts of all these pairs, on any ranks

@@ -18,7 +18,7 @@ data:
   format: preferences
   train: preferences.jsonl      # a line has `prompt`, `chosen` and `rejected`: messages, or plain text
   eval_fraction: 0.1            # or `eval:` and held-out files
-  seq_len: 128                  # of a prompt and one reply; a longer one is cut
+  # seq_len: 512                # cuts longer rows, to save memory; by default they stay whole
 
 batch:
   train_batch_size: 16          # pairs in one optimizer step, over all ranks

@@ -16,7 +16,7 @@ data:
   train: pairs.jsonl            # a line is {"source": "...", "target": "..."}; or .csv or .parquet
   source_prefix: "answer: "     # T5 is told its job before each source
   eval_fraction: 0.2            # or `eval:` and held-out files
-  seq_len: 128                  # a longer source or target is cut
+  # seq_len: 512                # cuts longer rows, to save memory; by default they stay whole
 
 batch:
   train_batch_size: 8           # samples in one optimizer step, over all ranks
