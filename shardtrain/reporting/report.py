@@ -15,7 +15,7 @@ from shardtrain.config.files.document import leaves
 from shardtrain.config.files.yaml_io import read_yaml
 from shardtrain.errors import UserError
 from shardtrain.extras import require
-from shardtrain.metric_names import HELD_OUT, is_ours
+from shardtrain.metric_names import HELD_OUT, LAYER_NORMS, SCHEDULED, is_ours
 from shardtrain.redaction import with_placeholders
 
 MAX_POINTS = 600
@@ -37,6 +37,13 @@ CHARTS = {
 class Style(NamedTuple):
     colour: str
     dashes: str
+
+
+class Layers(NamedTuple):
+    """A run's norms for each layer."""
+
+    charts: dict[str, str]
+    legend: list[tuple[str, str, tuple[float | None, ...]]]  # a layer, its colour and its last norms
 
 
 @dataclass(frozen=True)
@@ -102,7 +109,8 @@ def render_report(runs: Sequence[Run]) -> str:
     differing = {key: row for key, row in values.items() if any(value != row[0] for value in row)}
     logged = dict.fromkeys(metric for run in runs for metric in run.series)
     of_tasks = [metric for metric in logged if not is_ours(metric)]
-    charted = dict.fromkeys(["loss", "eval_loss", *of_tasks, *CHARTS])
+    scheduled = [metric for metric in logged if metric.startswith(SCHEDULED)]
+    charted = dict.fromkeys(["loss", "eval_loss", *of_tasks, *CHARTS, *scheduled])
     environment = require("jinja2", "plots").Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
@@ -112,16 +120,21 @@ def render_report(runs: Sequence[Run]) -> str:
         runs=list(zip(runs, styles, strict=True)),
         held_out=[metric for metric in of_tasks if metric.startswith(HELD_OUT)],
         charts={_title(metric): _chart(metric, runs, styles) for metric in charted if metric in logged},
+        layers=[
+            (run, style, found) for run, style in zip(runs, styles, strict=True) if (found := _layers(run))
+        ],
         differing=differing,
         shared={key: row[0] for key, row in values.items() if key not in differing},
         max_points=MAX_POINTS,
     )
 
 
-def thinned(series: dict[int, float]) -> tuple[list[float], list[float], list[float], list[float]]:
+def thinned(
+    series: dict[int, float], points: int = MAX_POINTS
+) -> tuple[list[float], list[float], list[float], list[float]]:
     """The step, mean, least and most of each window. The extremes keep a spike visible in a long run."""
     steps = sorted(series)
-    size = math.ceil(len(steps) / MAX_POINTS)
+    size = math.ceil(len(steps) / points)
     windows = [steps[start : start + size] for start in range(0, len(steps), size)]
     values = [[series[step] for step in window] for window in windows]
     mean = statistics.fmean
@@ -129,6 +142,8 @@ def thinned(series: dict[int, float]) -> tuple[list[float], list[float], list[fl
 
 
 def _title(metric: str) -> str:
+    if metric.startswith(SCHEDULED):
+        return f"Schedule of {metric.removeprefix(SCHEDULED)}"
     split = "Held-out" if metric.startswith(HELD_OUT) else "Training"
     return CHARTS.get(metric, f"{split} {metric.removeprefix(HELD_OUT)}")
 
@@ -144,8 +159,7 @@ def _parse(line: bytes) -> dict[str, Any] | None:
 
 def _chart(metric: str, runs: Sequence[Run], styles: Sequence[Style]) -> str:
     """An SVG image in base64. It holds no text from users: the page's table is its legend."""
-    figure = require("matplotlib.figure", "plots").Figure(figsize=(5.4, 3.0), layout="constrained")
-    axes = figure.subplots()
+    axes = _new_axes()
     for run, style in zip(runs, styles, strict=True):
         if metric in run.series:
             steps, means, least, most = thinned(run.series[metric])
@@ -160,12 +174,42 @@ def _chart(metric: str, runs: Sequence[Run], styles: Sequence[Style]) -> str:
         axes.set_yscale("log")
     elif metric.endswith(("_per_s", "_mb", "lr")) and high > 0:
         axes.set_ylim(0, 1.05 * high)
+    return _image(axes)
+
+
+def _layers(run: Run) -> Layers | None:
+    prefix = f"{LAYER_NORMS[0]}/"
+    names = [metric.removeprefix(prefix) for metric in run.series if metric.startswith(prefix)]
+    if not names:
+        return None
+    matplotlib = require("matplotlib", "plots")
+    shades = matplotlib.colormaps["viridis"]
+    colours = [matplotlib.colors.to_hex(shades(0.9 * index / len(names))) for index in range(len(names))]
+    charts, last = {}, []
+    for kind, title in zip(LAYER_NORMS, ("Weight", "Gradient", "Update"), strict=True):
+        axes, of_layers = _new_axes(), [run.series.get(f"{kind}/{name}", {}) for name in names]
+        for series, colour in zip(of_layers, colours, strict=True):
+            if series:
+                steps, means, *_ = thinned(series, max(20, MAX_POINTS * 20 // max(20, len(names))))
+                axes.plot(steps, means, color=colour, linewidth=1, marker="o" if len(steps) == 1 else "")
+        if axes.dataLim.intervaly[1] > 0:
+            axes.set_yscale("log", nonpositive="mask")
+        charts[f"{title} norm of each layer"] = _image(axes)
+        last.append([series[max(series)] if series else None for series in of_layers])
+    return Layers(charts, list(zip(names, colours, zip(*last, strict=True), strict=True)))
+
+
+def _new_axes() -> Any:
+    return require("matplotlib.figure", "plots").Figure(figsize=(5.4, 3.0), layout="constrained").subplots()
+
+
+def _image(axes: Any) -> str:
     axes.set_xlabel("step")
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     image = io.BytesIO()
-    figure.savefig(image, format="svg", metadata={"Date": None})
+    axes.figure.savefig(image, format="svg", metadata={"Date": None})
     return base64.b64encode(image.getvalue()).decode()
 
 
