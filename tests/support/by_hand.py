@@ -1,11 +1,12 @@
 """The recipes of `foreign.py`, and the loop that a user would write for them."""
 
+from operator import attrgetter
 from pathlib import Path
 
 import torch
 from torch.utils.data import default_collate
 
-from tests.support import foreign
+from tests.support import foreign, published
 from tests.support.oracle import Expected
 from tests.support.ranks import BACKENDS
 
@@ -24,8 +25,8 @@ def on_network(optimizer, backend="ddp", model="network", **sections):
     } | sections
 
 
-def by_hand(make, model="network", steps=STEPS, before_step=None, after_step=None, backwards=False):
-    """`before_step(step, model, optimizer)` may return True to skip it. `backwards` reorders the sums."""
+def by_hand(make, model="network", steps=STEPS, before_step=None, after_step=None):
+    """`before_step(step, model, optimizer)` may return True to skip it."""
     torch.manual_seed(0)
     model = getattr(foreign, model)()
     optimizer, samples = make(model), foreign.points("train")
@@ -34,10 +35,7 @@ def by_hand(make, model="network", steps=STEPS, before_step=None, after_step=Non
     for step in range(1, steps + 1):
         model.zero_grad()
         batch = samples[(step - 1) * BATCH % len(samples) :][:BATCH]
-        for sample in batch[::-1] if backwards else ():
-            (foreign.error(model, default_collate([sample])) / BATCH).backward()
-        if not backwards:
-            foreign.error(model, default_collate(batch)).backward()
+        foreign.error(model, default_collate(batch)).backward()
         if not (before_step and before_step(step, model, optimizer)):
             optimizer.step()
             if after_step:
@@ -46,6 +44,15 @@ def by_hand(make, model="network", steps=STEPS, before_step=None, after_step=Non
     expected.eval_loss = foreign.error(model, default_collate(foreign.points("eval"))).item()
     expected.weights = model.state_dict()
     return expected
+
+
+def save_published(cases, path):
+    """For a process of its own: what each of `published`'s optimizers comes to by hand."""
+    found = {}
+    for name, (options, model, _) in cases.items():
+        make = attrgetter(name)(published)
+        found[name] = vars(by_hand(lambda model: make(model.parameters(), **options), model))  # noqa: B023
+    torch.save(found, path)
 
 
 def in_legs(name, content, folder, legs):

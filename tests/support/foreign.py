@@ -16,7 +16,7 @@ def network(readout=nn.Linear, width=64):
 
 
 def mup_network():
-    import mup
+    from tests.support.published import mup
 
     model = network(mup.MuReadout)
     return mup.set_base_shapes(model, network(mup.MuReadout, 16), delta=network(mup.MuReadout, 32))

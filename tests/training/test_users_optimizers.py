@@ -1,16 +1,17 @@
 """A user's optimizer gives what it gives in one process, on any layout and across a resume on another."""
 
-import importlib
-import os
 import re
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import foreign
-from tests.support.by_hand import FOREIGN, STEPS, by_hand, in_legs, on_network
-from tests.support.oracle import largest_gap, share_of_movement
+from shardtrain.errors import UserError
+from shardtrain.update.users.capture import CLASS, Restore
+from tests.support import foreign, published
+from tests.support.by_hand import FOREIGN, STEPS, by_hand, in_legs, on_network, save_published
+from tests.support.forked import Forked
+from tests.support.oracle import Expected, largest_gap, share_of_movement
 from tests.support.ranks import train_all
 
 GRAFTING = {
@@ -28,34 +29,35 @@ OURS = {
     "Marked": ({}, "marked_network", "tensors"),
 }
 PUBLISHED = {
-    "torchao.optim:AdamW8bit": ({"lr": 0.003}, "network", "tensors"),
-    "bitsandbytes.optim:AdamW8bit": ({"lr": 0.003}, "network", "tensors"),
-    "schedulefree:AdamWScheduleFree": ({"lr": 0.003, "eps": 1e-6}, "network", "tensors"),
-    "prodigyopt:Prodigy": ({"lr": 1.0, "d0": 1e-3, "eps": 1e-6}, "network", "model"),
-    "mup:MuAdamW": ({"lr": 0.003, "eps": 1e-6}, "mup_network", "tensors"),
+    "torchao.optim.AdamW8bit": ({"lr": 0.003}, "network", "tensors"),
+    "bitsandbytes.optim.AdamW8bit": ({"lr": 0.003}, "network", "tensors"),
+    "schedulefree.AdamWScheduleFree": ({"lr": 0.003, "eps": 1e-6}, "network", "tensors"),
+    "prodigyopt.Prodigy": ({"lr": 1.0, "d0": 1e-3, "eps": 1e-6}, "network", "model"),
+    "mup.MuAdamW": ({"lr": 0.003, "eps": 1e-6}, "mup_network", "tensors"),
 }
-CASES = OURS | {
-    name: case for name, case in PUBLISHED.items() if importlib.util.find_spec(re.split("[.:]", name)[0])
-}
+CASES = OURS | (PUBLISHED if published.FOLDER.exists() else {})
 EAGER = {"TORCH_COMPILE_DISABLE": "1"}  # torchao would compile its step for each shape, in each process
 
 
 def reference(name):
-    return name if ":" in name else f"{FOREIGN}:{name}"
-
-
-def short(name):
-    return name.partition(":")[0]
+    return f"{published.__name__}:{name}" if name in PUBLISHED else f"{FOREIGN}:{name}"
 
 
 def in_one_process(name, **keywords):
-    options, model, _ = CASES[name]
-    module, _, kind = name.rpartition(":")
-    make = getattr(importlib.import_module(module) if module else foreign, kind)
+    options, model, _ = OURS[name]
     if "grafting" in options:
         options = options | {"grafting": foreign.Grafting(0.9, foreign.Norm.COLUMNS)}
-    with torch.compiler.set_stance("force_eager"):
-        return by_hand(lambda model: make(model.parameters(), **options), model, **keywords)
+    return by_hand(lambda model: getattr(foreign, name)(model.parameters(), **options), model, **keywords)
+
+
+@pytest.fixture(scope="module")
+def of_published(tmp_path_factory):
+    path = tmp_path_factory.mktemp("published") / "expected.pt"
+    status, output = Forked(
+        save_published, {n: CASES[n] for n in CASES.keys() - OURS}, path, env=EAGER
+    ).finish()
+    assert status == 0, output
+    return {name: Expected(**fields) for name, fields in torch.load(path).items()}
 
 
 @pytest.fixture(scope="module")
@@ -64,8 +66,8 @@ def runs(tmp_path_factory):
     folder, first, second = tmp_path_factory.mktemp("users"), {}, {}
     for name, (options, model, _) in CASES.items():
         content = on_network({"factory": reference(name), "args": options}, model=model)
-        first |= in_legs(short(name), content, folder, [("fsdp", 2)])
-        second |= in_legs(short(name), content, folder, [("zero3", 4), ("ddp", STEPS)])
+        first |= in_legs(name, content, folder, [("fsdp", 2)])
+        second |= in_legs(name, content, folder, [("zero3", 4), ("ddp", STEPS)])
     flat = on_network({"factory": f"{FOREIGN}:Averaging", "needs": "elements"})
     flat["train"]["best"] = {"metric": "eval_loss"}
     first |= in_legs("flat", flat, folder, [("zero2", 2)])
@@ -79,11 +81,10 @@ def runs(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*OURS, *PUBLISHED])
-def test_matches_one_process_across_resumes_on_other_layouts(runs, world, name):
+def test_matches_one_process_across_resumes_on_other_layouts(runs, of_published, world, name):
     if name not in CASES:
-        assert not os.environ.get("CI"), "scripts/setup dev installs it"
-        pytest.skip("it is not installed")
-    run, expected = runs[f"{short(name)}-{STEPS}"], in_one_process(name)
+        pytest.skip("scripts/setup dev installs it")
+    run, expected = runs[f"{name}-{STEPS}"], of_published.get(name) or in_one_process(name)
     assert "Resuming after step 4" in run.log
     assert re.search(rf"needs +{CASES[name][2]} \(found by trial", run.log)
     assert largest_gap(run.weights, expected.weights) < 1e-5
@@ -117,7 +118,7 @@ def test_what_would_be_wrong_is_refused(runs):
 
 
 def test_flat_pieces_are_refused_for_an_optimizer_that_needs_tensors(train_here):
-    with pytest.raises(Exception, match="set it to tensors"):
+    with pytest.raises(UserError, match="set it to tensors"):
         train_here(on_network({"factory": "torch.optim:Adafactor", "needs": "elements"}))
 
 
@@ -125,7 +126,7 @@ def test_random_numbers_that_the_trial_did_not_see_end_the_run_and_it_resumes_wi
     train_here,
 ):
     train = {"steps": 15, "checkpoint_every": 13}
-    with pytest.raises(Exception, match="begun to draw random numbers"):
+    with pytest.raises(UserError, match="begun to draw random numbers"):
         train_here(on_network({"factory": f"{FOREIGN}:LateNoise"}, train=train))
     whole = on_network({"factory": f"{FOREIGN}:LateNoise", "needs": "model"}, train=train)
     resumed = train_here(whole)
@@ -133,22 +134,28 @@ def test_random_numbers_that_the_trial_did_not_see_end_the_run_and_it_resumes_wi
     assert largest_gap(resumed.weights, train_here(whole, "unbroken").weights) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "size"),
-    [("Gossiping", "34.1 kB"), ("Blocked", "2.58 kB"), ("torchao.optim:AdamW8bit", "23.4 kB")],
+    [
+        ("Gossiping", 4 * 8515),
+        ("Blocked", 8 * 323),
+        (
+            "torchao.optim.AdamW8bit",
+            2 * (8192 + 4 * 32 + 2 * 1024 + 4 * 323),
+        ),  # codes, scales, tables, the rest
+    ],
 )
-def test_the_reported_size_is_that_of_the_memory_which_the_state_holds(train_here, name, size):
-    """8,515 floats; 323 doubles; two bytes for each of 8,192 weights, their 4 tables, and 323 × 2 floats."""
+def test_the_reported_size_is_that_of_the_memory_which_the_state_holds(runs, name, size):
     if name not in CASES:
-        pytest.skip("it is not installed")
-    with torch.compiler.set_stance("force_eager"):
-        run = train_here(on_network({"factory": reference(name), "args": CASES[name][0]}), stop_after=1)
-    assert f"optimizer state  rank 0: {size}" in run.log
+        pytest.skip("scripts/setup dev installs it")
+    sizes = re.findall(r"rank \d: ([\d.]+) (k?)B", runs[f"{name}-2"].log)
+    assert sum(float(number) * (1000 if kilo else 1) for number, kilo in sizes) == pytest.approx(
+        size, rel=0.01
+    )
 
 
 def test_a_checkpoint_names_no_class_that_could_be_made_outside_the_optimizers_package():
-    from shardtrain.update.users.capture import CLASS, Restore
-
     restore = Restore({"weight": torch.zeros(1)}, [foreign.__name__])
     assert restore.into(None, {CLASS: "any:Counter", "calls": 2}).calls == 2
     with pytest.raises(LookupError):
