@@ -35,6 +35,8 @@ def engine_config(
             "stage3_max_reuse_distance": 0,
             "sub_group_size": ZERO_BUCKET_ELEMENTS,
         }
+    if stage == 3 and backend.compile:  # its hook on a mixture's experts would break the block's graph
+        tuning["leaf_module"] = {"classes": []}
     # At stage 1 this setting selects another optimizer class, which has other internals.
     accumulation = {"data_types": {"grad_accum_dtype": "fp32"}} if stage >= 2 else {}
     return (

@@ -2,11 +2,9 @@
 
 import resource
 import sys
-from typing import Any
 
 import torch
 
-from shardtrain.models.blueprint import Blueprint
 from shardtrain.reporting.flops import TokenFlops
 from shardtrain.reporting.metrics import Metrics
 
@@ -23,10 +21,6 @@ PEAK_TFLOPS = {
 PHASES = ("data", "passes", "exchange", "optimizer")
 
 
-def flops_per_token(blueprint: Blueprint, seq_len: int) -> Any:
-    return TokenFlops.of(blueprint)
-
-
 class Throughput:
     def __init__(
         self, flops: TokenFlops, device: torch.device, ranks: int, peak_tflops: float | None
@@ -37,7 +31,7 @@ class Throughput:
             peak_tflops = next((peak for model, peak in PEAK_TFLOPS.items() if model in name), None)
         self._peak_flops = peak_tflops and peak_tflops * 1e12 * ranks
 
-    def measure(self, seconds: dict[str, float], samples: int, tokens: int, length: float = 0) -> Metrics:
+    def measure(self, seconds: dict[str, float], samples: int, tokens: int, length: float) -> Metrics:
         """`length`: of the samples that the tokens attend in."""
         step_time_s = sum(seconds.values())
         metrics = {"step_time_s": step_time_s, "samples_per_s": samples / step_time_s}

@@ -13,7 +13,8 @@ from tests.support import rank_main
 def counted(train):
     def run(plan, world, options):
         counters.clear()
-        before = torch.cuda.most_pinned_since_last_asked() and torch.cuda.most_pinned_since_last_asked()
+        torch.cuda.most_pinned_since_last_asked()
+        before = torch.cuda.most_pinned_since_last_asked()  # what earlier cases still hold
         train(plan, world, options)
         counts = {
             "graphs": counters["aot_autograd"]["total"],
