@@ -117,7 +117,7 @@ def test_adapters_on_an_earlier_stage_have_that_as_their_base(lora, train_here, 
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_an_old_checkpoint_is_a_start(lora, train_here, tmp_path, version):
-    old = OLD.with_name(f"format-{version}") / "lora"
+    old = OLD.with_name(f"format-{version}") / "lora" / "checkpoints" / "step-00000003"
     export(old, tmp_path / "adapter")
     base = transformers.AutoModelForCausalLM.from_pretrained(OLD / "llama")
     expected = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload().state_dict()
