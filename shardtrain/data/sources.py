@@ -11,7 +11,7 @@ from shardtrain.config.schema.data import DEFAULT_SEQ_LEN, DataConfig, Files
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.task import TaskConfig
 from shardtrain.data.formats import FOR_TASKS, FORMATS
-from shardtrain.data.formats.base import Format, ModelLimits, Purpose, Split
+from shardtrain.data.formats.base import Format, ModelTraits, Purpose, Split
 from shardtrain.data.loading import user
 from shardtrain.data.loading.stream_reader import StreamReader
 from shardtrain.data.order.holdout import hold_out_spread
@@ -83,7 +83,7 @@ class Data:
 
 
 def open_data(
-    config: DataConfig, model: ModelConfig, task: TaskConfig, *, seed: int, limits: ModelLimits | None = None
+    config: DataConfig, model: ModelConfig, task: TaskConfig, *, seed: int, traits: ModelTraits | None = None
 ) -> Data:
     """Read, check and prepare the data. Any number of processes may call this at once."""
     tokenizer = open_tokenizer(config.tokenizer or model.hf, config.chat_template, model.trust_remote_code)
@@ -93,7 +93,7 @@ def open_data(
         data = _open_factory(config, tokenizer, seed)
     else:
         kind = FOR_TASKS.get((config.format, task.name)) or FORMATS[config.format]
-        data = _open_files(config, kind(config, tokenizer, Purpose(model, task, limits or ModelLimits())))
+        data = _open_files(config, kind(config, tokenizer, Purpose(model, task, traits or ModelTraits())))
     if config.collate:
         data = replace(data, collate=load_factory(config.collate, "data.collate"), eval_collate=None)
     return data
@@ -202,12 +202,14 @@ def _open_files(config: DataConfig, files_format: Format) -> Data:
 
 def _select(files_format: Format, training: dict[str, Files], held_out: Files | None) -> dict[str, Selection]:
     selections = {key: files_format.select(files, key) for key, files in training.items()}
+    trained = list(selections.values())
     if held_out:
         selections["data.eval"] = files_format.select(held_out, "data.eval")
-        keep_apart([selections[key] for key in training], selections["data.eval"])
-    for key, selection in selections.items():
-        if key in training:
-            leave_out_other_splits(selection)
+    for selection in trained:
+        leave_out_other_splits(selection, selections.get("data.eval"))
+    if held_out:
+        keep_apart(trained, selections["data.eval"])
+    for selection in selections.values():
         announce(selection)
     return selections
 

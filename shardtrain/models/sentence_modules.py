@@ -89,15 +89,16 @@ def sentence_modules(config: ModelConfig, model: Any) -> SentenceModules:
     return SentenceModules({"do_lower_case": False}, pooling, normalises=True, settings={})
 
 
+def retrieval_prompts(config: ModelConfig) -> tuple[str, str]:
+    """What sentence-transformers' `encode_query` and `encode_document` put before a text."""
+    settings = _read(config.hf, _SETTINGS) if config.hf and not config.has_own_loss else None
+    prompts = (settings or {}).get("prompts") or {}
+    document = next(filter(None, map(prompts.get, ("document", "passage", "corpus"))), "")
+    return prompts.get("query") or "", document
+
+
 def export_as_sentence_model(blueprint: Blueprint, config: ModelConfig, seq_len: int) -> None:
     modules, save_config = sentence_modules(config, blueprint.module), blueprint.save_config
-    if prompts := [
-        f"{name} ({text!r})" for name, text in modules.settings.get("prompts", {}).items() if text
-    ]:
-        log.warning(
-            f"model.hf: {config.hf} has the prompts {listed(prompts, 'and')}, and none is added in training. "
-            "Give an anchor's in data.source_prefix, and write any other into the data."
-        )
     if (similarity := modules.settings.get("similarity_fn_name")) not in (None, "cosine"):
         log.warning(f"model.hf: {config.hf} compares by {similarity}. It is trained and exported for cosine.")
     if save_config is None or not is_from_transformers(blueprint.module):

@@ -12,7 +12,7 @@ from shardtrain.config.plan import Plan
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.data.feed import BatchLayout, Feed
-from shardtrain.data.formats.base import ModelLimits
+from shardtrain.data.formats.base import ModelTraits
 from shardtrain.data.order.ramp import Ramp
 from shardtrain.data.sources import Data, open_data
 from shardtrain.errors import UserError
@@ -20,7 +20,8 @@ from shardtrain.models.blueprint import Blueprint
 from shardtrain.models.build import build_blueprint
 from shardtrain.models.data_shape import DataShape
 from shardtrain.models.frozen import with_frozen_model
-from shardtrain.models.input_limits import architecture_of, declared_context
+from shardtrain.models.input_traits import architecture_of, declared_context
+from shardtrain.models.sentence_modules import retrieval_prompts
 from shardtrain.training.resuming.identity import BATCH_SIZE, RAMP
 from shardtrain.training.stages.start import Start
 
@@ -36,11 +37,12 @@ def open_recipe_data(recipe: Recipe) -> Data:
                     declared_context(ModelConfig(hf=teacher, trust_remote_code=model.trust_remote_code))
                 )
     architecture = architecture_of(model) if config.format == "labelled" else None
-    limits = ModelLimits(
+    traits = ModelTraits(
         context=min(filter(None, contexts), default=None),
         counts_end_tokens=getattr(architecture, "is_encoder_decoder", False),
+        prompts=retrieval_prompts(model) if recipe.task_name == "contrastive" else ("", ""),
     )
-    data = open_data(config, model, recipe.task, seed=recipe.seed, limits=limits)
+    data = open_data(config, model, recipe.task, seed=recipe.seed, traits=traits)
     return replace(data, seq_len=inherited) if inherited else data
 
 

@@ -93,6 +93,12 @@ def test_a_held_out_file_is_not_trained_on(tmp_path, warnings, train, held_out):
     assert ["skips 1 file that data." in warning for warning in warnings] == [True]
 
 
+def test_one_folder_for_both_sides_is_divided_by_its_files_names(tmp_path):
+    save(tmp_path, train_jsonl="seen", test_jsonl="unseen")
+    data = opened(tmp_path, eval=tmp_path)
+    assert (text_of(data.train), text_of(data.eval)) == ("seen", "unseen")
+
+
 def test_evaluating_on_the_training_file_is_allowed_and_named(tmp_path, warnings):
     save(tmp_path, a_jsonl="seen")
     assert text_of(opened(tmp_path / "a.jsonl", eval=tmp_path / "a.jsonl").eval) == "seen"

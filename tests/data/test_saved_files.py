@@ -125,6 +125,12 @@ def test_a_workbook_is_read_from_the_sheet_that_has_the_header(read, tmp_path):
         read("b.xlsx", CSV)
 
 
+def test_a_workbook_beside_its_export_is_not_read_twice(tmp_path):
+    workbook(tmp_path / "a.xlsx", data=[["text"], ["once"]])
+    (tmp_path / "a.csv").write_text("text\nonce\n")
+    assert bytes(tokens_of(data_of(format="text", train=tmp_path, seq_len=1).train)) == b"once"
+
+
 def test_chats_come_from_a_workbook_and_what_is_skipped_is_said_from_the_cache_too(tmp_path, warnings):
     workbook(tmp_path / "a.xlsx", data=[["Sums"], ["Question", "Answer"], ["0.1+0.2?", 0.1 + 0.2]])
     for _ in ("cold", "warm"):

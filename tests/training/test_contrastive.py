@@ -239,6 +239,21 @@ def test_a_model_whose_embedding_would_differ_is_refused_by_name(
         train_here(recipe(base, model={"hf": str(tmp_path / "other")}))
 
 
+def test_a_models_prompts_for_queries_and_documents_are_trained_with(base, train_here, tmp_path):
+    path = shutil.copytree(base["model"]["hf"], tmp_path / "other") / "config_sentence_transformers.json"
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"prompts": {"query": "0 ", "document": "1 1 "}})
+    )
+    run = train_here(recipe(base, model={"hf": str(path.parent)}, batch={"train_batch_size": len(HELD_OUT)}))
+    model = load(run.folder / "final")
+    found = [pair["positive"] for pair in HELD_OUT] + [
+        text for pair in HELD_OUT for text in pair["negatives"]
+    ]
+    scores = 10 * st.util.cos_sim(model.encode_query(TEXTS), model.encode_document(found))
+    expected = F.cross_entropy(scores, torch.arange(len(TEXTS))).item()
+    assert run.column("eval_loss")[-1] == pytest.approx(expected, abs=1e-5)
+
+
 def test_a_batch_of_one_pair_needs_negatives_of_its_own(base, train_here, tmp_path):
     alone = recipe(base, batch={"train_batch_size": 1, "micro_batch_size": 1})
     (bare := tmp_path / "bare.jsonl").write_text(json.dumps(TRAIN[0]))

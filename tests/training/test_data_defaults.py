@@ -14,7 +14,7 @@ from shardtrain.errors import UserError
 from shardtrain.training.inputs import open_task
 from tests.data.support import write_jsonl
 from tests.support.oracle import largest_gap
-from tests.support.ranks import write_recipe
+from tests.support.ranks import BACKENDS, train_all, write_recipe
 
 transformers = pytest.importorskip("transformers")
 
@@ -92,6 +92,24 @@ def test_a_text_that_spells_the_end_token_trains_a_classifier_that_pools_it(trai
     write_jsonl(rows, [{"text": "a", "label": 0}, {"text": "a", "text_pair": "b", "label": 1}])
     with pytest.raises(UserError, match=r"a.jsonl:2: some rows have a 'text_pair' and others none"):
         opened(content)
+
+
+@pytest.mark.slow
+def test_whole_rows_and_their_split_are_the_same_on_two_ranks_and_across_a_resume(train_here, tmp_path):
+    rows = [{"instruction": f"q{n % 7}", "output": "ab" * 10 * n} for n in range(1, 15)]
+    path = write_jsonl(tmp_path / "chats.jsonl", rows)
+    content = recipe_of(GPT, format="chat", train=path, eval_fraction=0.3, cache_dir=tmp_path / "cold")
+    (folder := tmp_path / "ranks").mkdir()
+    stopped = {
+        "backend": BACKENDS["fsdp"],
+        "output_dir": str(folder / "resumed"),
+        "options": {"stop_after": 2},
+    }
+    resumed = train_all(folder, 2, {"stopped": content | stopped, "resumed": content})["resumed"]
+    alone = train_here(content)
+    assert len(alone.weights["positions.weight"]) > 300 and "Resuming after step 2" in resumed.log
+    assert largest_gap(resumed.weights, alone.weights) < 1e-5
+    assert resumed.column("eval_loss")[-1] == pytest.approx(alone.column("eval_loss")[-1])
 
 
 @pytest.fixture

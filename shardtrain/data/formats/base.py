@@ -18,13 +18,15 @@ from shardtrain.data.samples import Collate, Corpus, Samples, content_hash
 
 
 @dataclass(frozen=True)
-class ModelLimits:
-    """What the model cannot take."""
+class ModelTraits:
+    """What the model asks of its inputs."""
 
     context: int | None = None
     """The most tokens in a sequence. None if it sets no limit, or does not say."""
     counts_end_tokens: bool = False
     """Whether all rows of a batch must have as many end tokens, as for a classifier of BART's kind."""
+    prompts: tuple[str, str] = ("", "")
+    """What an embedding model expects before a query, and before a document."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Purpose:
 
     model: ModelConfig
     task: TaskConfig
-    limits: ModelLimits = ModelLimits()
+    traits: ModelTraits = ModelTraits()
 
 
 class Split(NamedTuple):

@@ -121,9 +121,9 @@ class LabelledFormat(TableFormat):
         return list(ids.values())
 
     def _entry(self, selection: Selection) -> Entry:
-        config, limits = self.config, self.purpose.limits
+        config, traits = self.config, self.purpose.traits
         names = [config.text_field, config.text_pair_field, config.label_field]
-        return self.entry(selection, "labelled", [names, self._told, limits.counts_end_tokens], self._build)
+        return self.entry(selection, "labelled", [names, self._told, traits.counts_end_tokens], self._build)
 
     def _build(self, selection: Selection, writer: Writer) -> dict[str, Any]:
         config, texts, seen = self.config, TextWriter(writer), SeenLabels()
@@ -134,7 +134,7 @@ class LabelledFormat(TableFormat):
             framed = [text for (_, as_text), some in alike for text in self._framed(list(some), as_text)]
             for (row, (own, label)), text in zip(rows, framed, strict=True):
                 sizes.add(len(own))
-                if len(sizes) > 1 and self.purpose.limits.counts_end_tokens:
+                if len(sizes) > 1 and self.purpose.traits.counts_end_tokens:
                     raise row.error(
                         f"some rows have a '{columns[2]}' and others none, and this model cannot take both "
                         "in a batch. Give every row one, or none."
@@ -155,7 +155,7 @@ class LabelledFormat(TableFormat):
 
     def _way_to_frame(self, texts: list[str]) -> tuple[int, bool]:
         """How many texts there are, and whether what spells a special token in them must stay text."""
-        end = self.purpose.limits.counts_end_tokens and self.tokenizer.eos_token
+        end = self.purpose.traits.counts_end_tokens and self.tokenizer.eos_token
         return len(texts), bool(end and any(end in text for text in texts))
 
     def _framed(self, rows: list[list[str]], as_text: bool) -> list[Framed]:

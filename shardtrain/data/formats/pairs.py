@@ -47,7 +47,8 @@ class PairFormat(TableFormat):
     def open(self, selection: Selection) -> Corpus:
         config = self.config
         names = [config.source_field, config.target_field, config.negative_field]
-        entry = self.entry(selection, "pairs", [names, config.source_prefix, self.is_generated], self._build)
+        settings = [names, config.source_prefix, self.purpose.traits.prompts, self.is_generated]
+        entry = self.entry(selection, "pairs", settings, self._build)
         counts = self.report(selection.key, entry.facts)
         if negatives := entry.facts["counts"]["texts"] - 2 * counts["rows"]:
             counts["negatives"] = negatives
@@ -60,13 +61,13 @@ class PairFormat(TableFormat):
         return key_of(source), key_of(source, target)
 
     def _build(self, selection: Selection, writer: Writer) -> dict[str, Any]:
-        texts, limit, prefix = TextWriter(writer), self.seq_len, self.config.source_prefix
+        texts, limit = TextWriter(writer), self.seq_len
         if self.is_generated:
             self.tokenizer.require_languages()
         named = [name for pair in self._usual_fields for name in pair]
         columns = [*named, *_SOURCES, *_TARGETS, *PROMPT_PARTS, *self._negative_fields, *self._nested]
         for rows in self.read(selection, columns, texts.findings, self._read):
-            sources = self.tokenizer.framed([prefix + pairs.source for _, pairs in rows], limit)
+            sources = self.tokenizer.framed([pairs.source for _, pairs in rows], limit)
             flat = [text for _, pairs in rows for text in (*pairs.targets, *pairs.negatives)]
             others = iter(self.tokenizer.framed(flat, limit, as_targets=self.is_generated))
             for (row, pairs), source in zip(rows, sources, strict=True):
@@ -95,7 +96,17 @@ class PairFormat(TableFormat):
         if (named := config.negative_field) and named not in row.fields:
             raise row.error(f"the row has no '{named}'. For a pair without negatives, leave it empty.")
         present = filter(fields.__contains__, self._negative_fields)
-        return Pairs(first, targets, [text for name in present for text in self._texts(fields, name)])
+        negatives = [text for name in present for text in self._texts(fields, name)]
+        return self._with_prompts(Pairs(first, targets, negatives))
+
+    def _with_prompts(self, pairs: Pairs) -> Pairs:
+        """The recipe's prefix takes the place of the model's own. The data may have that already."""
+        query, document = self.purpose.traits.prompts
+        prefix = self.config.source_prefix
+        source = prefix + pairs.source if prefix else query + pairs.source.removeprefix(query)
+        return Pairs(
+            source, *([document + text.removeprefix(document) for text in some] for some in pairs[1:])
+        )
 
     def _names(self, fields: Fields) -> tuple[str, str]:
         """The fields of the row's source and target."""

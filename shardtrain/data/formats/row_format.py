@@ -32,7 +32,7 @@ class RowFormat(Format):
 
     @property
     def seq_len(self) -> int:
-        return self.config.seq_len or self.purpose.limits.context or _NO_LIMIT
+        return self.config.seq_len or self.purpose.traits.context or _NO_LIMIT
 
     @property
     def advice_on_length(self) -> str:

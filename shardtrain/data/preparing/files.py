@@ -93,6 +93,11 @@ def select(files: Files, key: str, suffixes: Collection[str]) -> Selection:
     selection.skip((path for path in others if path not in found), OTHER_KIND)
     twins = (path for path in found - selection.named if path != _uncompressed(path) in found)
     selection.skip(sorted(twins), "with an uncompressed copy")
+    exported = {path.with_suffix("") for path in map(_uncompressed, found) if kind_of(path) != ".xlsx"}
+    workbooks = (path for path in found - selection.named if kind_of(path) == ".xlsx")
+    selection.skip(
+        sorted(p for p in workbooks if p.with_suffix("") in exported), "with an export of that name"
+    )
     return selection
 
 

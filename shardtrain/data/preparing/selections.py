@@ -50,7 +50,7 @@ def announce(selection: Selection) -> None:
         log.warning(f"{key}: skips {counted(len(skipped), 'file')} {reason}: {_some(skipped)}.")
 
 
-def leave_out_other_splits(training: Selection) -> None:
+def leave_out_other_splits(training: Selection, held_out: Selection | None) -> None:
     """A downloaded dataset's folder often holds its test split beside the training one."""
     paths = [path for path in training.paths if path not in training.named]
     in_folder = defaultdict(set)  # the words of each name that says "train"
@@ -65,8 +65,13 @@ def leave_out_other_splits(training: Selection) -> None:
         is_twin = kind == ".txt" and words - HELD_OUT_NAMES in in_folder[part.parent]
         return bool(words & HELD_OUT_NAMES) and (kind in _DATASET_SUFFIXES or is_twin)
 
-    held_out = [p for p in paths if any(is_held_out(part, kind_of(p)) for part in (p, *p.parents))]
-    training.skip(held_out, "named as a held-out split, which data.eval can name")
+    others = [p for p in paths if any(is_held_out(part, kind_of(p)) for part in (p, *p.parents))]
+    training.skip(others, "named as a held-out split, which data.eval can name")
+    if held_out:
+        evaluated = _by_target(held_out)
+        training.skip(
+            (p for p in others if os.path.realpath(p) in evaluated), f"that {held_out.key} holds out"
+        )
 
 
 def _words(path: Path) -> frozenset[str]:

@@ -109,7 +109,11 @@ def _quoted_records(
     """A cell's first space is its text, unless the header is `spaced` too, or a quote follows the space."""
     spaced_quote = re.compile(rf'(^|{re.escape(delimiter)}) ++"(?!")')
     for line in lines:
-        skips = spaced or ('"' in line and bool(spaced_quote.search(line)))
+        if not spaced and '"' not in line:
+            yield f"{path}:{number}", line.removesuffix("\n").split(delimiter)
+            number += 1
+            continue
+        skips = spaced or bool(spaced_quote.search(line))
         reader = csv.reader(chain([line], lines), delimiter=delimiter, skipinitialspace=skips, strict=True)
         try:
             yield f"{path}:{number}", next(reader)
