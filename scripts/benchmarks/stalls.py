@@ -20,10 +20,10 @@ from scripts.benchmarks.common import (
     scratch,
     start,
 )
-from tests.pretend_cuda import Unavailable, mark, pretend_environment, read_events
+from tests.pretend_cuda import Event, Unavailable, mark, pretend_environment, read_events
 
 RATIOS = [
-    Ratio("host syncs / step", "host syncs", "steps", at_most=1.0),
+    Ratio("host syncs / step", "host syncs", "steps", at_most=1.01),  # the first step has one more
     Ratio("cuDNN plans / attention shapes", "cuDNN plans", "attention shapes"),
 ]
 # A block is larger than DDP's first bucket, at which dynamo would cut it.
@@ -72,8 +72,13 @@ def count_stalls(recipe: Recipe, folder: Path) -> dict[str, int]:
     return json.loads((folder / "compiled.json").read_text()) | {
         "attention shapes": len({shape.partition(" ")[2] for shape in shapes}),
         "cuDNN plans": sum(shape.startswith("cudnn") for shape in shapes),
-        "host syncs": sum(event.kind == "sync" for event in events),
+        "host syncs": sum(event.kind == "sync" and not _is_of_a_save(event) for event in events),
     }
+
+
+def _is_of_a_save(event: Event) -> bool:
+    """Those come by the clock."""
+    return any(caller.startswith(("checkpoint/", "resuming/")) for caller in event.callers)
 
 
 class Counter:
