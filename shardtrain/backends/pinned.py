@@ -37,7 +37,7 @@ def pin_in_place(tensors: Iterable[Tensor], gpu: torch.device) -> None:
     storages = [tensor.untyped_storage() for tensor in tensors if tensor.numel()]
     old = [torch.empty(0, dtype=torch.uint8).set_(storage) for storage in storages]
     for storage, values, pinned in zip(storages, old, host_tensors_like(old, gpu), strict=True):
-        storage._swap_data_ptr_(pinned.copy_(values).untyped_storage())
+        storage._swap_data_ptr_(pinned.copy_(values).untyped_storage())  # type: ignore[attr-defined]
 
 
 class _LockedPages(mmap.mmap):

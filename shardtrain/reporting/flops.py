@@ -50,7 +50,8 @@ def attended_length(micro_batches: Iterable[MicroBatch]) -> float:
     pairs = tokens = 0
     for batch in (micro.data for micro in micro_batches if micro.samples):
         if isinstance(batch, Mapping) and "input_ids" in batch:
-            ids, positions = batch["input_ids"], batch.get("position_ids")
+            ids: Any = batch["input_ids"]
+            positions: Any = batch.get("position_ids")
             is_packed = positions is not None and positions.shape == ids.shape and not positions.is_cuda
             pairs += 2 * int(positions.sum()) + ids.numel() if is_packed else ids.numel() * ids.shape[-1]
             tokens += ids.numel()

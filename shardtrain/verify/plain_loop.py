@@ -75,7 +75,7 @@ def train_plainly(
         getattr(optimizer, "train", lambda: None)()
     scheduler = Scheduler(optimizer, list(groups.values()), method.options)
 
-    losses, norms = [], []
+    losses, norms = list[float](), list[float]()
     for step, replicas in enumerate(batches.steps, 1):
         if is_among(step, recipe.train.skip_steps):
             if isinstance(optimizer, SimulatedDiLoCo):
