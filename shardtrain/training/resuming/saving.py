@@ -110,9 +110,8 @@ class Checkpoints:
         self._rehearsed = False
         self._saved_step = saved_step
         self._announced_step: int | None = None
-        self._good_step = max(
-            0, job.resumed_step - 1
-        )  # the weights up to here gave a finite loss in the step after
+        # The weights up to here gave a finite loss in the step after.
+        self._good_step = max(0, job.resumed_step - 1)
         self._unproved = False  # whether a checkpoint has been saved since
 
     def is_due(self, step: int) -> bool:

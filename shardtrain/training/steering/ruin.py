@@ -21,7 +21,7 @@ from shardtrain.update.updater import Outcome
 
 STRETCH = 20  # how many of the last losses are judged, or half of them in a short run
 # Times the weights' first root mean square, or `USUAL_RMS` if that is more.
-MOVED, SWOLLEN, EXPLODED = 1.1, 20, 1000
+MOVED, GROWN, SWOLLEN, EXPLODED = 1.1, 3, 20, 1000
 USUAL_RMS = 0.05
 LEAST_CHOICES = 256  # with few classes, a run of confident mistakes may be noise
 
@@ -98,13 +98,15 @@ class RuinCheck(Hook):
         if guess is None:
             return None
         margin = 2 if len(stretch) >= 5 else 10
-        if sorted(stretch)[len(stretch) // 4] > margin * max(first, guess):
+        if (lower_quartile := sorted(stretch)[len(stretch) // 4]) > margin * max(first, guess):
             return f"{course}, which is far worse than a guess"
         # A trained model can be wrecked, and still beat a guess. A random first batch is then the measure.
         job = self._job
         is_random = (
             job.plan.recipe.data.shuffle and job.feed.order is not None and self._state["first_samples"] >= 4
         )
+        if is_random and growth >= GROWN and len(stretch) >= 5 and lower_quartile > first + 1:
+            return f"{course}, and {_size_of(growth)}"
         has_moved = growth >= MOVED and not job.record.adapters
         if is_random and has_moved and len(stretch) >= 10 and min(stretch) > self._far_above():
             return f"{course}, and stayed there"
