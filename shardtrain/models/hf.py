@@ -88,7 +88,7 @@ def _require_fit(kind: Kind, architecture: Any, config: ModelConfig) -> None:
 def _weightless_model(kind: Kind, architecture: Any, config: ModelConfig) -> Any:
     build = getattr(require("transformers", "hf"), kind.auto_class).from_config
     try:
-        model = without_weights(
+        model: Any = without_weights(
             lambda: build(architecture, dtype=torch.float32, trust_remote_code=config.trust_remote_code)
         )
     except UserError:

@@ -106,7 +106,8 @@ def test_the_wheels_cover_what_the_check_imports_and_leave_torch_out():
 def test_the_wheels_stay_under_their_limit():
     """A wheel is a zip archive, so its installed files tell its size without a download."""
     names = needed_versions("{}.{}".format(*sys.version_info), "x86_64")
-    files = (file for name in names for file in metadata.files(name) if file.hash and file.suffix != ".pyc")
+    listed = (file for name in names for file in metadata.files(name))
+    files = (file for file in listed if file.hash and file.suffix != ".pyc" and file.locate().is_file())
     headers = 76  # bytes of an entry, beside its name, which it holds twice
     size = sum(len(zlib.compress(file.read_binary())) + headers + 2 * len(str(file)) for file in files)
     assert 30 < size / 2**20 < MOST_MIB
