@@ -56,7 +56,8 @@ def choose_method(
 
 
 def _users_method(config: FactoryConfig, seed: int) -> Method:
-    factory = load_factory(config.factory, "optimizer.factory")
+    with alone():  # a module may take the default group as it is imported
+        factory = load_factory(config.factory, "optimizer.factory")
     name = config.factory.rpartition(":")[2]
 
     def create(groups: list[Options], **options: Any) -> torch.optim.Optimizer:

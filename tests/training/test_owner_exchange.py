@@ -117,7 +117,7 @@ def test_where_the_method_amplifies_rounding_the_gap_is_that_of_a_reordered_sum(
 
 @pytest.mark.parametrize("label", SHARDED)
 def test_preconditioning_each_shard_alone_is_refused(runs, label):
-    assert "set it to tensors" in runs[f"control-{label}"].error
+    assert "Remove the key" in runs[f"control-{label}"].error
 
 
 @pytest.mark.parametrize("label", BACKENDS)

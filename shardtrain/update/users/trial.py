@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten_with_path
+from torch.utils._pytree import tree_flatten_with_path, tree_leaves
 
 from shardtrain.config.schema.optimizer import FactoryConfig, Needs, OptimizerConfig
 from shardtrain.distributed.shard import Shard
@@ -196,6 +196,9 @@ class _Trial:
 
     def _fault(self, needs: Needs, reference: _Attempt, is_stated: bool) -> str | None:
         """Why `needs` is too little. A value that the user has stated gets the benefit of any doubt."""
+        # This also spares a preconditioner the matrix that it would build for one long, flat piece.
+        if needs == "elements" and (shape := _shape_of_odd_state(reference)):
+            return f"its state has a tensor of shape {shape}, which cannot be cut as the weights are"
         shown = "flat pieces of tensors" if needs == "elements" else "some of the tensors"
         try:
             attempt = _Attempt(self, needs, self._first).run(self._steps)
@@ -262,6 +265,20 @@ def _shrunk(shape: Shape) -> Shape:
     while prod(sides) > MOST_ELEMENTS or max(sides, default=0) > LONGEST_SIDE:
         sides[sides.index(max(sides))] = 1 << (max(sides) - 1).bit_length() - 1  # the power of two below
     return sides
+
+
+def _shape_of_odd_state(attempt: _Attempt) -> list[int] | None:
+    """Of a tensor that has neither one value for each weight, nor a single one."""
+    with suppress(ShardtrainError):
+        for name, own in attempt.instances[0].export_users_state().by_parameter.items():
+            for value in tree_leaves(own):
+                if (
+                    isinstance(value, Tensor)
+                    and value.numel() > 1
+                    and value.shape != attempt.weights[name].shape
+                ):
+                    return list(value.shape)
+    return None
 
 
 def _pooled(states: list[SortedState], whole: SortedState) -> str | None:
