@@ -64,7 +64,7 @@ def workbook_rows(path: Path, columns: Columns, reading: Reading) -> Iterator[Ro
     import python_calamine
 
     try:
-        with python_calamine.CalamineWorkbook.from_path(path) as book:
+        with python_calamine.CalamineWorkbook.from_path(path, load_merged_cells=False) as book:
             sheets = {
                 sheet.name: book.get_sheet_by_name(sheet.name).to_python(skip_empty_area=False)
                 for sheet in book.sheets_metadata
