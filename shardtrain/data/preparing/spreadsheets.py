@@ -64,9 +64,11 @@ def workbook_rows(path: Path, columns: Columns, reading: Reading) -> Iterator[Ro
     import python_calamine
 
     try:
-        with python_calamine.CalamineWorkbook.from_path(path, load_merged_cells=False) as book:
+        with python_calamine.CalamineWorkbook.from_path(path) as book:
             sheets = {
-                sheet.name: book.get_sheet_by_name(sheet.name).to_python(skip_empty_area=False)
+                sheet.name: book.get_sheet_by_name(sheet.name, load_merged_cells=False).to_python(
+                    skip_empty_area=False
+                )
                 for sheet in book.sheets_metadata
                 if sheet.visible == python_calamine.SheetVisibleEnum.Visible
                 and sheet.typ == python_calamine.SheetTypeEnum.WorkSheet
