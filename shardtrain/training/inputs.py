@@ -27,18 +27,13 @@ from shardtrain.training.stages.start import Start
 
 
 def open_recipe_data(recipe: Recipe) -> Data:
-    """Without a `seq_len`, rows stay whole as far as the model, and any teacher, can take them."""
-    model, config, inherited, contexts = recipe.model, recipe.data, None, []
+    """Without a `seq_len`, rows stay whole as far as the model can take them."""
+    model, config, inherited, context = recipe.model, recipe.data, None, None
     if config.stated_seq_len is None:
-        contexts = [inherited := _context_of_start(model), declared_context(model)]
-        if teacher := recipe.task.teacher:
-            with suppress(UserError):  # building it says what is wrong, under its own key
-                contexts.append(
-                    declared_context(ModelConfig(hf=teacher, trust_remote_code=model.trust_remote_code))
-                )
+        context = (inherited := _context_of_start(model)) or declared_context(model)
     architecture = architecture_of(model) if config.format == "labelled" else None
     traits = ModelTraits(
-        context=min(filter(None, contexts), default=None),
+        context=context,
         counts_end_tokens=getattr(architecture, "is_encoder_decoder", False),
         prompts=retrieval_prompts(model) if recipe.task_name == "contrastive" else ("", ""),
     )

@@ -23,7 +23,7 @@ SHAPES = {
     "chat": lambda prompt, good, bad: {
         "prompt": [turn("user", "Hello"), turn("assistant", "Bye"), turn("user", prompt)],
         "chosen": [turn("assistant", good)],
-        "rejected": [turn("assistant", bad), turn("user", "Hello"), turn("assistant", "Bye")],
+        "rejected": [turn("assistant", bad)],  # TRL would also score a later user turn
     },
     "implicit chat": lambda prompt, good, bad: {
         "chosen": [turn("user", prompt), turn("assistant", good)],
@@ -72,7 +72,9 @@ def random_pairs():
 
     def chat(prompt, length):
         tokens = torch.cat([prompt, torch.randint(3, 40, (length,), generator=generator)])
-        return Chat(tokens.numpy(), (torch.arange(len(tokens)) >= len(prompt)).numpy())
+        in_reply = torch.arange(len(tokens)) >= len(prompt)
+        in_reply[len(prompt) + 3 : len(prompt) + 5] = False  # as a tool's result is
+        return Chat(tokens.numpy(), in_reply.numpy())
 
     sizes = [(14, 3, 7), (1, 6, 2), (9, 1, 1)]
     return collate_pairs([(chat(prompt := torch.arange(3, 3 + n), a), chat(prompt, b)) for n, a, b in sizes])
