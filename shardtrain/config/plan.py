@@ -117,7 +117,8 @@ class Plan:
             "chosen when the run starts" if is_open else replicas,
             f"precision {backend.precision}",
             backend.offload != "none" and f"offload {backend.offload}",
-            backend.activation_checkpointing and "activation checkpointing",
+            backend.activation_checkpointing is True and "activation checkpointing",
+            backend.activation_checkpointing == "selective" and "selective activation checkpointing",
             backend.compile and "compiled",
         ]
         return ", ".join(part for part in parts if part)
