@@ -96,6 +96,7 @@ def test_a_packages_other_modules_count_and_installed_ones_do_not(tmp_path, monk
         file.write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     found = users_code(["my_package.nets.big:build", "torch.optim:Adam"], [])
+    assert "my_package" not in sys.modules
     assert sorted(found) == [f"the code in {name}.py" for name in ("__init__", "big", "my_package/layers")]
 
 

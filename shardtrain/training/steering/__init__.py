@@ -1,5 +1,7 @@
 """The hooks of a run: those that its recipe asks for, and the check that it does not end ruined."""
 
+from contextlib import nullcontext
+
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.factories import load_factory
 from shardtrain.training.hooks import Hook
@@ -8,12 +10,15 @@ from shardtrain.training.steering.average import Average
 from shardtrain.training.steering.best import Best
 from shardtrain.training.steering.callbacks import Callbacks
 from shardtrain.training.steering.ruin import RuinCheck
+from shardtrain.update.users.solo import alone
 
 
 def import_steering_code(recipe: Recipe) -> None:
     """Before the model is built, so that a wrong name costs no time."""
     for key, reference in recipe.steering_code().items():
-        load_factory(reference, key)
+        # The optimizer's package may take the default group as it is imported, and must not get the job's.
+        with alone() if key.startswith("optimizer.") and ".schedules." not in key else nullcontext():
+            load_factory(reference, key)
 
 
 def choose_hooks(run: Run) -> list[Hook]:

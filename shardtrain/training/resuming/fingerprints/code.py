@@ -36,10 +36,19 @@ def code_digest(path: Path) -> str:
 
 def _files_of(references: Iterable[str]) -> Iterator[Path]:
     for location in dict.fromkeys(reference.rpartition(":")[0] for reference in references):
-        with suppress(ImportError, ValueError):  # which loading it will report
-            spec = None if location.endswith(".py") else importlib.util.find_spec(location)
-            if _is_users(path := Path(spec.origin or "" if spec else location)):
-                yield path
+        yield from filter(_is_users, [Path(location)] if location.endswith(".py") else _places_of(location))
+
+
+def _places_of(module: str) -> Iterator[Path]:
+    """Nothing is imported: an optimizer's package could take hold of the job's process group."""
+    package, *inner = module.split(".")
+    with suppress(ImportError, ValueError):  # which loading it will report
+        if (spec := importlib.util.find_spec(package)) is None:
+            return
+        if not inner:
+            yield Path(spec.origin or "")
+        for folder in (spec.submodule_search_locations or ()) if inner else ():
+            yield from (Path(f"{Path(folder, *inner)}.py"), Path(folder, *inner, "__init__.py"))
 
 
 def _imported_by(first: Path) -> dict[Path, str]:
