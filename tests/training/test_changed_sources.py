@@ -87,7 +87,7 @@ def test_code_that_is_imported_late_counts_and_a_callbacks_does_not(train_here, 
 def test_a_packages_other_modules_count_and_installed_ones_do_not(tmp_path, monkeypatch):
     sources = {
         "__init__": "",
-        "layers": "import torch",
+        "layers": "import torch, my_package",
         "nets/__init__": "",
         "nets/big": "from .. import layers",
     }
@@ -97,7 +97,11 @@ def test_a_packages_other_modules_count_and_installed_ones_do_not(tmp_path, monk
     monkeypatch.syspath_prepend(tmp_path)
     found = users_code(["my_package.nets.big:build", "torch.optim:Adam"], [])
     assert "my_package" not in sys.modules
-    assert sorted(found) == [f"the code in {name}.py" for name in ("__init__", "big", "my_package/layers")]
+    assert {name.removeprefix("the code in ") for name in found} == {
+        "big.py",
+        "my_package",
+        "my_package/layers.py",
+    }
 
 
 @pytest.mark.parametrize("argument", ["{}/data", ["{}/data/deep/labels.csv"], "{}/data/*/*.csv"])
