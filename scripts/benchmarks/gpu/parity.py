@@ -74,6 +74,10 @@ CASES: dict[str, Callable[[Bench], Recipe]] = {
     **{name: partial(small_recipe, optimizer=optimizer) for name, optimizer in OPTIMIZERS.items()},
     "fp16": partial(small_recipe, precision="fp16", loss_scale=256),
     "offload": partial(small_recipe, optimizer=OPTIMIZERS["adamw"], offload="optimizer"),
+    "z-loss": lambda bench: small_recipe(bench, "llama") | {"task": {"name": "causal_lm", "z_loss": 0.01}},
+    "selective, bf16": partial(
+        small_recipe, architecture="qwen3", precision="bf16", activation_checkpointing="selective"
+    ),
     "recomputation": partial(small_recipe, packed=True, precision="bf16", activation_checkpointing=True),
 }
 
@@ -93,7 +97,7 @@ def compiled(bench: Bench) -> Iterator[Check]:
     if bench.toy:
         yield from compare(bench, "gpt", small_recipe(bench, compile="aot_eager"), [["ddp"]])
         return
-    for name in ("chunked loss, bf16", "packed qwen3, bf16"):
+    for name in ("chunked loss, bf16", "packed qwen3, bf16", "selective, bf16"):
         recipe = CASES[name](bench, compile=True)
         yield from compare(bench, name, recipe, [["ddp"], ["fsdp"], ["zero2"]])
 
