@@ -112,7 +112,3 @@ class Snapshot:
             )
             found[section] = holder, Table(records=records, tensors=stored)
         return found
-
-
-def host_tensor_like(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)

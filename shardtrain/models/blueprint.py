@@ -39,7 +39,6 @@ class Blueprint:
 
     module: nn.Module
     read_range: WeightSource
-    attention_width: int = 0  # layers × width, for counting FLOPs; 0 where unknown
     adapters: dict[str, Adapter] = field(default_factory=dict)
     save_config: Callable[[Path], None] | None = None
     base: FrozenBase | None = None  # the files of the weights under the adapters

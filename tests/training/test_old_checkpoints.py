@@ -51,6 +51,11 @@ def test_a_format_3_checkpoint_of_lora_finds_its_base_in_another_place(resume_ol
     assert resume_old("lora", version=3)[1] < 1e-5
 
 
+@pytest.mark.parametrize("name", ["users", "users-flat", "users-whole"])
+def test_a_format_3_checkpoint_of_a_users_optimizer_still_resumes(resume_old, name):
+    assert resume_old(name, version=3)[1] < 1e-5
+
+
 def test_a_format_3_checkpoint_between_two_syncs_keeps_all_that_steers_it(resume_old):
     run, gap = resume_old("steered", version=3)
     average = load_file(FIXTURES / "format-3" / "steered-ema.safetensors")

@@ -100,9 +100,11 @@ class Capture:
             return {TAG: "parameter", "name": self._names[id(tensor)]}
         if any(address in self._weights or address in self._stored for address in memory_of(tensor)):
             return KEPT
+        if _is_distributed(tensor):  # over the optimizer's own mesh, of one rank
+            return {TAG: "distributed", "parts": self._tensor(tensor.to_local())}
         if is_traceable_wrapper_subclass(tensor):
             names, context = tensor.__tensor_flatten__()
-            inner = {name: self._tensor(getattr(tensor, name)) for name in names}
+            inner = {name: self._tree(getattr(tensor, name)) for name in names}
             parts = [inner, self._tree(context), tuple(tensor.shape), tensor.stride()]
             return {TAG: "wrapper", CLASS: _name_of(type(tensor)), "parts": parts}
         if type(tensor) not in (Tensor, nn.Parameter):
@@ -185,6 +187,11 @@ class Restore:
                 return set(map(self._key, tree["items"]))
             case "host":
                 return _written(present, tree["parts"], torch.device("cpu"))
+            case "distributed":
+                if not _is_distributed(present):
+                    raise LookupError("its state holds a DTensor that its constructor does not make")
+                self.into(present.to_local(), tree["parts"])
+                return present
             case "complex":
                 return _written(present, torch.view_as_complex(tree["parts"]), self._device)
             case "sparse":
@@ -297,6 +304,10 @@ def _has_fields(value: Any) -> bool:
     if isinstance(value, type | nn.Module | Enum) or not getattr(value, "__dict__", None):
         return False
     return isinstance(value, SimpleNamespace) or not _is_standard(type(value))
+
+
+def _is_distributed(value: Any) -> bool:
+    return type(value).__name__ == "DTensor"  # by name, since the import takes a second
 
 
 def _is_plain(key: Any) -> bool:
