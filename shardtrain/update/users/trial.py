@@ -116,7 +116,10 @@ class _Attempt:
         return self
 
     def states(self) -> list[SortedState]:
-        return [copy.deepcopy(local.export_users_state()) for local in self.instances]
+        """Copies in which, as in a checkpoint, no two tensors share memory."""
+        states = [local.export_users_state() for local in self.instances]
+        leaves = tree_leaves([vars(state) for state in states])
+        return copy.deepcopy(states, {id(leaf): leaf.clone() for leaf in leaves if isinstance(leaf, Tensor)})
 
 
 class _Trial:
