@@ -42,7 +42,7 @@ def scheduled_values(
 ) -> dict[str, float]:
     """Each schedule's value or factor, by its key."""
     return {
-        key: float(np.interp(step, *zip(*schedule.points, strict=True)))
+        key: float(np.interp(step, [at for at, _ in schedule.points], [to for _, to in schedule.points]))
         if schedule.points
         else lr_scale(schedule, step, steps, f"optimizer.{key}")
         for key, schedule in schedules.items()
@@ -120,7 +120,7 @@ def _require_schedulable(own: Mapping[str, Any], stated: Mapping[str, Any]) -> N
         )
         if own.get(SCHEDULES) != stated[SCHEDULES]:
             fault = "the optimizer makes its groups anew, without the options that it is given"
-        elif type(value) not in (int, float) or (given and not value):
+        elif not isinstance(value, int | float) or isinstance(value, bool) or (given and not value):
             fault = f"the optimizer keeps no number {name} in its param_groups, where a schedule would set it"
         elif gives_values and given is not None and not math.isclose(value, given, rel_tol=1e-6):
             fault = f"the optimizer scales {name} for each group, which points would undo. Use a factor"

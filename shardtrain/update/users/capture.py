@@ -285,7 +285,8 @@ def _generator_state(generator: Any) -> dict[str, Any]:
 
 
 def _generator(present: Any, tree: dict[str, Any], device: torch.device) -> Any:
-    generator, state = present if isinstance(present, _RANDOM) else None, tree["state"]
+    generator: Any = present if isinstance(present, _RANDOM) else None
+    state = tree["state"]
     match tree[TAG]:
         case "torch":
             generator = generator or torch.Generator("cpu" if tree["device"] == "cpu" else device)
@@ -322,7 +323,7 @@ def _name_of(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: Any) -> Iterator[type]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
