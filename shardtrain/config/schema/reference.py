@@ -70,8 +70,11 @@ def reference_page() -> str:
         "data": {"data.mixture": MixtureSource},
         "batch": {"batch.ramp": RampStage},
         "train": {"train.best": BestConfig, "train.skip_spikes": SpikesConfig},
-        "optimizer": {"optimizer.groups": GroupConfig, "optimizer.schedules": OptionSchedule}
-        | {f"optimizer: {n}": kind for n, kind in OPTIMIZERS.items()},
+        "optimizer": {
+            "optimizer.groups": GroupConfig,
+            "optimizer.schedules": OptionSchedule,
+            **{f"optimizer: {n}": kind for n, kind in OPTIMIZERS.items()},
+        },
     }
     for name, section in SECTIONS.items():
         if name == "optimizer":
