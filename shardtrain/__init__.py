@@ -3,5 +3,5 @@
 from shardtrain.api import Result, run
 from shardtrain.errors import RunError, ShardtrainError, Stopped, UserError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Result", "RunError", "ShardtrainError", "Stopped", "UserError", "run"]

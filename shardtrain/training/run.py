@@ -33,6 +33,7 @@ from shardtrain.training.resuming.fingerprints import source_identity
 from shardtrain.training.resuming.identity import Identity, frozen_identity, require_agreement, run_identity
 from shardtrain.training.resuming.notes import LAYOUT_NOTE, stopped_early, write_note
 from shardtrain.training.resuming.output_dir import anchored, claim, recipe_file, write_recipe
+from shardtrain.training.resuming.recorded import replica_changes
 from shardtrain.training.resuming.saving import open_checkpoints, require_saveable
 from shardtrain.training.resuming.state import components
 from shardtrain.training.stages.start import start_of
@@ -104,7 +105,7 @@ def prepare(
             identity,
             describe_model(blueprint),
             options.allow_changes,
-            micro_batch_changes(plan, checkpoint),
+            micro_batch_changes(plan, checkpoint) | replica_changes(plan, checkpoint),
         )
         blueprint.read_range = checkpoint.read_range
         job = build_job(plan, world, data, blueprint, checkpoint)

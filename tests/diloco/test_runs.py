@@ -66,7 +66,7 @@ def runs(tmp_path_factory):
         "muon": resumed(recipe(MUON, backend=fsdp), "muon-paused"),
         "compressed-ddp": COMPRESSED,
         "compressed-paused": paused(recipe(COMPRESSED, backend=fsdp)),
-        "four-replicas": branched(recipe(DILOCO, backend={"replicas": 4}), "fsdp-paused"),
+        "four-replicas": branched(recipe(DILOCO, backend={"replicas": 4}), "fsdp-paused", allow_changes=True),
         "held-up": recipe(TALKATIVE, backend=fsdp),
         "ruined-shard": recipe(ruined("shard", at=2), backend=fsdp),
     }

@@ -185,7 +185,7 @@ def test_a_resume_keeps_a_micro_batch_that_matters(on_three, train_here):
     resumed = train_here(content, resume=str(unbroken.folder / "checkpoints" / "step-00000002"))
     assert "Keeping the checkpoint's micro_batch_size of 4" in resumed.log
     assert largest_gap(resumed.weights, unbroken.weights) < 1e-6
-    with pytest.raises(UserError, match="batch.micro_batch_size: 4 -> 6, and the result depends on it"):
+    with pytest.raises(UserError, match="micro_batch_size: 4 -> 6, and the result depends on it"):
         train_here(recipe(content, batch={"micro_batch_size": 6}), "other", resume=str(unbroken.folder))
 
 

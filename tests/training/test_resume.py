@@ -39,6 +39,14 @@ SAME_LAYOUT = (
         f"{name}-ddp": recipe(WITH_BATCH_NORM, optimizer=optimizer, batch={"micro_batch_size": 4})
         for name, optimizer in OPTIMIZERS.items()
     }
+    | {
+        "demo-ddp": recipe(
+            WITH_BATCH_NORM,
+            optimizer=OPTIMIZERS["demo"],
+            batch={"micro_batch_size": 4},
+            backend={"replicas": 3},
+        )
+    }
     | {f"adamw-{label}": recipe(WITH_BATCH_NORM, backend=backend) for label, backend in BACKENDS.items()}
     | {
         f"{name}-{label}-{precision}": recipe(
@@ -105,8 +113,10 @@ def moved(tmp_path_factory):
     def on(name, label):
         return recipe(NOISY, optimizer=OPTIMIZERS[name], backend=BACKENDS[label], train={"eval_every": None})
 
-    def resuming(content, source):
-        return content | {"options": {"resume": str(folder / source / "checkpoints" / "step-00000004")}}
+    def resuming(content, source, **options):
+        return content | {
+            "options": {"resume": str(folder / source / "checkpoints" / "step-00000004")} | options
+        }
 
     derived = {"train_batch_size": None, "grad_accum_steps": 2}
     saves = {
@@ -114,10 +124,13 @@ def moved(tmp_path_factory):
         for name, source, _ in MOVES
     }
     saves["derived"] = recipe(saves["adamw-ddp"], batch=derived)
-    saves["demo"] = recipe(on("demo", "ddp"), train={"checkpoint_every": 4})
+    saves["demo"] = recipe(on("demo", "ddp"), backend={"replicas": 3}, train={"checkpoint_every": 4})
     resumes = {"-".join(move): resuming(on(move[0], move[2]), f"{move[0]}-{move[1]}") for move in MOVES}
     resumes["derived-resumed"] = resuming(recipe(on("adamw", "fsdp"), batch=derived), "derived")
-    resumes["demo-resumed"] = resuming(on("demo", "ddp"), "demo")
+    on_two = recipe(on("demo", "ddp"), backend={"replicas": 2})
+    resumes["demo-refused"] = resuming(on_two, "demo")
+    resumes["demo-resumed"] = resuming(on_two, "demo", allow_changes=True)
+    resumes["demo-unstated"] = on("demo", "ddp")
     saves["wide-stopped"] = stopping(recipe(WIDE, train={"time_limit_s": 0.001}), folder / "wide")
     resumes["wide"] = WIDE
     on_one = {"one": resuming(on("adamw", "ddp"), "adamw-zero2")}
@@ -143,6 +156,11 @@ def test_final_is_begun_by_three_ranks_and_finished_by_two(moved):
 def test_a_derived_batch_size_is_kept_from_the_checkpoint(moved):
     assert "keeping the checkpoint's 12" in moved["derived-resumed"].log
     assert largest_gap(moved["derived-resumed"].weights, moved["derived"].weights) < 1e-5
+
+
+def test_demos_replicas_follow_from_the_recipe_alone(moved):
+    assert moved["demo-unstated"].error.endswith("add under `backend`:\n  replicas: 2")
+    assert "backend.replicas: 3 -> 2\nPass --allow-changes" in moved["demo-refused"].error
 
 
 def test_with_another_replica_count_demo_starts_from_the_mean_residual(moved):

@@ -77,7 +77,7 @@ def moved(tmp_path_factory):
             does: one_callback("on_step", 2, does, backend=BACKENDS["fsdp"])
             for does in ("stop", "raise", "exit")
         }
-        | {"bad-replica": ONE_REPLICA_IS_BAD}
+        | {"bad-replica": recipe(ONE_REPLICA_IS_BAD, backend={"replicas": 2})}
         | {"by-rank": recipe(schedule={"factory": f"{STEERING}:rate_by_rank"}, backend=BACKENDS["fsdp"])},
     )
 

@@ -154,7 +154,7 @@ class _Trial:
         suspects = [index for index, gap in enumerate(gaps, 1) if gap > 1e-4 * together[index].norm()]
         if not suspects:
             return False
-        # Some gradients are nothing but rounding. Those change as much when the weights do in their last bits.
+        # Some gradients are nothing but rounding. Those change as much with the weights' last bits.
         for parameter in self._learnt:
             parameter.data.mul_(1 + 1e-6)
         again = self._pass(split.together)

@@ -11,6 +11,7 @@ from shardtrain.checkpoint.format import LEFT_OUT, REPLICAS, SOURCES, STATE
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.files.document import dotted
+from shardtrain.config.plan import Plan
 from shardtrain.config.problems import listed, shown
 from shardtrain.config.schema.base import Section
 from shardtrain.config.schema.optimizer import DeMoConfig
@@ -55,6 +56,11 @@ def with_recorded_values(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
         values = (f"{key}: {shown(value)}" for key, value in kept.items())
         log.info(f"Keeping the checkpoint's {listed(values, 'and')}, which the recipe leaves out.")
     return recipe.model_copy(update={name: _updated(getattr(recipe, name), name, kept) for name in SECTIONS})
+
+
+def replica_changes(plan: Plan, checkpoint: Checkpoint) -> dict[str, str]:
+    before = _replicas_apart(plan.recipe, checkpoint)
+    return {"backend.replicas": f"{before} -> {plan.replicas}"} if before not in (0, plan.replicas) else {}
 
 
 def _former_defaults(saved: Identity) -> Identity:
