@@ -1,3 +1,4 @@
+import logging
 import os
 import tempfile
 from contextlib import suppress
@@ -29,24 +30,56 @@ def warm():
         yield env
 
 
+@pytest.fixture
+def world():
+    import torch.distributed as dist
+
+    from shardtrain.distributed.rendezvous import join_world
+
+    yield join_world(timeout_s=60)
+    dist.destroy_process_group()
+
+
+@pytest.fixture
+def train_here(world, tmp_path, caplog, monkeypatch):
+    """Trains a recipe on one rank in the test's own process, into `tmp_path/name`."""
+    from shardtrain.config.plan import plan_recipe
+    from shardtrain.config.ranks import detect_ranks
+    from shardtrain.terminal import log
+    from shardtrain.training.lifecycle import RunOptions, run_recipe
+    from tests.support.ranks import Run, write_recipe
+
+    monkeypatch.setattr(log, "propagate", True)
+    monkeypatch.setattr(log, "handlers", [])
+    caplog.set_level(logging.INFO, log.name)
+
+    def train(content, name="run", **options):
+        caplog.clear()
+        plan = plan_recipe(write_recipe(tmp_path, content, name), [], detect_ranks(1))
+        run_recipe(plan, world, RunOptions(**options))
+        return Run(tmp_path / name, caplog.text)
+
+    return train
+
+
 # The longest files start first, so that the short ones can even out the workers' loads at the end.
 LONGEST = (
-    "training/test_split_weights.py",
+    "parallel/test_split_weights.py",
     "test_scripts.py",
-    "training/test_launch.py",
-    "training/test_elastic.py",
-    "training/test_split_sequences.py",
+    "distributed/test_launch.py",
+    "distributed/test_elastic.py",
+    "parallel/test_split_sequences.py",
     "training/test_resume.py",
     "cuda/test_backends.py",
-    "training/test_parity.py",
+    "backends/test_parity.py",
     "test_docs.py",
     "cuda/test_gpu_check.py",
     "cuda/test_step.py",
     "cuda/test_tasks.py",
-    "training/test_out_of_memory.py",
+    "sizing/test_out_of_memory.py",
     "test_recipes.py",
-    "training/test_supervised.py",
-    "training/test_hugging_face.py",
+    "tasks/test_supervised.py",
+    "hf/test_hugging_face.py",
     "training/test_steering.py",
 )
 

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from scripts.benchmarks.common import Recipe
-from shardtrain.backends.zero_internals import import_deepspeed
+from shardtrain.backends.deepspeed.internals import import_deepspeed
 from shardtrain.models.gpt import GPT
 
 MUON = {"type": "Muon", "params": {"lr": 0.02, "torch_adam": True}}

@@ -23,9 +23,9 @@ from shardtrain.sizing.choice.search import Option, Search
 from shardtrain.sizing.choice.shortages import MOST_RECOVERIES, Shortage
 from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.samples import largest_sample
-from shardtrain.sizing.specimens import Specimens
+from shardtrain.sizing.traced_models import TracedModels
 from shardtrain.training.inputs import open_recipe_data
-from shardtrain.training.run import RunOptions, run_recipe
+from shardtrain.training.lifecycle import RunOptions, run_recipe
 
 SHARES = (1.0, 0.6, 0.4, 0.25, 0.15)  # of the memory in which the quickest layout just fits
 RATIOS = [
@@ -112,12 +112,12 @@ def try_sizes(
     name: str, recipe: Recipe, shares: tuple[float, ...], world: World, folder: Path
 ) -> Iterator[dict[str, Any]]:
     """Sizes for which the choice is that nothing fits are left out."""
-    plan, specimens = open_recipe(recipe, world, folder)
+    plan, traced_models = open_recipe(recipe, world, folder)
 
     def choose(memory: int, shortages: list[Shortage]) -> list[Option]:
         found = []
         if world.is_first:
-            search = Search(plan, specimens, Devices.of_size(memory, "bf16"), shortages)
+            search = Search(plan, traced_models, Devices.of_size(memory, "bf16"), shortages)
             found = search.next() if shortages else search.best()
         return world.everyone.gather(found)[0]
 
@@ -137,17 +137,17 @@ def try_sizes(
 
 
 def try_at_random(recipe: Recipe, count: int, world: World, folder: Path) -> Iterator[float]:
-    plan, specimens = open_recipe(recipe, world, folder)
-    search = Search(plan, specimens, devices := Devices.of_size(10**12, "bf16"))
-    for layout in random.Random(1).sample([*layouts(plan, devices, {}, specimens.most_samples)], count):
+    plan, traced_models = open_recipe(recipe, world, folder)
+    search = Search(plan, traced_models, devices := Devices.of_size(10**12, "bf16"))
+    for layout in random.Random(1).sample([*layouts(plan, devices, {}, traced_models.most_samples)], count):
         yield search.peak(layout).total / count_peak(layout.plan, world)
 
 
-def open_recipe(recipe: Recipe, world: World, folder: Path) -> tuple[Plan, Specimens]:
+def open_recipe(recipe: Recipe, world: World, folder: Path) -> tuple[Plan, TracedModels]:
     path = world.everyone.gather(world.is_first and write_recipe(recipe, folder / "run"))[0]
     plan = plan_recipe(Path(str(path)), [], Ranks(world.size, "benchmark"))
     data = open_recipe_data(plan.recipe)
-    return plan, Specimens(data, largest_sample(data), Devices.of_size(1, "bf16"))
+    return plan, TracedModels(data, largest_sample(data), Devices.of_size(1, "bf16"))
 
 
 def count_peak(plan: Plan, world: World) -> int:

@@ -15,7 +15,7 @@ from shardtrain.distributed.world import World
 from shardtrain.sizing.choice.layouts import layouts
 from shardtrain.sizing.choice.search import Search
 from shardtrain.sizing.devices import USABLE_SHARE, Devices
-from shardtrain.sizing.specimens import Specimens
+from shardtrain.sizing.traced_models import TracedModels
 from shardtrain.training.inputs import open_recipe_data
 
 SHARES = {
@@ -40,10 +40,10 @@ def on_rank(world: World, folder: Path, toy: bool) -> Figures:
     path = world.everyone.gather(world.is_first and write_recipe(opened, folder / "open"))[0]
     plan = plan_recipe(Path(str(path)), [], Ranks(world.size, "benchmark"))
     data = open_recipe_data(plan.recipe)
-    specimens = Specimens(data, data.train[0], plenty := _cpus(10**12))
+    traced_models = TracedModels(data, data.train[0], plenty := _cpus(10**12))
 
-    peaks, loops, search = {}, {}, Search(plan, specimens, plenty)
-    for index, layout in enumerate(layouts(plan, plenty, {}, specimens.most_samples)):
+    peaks, loops, search = {}, {}, Search(plan, traced_models, plenty)
+    for index, layout in enumerate(layouts(plan, plenty, {}, traced_models.most_samples)):
         chosen = layout.plan.recipe.model_dump(include={"batch", "backend"}, exclude_unset=True)
         peaks[str(layout)] = search.peak(layout).total
         loops[str(layout)] = OurLoop(recipe | chosen, world, folder / f"layout-{index}")
@@ -57,7 +57,7 @@ def on_rank(world: World, folder: Path, toy: bool) -> Figures:
     for name, share in SHARES.items():
         devices = _cpus(int((least + share * (most - least)) / USABLE_SHARE) + 2)
         fitting = [layout for layout, peak in peaks.items() if peak <= devices.room]
-        figures[f"{name}: choice"] = times[str(Search(plan, specimens, devices).best()[0].layout)]
+        figures[f"{name}: choice"] = times[str(Search(plan, traced_models, devices).best()[0].layout)]
         figures[f"{name}: best"] = min((times[layout] for layout in fitting), key=median)
     return figures
 

@@ -56,8 +56,8 @@ from shardtrain.distributed.shard import Range, even_range
 from shardtrain.distributed.world import World
 from shardtrain.terminal import log
 from shardtrain.training.inputs import describe_model, open_task
+from shardtrain.training.lifecycle import RunOptions, prepare
 from shardtrain.training.resuming.identity import run_identity
-from shardtrain.training.run import RunOptions, prepare
 
 MODELS, RANKS = ("8b", "70b"), (8, 64, 512)
 TOY_RANKS = (2, 4, 8)
@@ -137,7 +137,7 @@ def _collectives(recipe: Recipe, world: World, output_dir: Path) -> int:
     write_recipe(recipe, output_dir)
     loop = OurLoop(recipe, world, output_dir)
     with patch.object(
-        Lockstep, "doubt", return_value=0
+        Lockstep, "failed_checks", return_value=0
     ):  # the absent ranks' checksums would cancel this one's
         loop(1)
         with _Collectives() as collectives:

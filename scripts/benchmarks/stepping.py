@@ -12,12 +12,12 @@ from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import Ranks
 from shardtrain.distributed.session import rank_session
 from shardtrain.distributed.world import World
+from shardtrain.training.hooks.choose import choose_hooks
+from shardtrain.training.lifecycle import RunOptions, prepare
 from shardtrain.training.loop import train_steps
-from shardtrain.training.ongoing import Run
 from shardtrain.training.reporter import Reporter
 from shardtrain.training.resuming.saving import open_checkpoints
-from shardtrain.training.run import RunOptions, prepare
-from shardtrain.training.steering import choose_hooks
+from shardtrain.training.run import Run
 from shardtrain.training.stopping import StopRequest
 
 

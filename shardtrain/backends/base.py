@@ -37,7 +37,7 @@ class Backend(Protocol):
     def gradients(self) -> list[Shard]:
         """After a step's last pass: the trainable shards, with their gradients."""
 
-    def doubt(self) -> Sum:
+    def failed_checks(self) -> Sum:
         """After a step's last pass. Unless it adds up to 0 over the ranks, all of them must `refuse`."""
 
     def refuse(self) -> NoReturn:
@@ -53,7 +53,7 @@ class Backend(Protocol):
 class Check(Protocol):
     """For something that an engine would get wrong in silence."""
 
-    def doubt(self) -> Sum: ...
+    def failed_checks(self) -> Sum: ...
 
     def finding(self) -> str | None: ...
 
@@ -102,8 +102,8 @@ class Engine(ABC):
         with self._lengths.choosing_for(batch):
             return self._engine(batch, samples, 0.0)[1]
 
-    def doubt(self) -> Sum:
-        return sum(check.doubt() for check in self._checks)
+    def failed_checks(self) -> Sum:
+        return sum(check.failed_checks() for check in self._checks)
 
     def refuse(self) -> NoReturn:
         mine = [check.finding() for check in self._checks]

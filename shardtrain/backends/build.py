@@ -6,7 +6,7 @@ import platform
 import torch
 
 from shardtrain.backends.base import Backend
-from shardtrain.backends.frozen import WholeFrozenBackend, frozen_config
+from shardtrain.backends.forward_only import WholeFrozenBackend, frozen_config
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.offload import HostShards
 from shardtrain.config.batch import BatchSizes
@@ -14,9 +14,9 @@ from shardtrain.config.plan import Plan
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.world import World
-from shardtrain.models.blueprint import Blueprint
 from shardtrain.tasks.base import Task
-from shardtrain.tasks.frozen import Frozen
+from shardtrain.tasks.reference_model import Frozen
+from shardtrain.weights.blueprint import Blueprint
 
 LARGE_MODEL = 200_000_000  # parameters; below this, the page faults cost more than the memory is worth
 
@@ -60,7 +60,7 @@ def _start_engine(
 
             return DDPBackend(objective, blueprint, mesh)
         case "fsdp" if config.splits_weights:
-            from shardtrain.backends.split.engine import SplitBackend
+            from shardtrain.backends.split_fsdp import SplitBackend
 
             return SplitBackend(objective, blueprint, mesh, config)
         case "fsdp":
@@ -68,7 +68,7 @@ def _start_engine(
 
             return FSDPBackend(objective, blueprint, mesh, config)
         case "deepspeed":
-            from shardtrain.backends.deepspeed import DeepSpeedBackend
+            from shardtrain.backends.deepspeed.engine import DeepSpeedBackend
 
             return DeepSpeedBackend(objective, blueprint, mesh, config, batch)
         case "auto":

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardtrain.hf.traits import is_stacked_experts, runs_transformers_code
 from shardtrain.models.autocast import COPY, autocast_dtype, copy_of
-from shardtrain.tasks.known_models import is_stacked_experts, runs_transformers_code
 
 GROUPED_ALIGNMENT = 8  # elements of 16 bits: the grouped product refuses other strides
 

@@ -12,7 +12,7 @@ from shardtrain.backends.base import Engine, keep_aliased, whole_shard
 from shardtrain.backends.objective import Objective
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
-from shardtrain.models.blueprint import Blueprint
+from shardtrain.weights.blueprint import Blueprint
 
 
 class DDPBackend(Engine):

@@ -19,7 +19,7 @@ from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard, even_range
 from shardtrain.errors import UserError
-from shardtrain.models.blueprint import Blueprint
+from shardtrain.weights.blueprint import Blueprint
 
 
 class FSDPBackend(Engine):

@@ -18,7 +18,7 @@ class Lockstep:
         self.events: list[str] = []
         self._group, self._advice = group, advice
 
-    def doubt(self) -> int:
+    def failed_checks(self) -> int:
         """Adds up to 0 over the ranks if they all noted the same events."""
         group = self._group
         # Salted, so that two groups' differences cannot cancel. 32 bits add up exactly in a float64.

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardtrain.backends.activation_checkpoint import recomputed
 from shardtrain.backends.casts import WeightCopies, cast_experts, cast_stream
 from shardtrain.backends.compilation import collecting_outputs, compiler_for
-from shardtrain.backends.key_value_cache import train_without_cache, unless_cached
 from shardtrain.backends.precision import compute_dtype
-from shardtrain.backends.recomputation import recomputed
 from shardtrain.config.schema.backend import BackendConfig
+from shardtrain.hf.key_value_cache import train_without_cache, unless_cached
+from shardtrain.hf.traits import is_transformers_class, is_unaltered, parameter_adapters
 from shardtrain.models.blocks import find_blocks
 from shardtrain.models.gpt import GPT
 from shardtrain.tasks.base import Compiler, Loss, Task
-from shardtrain.tasks.known_models import is_transformers_class, is_unaltered, parameter_adapters
 
 
 class Objective(nn.Module):

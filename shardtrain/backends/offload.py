@@ -41,8 +41,8 @@ class HostShards:
             torch.cuda.synchronize()
         return [host for host, _ in self._pairs]
 
-    def doubt(self) -> Sum:
-        return self._inner.doubt()
+    def failed_checks(self) -> Sum:
+        return self._inner.failed_checks()
 
     def refuse(self) -> NoReturn:
         self._inner.refuse()

@@ -35,7 +35,7 @@ class WriteGuard:
             yield
         self._looking = False
 
-    def doubt(self) -> Tensor | int:
+    def failed_checks(self) -> Tensor | int:
         return torch.stack(list(self._written.values())).any().double() if self._written else 0
 
     def finding(self) -> str | None:
@@ -77,7 +77,7 @@ class ReplicaWriteGuard(WriteGuard):
         super().__init__(model, [], blind_to_units=True)
         self._ranks = ranks
 
-    def doubt(self) -> Tensor | int:
+    def failed_checks(self) -> Tensor | int:
         if not self._written:
             return 0
         return self._results().sum() * (1 if self._ranks.index else 1 - self._ranks.size)

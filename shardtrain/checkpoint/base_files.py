@@ -8,8 +8,8 @@ from pathlib import Path
 from shardtrain.checkpoint.format import MANIFEST
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
-from shardtrain.models.frozen_base import FrozenBase, files_of, hash_files
 from shardtrain.terminal import log
+from shardtrain.weights.frozen_base import FrozenBase, files_of, hash_files
 
 
 def describe_base(source: str, ranks: Group | None = None) -> FrozenBase:

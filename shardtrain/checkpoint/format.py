@@ -182,9 +182,9 @@ class Holder(TypedDict):
     offset: int  # of the table's tensors in the rank's file
 
 
-class Section(TypedDict):
+class StoredSection(TypedDict):
     tables: list[Table]
     holders: list[Holder]
 
 
-StoredIndex = dict[str, Section]
+StoredIndex = dict[str, StoredSection]

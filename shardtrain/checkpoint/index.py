@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from shardtrain.checkpoint.format import Holder, Record, Section, StoredTensor, Table
+from shardtrain.checkpoint.format import Holder, Record, StoredSection, StoredTensor, Table
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ class _Run:
 
 
 class SectionIndex:
-    def __init__(self, section: Section) -> None:
+    def __init__(self, section: StoredSection) -> None:
         self._section = section
         self.replicas = 1 + max((holder["replica"] for holder in section["holders"]), default=0)
         self._runs: dict[int, dict[str, list[_Run]]] = {}  # by replica, once it is asked for, and by name

@@ -10,7 +10,7 @@ from shardtrain.checkpoint.checksums import Damaged
 from shardtrain.checkpoint.format import MANIFEST, VERSION, StoredBase, StoredFile, StoredManifest
 from shardtrain.checkpoint.upgrades import upgrade_manifest
 from shardtrain.errors import UserError
-from shardtrain.models.frozen_base import FrozenBase
+from shardtrain.weights.frozen_base import FrozenBase
 
 
 @dataclass(frozen=True)

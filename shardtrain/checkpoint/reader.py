@@ -18,12 +18,12 @@ from shardtrain.checkpoint.checksums import Damaged, share_of_blocks, verify_blo
 from shardtrain.checkpoint.format import ASSETS, INDEX, MANIFEST, WEIGHT, rank_file
 from shardtrain.checkpoint.index import SectionIndex, StoredRange
 from shardtrain.checkpoint.manifest import Manifest
-from shardtrain.checkpoint.tensor_file import DTYPES, bytes_of
 from shardtrain.checkpoint.trees import decode, tensor_keys
 from shardtrain.checkpoint.upgrades import index_of_format_1
 from shardtrain.distributed.world import Group
-from shardtrain.models.frozen_base import FrozenBase, open_borrowed
-from shardtrain.models.stored import Stored
+from shardtrain.weights.frozen_base import FrozenBase, open_borrowed
+from shardtrain.weights.lazy import Stored
+from shardtrain.weights.safetensors_file import DTYPES, bytes_of
 
 
 class Checkpoint:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtrain.checkpoint.adapters import (
+from shardtrain.checkpoint.checksums import Damaged
+from shardtrain.checkpoint.export.adapters import (
     ADAPTER_CONFIG,
     ADAPTER_FILE,
     ADAPTER_PREFIX,
@@ -17,17 +18,16 @@ from shardtrain.checkpoint.adapters import (
     is_in_plain_model,
     plain_name,
 )
-from shardtrain.checkpoint.checksums import Damaged
-from shardtrain.checkpoint.description import describe, read_configs, read_description, read_json
+from shardtrain.checkpoint.export.description import describe, read_configs, read_description, read_json
 from shardtrain.checkpoint.folder import CheckpointFolder
 from shardtrain.checkpoint.format import ASSETS, BUFFER, EXTRA_STATE, INDEX, MANIFEST, StoredDescription
 from shardtrain.checkpoint.manifest import AdapterRecord, read_base
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
-from shardtrain.models.frozen_base import FrozenBase, files_of, tensors_in
-from shardtrain.models.stored import Stored, computed
 from shardtrain.terminal import log
+from shardtrain.weights.frozen_base import FrozenBase, files_of, tensors_in
+from shardtrain.weights.lazy import Stored, computed
 
 _BEYOND_PLAIN_LORA = """alora_invocation_tokens alpha_pattern arrow_config kasa_config layer_replication
     lora_bias monteclora_config rank_pattern target_parameters trainable_token_indices use_bdlora use_dora

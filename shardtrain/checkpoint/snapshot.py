@@ -11,9 +11,9 @@ from torch import Tensor
 from shardtrain.backends.pinned import host_tensors_like
 from shardtrain.checkpoint.checksums import block_size_for, checksums
 from shardtrain.checkpoint.format import Holder, Record, StoredFile, StoredTensor, Table
-from shardtrain.checkpoint.tensor_file import CODES, Entry, TensorFile
 from shardtrain.checkpoint.trees import encode, tensor_keys
 from shardtrain.distributed.shard import Range, Shard
+from shardtrain.weights.safetensors_file import CODES, TensorEntry, TensorFile
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Snapshot:
             torch.cuda.synchronize()
 
     def file(self) -> TensorFile:
-        return TensorFile({key: Entry.of(tensor) for key, tensor in self.tensors.items()})
+        return TensorFile({key: TensorEntry.of(tensor) for key, tensor in self.tensors.items()})
 
     def write(self, path: Path) -> StoredFile:
         file = self.file()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardtrain.checkpoint.tensor_file import CODES
+from shardtrain.weights.safetensors_file import CODES
 
 
 class Unsaveable(Exception):

@@ -21,7 +21,7 @@ from shardtrain.checkpoint.format import (
     Table,
     rank_file,
 )
-from shardtrain.checkpoint.tensor_file import read_header
+from shardtrain.weights.safetensors_file import read_header
 
 
 def upgrade_manifest(content: Any, version: int) -> StoredManifest:

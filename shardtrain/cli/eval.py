@@ -41,8 +41,8 @@ def eval(
     plan = plan_quietly(recipe, overrides, detect_ranks(None if "RANK" in os.environ else nproc, "--nproc"))
     weights = (weights or Path(plan.recipe.output_dir).expanduser()).absolute()  # a factory may change folder
     from shardtrain.distributed.session import rank_session
+    from shardtrain.inference.scoring import evaluate_saved
     from shardtrain.sizing.choice.for_ranks import settled
-    from shardtrain.training.stages.scoring import evaluate_saved
 
     # Users' code and the engines print as they load.
     with redirect_stdout(sys.stderr), rank_session(plan.recipe.backend.timeout_s) as world:

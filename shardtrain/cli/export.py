@@ -33,7 +33,7 @@ def export(
         raise UserError(f"{output} exists already. Name a new or empty folder.")
     from shardtrain.backends.precision import DTYPES
     from shardtrain.checkpoint.averaged import AveragedCheckpoint
-    from shardtrain.checkpoint.export import Export, needs_whole_model
+    from shardtrain.checkpoint.export.weights import Export, needs_whole_model
     from shardtrain.checkpoint.folder import locate_checkpoint
     from shardtrain.checkpoint.format import EMA
     from shardtrain.checkpoint.reader import Checkpoint

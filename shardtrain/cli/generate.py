@@ -36,8 +36,8 @@ def generate(
         f"{prompt}{system}".encode()
     except UnicodeEncodeError:
         raise UserError("The prompt is not valid UTF-8.") from None
-    from shardtrain.training.stages.language_model import Sampling, open_language_model
-    from shardtrain.training.stages.prompting import Transcript, open_saved_tokenizer, pose
+    from shardtrain.inference.language_model import Sampling, open_language_model
+    from shardtrain.inference.prompting import Transcript, open_saved_tokenizer, pose
 
     with redirect_stdout(sys.stderr):
         model = open_language_model(path, base)

@@ -22,7 +22,7 @@ from shardtrain.errors import UserError
 from shardtrain.terminal import printable
 
 
-class Kind(StrEnum):
+class Starter(StrEnum):
     pretrain = "pretrain"
     chat = "chat"
     lora = "lora"
@@ -37,7 +37,9 @@ class Kind(StrEnum):
 
 
 def init(
-    kind: Annotated[Kind, typer.Argument(case_sensitive=False, help="The kind of job.")] = Kind.pretrain,
+    kind: Annotated[
+        Starter, typer.Argument(case_sensitive=False, help="The kind of job.")
+    ] = Starter.pretrain,
     output: Annotated[Path, typer.Option("--output", "-o", help="The recipe to write.")] = Path(
         "recipe.yaml"
     ),
@@ -64,22 +66,22 @@ def init(
     )
 
 
-def _companions(kind: Kind) -> dict[str, bytes]:
+def _companions(kind: Starter) -> dict[str, bytes]:
     """The files that the starter refers to, by their paths from its folder."""
     match kind:
-        case Kind.chat | Kind.lora | Kind.distill:
+        case Starter.chat | Starter.lora | Starter.distill:
             return {"chats.jsonl": sample_chats()}
-        case Kind.dpo:
+        case Starter.dpo:
             return {"preferences.jsonl": sample_preferences()}
-        case Kind.classification | Kind.masked_lm:
+        case Starter.classification | Starter.masked_lm:
             return {"reviews.csv": sample_reviews()}
-        case Kind.seq2seq:
+        case Starter.seq2seq:
             return {"pairs.jsonl": sample_pairs()}
-        case Kind.images:
+        case Starter.images:
             return {f"images/{name}": image for name, image in sample_images().items()}
-        case Kind.contrastive:
+        case Starter.contrastive:
             return {"retrieval.jsonl": sample_retrieval()}
-        case Kind.custom:
+        case Starter.custom:
             return {"task.py": _starter("task.py")}
     return {}
 

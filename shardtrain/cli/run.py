@@ -22,7 +22,7 @@ from shardtrain.errors import RunError, ShardtrainError, Stopped
 
 if TYPE_CHECKING:
     from shardtrain.distributed.world import World
-    from shardtrain.training.run import RunOptions
+    from shardtrain.training.lifecycle import RunOptions
 
 
 def run(
@@ -72,7 +72,7 @@ def run(
     from shardtrain.distributed.rendezvous import restart_count
     from shardtrain.distributed.session import rank_session
     from shardtrain.reporting.trackers import any_tracker_hangs
-    from shardtrain.training.run import RunOptions
+    from shardtrain.training.lifecycle import RunOptions
 
     gc.freeze()  # or every full collection, also at the exit, would walk through all that was imported
     options = RunOptions(resume, allow_changes, stop_after, profile, restarted=restart_count() > 0)
@@ -101,7 +101,7 @@ def _train(plan: Plan, world: "World", options: "RunOptions") -> bool:
         from shardtrain.sizing.choice.for_ranks import choose_and_run
 
         return choose_and_run(plan, world, options)
-    from shardtrain.training.run import run_recipe
+    from shardtrain.training.lifecycle import run_recipe
 
     return run_recipe(plan, world, options)
 

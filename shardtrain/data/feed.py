@@ -15,9 +15,9 @@ from shardtrain.data.loading.stream_reader import StreamReader
 from shardtrain.data.loading.streams import Stream
 from shardtrain.data.loading.user import warn_of_overrides
 from shardtrain.data.loading.workers import Workers
-from shardtrain.data.order.batches import BatchLayout, Cut, MicroBatch, StepBatch
+from shardtrain.data.order.batches import BatchLayout, MicroBatch, PassRange, StepBatch
 from shardtrain.data.order.ramp import RampedOrder
-from shardtrain.data.order.steps import Order, Origin
+from shardtrain.data.order.steps import Order, OrderOrigin
 from shardtrain.data.sources import Data
 
 __all__ = ["BatchLayout", "Feed", "MicroBatch", "StepBatch"]
@@ -46,7 +46,7 @@ class Feed:
             self._order_of = partial(
                 Order, data.train, seed=seed, shuffle=config.shuffle, drop_last=config.drop_last
             )
-            self.order = self._order_from(Origin())
+            self.order = self._order_from(OrderOrigin())
         self._begun: Generator[StepBatch, None, None] | None = None
         for split, loader in data.loaders.items():
             warn_of_overrides(split, loader, config, layout.micro_batch_size)
@@ -59,7 +59,7 @@ class Feed:
     def resume(self, step: int, position: dict[str, Any], batch_size: int) -> None:
         """Find the place at which `step`, of `batch_size`, left off, so that a refusal comes at once."""
         if self.order:
-            before = self._order_of(batch_size, origin=Origin.from_stored(position))
+            before = self._order_of(batch_size, origin=OrderOrigin.from_stored(position))
             is_same = batch_size == self._layout.train_batch_size
             origin = before.origin if is_same else before.origin_after(step)
             self.order = self._order_from(before.end_of(step) if self._layout.ramp.sizes else origin)
@@ -101,7 +101,7 @@ class Feed:
     def first_epoch(self) -> StreamReader:
         return Stream(self._train, self._workers("train", self._data.train), self._layout).reader(epoch=1)
 
-    def _order_from(self, origin: Origin) -> RampedOrder:
+    def _order_from(self, origin: OrderOrigin) -> RampedOrder:
         return RampedOrder(self._order_of, self._layout.ramp, self._layout.train_batch_size, origin)
 
     def _steps(
@@ -109,7 +109,7 @@ class Feed:
     ) -> Generator[StepBatch, None, None]:
         cuts_of = cache(self._layout.cuts)
 
-        def plan() -> Iterator[tuple[int, Order, list[int], list[Cut]]]:
+        def plan() -> Iterator[tuple[int, Order, list[int], list[PassRange]]]:
             for step in itertools.count(after_step + 1):
                 order = orders.at(step)
                 if self._epochs is not None and order.epoch(step) > self._epochs:

@@ -19,14 +19,14 @@ from shardtrain.data.sources import Data
 _VALUES_SHOWN = 8
 
 
-class Run(NamedTuple):
+class TextSpan(NamedTuple):
     text: str
     trained: bool
 
 
 class Preview(NamedTuple):
     title: str
-    runs: list[Run]
+    runs: list[TextSpan]
 
 
 def previews(data: Data, config: DataConfig, seed: int, *, held_out: bool, count: int) -> Iterator[Preview]:
@@ -53,7 +53,7 @@ def previews(data: Data, config: DataConfig, seed: int, *, held_out: bool, count
             for side, ids, trained in _replies(batch):
                 yield Preview(f"{title}, {side}{_sizes(trained)}", list(_runs(ids, trained, data.tokenizer)))
         elif data.files_format and not config.collate and (pieces := data.files_format.shown(batch)):
-            yield Preview(title, [Run(*piece) for piece in pieces])
+            yield Preview(title, [TextSpan(*piece) for piece in pieces])
         elif tokens := _tokens(batch):
             ids, trained = tokens
             title += _sizes(trained)
@@ -61,7 +61,7 @@ def previews(data: Data, config: DataConfig, seed: int, *, held_out: bool, count
         else:
             if data.classes and not config.collate:
                 title += f": {data.classes[int(batch[1])]}"
-            yield Preview(title, [Run("\n".join(_described(batch, "batch")), trained=False)])
+            yield Preview(title, [TextSpan("\n".join(_described(batch, "batch")), trained=False)])
 
 
 def _sizes(trained: list[bool]) -> str:
@@ -92,7 +92,7 @@ def _tokens(batch: Any) -> tuple[list[int], list[bool]] | None:
     return ([*ids, wanted[-1]], trained) if trained[-1] else (ids, trained[:-1])
 
 
-def _runs(ids: list[int], trained: list[bool], tokenizer: Tokenizer | None) -> Iterator[Run]:
+def _runs(ids: list[int], trained: list[bool], tokenizer: Tokenizer | None) -> Iterator[TextSpan]:
     if tokenizer is not None and not 0 <= min(ids) <= max(ids) < tokenizer.vocab_size:
         tokenizer = None
     stop, shown = 0, 0
@@ -102,7 +102,7 @@ def _runs(ids: list[int], trained: list[bool], tokenizer: Tokenizer | None) -> I
         text = tokenizer.decode(ids[:stop]) if tokenizer else " ".join(map(str, ids[:stop]))
         if stop < len(ids):
             text = text.rstrip("\ufffd")  # a character whose other bytes are in the next run
-        yield Run(text[shown:], has_loss)
+        yield TextSpan(text[shown:], has_loss)
         shown = len(text)
 
 

@@ -14,7 +14,7 @@ _WAITING_IN = tuple(f"{os.sep}torch{os.sep}{name}{os.sep}" for name in ("distrib
 
 
 @dataclass(frozen=True)
-class Position:
+class RankProgress:
     """How far a rank's main thread has come."""
 
     collectives: dict[str, int]
@@ -25,7 +25,7 @@ class Position:
     line: str
 
     @classmethod
-    def here(cls, ticks: int, idle_s: float, activity: str | None = None) -> "Position":
+    def here(cls, ticks: int, idle_s: float, activity: str | None = None) -> "RankProgress":
         frame = sys._current_frames()[threading.main_thread().ident or 0]
         code = frame.f_code
         in_torch = any(folder in code.co_filename for folder in _WAITING_IN)
@@ -34,7 +34,7 @@ class Position:
         return cls(issued_collectives(), ticks, idle_s, in_torch, socket.gethostname(), line)
 
 
-def name_the_stalled(positions: Mapping[int, Position]) -> str:
+def name_the_stalled(positions: Mapping[int, RankProgress]) -> str:
     """A rank that has issued a collective which another has not is waiting, wherever its thread is.
 
     On a GPU that is in no collective, but in the next copy to the host.
@@ -44,7 +44,7 @@ def name_the_stalled(positions: Mapping[int, Position]) -> str:
         for group, count in position.collectives.items():
             fewest[group] = min(count, fewest.get(group, count))
 
-    def progress(position: Position) -> tuple[bool, bool, int]:
+    def progress(position: RankProgress) -> tuple[bool, bool, int]:
         ahead = any(count > fewest[group] for group, count in position.collectives.items())
         return ahead, position.in_torch, position.ticks
 

@@ -24,7 +24,7 @@ from shardtrain.distributed import flight_recorder
 from shardtrain.distributed.launcher_watch import is_alive
 from shardtrain.distributed.recovery import Recoverable, Restart
 from shardtrain.distributed.rendezvous import name_ranks
-from shardtrain.distributed.stall import Position, name_the_stalled
+from shardtrain.distributed.stall import RankProgress, name_the_stalled
 from shardtrain.distributed.world import World
 from shardtrain.errors import ShardtrainError
 from shardtrain.redaction import redact
@@ -128,21 +128,23 @@ class Watchdog:
             os.kill(os.getpid(), signal.SIGTERM)
 
     def _answer(self) -> None:
-        position = Position.here(self._world.ticks, time.monotonic() - self._ticked_at, self._world.activity)
+        position = RankProgress.here(
+            self._world.ticks, time.monotonic() - self._ticked_at, self._world.activity
+        )
         self._store.set(f"answer/{self._world.rank}", json.dumps(asdict(position)))
 
-    def _call_roll(self) -> dict[int, Position]:
+    def _call_roll(self) -> dict[int, RankProgress]:
         self._store.set("roll-call", "")
         self._answer()
         keys = {rank: f"answer/{rank}" for rank in range(self._world.size)}
         _wait_until(lambda: self._store.check(list(keys.values())) or self._store.check(["verdict"]))
         return {
-            rank: Position(**json.loads(self._store.get(key)))
+            rank: RankProgress(**json.loads(self._store.get(key)))
             for rank, key in keys.items()
             if self._store.check([key])
         }
 
-    def _name_the_silent(self, answers: dict[int, Position]) -> str | None:
+    def _name_the_silent(self, answers: dict[int, RankProgress]) -> str | None:
         silent = set(range(self._world.size)) - set(answers)
         return f"No answer from {name_ranks(silent)}: dead or frozen." if silent else None
 

@@ -11,19 +11,19 @@ from torch import nn
 from shardtrain.config.schema.model import ConvnetArgs, GptArgs, ModelConfig
 from shardtrain.errors import UserError
 from shardtrain.factories import blame, load_factory
-from shardtrain.models.blueprint import Blueprint, sliced
+from shardtrain.hf.blueprint import hf_blueprint
+from shardtrain.hf.factory import adopt, is_from_transformers, require_task_fit
+from shardtrain.hf.heads import kind_of
+from shardtrain.hf.lora import add_lora
+from shardtrain.hf.sentence import export_as_sentence_model
+from shardtrain.hf.token_limits import context_of, vocabulary_of
 from shardtrain.models.convnet import ConvNet
 from shardtrain.models.data_shape import DataShape
 from shardtrain.models.gpt import GPT
-from shardtrain.models.hf import hf_blueprint
-from shardtrain.models.hf_factory import adopt, is_from_transformers, require_task_fit
-from shardtrain.models.hf_heads import kind_of
-from shardtrain.models.lora import add_lora
-from shardtrain.models.recording import writes_of
-from shardtrain.models.seeded import draw_range
-from shardtrain.models.sentence_modules import export_as_sentence_model
-from shardtrain.models.token_limits import context_of, vocabulary_of
 from shardtrain.seeds import seed_host
+from shardtrain.weights.blueprint import Blueprint, sliced
+from shardtrain.weights.recording import writes_of
+from shardtrain.weights.seeded import draw_range
 
 
 def build_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: bool = False) -> Blueprint:

@@ -7,11 +7,11 @@ import torch
 
 from shardtrain.config.schema.model import GptArgs, ModelConfig
 from shardtrain.extras import require
+from shardtrain.hf.config import new_config, stored_config
+from shardtrain.hf.heads import MASKED_LM
+from shardtrain.hf.token_limits import context_of, positions_of
 from shardtrain.hub import load_tokenizer
 from shardtrain.models.data_shape import DataShape
-from shardtrain.models.hf_config import new_config, stored_config
-from shardtrain.models.hf_heads import MASKED_LM
-from shardtrain.models.token_limits import context_of, positions_of
 
 _UNSET_LENGTH = 10**9  # a tokenizer without a limit says 1e30
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from shardtrain.data.feed import MicroBatch
-from shardtrain.models.blueprint import Blueprint
 from shardtrain.models.gpt import Block
+from shardtrain.weights.blueprint import Blueprint
 
 FORWARD, FROZEN, TRAINED = 2, 4, 6  # for each weight. A frozen one passes a gradient on, and gets none
 _HAVE_SCORES = ("full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid")

@@ -47,7 +47,7 @@ class Layers(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class LoggedRun:
     name: str
     series: dict[str, dict[int, float]]  # metric -> step -> value
     settings: dict[str, Any]  # the recipe, by dotted key
@@ -73,7 +73,7 @@ class Run:
         }
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path) -> LoggedRun:
     """`path` is a run's folder, or its metrics.jsonl."""
     metrics = path if path.is_file() else path / "metrics.jsonl"
     try:
@@ -93,10 +93,10 @@ def read_run(path: Path) -> Run:
     recipe = resolved if resolved.exists() else metrics.with_name("recipe.yaml")
     settings = dict(leaves(with_placeholders(read_yaml(recipe).values))) if recipe.exists() else {}
     settings.pop("output_dir", None)
-    return Run(str(metrics.parent if metrics.name == "metrics.jsonl" else metrics), series, settings)
+    return LoggedRun(str(metrics.parent if metrics.name == "metrics.jsonl" else metrics), series, settings)
 
 
-def render_report(runs: Sequence[Run]) -> str:
+def render_report(runs: Sequence[LoggedRun]) -> str:
     styles = [
         Style(COLOURS[index % len(COLOURS)], DASHES[index // len(COLOURS) % len(DASHES)])
         for index in range(len(runs))
@@ -157,7 +157,7 @@ def _parse(line: bytes) -> dict[str, Any] | None:
     return record if isinstance(step, int) and abs(step) < 2**53 else None
 
 
-def _chart(metric: str, runs: Sequence[Run], styles: Sequence[Style]) -> str:
+def _chart(metric: str, runs: Sequence[LoggedRun], styles: Sequence[Style]) -> str:
     """An SVG image in base64. It holds no text from users: the page's table is its legend."""
     axes = _new_axes()
     for run, style in zip(runs, styles, strict=True):
@@ -177,7 +177,7 @@ def _chart(metric: str, runs: Sequence[Run], styles: Sequence[Style]) -> str:
     return _image(axes)
 
 
-def _layers(run: Run) -> Layers | None:
+def _layers(run: LoggedRun) -> Layers | None:
     prefix = f"{LAYER_NORMS[0]}/"
     names = [metric.removeprefix(prefix) for metric in run.series if metric.startswith(prefix)]
     if not names:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from shardtrain.backends.zero_config import ZERO_BUCKET_ELEMENTS
+from shardtrain.backends.deepspeed.config import ZERO_BUCKET_ELEMENTS
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.sizing.model_size import FP32, ModelSize

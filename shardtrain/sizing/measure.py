@@ -7,11 +7,11 @@ from shardtrain.sizing.choice.layouts import layouts
 from shardtrain.sizing.choice.preview import preview
 from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.samples import largest_sample
-from shardtrain.sizing.specimens import Specimens, with_a_runs_dropout
 from shardtrain.sizing.summary import JobSize
 from shardtrain.sizing.table import memory_by_backend
+from shardtrain.sizing.traced_models import TracedModels, with_a_runs_dropout
+from shardtrain.training.hooks.choose import import_steering_code
 from shardtrain.training.inputs import open_feed, open_recipe_data
-from shardtrain.training.steering import import_steering_code
 
 
 def size_job(plan: Plan, gpu_memory: int | None) -> JobSize:
@@ -24,11 +24,11 @@ def size_job(plan: Plan, gpu_memory: int | None) -> JobSize:
     tokens = sequences * (data.tokens_per_sample or 0) or None
 
     devices = Devices.of_size(gpu_memory or 0, recipe.backend.precision)
-    specimens = Specimens(data, largest_sample(data), devices)
-    choice = None if gpu_memory is None else preview(plan, specimens, devices)
+    traced_models = TracedModels(data, largest_sample(data), devices)
+    choice = None if gpu_memory is None else preview(plan, traced_models, devices)
     plan = with_a_runs_dropout(plan)
     if recipe.leaves_layout_open:  # the table needs a layout: the choice, or else the plainest
         fitting = choice.options if choice and choice.fits else []
         plan = (fitting[0].layout if fitting else next(layouts(plan, devices, {}, 1))).plan
-    model, memory = specimens.size(plan), memory_by_backend(plan, specimens, devices)
+    model, memory = traced_models.size(plan), memory_by_backend(plan, traced_models, devices)
     return JobSize(plan, model, steps, feed.steps_per_epoch, tokens, data.ragged, memory, gpu_memory, choice)

@@ -8,8 +8,8 @@ from math import prod
 import torch
 
 from shardtrain.distributed.shard import Shard
-from shardtrain.sizing.frozen import FrozenSize
-from shardtrain.sizing.splits import Parts
+from shardtrain.sizing.reference_memory import FrozenSize
+from shardtrain.sizing.splits import SplitSizes
 from shardtrain.sizing.trace import Trace
 from shardtrain.update.groups import Options
 from shardtrain.update.local_optimizer import LocalOptimizer
@@ -30,7 +30,7 @@ class ModelSize:
     outline: Trace  # a pass without its activations
     frozen: FrozenSize = field(default_factory=FrozenSize)  # a reference or a teacher
     averaged: bool = False  # by train.ema
-    parts: Parts | None = None  # if tensors or experts are split
+    parts: SplitSizes | None = None  # if tensors or experts are split
 
     @cached_property
     def elements(self) -> int:

@@ -12,18 +12,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardtrain.backends.objective import Objective
-from shardtrain.backends.split.experts import Dispatcher
-from shardtrain.backends.split.layers import split_layers
-from shardtrain.backends.split.plan import plan_split, plan_what_can_be_split
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.world import Group
-from shardtrain.models.blueprint import assign
-from shardtrain.tasks.frozen import Frozen
+from shardtrain.parallel.expert_parallel import Dispatcher
+from shardtrain.parallel.plan import plan_split, plan_what_can_be_split
+from shardtrain.parallel.tensor_parallel import split_layers
+from shardtrain.tasks.reference_model import Frozen
+from shardtrain.weights.blueprint import assign
 
 
 @dataclass(frozen=True)
-class Parts:
+class SplitSizes:
     """What tensor and expert parallelism change for a rank, in elements."""
 
     fetched: int  # of the parameters that it computes with, what FSDP brings from other ranks
@@ -47,7 +47,7 @@ class SplitWeights:
     parts: list[_Part]
     spread: frozenset[str]
 
-    def sharded(self, dims: ParallelDims) -> Parts:
+    def sharded(self, dims: ParallelDims) -> SplitSizes:
         fetched = copies = trainable_copies = 0
         for part in self.parts:
             held = part.computed // (dims.replica // dims.ep if part.is_expert else dims.dp_shard)
@@ -55,7 +55,7 @@ class SplitWeights:
             extra = held if part.is_columns else max(0, held - part.whole // dims.replica)
             fetched += part.computed - held
             copies, trainable_copies = copies + extra, trainable_copies + extra * part.is_trainable
-        return Parts(fetched, copies, trainable_copies, self.spread)
+        return SplitSizes(fetched, copies, trainable_copies, self.spread)
 
 
 @dataclass

@@ -6,7 +6,7 @@ from math import prod
 from typing import Any
 
 from shardtrain.config.plan import Plan, aligned
-from shardtrain.sizing.choice.preview import Preview
+from shardtrain.sizing.choice.preview import ChoicePreview
 from shardtrain.sizing.model_size import ModelSize
 from shardtrain.sizing.outer_step import sync_payload
 from shardtrain.sizing.table import Row, table_lines
@@ -25,7 +25,7 @@ class JobSize:
     ragged: bool  # whether there may be fewer tokens than that
     memory: dict[str, Row]  # by backend
     gpu_memory: int | None
-    choice: Preview | None  # for that memory
+    choice: ChoicePreview | None  # for that memory
 
     def as_json(self) -> dict[str, Any]:
         known = {

@@ -13,8 +13,8 @@ from shardtrain.sizing.devices import USABLE_SHARE, Devices
 from shardtrain.sizing.footprint import NoEstimate
 from shardtrain.sizing.model_size import FP32, ModelSize
 from shardtrain.sizing.peak import between_passes, predict_peak
-from shardtrain.sizing.specimens import Specimens
 from shardtrain.sizing.trace import Trace
+from shardtrain.sizing.traced_models import TracedModels
 from shardtrain.terminal import format_bytes, log
 
 Row = dict[str, Any]  # its keys are public, in the JSON of check-config
@@ -31,18 +31,18 @@ COLUMNS = {
 MOST_SAMPLES = 2**32  # in a micro-batch
 
 
-def memory_by_backend(plan: Plan, specimens: Specimens, devices: Devices) -> dict[str, Row]:
+def memory_by_backend(plan: Plan, traced_models: TracedModels, devices: Devices) -> dict[str, Row]:
     backend, rows = plan.recipe.backend, {}
     for label in [backend.label] if backend.splits_weights else BACKENDS:
         with suppress(NoEstimate):
-            rows[label] = _row(on_backend(plan, label), specimens, devices)
+            rows[label] = _row(on_backend(plan, label), traced_models, devices)
     if any(row["activations"] is None for row in rows.values()):
-        log.warning(f"Activations are left out: {specimens.why_untraced}.")
+        log.warning(f"Activations are left out: {traced_models.why_untraced}.")
     return rows
 
 
-def _row(plan: Plan, specimens: Specimens, devices: Devices) -> Row:
-    model, trace = specimens.size(plan), specimens.trace(plan)
+def _row(plan: Plan, traced_models: TracedModels, devices: Devices) -> Row:
+    model, trace = traced_models.size(plan), traced_models.trace(plan)
     held, peak = between_passes(plan, model), predict_peak(plan, model, trace)
     row: Row = {key: size for key, size in asdict(held).items() if key != "in_update"} | {
         "exchange_buffers": held.exchange_buffers + peak.buffers,
@@ -52,7 +52,7 @@ def _row(plan: Plan, specimens: Specimens, devices: Devices) -> Row:
     }
     if devices.memory:
         row["fits"] = peak.fits(devices)
-        if trace and (doubled := specimens.trace(plan, 2 * plan.micro_batch_size)):
+        if trace and (doubled := traced_models.trace(plan, 2 * plan.micro_batch_size)):
             row["largest_micro_batch"] = _largest_micro_batch(plan, model, trace, doubled, devices)
     return row
 

@@ -4,8 +4,7 @@ from torch import nn
 
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.factories import load_factory
-from shardtrain.models.blueprint import Blueprint
-from shardtrain.models.sentence_modules import sentence_modules
+from shardtrain.hf.sentence import sentence_modules
 from shardtrain.tasks.base import Task
 from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.class_ids import ClassIds
@@ -14,12 +13,13 @@ from shardtrain.tasks.contrastive import Contrastive
 from shardtrain.tasks.custom import UsersLoss
 from shardtrain.tasks.distill import Distill
 from shardtrain.tasks.dpo import DPO
-from shardtrain.tasks.frozen import Frozen
 from shardtrain.tasks.inferred import Inferred
 from shardtrain.tasks.masked_lm import MaskedLM
 from shardtrain.tasks.models_own import ModelsOwnLoss
+from shardtrain.tasks.reference_model import Frozen
 from shardtrain.tasks.seq2seq import Seq2Seq
 from shardtrain.tasks.whole_batch import UsersBatchLoss
+from shardtrain.weights.blueprint import Blueprint
 
 
 def choose_task(recipe: Recipe, model: nn.Module, frozen: Blueprint | None = None) -> Task:

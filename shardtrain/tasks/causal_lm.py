@@ -11,18 +11,18 @@ from torch import Tensor, nn
 
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
+from shardtrain.hf import traits
+from shardtrain.hf.aux_loss import extra_terms_alone, find_samples, has_extra_terms
+from shardtrain.hf.blueprint import sees_later_tokens
+from shardtrain.losses.cross_entropy import IGNORED, Totals, loss_of_logits
+from shardtrain.losses.deferred_head import DeferredHead, DeferredLogits
+from shardtrain.losses.head_loss import head_loss
+from shardtrain.losses.token_scores import Logits, Result, at_the_head
 from shardtrain.models.attention import MasklessAttention, sample_starts
 from shardtrain.models.attention_kernels import use_quickest_flash_attention
 from shardtrain.models.gpt import GPT
-from shardtrain.models.hf import sees_later_tokens
-from shardtrain.tasks import known_models
+from shardtrain.parallel.context_parallel import SequenceSplit
 from shardtrain.tasks.base import Compiler, Forward, Loss, Task, logits_of, warn_of_unused_losses, warn_once
-from shardtrain.tasks.cross_entropy import IGNORED, Totals, loss_of_logits
-from shardtrain.tasks.deferred_head import DeferredHead, DeferredLogits
-from shardtrain.tasks.extra_terms import extra_terms_alone, find_samples, has_extra_terms
-from shardtrain.tasks.head_loss import head_loss
-from shardtrain.tasks.sequence_split import SequenceSplit
-from shardtrain.tasks.token_scores import Logits, Result, at_the_head
 
 _READ_HERE = {"input_ids", "targets", "labels", "scored", "samples"}
 _ALWAYS_PASSED = {"position_ids", "attention_mask", "sample_starts"}
@@ -38,9 +38,9 @@ class CausalLM(Task):
     def __init__(self, model: nn.Module, z_loss: float = 0.0) -> None:
         super().__init__(model)
         self._z_loss = z_loss
-        self._base = base = known_models.without_peft(model)
-        self._has_extra_terms = known_models.runs_transformers_code(base) and has_extra_terms(base)
-        self._passed = (known_models.argument_names(base) | _ALWAYS_PASSED) - _READ_HERE
+        self._base = base = traits.without_peft(model)
+        self._has_extra_terms = traits.runs_transformers_code(base) and has_extra_terms(base)
+        self._passed = (traits.argument_names(base) | _ALWAYS_PASSED) - _READ_HERE
         self._has_seen_a_batch = False
         self._head: DeferredHead | None = None
         self._attention: MasklessAttention | None = None
@@ -52,11 +52,11 @@ class CausalLM(Task):
     def tune(self, device: torch.device, compiler: Compiler) -> Forward:
         model = self.model
         # A subclass, or code that came with the weights, may do anything with its head.
-        is_known = isinstance(model, GPT) or known_models.is_transformers_class(model)
-        if not is_known or known_models.is_no_causal_lm(model):
+        is_known = isinstance(model, GPT) or traits.is_transformers_class(model)
+        if not is_known or traits.is_no_causal_lm(model):
             return Forward()
-        is_unaltered, head = known_models.is_unaltered(model), model.get_output_embeddings()
-        if type(head) is nn.Linear and not known_models.has_hooks(head):
+        is_unaltered, head = traits.is_unaltered(model), model.get_output_embeddings()
+        if type(head) is nn.Linear and not traits.has_hooks(head):
             self._head = DeferredHead(model, head, compiler)
         if not is_unaltered:
             return Forward()
@@ -146,18 +146,14 @@ class CausalLM(Task):
         arguments: dict[str, Any] = {key: batch[key] for key in batch if key in self._passed}
         if self._attention:
             self._attention.use("sample_starts" in arguments or not arguments)
-        return arguments | known_models.without_cache(self.model)
+        return arguments | traits.without_cache(self.model)
 
     def _check_targets(self, batch: Mapping[str, Tensor]) -> None:
         ids, targets = batch["input_ids"], targets_of(batch)
         if targets.shape != ids.shape or not (is_scored := targets[..., :-1] != IGNORED).any():
             return
         are_next_tokens = (targets[..., :-1] == ids[..., 1:])[is_scored].all()
-        if (
-            are_next_tokens
-            and known_models.runs_transformers_code(self._base)
-            and sees_later_tokens(self._base)
-        ):
+        if are_next_tokens and traits.runs_transformers_code(self._base) and sees_later_tokens(self._base):
             raise UserError(
                 f"model: in {type(self._base).__name__} each token sees those after it, so predicting the "
                 "next one would teach it nothing. Give each batch `labels` for its task, or give model.loss."

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from shardtrain.errors import UserError
 from shardtrain.extras import install_command
+from shardtrain.hf.traits import runs_transformers_code, without_cache, without_peft
+from shardtrain.losses.cross_entropy import IGNORED
 from shardtrain.tasks.base import Compiler, Forward, Loss, warn_once
 from shardtrain.tasks.class_ids import ClassIds
-from shardtrain.tasks.cross_entropy import IGNORED
-from shardtrain.tasks.known_models import runs_transformers_code, without_cache, without_peft
 from shardtrain.tasks.models_own import ModelsOwnLoss
 from shardtrain.tasks.unpadded import UnpaddedEncoder
 

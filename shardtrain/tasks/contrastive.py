@@ -10,9 +10,9 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils.checkpoint import checkpoint
 
 from shardtrain.errors import UserError
+from shardtrain.hf.traits import without_cache
 from shardtrain.models.pooling import pooled
 from shardtrain.tasks.base import Loss, Rows
-from shardtrain.tasks.known_models import without_cache
 from shardtrain.tasks.rows import described
 from shardtrain.tasks.whole_batch import WholeBatchTask
 

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from shardtrain.config.schema.task import TaskConfig
+from shardtrain.losses.token_scores import Teacher, token_scores
 from shardtrain.tasks.base import Loss
 from shardtrain.tasks.causal_lm import CausalLM
-from shardtrain.tasks.frozen import Frozen
-from shardtrain.tasks.token_scores import Teacher, token_scores
+from shardtrain.tasks.reference_model import Frozen
 
 
 class Distill(CausalLM):

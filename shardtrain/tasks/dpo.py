@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardtrain.errors import UserError
+from shardtrain.losses.token_scores import token_scores
 from shardtrain.tasks.base import Compiler, Forward, Loss, Task
 from shardtrain.tasks.causal_lm import CausalLM
-from shardtrain.tasks.frozen import Frozen
+from shardtrain.tasks.reference_model import Frozen
 from shardtrain.tasks.shared_prompts import SharedPrompts, attention_mask
-from shardtrain.tasks.token_scores import token_scores
 from shardtrain.terminal import log
 
 _DROPOUT_RATES = ("p", "dropout", "attention_dropout")

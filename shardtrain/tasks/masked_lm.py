@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from shardtrain.errors import UserError
-from shardtrain.tasks import known_models
+from shardtrain.hf import traits
+from shardtrain.losses.cross_entropy import IGNORED, cross_entropy_sum
 from shardtrain.tasks.base import Compiler, Forward, Loss, Task, logits_of, warn_of_unused_losses
 from shardtrain.tasks.causal_lm import head_on_scored_positions
-from shardtrain.tasks.cross_entropy import IGNORED, cross_entropy_sum
 
 
 class MaskedLM(Task):
@@ -21,7 +21,7 @@ class MaskedLM(Task):
         self._spares_head = False
 
     def tune(self, device: torch.device, compiler: Compiler) -> Forward:
-        self._spares_head = known_models.runs_transformers_code(self.model)
+        self._spares_head = traits.runs_transformers_code(self.model)
         return Forward()
 
     def to_device(self, batch: Any, device: torch.device) -> Any:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardtrain.hf.traits import argument_names, is_no_causal_lm, without_peft
+from shardtrain.losses.cross_entropy import IGNORED
 from shardtrain.tasks.base import Loss, Task
-from shardtrain.tasks.cross_entropy import IGNORED
-from shardtrain.tasks.known_models import argument_names, is_no_causal_lm, without_peft
 
 
 class ModelsOwnLoss(Task):

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from shardtrain.errors import UserError
+from shardtrain.hf.traits import argument_names, runs_transformers_code, without_peft
+from shardtrain.losses.cross_entropy import IGNORED
 from shardtrain.tasks.base import Loss, Task
-from shardtrain.tasks.cross_entropy import IGNORED
-from shardtrain.tasks.known_models import argument_names, runs_transformers_code, without_peft
 
 
 class Seq2Seq(Task):

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardtrain.hf import traits
+from shardtrain.losses.cross_entropy import IGNORED
 from shardtrain.models.autocast import autocast_dtype
-from shardtrain.tasks import known_models
-from shardtrain.tasks.cross_entropy import IGNORED
 
 # Their tokens meet only in attention, which takes a mask as it is given, and they go by `position_ids`.
 MODEL_TYPES = (
@@ -32,12 +32,12 @@ class SharedPrompts:
 
     @classmethod
     def of(cls, model: Any, device: torch.device) -> "SharedPrompts | None":
-        if not known_models.is_transformers_class(model):
+        if not traits.is_transformers_class(model):
             return None
         config = model.config
         if config.model_type not in MODEL_TYPES or config._attn_implementation != "sdpa":
             return None
-        if not known_models.is_unaltered(model):
+        if not traits.is_unaltered(model):
             return None
         alignment = _ALIGNMENT if device.type == "cuda" else 1
         return cls(config.hidden_size, getattr(config, "sliding_window", None), alignment)

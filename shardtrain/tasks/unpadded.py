@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from shardtrain.extras import require
-from shardtrain.tasks import known_models
+from shardtrain.hf import traits
 
 _IMPLEMENTATION = "shardtrain_unpadded"
 # In these blocks, nothing but attention mixes tokens or knows their positions.
@@ -52,7 +52,7 @@ class UnpaddedEncoder:
     @classmethod
     def of(cls, model: Any) -> "UnpaddedEncoder | None":
         config: Any = getattr(model, "config", None)
-        if getattr(config, "model_type", None) not in _MODEL_TYPES or not known_models.is_unaltered(model):
+        if getattr(config, "model_type", None) not in _MODEL_TYPES or not traits.is_unaltered(model):
             return None
         is_unusual = getattr(config, "is_decoder", False) or getattr(config, "chunk_size_feed_forward", 0)
         return None if is_unusual or config._attn_implementation != "sdpa" else cls(model)

@@ -4,11 +4,11 @@ import math
 from enum import Enum, auto
 from pathlib import Path
 
+from shardtrain.checkpoint.export.all_ranks import SharedExport
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.checkpoint.shared_export import SharedExport
 from shardtrain.terminal import log
-from shardtrain.training.ongoing import Run
 from shardtrain.training.resuming.saving import open_export
+from shardtrain.training.run import Run
 
 Exports = dict[Path, SharedExport]
 

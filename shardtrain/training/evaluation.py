@@ -11,11 +11,11 @@ from torch import nn
 from shardtrain.distributed.world import World
 from shardtrain.errors import ShardtrainError
 from shardtrain.metric_names import HELD_OUT
+from shardtrain.models.buffers import agreed_buffers
 from shardtrain.reporting.metrics import Metrics
 from shardtrain.seeds import seed_pass
 from shardtrain.tasks.base import Rows, copied, warn_once
 from shardtrain.tasks.rows import joined, widened
-from shardtrain.training.cut.buffers import agreed_buffers
 from shardtrain.training.job import Job
 from shardtrain.update.statistics import Tally, sum_over_ranks
 

@@ -16,14 +16,14 @@ from shardtrain.data.formats.base import ModelTraits
 from shardtrain.data.order.ramp import Ramp
 from shardtrain.data.sources import Data, open_data
 from shardtrain.errors import UserError
-from shardtrain.models.blueprint import Blueprint
+from shardtrain.hf.sentence import retrieval_prompts
 from shardtrain.models.build import build_blueprint
 from shardtrain.models.data_shape import DataShape
-from shardtrain.models.frozen import with_frozen_model
 from shardtrain.models.input_traits import architecture_of, declared_context
-from shardtrain.models.sentence_modules import retrieval_prompts
+from shardtrain.models.reference_model import with_frozen_model
+from shardtrain.training.init_from.start import Start
 from shardtrain.training.resuming.identity import BATCH_SIZE, RAMP
-from shardtrain.training.stages.start import Start
+from shardtrain.weights.blueprint import Blueprint
 
 
 def open_recipe_data(recipe: Recipe) -> Data:

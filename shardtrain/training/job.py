@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from shardtrain.backends.base import Backend
 from shardtrain.backends.build import build_backend
 from shardtrain.backends.other_weights import computing_with
-from shardtrain.backends.split.probe import require_sound_plan
 from shardtrain.checkpoint.manifest import ModelRecord
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.plan import Plan
@@ -16,19 +15,20 @@ from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
-from shardtrain.models.blueprint import Blueprint
+from shardtrain.hf.traits import is_unaltered
+from shardtrain.models.buffers import StepBuffers
+from shardtrain.preflight.tensor_parallel import require_sound_plan
 from shardtrain.reporting.flops import TokenFlops
 from shardtrain.tasks import choose_task
 from shardtrain.tasks.contrastive import Contrastive
 from shardtrain.tasks.custom import UsersScores
-from shardtrain.tasks.known_models import is_unaltered
 from shardtrain.tasks.whole_batch import WholeBatchTask
-from shardtrain.training.cut.buffers import StepBuffers
-from shardtrain.training.cut.watch import BatchCut
+from shardtrain.training.first_step import BatchCut
 from shardtrain.training.health import Health
 from shardtrain.training.inputs import describe_model, open_feed
 from shardtrain.update.groups import Options, group_options
 from shardtrain.update.updater import Updater
+from shardtrain.weights.blueprint import Blueprint
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from math import nan
 
 from shardtrain.stopwatch import Stopwatch
 from shardtrain.training.job import Job
-from shardtrain.training.ongoing import Run
 from shardtrain.training.passes import accumulate, seed_update
+from shardtrain.training.run import Run
 from shardtrain.training.skipping import is_among
 from shardtrain.update.schedule import agreed_schedule
 from shardtrain.update.statistics import Statistics, Tally, reduce_statistics
@@ -31,7 +31,7 @@ def train_steps(run: Run, last_step: int | None, tick: Callable[[], None]) -> bo
                 tally.wants_stop = bool(run.stop)
                 sums, outcome = _update(job, tally, step, stopwatch)
             progress.step, progress.data_position = step, batch.position
-            meeting = run.pace.meet(sums, outcome, step == last_step, stopwatch)
+            meeting = run.sync_points.meet(sums, outcome, step == last_step, stopwatch)
             for hook in run.hooks:
                 hook.after_step(batch, outcome)
                 stopwatch.lap("hooks")
@@ -56,9 +56,9 @@ def train_steps(run: Run, last_step: int | None, tick: Callable[[], None]) -> bo
 
 def _update(job: Job, tally: Tally, step: int, stopwatch: Stopwatch) -> tuple[Statistics, Outcome]:
     backend = job.backend
-    shards, tally.doubt = backend.gradients(), backend.doubt()
+    shards, tally.failed_checks = backend.gradients(), backend.failed_checks()
     sums = reduce_statistics(shards, tally, backend.mesh, stopwatch)
-    if sums.doubted:
+    if sums.check_failed:
         backend.refuse()
     seed_update(job.plan, job.world.device, step)
     lr_scale, scheduled = _schedule(job, step)

@@ -7,10 +7,10 @@ import torch
 from shardtrain.config.plan import Plan
 from shardtrain.config.schema.optimizer import FactoryConfig
 from shardtrain.data.feed import MicroBatch
+from shardtrain.models.buffers import buffers_restored
 from shardtrain.seeds import seed_pass
 from shardtrain.tasks.base import tokens_in
-from shardtrain.training.cut.buffers import buffers_restored
-from shardtrain.training.draws import pass_draws
+from shardtrain.tasks.draws import pass_draws
 from shardtrain.training.job import Job
 from shardtrain.training.split_checks import require_same_samples
 from shardtrain.training.whole_batch import WholeBatch

@@ -7,10 +7,10 @@ import torch
 
 from shardtrain.backends.base import Backend
 from shardtrain.errors import UserError
-from shardtrain.tasks.packing_probe import leaks_between_samples
-from shardtrain.tasks.sequence_checks import probe_batch, refusal, why_slices_differ
+from shardtrain.models.buffers import buffers_restored
+from shardtrain.preflight.context_parallel import probe_batch, refusal, why_slices_differ
+from shardtrain.preflight.packing import leaks_between_samples
 from shardtrain.terminal import log
-from shardtrain.training.cut.buffers import buffers_restored
 from shardtrain.training.evaluation import evaluating
 from shardtrain.training.job import Job
 

@@ -19,8 +19,8 @@ from shardtrain.reporting.throughput import Throughput
 from shardtrain.reporting.trackers import Trackers
 from shardtrain.terminal import format_bytes, log
 from shardtrain.training.job import Job
-from shardtrain.training.pace import Meeting
 from shardtrain.training.resuming.state import why_unsaved
+from shardtrain.training.sync_points import SyncPoint
 from shardtrain.update.groups import Options
 from shardtrain.update.updater import Outcome
 
@@ -79,7 +79,7 @@ class Reporter:
         batch: StepBatch,
         outcome: Outcome,
         seconds: dict[str, float],
-        meeting: Meeting | None,
+        meeting: SyncPoint | None,
     ) -> None:
         job = self._job
         more: Metrics = dict(outcome.metrics)

@@ -17,13 +17,13 @@ from torch import Tensor
 from shardtrain.data.feed import MicroBatch
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
+from shardtrain.models.buffers import buffers_restored
 from shardtrain.models.dropout import usual_dropout
 from shardtrain.seeds import drawing_apart
 from shardtrain.tasks.base import Loss, Rows, copied
+from shardtrain.tasks.draws import pass_draws
 from shardtrain.tasks.rows import Shapes, common_shapes, padded_to, shapes_of, widened
 from shardtrain.tasks.whole_batch import WholeBatchTask
-from shardtrain.training.cut.buffers import buffers_restored
-from shardtrain.training.draws import pass_draws
 from shardtrain.training.job import Job
 
 

@@ -26,7 +26,7 @@ class Tally:
     tokens: int = 0
     unused: set[str] = field(default_factory=set)  # parameters that none of the passes reached
     wants_stop: bool = False
-    doubt: Sum = 0.0  # the backend's: it adds up to 0 over the ranks if the gradients can be trusted
+    failed_checks: Sum = 0.0  # the backend's: it adds up to 0 over the ranks if the gradients can be trusted
 
     def add(self, total: Sum, count: Sum, metrics: Mapping[str, tuple[Sum, Sum]], samples: int) -> None:
         """A pass with no samples adds nothing."""
@@ -80,7 +80,7 @@ class Statistics:
     tokens: int
     idle: set[str]  # parameters that no rank used
     stop: bool
-    doubted: bool
+    check_failed: bool
 
 
 def reduce_statistics(shards: list[Shard], tally: Tally, mesh: Mesh, stopwatch: Stopwatch) -> Statistics:
@@ -92,12 +92,12 @@ def reduce_statistics(shards: list[Shard], tally: Tally, mesh: Mesh, stopwatch: 
     metric_sums = tally.metric_sums()
     values: list[Sum] = [0.0] * (3 * replicas)
     values[own::replicas] = tally.total, tally.count, square
-    values += tally.samples, tally.tokens, tally.wants_stop, tally.doubt, *metric_sums
+    values += tally.samples, tally.tokens, tally.wants_stop, tally.failed_checks, *metric_sums
     # A function that runs its own backward pass hides parameters from the graph, but not their gradients.
     values += (shard.name in tally.unused and (shard.grad is None or ~shard.grad.any()) for shard in shards)
 
     sums = iter(sum_over_ranks(values, world, stopwatch, in_step))
-    totals, counts, squares, (samples, tokens, stops, doubt), metrics = (
+    totals, counts, squares, (samples, tokens, stops, failed_checks), metrics = (
         list(islice(sums, length)) for length in (replicas, replicas, replicas, 4, len(metric_sums))
     )
     all_ranks = in_step.size
@@ -112,7 +112,7 @@ def reduce_statistics(shards: list[Shard], tally: Tally, mesh: Mesh, stopwatch: 
         int(tokens),
         idle,
         stops > 0,
-        doubt != 0,
+        failed_checks != 0,
     )
 
 

@@ -23,9 +23,9 @@ from shardtrain.config.schema.recipe import LoggingConfig
 from shardtrain.distributed.world import World
 from shardtrain.extras import install_command
 from shardtrain.terminal import quietly
-from shardtrain.training.cut.micro_batch import settle_micro_batch
 from shardtrain.training.inputs import open_feed, open_task
-from shardtrain.training.run import RunOptions, run_recipe
+from shardtrain.training.lifecycle import RunOptions, run_recipe
+from shardtrain.training.micro_batch import settle_micro_batch
 from shardtrain.verify.gaps import Gap
 from shardtrain.verify.plain_loop import Trajectory
 from shardtrain.verify.reference import Reference, reference_batches

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from shardtrain.config.schema.sync import SyncConfig
+from shardtrain.models.buffers import load_buffers, saved_buffers
 from shardtrain.optim.quantized_sum import SPACING, TILE_SIDE, signs
-from shardtrain.training.cut.buffers import load_buffers, saved_buffers
 from shardtrain.verify.plain_demo import DenseTiles
 
 

@@ -17,11 +17,10 @@ from shardtrain.config.plan import Plan
 from shardtrain.config.schema.optimizer import DeMoConfig
 from shardtrain.config.schema.spikes import SpikesConfig
 from shardtrain.data.feed import MicroBatch
-from shardtrain.models.blueprint import Blueprint
+from shardtrain.models.buffers import load_buffers, saved_buffers
 from shardtrain.tasks import choose_task
+from shardtrain.tasks.draws import pass_draws
 from shardtrain.tasks.whole_batch import WholeBatchTask
-from shardtrain.training.cut.buffers import load_buffers, saved_buffers
-from shardtrain.training.draws import pass_draws
 from shardtrain.training.passes import seed_update
 from shardtrain.training.skipping import is_among
 from shardtrain.update.groups import group_options
@@ -31,6 +30,7 @@ from shardtrain.verify.plain_demo import SimulatedDeMo
 from shardtrain.verify.plain_diloco import SimulatedDiLoCo
 from shardtrain.verify.plain_whole_batch import whole_batch_gradient
 from shardtrain.verify.room import Room
+from shardtrain.weights.blueprint import Blueprint
 
 Step = Sequence[Sequence[MicroBatch]]  # the micro-batches of each replica that keeps its own gradient
 

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from shardtrain.config.plan import Plan
 from shardtrain.data.feed import MicroBatch
+from shardtrain.models.buffers import buffers_restored
 from shardtrain.seeds import drawing_apart, seed_pass
 from shardtrain.tasks.base import Rows, copied
+from shardtrain.tasks.draws import pass_draws
 from shardtrain.tasks.rows import joined, widened
 from shardtrain.tasks.whole_batch import WholeBatchTask
-from shardtrain.training.cut.buffers import buffers_restored
-from shardtrain.training.draws import pass_draws
 
 
 def whole_batch_gradient(

@@ -17,11 +17,11 @@ from shardtrain.data.feed import BatchLayout, Feed, MicroBatch, StepBatch
 from shardtrain.data.order.ramp import Ramp
 from shardtrain.data.sources import Data
 from shardtrain.distributed.world import World
-from shardtrain.models.blueprint import sliced
 from shardtrain.training.inputs import open_task
 from shardtrain.verify.gaps import Gap
 from shardtrain.verify.plain_loop import Batches, Trajectory, train_plainly
 from shardtrain.verify.room import Room, free_the_device, rooms_for, where_it_fits
+from shardtrain.weights.blueprint import sliced
 
 LEAST_ALLOWED = 1e-4
 LEAST_ALLOWED_IF_COMPRESSED = 0.03  # what a flipped sign in 0.1% of the weights comes to

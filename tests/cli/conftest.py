@@ -43,7 +43,7 @@ def train_with_cli(cli, tmp_path, monkeypatch):
     from shardtrain.config.ranks import detect_ranks
     from shardtrain.distributed.rendezvous import join_world
     from shardtrain.distributed.session import rank_session
-    from shardtrain.training.run import RunOptions, run_recipe
+    from shardtrain.training.lifecycle import RunOptions, run_recipe
     from tests.support.ranks import write_recipe
 
     def train(content, name="run"):

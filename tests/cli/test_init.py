@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from shardtrain.cli.init import Kind
+from shardtrain.cli.init import Starter
 from tests.support.ranks import shardtrain
 
-DOWNLOADING = (Kind.classification, Kind.masked_lm, Kind.seq2seq, Kind.lora, Kind.distill)
+DOWNLOADING = (Starter.classification, Starter.masked_lm, Starter.seq2seq, Starter.lora, Starter.distill)
 
 
-@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("kind", Starter)
 def test_each_starter_is_valid_without_a_warning(cli, kind):
     assert cli("init", kind, "-o", "new/recipe.yaml").status == 0
     report = json.loads(cli("check-config", "new/recipe.yaml", "--world-size", "2", "--json").out)
@@ -26,7 +26,7 @@ def test_nothing_is_overwritten_or_half_written(cli, existing):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [kind for kind in Kind if kind not in DOWNLOADING])
+@pytest.mark.parametrize("kind", [kind for kind in Starter if kind not in DOWNLOADING])
 def test_each_starter_trains(cli, warm, kind):
     cli("init", kind)
     status, output = shardtrain("run", "recipe.yaml", "train.steps=2", env=warm)

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from shardtrain.tasks import head_loss
+from shardtrain.losses import head_loss
 from shardtrain.training import loop
 from tests.pretend_cuda import mark
 from tests.support import rank_main

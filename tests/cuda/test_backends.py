@@ -14,7 +14,7 @@ from torch.utils.data import default_collate
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import detect_ranks
 from shardtrain.distributed.session import rank_session
-from shardtrain.training.run import RunOptions, run_recipe
+from shardtrain.training.lifecycle import RunOptions, run_recipe
 from shardtrain.verify.plain_demo import SimulatedDeMo
 from tests.pretend_cuda import pretend_environment
 from tests.support import tasks

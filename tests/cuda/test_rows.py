@@ -7,7 +7,7 @@ from tests.pretend_cuda import pretend_environment
 from tests.support import scored, towers
 from tests.support.oracle import assert_matches
 from tests.support.ranks import TASKS, recipe, train_all
-from tests.training.test_whole_batch import RANDOM, SEEDED
+from tests.tasks.test_whole_batch import RANDOM, SEEDED
 
 pytestmark = pytest.mark.slow
 

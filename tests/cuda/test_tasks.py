@@ -16,8 +16,8 @@ from tests.support.forked import Forked, command_line
 from tests.support.oracle import assert_matches, largest_gap, share_of_movement
 from tests.support.ranks import BACKENDS, recipe, train_all
 from tests.support.steering import steered_loop
+from tests.tasks.test_supervised import images, masked_lm, seq2seq, texts
 from tests.training.test_steering import STEERED, assert_steered
-from tests.training.test_supervised import images, masked_lm, seq2seq, texts
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from shardtrain.data.order.mixture import Mixture
 from shardtrain.data.order.permutation import permute
-from shardtrain.data.order.steps import Order, Origin
+from shardtrain.data.order.steps import Order, OrderOrigin
 from shardtrain.seeds import derive_seed
 
 SIZE = 23
@@ -21,7 +21,7 @@ SIZE = 23
 )
 def test_the_order_is_that_of_a_reader_who_takes_more_or_fewer_at_a_time(legs, shuffle, drop_last, mixed):
     dataset = Mixture([range(5), range(SIZE - 5)], [1, 2]) if mixed else range(SIZE)
-    origin, step, epoch, place, seen = Origin(), 0, 1, 0, 0
+    origin, step, epoch, place, seen = OrderOrigin(), 0, 1, 0, 0
     for size, steps in legs:
         order = Order(dataset, size, seed=1, shuffle=shuffle, drop_last=drop_last, origin=origin)
         for _ in range(steps):
@@ -39,4 +39,4 @@ def test_the_order_is_that_of_a_reader_who_takes_more_or_fewer_at_a_time(legs, s
             assert (order.last_step_of(epoch) == step) == ends_epoch
             if ends_epoch:
                 epoch, place = epoch + 1, 0
-        origin = Origin.from_stored(order.origin_after(step).stored())
+        origin = OrderOrigin.from_stored(order.origin_after(step).stored())

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 
 from shardtrain.data.order.ramp import Ramp, RampedOrder
-from shardtrain.data.order.steps import Order, Origin
+from shardtrain.data.order.steps import Order, OrderOrigin
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
@@ -23,7 +23,7 @@ def test_a_ramp_cuts_the_same_epochs_into_other_batches_from_any_step(drop_last)
             last_steps[epoch] = len(batches)
 
         order_of = partial(Order, range(length), seed=1, drop_last=drop_last)
-        whole = RampedOrder(order_of, Ramp.of(stages), full, Origin())
+        whole = RampedOrder(order_of, Ramp.of(stages), full, OrderOrigin())
         stop = draw(1, len(batches))
         resumed = RampedOrder(order_of, Ramp.of(stages), full, whole.at(stop).end_of(stop))
         steps = range(1, len(batches) + 1)

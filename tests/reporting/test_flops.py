@@ -6,10 +6,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from shardtrain.data.feed import MicroBatch
-from shardtrain.models.blueprint import Blueprint
 from shardtrain.models.gpt import GPT
 from shardtrain.reporting.flops import TokenFlops, attended_length
-from tests.tasks.test_architectures import build
+from shardtrain.weights.blueprint import Blueprint
+from tests.hf.test_architectures import build
 
 LENGTH = 12
 IDS = torch.randint(3, 37, (1, LENGTH))

@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
-from shardtrain.tasks import head_loss, token_scores
+from shardtrain.losses import head_loss, token_scores
 from shardtrain.terminal import log
-from shardtrain.training import run
+from shardtrain.training import lifecycle as run
 from tests.support.live_bytes import storage_bytes
 from tests.support.rank_main import main
 

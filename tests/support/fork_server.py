@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 # What every rank imports, and what only some do. A module that is not installed is passed over.
-TORCH = ("torch._dynamo", "shardtrain.training.run", "pytest")
+TORCH = ("torch._dynamo", "shardtrain.training.lifecycle", "pytest")
 ENGINES = (
     *TORCH,
     "deepspeed",

@@ -13,10 +13,10 @@ from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import detect_ranks
 from shardtrain.distributed.session import rank_session
 from shardtrain.errors import ShardtrainError
-from shardtrain.models import blueprint
 from shardtrain.sizing.choice.for_ranks import choose_and_run
 from shardtrain.terminal import log
-from shardtrain.training.run import RunOptions, run_recipe
+from shardtrain.training.lifecycle import RunOptions, run_recipe
+from shardtrain.weights import blueprint
 
 
 def main(orders):

@@ -8,10 +8,10 @@ import transformers
 
 from shardtrain.data.formats.chat.samples import Chat
 from shardtrain.data.formats.preferences import collate_pairs
-from shardtrain.models.blueprint import Blueprint
 from shardtrain.tasks.dpo import DPO
-from shardtrain.tasks.frozen import Frozen
+from shardtrain.tasks.reference_model import Frozen
 from shardtrain.tasks.shared_prompts import MODEL_TYPES
+from shardtrain.weights.blueprint import Blueprint
 from tests.data.conftest import tokenizer, tokenizer_folder  # noqa: F401
 from tests.data.support import data_of
 from tests.support.frozen import PAIRS, load_model, save_model, turn, write_rows

@@ -9,14 +9,14 @@ from torch import nn
 
 from shardtrain.config.schema.optimizer import MuonConfig
 from shardtrain.errors import UserError
+from shardtrain.hf.blueprint import sees_later_tokens
 from shardtrain.models.attention import MasklessAttention
 from shardtrain.models.gpt import GPT
-from shardtrain.models.hf import sees_later_tokens
+from shardtrain.preflight.packing import leaks_between_samples
 from shardtrain.tasks.base import warn_once
-from shardtrain.tasks.packing_probe import leaks_between_samples
 from shardtrain.terminal import log
 from shardtrain.update.groups import group_options
-from tests.tasks.test_architectures import (
+from tests.hf.test_architectures import (
     SAMPLES,
     TINY,
     assert_agrees,

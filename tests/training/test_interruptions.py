@@ -9,11 +9,11 @@ import psutil
 import pytest
 
 from shardtrain.distributed.launcher_watch import is_alive
+from tests.distributed.test_elastic import PACED, job, kill, wait_for_checkpoint_of
+from tests.sizing.test_out_of_memory import RECIPE
 from tests.support.forked import command_line, free_port, on_ranks
 from tests.support.ranks import finish, recipe, start, write_recipe
-from tests.training.test_elastic import PACED, job, kill, wait_for_checkpoint_of
 from tests.training.test_lost_work import BASE
-from tests.training.test_out_of_memory import RECIPE
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import detect_ranks
-from shardtrain.training.stages.scoring import evaluate_saved
+from shardtrain.inference.scoring import evaluate_saved
 from tests.support import split_models
 from tests.support.oracle import largest_gap
 from tests.support.ranks import BACKENDS, recipe, train_all, write_recipe

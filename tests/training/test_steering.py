@@ -9,7 +9,7 @@ import yaml
 from safetensors.torch import load_file
 
 from shardtrain.errors import UserError
-from shardtrain.training.steering import best
+from shardtrain.training.hooks import best
 from tests.support.oracle import largest_gap, plain_loop
 from tests.support.ranks import BACKENDS, TASKS, Run, recipe, shardtrain, train_all, write_recipe
 from tests.support.steering import STEERING, callback, steered_loop

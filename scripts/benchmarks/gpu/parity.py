@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from scripts.benchmarks.common import Recipe, column
 from scripts.benchmarks.gpu.bench import Bench
 from scripts.benchmarks.gpu.results import Check, Status, in_a_line
-from shardtrain.training.run import RunOptions, run_recipe
+from shardtrain.training.lifecycle import RunOptions, run_recipe
 from shardtrain.verify.comparison import Comparison, Finding, Verdict
 
 STATUS = {

@@ -6,18 +6,18 @@ from typing import Any
 
 from shardtrain.config.problems import counted
 from shardtrain.data.preparing.row import some_fields
-from shardtrain.data.preparing.text_files import Tally
+from shardtrain.data.preparing.text_files import Occurrences
 from shardtrain.terminal import log
 
 
 @dataclass
 class Findings:
     counts: Counter[str] = field(default_factory=Counter)
-    notes: Tally = field(default_factory=Tally)
+    notes: Occurrences = field(default_factory=Occurrences)
     """Sentences on what was skipped or guessed."""
-    unread: Tally = field(default_factory=Tally)
+    unread: Occurrences = field(default_factory=Occurrences)
     """The fields that play no part."""
-    left_out: Tally = field(default_factory=Tally)
+    left_out: Occurrences = field(default_factory=Occurrences)
     """What the chat template does not render."""
 
 

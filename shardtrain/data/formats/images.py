@@ -16,7 +16,7 @@ from shardtrain.config.schema.data import DataConfig, Files
 from shardtrain.data.formats.base import Format, Purpose
 from shardtrain.data.order.holdout import key_of
 from shardtrain.data.preparing import pictures
-from shardtrain.data.preparing.cache import ArrayFile, Entry, Writer, cached
+from shardtrain.data.preparing.cache import ArrayFile, CacheEntry, Writer, cached
 from shardtrain.data.preparing.files import (
     OTHER_KIND,
     Selection,
@@ -184,7 +184,7 @@ class ImageFormat(Format):
 
     def _each_once(
         self, selection: Selection, action: str, name: str, prepare: Callable[[Path], np.ndarray]
-    ) -> Entry:
+    ) -> CacheEntry:
         paths, title = selection.paths, f"{action} {selection.key}"
 
         def build(writer: Writer) -> dict[str, Any]:

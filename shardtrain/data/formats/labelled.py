@@ -14,7 +14,7 @@ from shardtrain.data.formats.fields import Fields
 from shardtrain.data.formats.labels import Classes, Label, SeenLabels, in_order, read_label
 from shardtrain.data.formats.tables import TableFormat, TextWriter, longest_text, model_inputs, padded
 from shardtrain.data.order.holdout import key_of
-from shardtrain.data.preparing.cache import ArrayFile, Entry, Writer
+from shardtrain.data.preparing.cache import ArrayFile, CacheEntry, Writer
 from shardtrain.data.preparing.files import Selection
 from shardtrain.data.preparing.framing import Framed
 from shardtrain.data.samples import Collate, Corpus, content_hash
@@ -120,7 +120,7 @@ class LabelledFormat(TableFormat):
             raise UserError(f"{where}: the label {name!r:.60} is in no row of the training data.{hint}")
         return list(ids.values())
 
-    def _entry(self, selection: Selection) -> Entry:
+    def _entry(self, selection: Selection) -> CacheEntry:
         config, traits = self.config, self.purpose.traits
         names = [config.text_field, config.text_pair_field, config.label_field]
         return self.entry(selection, "labelled", [names, self._told, traits.counts_end_tokens], self._build)

@@ -29,7 +29,7 @@ Pair = tuple[Chat, Chat]
 
 
 @dataclass(frozen=True)
-class Pairs:
+class PreferencePairs:
     chats: Chats
 
     def __len__(self) -> int:
@@ -48,7 +48,7 @@ class PreferenceFormat(RowFormat):
         settings = [self.tokenizer.recipe_template, self.config.overlong]
         entry = self.entry(selection, "preferences", settings, self._build)
         facts, counts = entry.facts, self._report(selection.key, entry.facts)
-        pairs = Pairs(Chats(**entry.arrays))
+        pairs = PreferencePairs(Chats(**entry.arrays))
         tokens, index = longest_span(pairs.chats.edges)
         return Corpus(
             pairs,

@@ -9,7 +9,7 @@ import numpy as np
 from shardtrain.data.formats.base import Format
 from shardtrain.data.formats.fields import Fields
 from shardtrain.data.formats.findings import Findings
-from shardtrain.data.preparing.cache import ArrayFile, Entry, Writer, cached
+from shardtrain.data.preparing.cache import ArrayFile, CacheEntry, Writer, cached
 from shardtrain.data.preparing.files import Selection, bytes_to_read, signature
 from shardtrain.data.preparing.progress import progress
 from shardtrain.data.preparing.row import Row, too_deep
@@ -47,7 +47,7 @@ class RowFormat(Format):
         kind: str,
         settings: Any,
         build: Callable[[Selection, Writer], dict[str, Any]],
-    ) -> Entry:
+    ) -> CacheEntry:
         """`settings`, as JSON, are the format's own that the result depends on."""
         shared = [self.seq_len, self.config.encoding, _REVISION]
         inputs = [signature(selection.sources), self.tokenizer.identity(), settings, shared]

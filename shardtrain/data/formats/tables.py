@@ -14,7 +14,7 @@ from shardtrain.config.schema.data import DataConfig
 from shardtrain.data.formats.base import Format, Purpose
 from shardtrain.data.formats.findings import Findings, warn_of_findings
 from shardtrain.data.formats.row_format import RowFormat, longest_span
-from shardtrain.data.preparing.cache import ArrayFile, Entry, Writer
+from shardtrain.data.preparing.cache import ArrayFile, CacheEntry, Writer
 from shardtrain.data.preparing.framing import Framed, FramingTokenizer
 from shardtrain.data.preparing.row import Row
 from shardtrain.data.preparing.tokenizer import Tokenizer
@@ -83,7 +83,7 @@ class TextWriter:
         return vars(self.findings) | {"largest_token": self.largest_token}
 
 
-def longest_text(entry: Entry, samples: Samples) -> Longest:
+def longest_text(entry: CacheEntry, samples: Samples) -> Longest:
     tokens, text = longest_span(entry.arrays["text_edges"])
     return Longest(tokens, samples[int(entry.arrays["row_edges"][:].searchsorted(text, "right")) - 1])
 

@@ -14,7 +14,7 @@ from shardtrain.data.formats.base import Split
 from shardtrain.data.formats.documents import KEYS, STARTS, Documents, without_held_out_copies
 from shardtrain.data.formats.findings import warn_of_findings
 from shardtrain.data.formats.windows import WindowFormat
-from shardtrain.data.preparing.cache import Entry, Writer, cached, find
+from shardtrain.data.preparing.cache import CacheEntry, Writer, cached, find
 from shardtrain.data.preparing.files import Selection, Source, bytes_to_read, kind_of, signature
 from shardtrain.data.preparing.progress import progress
 from shardtrain.data.preparing.row import some_fields
@@ -59,7 +59,7 @@ class TextFormat(WindowFormat):
         splits = super().hold_out(corpora, fraction)
         return without_held_out_copies(corpora, splits, self.config) if self.config.group_copies else splits
 
-    def _first_revision(self, selection: Selection, inputs: list[Any]) -> Entry | None:
+    def _first_revision(self, selection: Selection, inputs: list[Any]) -> CacheEntry | None:
         """The entry that an earlier release built, if it holds what this one would."""
         config, kinds = self.config, set(map(kind_of, selection.paths))
         inputs = inputs + ["with BOS"] * bool(config.add_bos)

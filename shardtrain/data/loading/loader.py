@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from shardtrain.config.schema.data import DataConfig
-from shardtrain.data.loading.workers import Job, Workers
+from shardtrain.data.loading.workers import WorkerJob, Workers
 from shardtrain.data.samples import Collate
 from shardtrain.errors import ShardtrainError
 from shardtrain.factories import blame
@@ -22,7 +22,7 @@ class Request(NamedTuple):
 
 
 @dataclass
-class Loader(Job):
+class Loader(WorkerJob):
     """Fetches and collates the samples of one split.
 
     Users' code may draw random numbers, so it is seeded by what it works on, not by where or when it runs.

@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.data.loading.loader import EVALUATION, Loader
-from shardtrain.data.loading.workers import Job, Workers
+from shardtrain.data.loading.workers import WorkerJob, Workers
 from shardtrain.data.samples import content_hash
 from shardtrain.errors import ShardtrainError
 from shardtrain.seeds import derive_seed, seed_host
@@ -76,7 +76,7 @@ def splits_by_worker(loader: Loader, workers: Workers) -> bool:
 
 
 @dataclass
-class _Pass(Job, IterableDataset[Any]):
+class _Pass(WorkerJob, IterableDataset[Any]):
     dataset: Any
     config: DataConfig
     seed: int

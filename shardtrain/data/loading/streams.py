@@ -17,7 +17,7 @@ import torch.distributed as dist
 from shardtrain.data.loading.loader import EVALUATION, Loader
 from shardtrain.data.loading.stream_reader import StreamReader, splits_by_worker
 from shardtrain.data.loading.workers import Workers
-from shardtrain.data.order.batches import BatchLayout, Cut, MicroBatch, StepBatch, even_share
+from shardtrain.data.order.batches import BatchLayout, MicroBatch, PassRange, StepBatch, even_share
 from shardtrain.data.samples import content_hash
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
@@ -206,7 +206,7 @@ class Stream:
             )
         return len(even_share(size, layout.world_size, layout.rank))
 
-    def _cut_own_share(self, samples: list[Any], counts: list[int]) -> tuple[list[Any], list[Cut]]:
+    def _cut_own_share(self, samples: list[Any], counts: list[int]) -> tuple[list[Any], list[PassRange]]:
         layout = self._layout
         cuts = layout.micro_batches(range(len(samples)))
         if 0 in counts:  # a rank whose stream has ended borrows something to fill its passes with
@@ -214,7 +214,7 @@ class Stream:
             lender = counts.index(max(counts)) * layout.sharing
             dist.broadcast_object_list(lent, src=lender, device=torch.device("cpu"))
             samples = samples or lent[0]
-        filler = Cut(0, min(len(samples), layout.micro_batch_size), filler=True)
+        filler = PassRange(0, min(len(samples), layout.micro_batch_size), filler=True)
         passes = len(layout.micro_batches(range(max(counts))))
         return samples, cuts + [filler] * (passes - len(cuts))
 

@@ -21,7 +21,7 @@ from shardtrain.factories import blame
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1} if hasattr(signal, "sigtimedwait") else set()
 
 
-class Job:
+class WorkerJob:
     """What a worker runs. An error travels as a value, since a DataLoader would add a traceback to it."""
 
     dataset: Any
@@ -39,7 +39,7 @@ class Workers:
     """The user's DataLoader, whose settings for workers are kept."""
 
     def run(
-        self, job: Job, requests: Iterable[Any] | None = None, *, ahead: int, pin: bool = False
+        self, job: WorkerJob, requests: Iterable[Any] | None = None, *, ahead: int, pin: bool = False
     ) -> Iterator[Any]:
         """Yield `job[request]` for each request, or else iterate `job`, with `ahead` results under way."""
         like = DataLoader([]) if self.like is None else self.like  # type: ignore[arg-type]

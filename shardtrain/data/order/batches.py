@@ -31,7 +31,7 @@ class StepBatch:
     """What, besides the step, a resume needs. JSON, the same on every rank."""
 
 
-class Cut(NamedTuple):
+class PassRange(NamedTuple):
     """The samples of a global batch that one pass takes."""
 
     start: int
@@ -60,7 +60,7 @@ class BatchLayout:
     def size_at(self, step: int) -> int:
         return self.ramp.size_at(step, self.train_batch_size)
 
-    def cuts(self, samples: int) -> list[Cut]:
+    def cuts(self, samples: int) -> list[PassRange]:
         """This rank's passes over a global batch of `samples`.
 
         A part is cut into micro-batches before they are dealt out, so they are the same on any rank count.
@@ -74,9 +74,9 @@ class BatchLayout:
         passes = len(even_share(len(of_largest_part), ranks_per_part, 0))
         return mine + [of_largest_part[0]._replace(filler=True)] * (passes - len(mine))
 
-    def micro_batches(self, span: range) -> list[Cut]:
+    def micro_batches(self, span: range) -> list[PassRange]:
         size = self.micro_batch_size
-        return [Cut(start, min(start + size, span.stop)) for start in span[::size]]
+        return [PassRange(start, min(start + size, span.stop)) for start in span[::size]]
 
 
 def even_share(count: int, shares: int, index: int) -> range:

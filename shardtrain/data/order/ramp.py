@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
-from shardtrain.data.order.steps import Order, Origin
+from shardtrain.data.order.steps import Order, OrderOrigin
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,9 @@ class Ramp:
 class RampedOrder:
     """An `Order` for each size. Each starts at the sample where the one before left off."""
 
-    def __init__(self, order_of: Callable[..., Order], ramp: Ramp, full_size: int, origin: Origin) -> None:
+    def __init__(
+        self, order_of: Callable[..., Order], ramp: Ramp, full_size: int, origin: OrderOrigin
+    ) -> None:
         self._last_steps = [step for step in ramp.last_steps if step > origin.step]
         self._orders: list[Order] = []
         for last_step in self._last_steps:

@@ -14,7 +14,7 @@ from shardtrain.seeds import derive_seed
 _SAMPLES_PER_BLOCK = 4096  # indices are worked out for many steps at once, to spread NumPy's overhead
 
 
-class Origin(NamedTuple):
+class OrderOrigin(NamedTuple):
     """Where a run stood when it took up its present batch size."""
 
     step: int = 0
@@ -33,7 +33,7 @@ class Origin(NamedTuple):
         return {"origin": stored} if self.step else {}
 
     @classmethod
-    def from_stored(cls, position: dict[str, Any]) -> "Origin":
+    def from_stored(cls, position: dict[str, Any]) -> "OrderOrigin":
         stored = position.get("origin")
         return (
             cls(stored["step"], stored["epoch"], stored["place"], stored["samples_seen"]) if stored else cls()
@@ -51,7 +51,7 @@ class Order:
         seed: int,
         shuffle: bool = True,
         drop_last: bool = False,
-        origin: Origin | None = None,
+        origin: OrderOrigin | None = None,
     ) -> None:
         self._dataset, self._size, self._batch_size = dataset, len(dataset), train_batch_size
         self._seed = seed if shuffle else None
@@ -64,7 +64,7 @@ class Order:
         self.steps_per_epoch = -(-self.samples_per_epoch // train_batch_size)
         self._block_size = train_batch_size * max(1, _SAMPLES_PER_BLOCK // train_batch_size)
         self._block = lru_cache(maxsize=1)(self._compute_block)
-        self.origin = origin or Origin()
+        self.origin = origin or OrderOrigin()
         rest = self._size - self.origin.place
         self._rest = rest - (rest % train_batch_size if drop_last else 0)  # of the origin's epoch
         self._rest_steps = -(-self._rest // train_batch_size)
@@ -85,16 +85,16 @@ class Order:
             self.origin.samples_seen + self._rest + epochs * self.samples_per_epoch + steps * self._batch_size
         )
 
-    def origin_after(self, step: int) -> Origin:
+    def origin_after(self, step: int) -> OrderOrigin:
         """For going on with another batch size."""
-        return Origin(step, *self._locate(step + 1), self.samples_seen(step))
+        return OrderOrigin(step, *self._locate(step + 1), self.samples_seen(step))
 
-    def end_of(self, step: int) -> Origin:
+    def end_of(self, step: int) -> OrderOrigin:
         """The same within a ramp, whose next size may fit into what this one would drop."""
         epoch, place = self._locate(step)
         if (place := place + self._batch_size) >= self._size:
             epoch, place = epoch + 1, 0
-        return Origin(step, epoch, place, self.samples_seen(step))
+        return OrderOrigin(step, epoch, place, self.samples_seen(step))
 
     def indices(self, step: int) -> list[int]:
         """The global batch of `step`."""

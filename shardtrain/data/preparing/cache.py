@@ -53,7 +53,7 @@ def _mapped(file: ArrayFile) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     arrays: dict[str, ArrayFile]
     facts: dict[str, Any]
     """What the builder returned."""
@@ -96,7 +96,9 @@ class Writer:
         return path.open("wb")
 
 
-def cached(config: DataConfig, kind: str, inputs: Any, build: Callable[[Writer], dict[str, Any]]) -> Entry:
+def cached(
+    config: DataConfig, kind: str, inputs: Any, build: Callable[[Writer], dict[str, Any]]
+) -> CacheEntry:
     """The entry that `build` makes. `inputs`, as JSON, is everything that the result depends on."""
     if entry := find(config, kind, inputs):
         return entry
@@ -116,7 +118,7 @@ def cached(config: DataConfig, kind: str, inputs: Any, build: Callable[[Writer],
         ) from error
 
 
-def find(config: DataConfig, kind: str, inputs: Any) -> Entry | None:
+def find(config: DataConfig, kind: str, inputs: Any) -> CacheEntry | None:
     """The entry for `inputs`, if there is one. An earlier release may have built it."""
     folder = _folder(config, kind, inputs)
     if config.cache_dir is None:
@@ -151,7 +153,7 @@ def _mode(folder: Path) -> int:
     return folder.stat().st_mode & 0o777
 
 
-def _build(folder: Path, build: Callable[[Writer], dict[str, Any]], source: str) -> Entry:
+def _build(folder: Path, build: Callable[[Writer], dict[str, Any]], source: str) -> CacheEntry:
     """Where locks do not reach other nodes, each builds a draft of its own, and the first to finish wins."""
     on_this_node = f"{folder.name}.unfinished-{zlib.crc32(socket.gethostname().encode()):08x}"
     for remains in folder.parent.glob(f"{on_this_node}-*"):
@@ -168,7 +170,7 @@ def _build(folder: Path, build: Callable[[Writer], dict[str, Any]], source: str)
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _publish(draft: Path, folder: Path) -> Entry:
+def _publish(draft: Path, folder: Path) -> CacheEntry:
     while not (entry := _read(folder)):
         try:
             draft.rename(folder)
@@ -180,7 +182,7 @@ def _publish(draft: Path, folder: Path) -> Entry:
     return entry
 
 
-def _read(folder: Path) -> Entry | None:
+def _read(folder: Path) -> CacheEntry | None:
     """The entry in `folder`, unless it is missing or incomplete."""
     try:
         manifest = json.loads((folder / MANIFEST).read_text())
@@ -193,4 +195,4 @@ def _read(folder: Path) -> Entry | None:
             return None
     except (OSError, ValueError):
         return None
-    return Entry(arrays, manifest["facts"], manifest["digest"])
+    return CacheEntry(arrays, manifest["facts"], manifest["digest"])

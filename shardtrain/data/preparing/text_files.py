@@ -17,7 +17,7 @@ _CODE_PAGES = ("cp1252", "cp1251", "cp932", "cp949", "gb18030")
 _BYTES_LOOKED_AT = 1 << 20
 
 
-class Tally(dict[str, tuple[int, str]]):
+class Occurrences(dict[str, tuple[int, str]]):
     """For each thing that was found in the data: how often, and where first."""
 
     def add(self, what: str, where: str) -> None:
@@ -32,7 +32,7 @@ class Reading:
     encoding: str | None = None
     """`data.encoding`."""
     show_progress: Callable[[int], None] = lambda _: None
-    notes: Tally = field(default_factory=Tally)
+    notes: Occurrences = field(default_factory=Occurrences)
     """Sentences for the user, on what was skipped or guessed."""
     done: int = 0
     """About as many as the characters that were read."""

@@ -18,6 +18,7 @@ from shardtrain.data.sources import Data
 from shardtrain.distributed import recovery
 from shardtrain.distributed.world import World
 from shardtrain.errors import RunError, ShardtrainError, UserError
+from shardtrain.preflight.fork import in_a_fork
 from shardtrain.seeds import drawing_apart
 from shardtrain.sizing.choice.layouts import SPLITS, with_settings
 from shardtrain.sizing.choice.search import Search
@@ -27,15 +28,14 @@ from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.footprint import NoEstimate
 from shardtrain.sizing.peak import Peak, predict_peak
 from shardtrain.sizing.samples import largest_sample
-from shardtrain.sizing.specimens import Specimens
+from shardtrain.sizing.traced_models import TracedModels
 from shardtrain.tasks.base import warn_once
 from shardtrain.terminal import log, quietly
-from shardtrain.training.cut.fork import in_a_fork
-from shardtrain.training.cut.micro_batch import settle_micro_batch
 from shardtrain.training.inputs import open_recipe_data, open_task
+from shardtrain.training.lifecycle import RunOptions, run_recipe
 from shardtrain.training.memory_advice import OutOfMemory
+from shardtrain.training.micro_batch import settle_micro_batch
 from shardtrain.training.resuming.notes import LAYOUT_NOTE, read_note
-from shardtrain.training.run import RunOptions, run_recipe
 
 _ADVICE = "Use more ranks or shorter samples, or leave more keys of `backend` and `batch` to be chosen."
 
@@ -118,24 +118,24 @@ def backends_that_fit(plan: Plan, world: World, labels: Sequence[str]) -> list[s
             quietly(),
             drawing_apart(torch.device("cpu"), plan.recipe.seed, step=0),
         ):
-            specimens = _specimens(open_recipe_data(plan.recipe), devices)
-            too_large = {x for x in set(labels) - {own} if _is_too_large(plan, x, specimens, devices)}
+            traced_models = _traced_models(open_recipe_data(plan.recipe), devices)
+            too_large = {x for x in set(labels) - {own} if _is_too_large(plan, x, traced_models, devices)}
         warn_once.cache_clear()
     too_large = world.everyone.gather(too_large)[0]
     return [label for label in labels if label not in too_large]
 
 
-def _is_too_large(plan: Plan, label: str, specimens: Specimens, devices: Devices) -> bool:
+def _is_too_large(plan: Plan, label: str, traced_models: TracedModels, devices: Devices) -> bool:
     try:
         moved = on_backend(plan, label)
-        return not predict_peak(moved, specimens.size(moved), specimens.trace(moved)).fits(devices)
+        return not predict_peak(moved, traced_models.size(moved), traced_models.trace(moved)).fits(devices)
     except NoEstimate:
         return False
 
 
-def _specimens(data: Data, devices: Devices) -> Specimens:
+def _traced_models(data: Data, devices: Devices) -> TracedModels:
     may_be_used_up = isinstance(data.train, IterableDataset) and data.first_epoch is None
-    return Specimens(
+    return TracedModels(
         data, in_a_fork(largest_sample, data) if may_be_used_up else largest_sample(data), devices
     )
 
@@ -144,13 +144,13 @@ def _decide(
     plan: Plan, data: Data, devices: Devices, shortages: list[Shortage], resumes: bool, is_pinned: bool
 ) -> dict[str, Any]:
     with quietly(), drawing_apart(torch.device("cpu"), plan.recipe.seed, step=0):
-        specimens = _specimens(data, devices)
-        search = Search(plan, specimens, devices, shortages, resumes)
+        traced_models = _traced_models(data, devices)
+        search = Search(plan, traced_models, devices, shortages, resumes)
         is_last_try = len(recovery.findings()) == MOST_RECOVERIES
         found = (is_last_try and search.leanest()) or search.next()
         if not found:
             raise RunError(_none_left(shortages[-1], is_pinned))
-        why = reason(found[0], search, specimens, devices, shortages)
+        why = reason(found[0], search, traced_models, devices, shortages)
     warn_once.cache_clear()  # nobody has heard those
     option = found[0]
     rows = [

@@ -12,7 +12,7 @@ from shardtrain.sizing.choice.layouts import Layout
 from shardtrain.sizing.choice.search import Option, Search
 from shardtrain.sizing.choice.wording import describe_peak, reason
 from shardtrain.sizing.devices import Devices
-from shardtrain.sizing.specimens import Specimens, with_a_runs_dropout
+from shardtrain.sizing.traced_models import TracedModels, with_a_runs_dropout
 from shardtrain.terminal import format_bytes
 
 MOST_GPUS = 4096
@@ -20,7 +20,7 @@ OPENING = "backend.name=auto batch.micro_batch_size=fit"
 
 
 @dataclass(frozen=True)
-class Preview:
+class ChoicePreview:
     plan: Plan  # as the user gave it
     devices: Devices
     options: list[Option]  # the best and the next, on more GPUs if need be
@@ -88,14 +88,14 @@ class Preview:
         return layout.overrides + kept
 
 
-def preview(plan: Plan, specimens: Specimens, devices: Devices) -> Preview:
+def preview(plan: Plan, traced_models: TracedModels, devices: Devices) -> ChoicePreview:
     opened = with_a_runs_dropout(plan if plan.recipe.leaves_layout_open else _opened(plan))
     for candidate in _on_more_and_more_ranks(opened):
-        search = Search(candidate, specimens, devices)
+        search = Search(candidate, traced_models, devices)
         if options := search.best(2 if candidate.world_size == plan.world_size else 1):
-            why = reason(options[0], search, specimens, devices)
-            return Preview(plan, devices, options, why, search.drops_per_sample)
-    return Preview(plan, devices, [], [])
+            why = reason(options[0], search, traced_models, devices)
+            return ChoicePreview(plan, devices, options, why, search.drops_per_sample)
+    return ChoicePreview(plan, devices, [], [])
 
 
 def _opened(plan: Plan) -> Plan:

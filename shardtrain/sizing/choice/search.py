@@ -14,7 +14,7 @@ from shardtrain.sizing.choice.shortages import Shortage, spared_by_all
 from shardtrain.sizing.choice.speed import step_seconds
 from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.peak import Peak, between_passes, predict_peak
-from shardtrain.sizing.specimens import Specimens
+from shardtrain.sizing.traced_models import TracedModels
 from shardtrain.sizing.traffic import sum_width
 
 LEANER = 0.9  # of the peak that ran out
@@ -36,25 +36,25 @@ class Search:
     def __init__(
         self,
         plan: Plan,
-        specimens: Specimens,
+        traced_models: TracedModels,
         devices: Devices,
         shortages: Sequence[Shortage] = (),
         resumes: bool = False,
     ) -> None:
-        self._plan, self._specimens, self._devices = plan, specimens, devices
+        self._plan, self._traced_models, self._devices = plan, traced_models, devices
         self._shortages, self._resumes = shortages, resumes
         self._next_line = time.monotonic() + SECONDS_BETWEEN_LINES
-        self._unsplit = list(layouts(plan, devices, {}, specimens.most_samples))
+        self._unsplit = list(layouts(plan, devices, {}, traced_models.most_samples))
         # Two samples, since BatchNorm may refuse one.
         first = min(self._unsplit, key=lambda layout: abs(layout.plan.micro_batch_size - 2.1)).plan
-        self._size, trace = specimens.size(first), specimens.trace(first)
+        self._size, trace = traced_models.size(first), traced_models.trace(first)
         self.is_traced = trace is not None
         self.drops_per_sample = trace is not None and trace.drops
         self._refused_splits: list[Mapping[str, int]] = []
         if self.drops_per_sample:  # a rank would draw for its own part of a sample
             self._refused_splits += [{"tensor_parallel": 2}, {"context_parallel": 2}]
         flops = trace.flops * first.dims.ranks_per_sample / first.micro_batch_size if trace else 0
-        self._sample_flops = flops or 2 * self._size.elements * specimens.tokens_per_sample
+        self._sample_flops = flops or 2 * self._size.elements * traced_models.tokens_per_sample
         self._largest_unit = max(unit.trainable for unit in self._size.outline.units.values())
         self._unsplit.sort(key=self._rank)
 
@@ -94,9 +94,9 @@ class Search:
         return [] if self._ran_out(layout) else [Option(layout, self.peak(layout), self._seconds(layout))]
 
     def peak(self, layout: Layout) -> Peak:
-        trace = self._specimens.trace(layout.plan) if self.is_traced else None
+        trace = self._traced_models.trace(layout.plan) if self.is_traced else None
         return predict_peak(
-            layout.plan, self._specimens.size(layout.plan) if trace else self._size, trace, self._resumes
+            layout.plan, self._traced_models.size(layout.plan) if trace else self._size, trace, self._resumes
         )
 
     def _best(self, count: int, test: Test) -> list[Option]:
@@ -124,7 +124,9 @@ class Search:
         if self._is_refused(splits):
             return []
         self._report(" ".join(f"backend.{key}={size}" for key, size in splits.items()))
-        return list(layouts(self._plan, self._devices, splits, self._specimens.most_samples, self._may_fit))
+        return list(
+            layouts(self._plan, self._devices, splits, self._traced_models.most_samples, self._may_fit)
+        )
 
     def _is_refused(self, splits: Mapping[str, int]) -> bool:
         """What does not divide by 4 does not by 8 either."""
@@ -166,7 +168,7 @@ class Search:
     def _least(self, plan: Plan) -> Peak:
         """A bound on its peak from below, which takes no new trace."""
         backend, held = plan.recipe.backend, between_passes(plan, self._size)
-        activations = self._specimens.least_activations(plan)
+        activations = self._traced_models.least_activations(plan)
         # FSDP copies a unit's gradients into a buffer of their own, to sum them.
         reducing = (self._size.width + sum_width(backend)) * self._largest_unit * (backend.name == "fsdp")
         passing = max(activations, reducing // max(plan.dims.tp, plan.dims.ep))

@@ -7,7 +7,7 @@ from shardtrain.sizing.choice.search import Option, Search
 from shardtrain.sizing.choice.shortages import Shortage
 from shardtrain.sizing.devices import USABLE_SHARE, Devices
 from shardtrain.sizing.peak import Peak
-from shardtrain.sizing.specimens import Specimens
+from shardtrain.sizing.traced_models import TracedModels
 from shardtrain.terminal import format_bytes
 
 
@@ -22,7 +22,11 @@ def describe_shortage(shortage: Shortage) -> str:
 
 
 def reason(
-    option: Option, search: Search, specimens: Specimens, devices: Devices, shortages: Sequence[Shortage] = ()
+    option: Option,
+    search: Search,
+    traced_models: TracedModels,
+    devices: Devices,
+    shortages: Sequence[Shortage] = (),
 ) -> list[str]:
     if not option.peak.fits(devices):
         lines = [f"by the estimates none fits in {USABLE_SHARE:.0%} of that, and this is the leanest"]
@@ -34,5 +38,5 @@ def reason(
         needed = format_bytes(search.peak(search.quickest).total)
         lines = ["the quickest that fits", f"quicker, but too large at {needed}: {search.quickest}"]
     if not search.is_traced:
-        lines.append(f"activations are unknown: {specimens.why_untraced}")
+        lines.append(f"activations are unknown: {traced_models.why_untraced}")
     return lines

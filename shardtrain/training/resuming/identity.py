@@ -15,9 +15,9 @@ from shardtrain.config.schema.task import default_task
 from shardtrain.distributed.rendezvous import name_ranks
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
-from shardtrain.models.blueprint import Blueprint
-from shardtrain.models.frozen import fingerprint
+from shardtrain.models.reference_model import fingerprint
 from shardtrain.redaction import without_secrets
+from shardtrain.weights.blueprint import Blueprint
 
 Identity = dict[str, Any]
 Section = TypeVar("Section", bound=BaseModel)

@@ -13,18 +13,18 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from shardtrain.checkpoint.export import Export, needs_whole_model
+from shardtrain.checkpoint.export.all_ranks import SharedExport
+from shardtrain.checkpoint.export.weights import Export, needs_whole_model
 from shardtrain.checkpoint.folder import AUTOMATIC, CheckpointFolder
 from shardtrain.checkpoint.format import LEFT_OUT
 from shardtrain.checkpoint.manifest import Manifest, Progress
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.checkpoint.shared_export import SharedExport
 from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.checkpoint.writer import CheckpointWriter
 from shardtrain.errors import UserError
 from shardtrain.terminal import format_bytes, log
 from shardtrain.training.health import Diverged
-from shardtrain.training.hooks import Hook
+from shardtrain.training.hooks.base import Hook
 from shardtrain.training.job import Job
 from shardtrain.training.resuming.identity import Identity
 from shardtrain.training.resuming.recorded import left_out

@@ -31,7 +31,7 @@ from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Range, Shard
 from shardtrain.distributed.world import Group, World
 from shardtrain.errors import UserError
-from shardtrain.training.cut.buffers import average_buffers, load_buffers, saved_buffers, with_extra_state
+from shardtrain.models.buffers import average_buffers, load_buffers, saved_buffers, with_extra_state
 from shardtrain.training.job import Job
 from shardtrain.training.resuming.replicas import Replicas, predecessor
 from shardtrain.training.skipping import PassedOver, RecentNorms

@@ -36,7 +36,7 @@ ROUNDING = 1e-5  # as a share of how far a tensor has moved
 
 
 @dataclass(frozen=True)
-class Finding:
+class OptimizerTraits:
     needs: Needs
     note: str  # for the log
     unresumable: str | None = None
@@ -50,11 +50,11 @@ def settle_method(
     options: Mapping[str, Options],
     device: torch.device,
     ranks: Group | None = None,
-) -> tuple[Method, Finding | None]:
+) -> tuple[Method, OptimizerTraits | None]:
     """The method with what it needs. Of `ranks`, which all call this, the first makes the trial."""
     if not isinstance(config, FactoryConfig):
         return method, None
-    found: Finding | ShardtrainError | None = None
+    found: OptimizerTraits | ShardtrainError | None = None
     with alone():  # every rank makes its group, since torch names some groups by how many there are
         try:
             if ranks is None or ranks.index == 0:
@@ -62,7 +62,7 @@ def settle_method(
         except ShardtrainError as error:
             found = error
     found = found if ranks is None else ranks.gather(found)[0]
-    if not isinstance(found, Finding):
+    if not isinstance(found, OptimizerTraits):
         raise found or AssertionError
     return replace(method, needs=found.needs), found
 
@@ -73,7 +73,7 @@ def _try_method(
     shapes: Mapping[str, Shape],
     options: Mapping[str, Options],
     device: torch.device,
-) -> Finding:
+) -> OptimizerTraits:
     """Raises `UserError` if the `stated` value would give another result than one process does.
 
     A trial can prove that an optimizer needs more, but never that it needs less: it may look at a whole
@@ -84,7 +84,7 @@ def _try_method(
         try:
             return trial.judge(stated)
         except _Inconclusive as reason:
-            return Finding(stated or "model", f"a trial on small tensors failed: {reason}")
+            return OptimizerTraits(stated or "model", f"a trial on small tensors failed: {reason}")
 
 
 class _Inconclusive(Exception):
@@ -150,7 +150,7 @@ class _Trial:
             return None
         return self._grads[shard.name][step, shard.start : shard.stop] * (SCALES[step] * nudge)
 
-    def judge(self, stated: Needs | None) -> Finding:
+    def judge(self, stated: Needs | None) -> OptimizerTraits:
         reference = self._reference()
         needs: Needs = stated or "tensors"
         note = "as stated" if stated else "found by trial"
@@ -169,7 +169,7 @@ class _Trial:
             note += "; if it always treats each element alone, `needs: elements` is quicker"
         before = {name: weight.clone() for name, weight in reference.weights.items()}
         reference.instances[0].set_mode("eval")
-        return Finding(needs, note, unresumable, self._gap(reference.weights, before) > 0)
+        return OptimizerTraits(needs, note, unresumable, self._gap(reference.weights, before) > 0)
 
     def _reference(self) -> _Attempt:
         try:

@@ -15,7 +15,7 @@ from shardtrain.data.formats.chat.tokenizing import ChatWriter
 from shardtrain.data.formats.fields import QUESTIONS
 from shardtrain.data.formats.findings import warn_of_findings
 from shardtrain.data.formats.row_format import RowFormat, longest_span
-from shardtrain.data.preparing.cache import Entry, Writer, find
+from shardtrain.data.preparing.cache import CacheEntry, Writer, find
 from shardtrain.data.preparing.files import Selection, kind_of, signature
 from shardtrain.data.preparing.rows import SPREADSHEET_SUFFIXES
 from shardtrain.data.samples import Collate, Corpus, Longest, Samples
@@ -61,7 +61,7 @@ class ChatFormat(RowFormat):
     def collate(self) -> Collate:
         return collate_packs if self.config.pack else collate_chats
 
-    def _second_revision(self, selection: Selection) -> Entry | None:
+    def _second_revision(self, selection: Selection) -> CacheEntry | None:
         """The entry that the last release built, unless it shows that its rows are now read otherwise."""
         config, tokenizer = self.config, self.tokenizer
         if config.encoding or any(kind_of(path) in SPREADSHEET_SUFFIXES for path in selection.paths):

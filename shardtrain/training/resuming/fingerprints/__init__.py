@@ -17,8 +17,8 @@ from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.files.document import dotted
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.distributed.world import World
+from shardtrain.hf.files import fetch
 from shardtrain.hub import hub_turn
-from shardtrain.models.hf_files import fetch
 from shardtrain.redaction import without_secrets
 from shardtrain.training.resuming.fingerprints.code import code_digest, users_code
 from shardtrain.training.resuming.fingerprints.files import files_digest, named_files, of_collection

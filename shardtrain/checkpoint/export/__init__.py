@@ -1,0 +1,1 @@
+"""Weights in the layout that other tools load."""

@@ -1,0 +1,1 @@
+"""All that is known of transformers' and peft's models."""

@@ -1,0 +1,72 @@
+"""From the tensors in a model's files to its parameters, by transformers' own conversion mapping.
+
+This is the one file that uses transformers' loading internals.
+"""
+
+import copy
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtrain.extras import require
+from shardtrain.weights.lazy import Stored, computed, joined
+
+Sources = dict[str, list[Stored]]  # a converter's inputs, by the pattern that their keys matched
+
+
+def locate(model: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """What the files hold of the model's `state_dict`. No value is read."""
+    loading = require("transformers.core_model_loading", "hf")
+    mapping = require("transformers.conversion_mapping", "hf").get_model_conversion_mapping(model)
+    renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
+    converters = [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    wanted, prefix = model.state_dict(), model.base_model_prefix
+
+    found: dict[str, Stored] = {}
+    to_convert: dict[str, Sources] = defaultdict(lambda: defaultdict(list))
+    for key in sorted(tensors, key=loading.dot_natural_key):  # so that expert 10 follows expert 9
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
+        if name not in wanted and key in wanted:
+            name, pattern = key, None
+        if name in wanted and pattern is None:
+            found[name] = tensors[key]
+        elif name in wanted:
+            to_convert[name][pattern].append(tensors[key])
+    for name, sources in to_convert.items():
+        found |= _converted(model, name, by_pattern[next(iter(sources))], sources)
+    return found
+
+
+def _converted(model: Any, name: str, converter: Any, sources: Sources) -> dict[str, Stored]:
+    """Stacking, joining and splitting by rows move no element past another, so they need not be done."""
+    steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
+    lists = [sources[pattern] for pattern in converter.source_patterns if pattern in sources]
+    row = lists[0][0].shape[1:]
+    if steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)]):
+        shape = [len(lists[0]), sum(parts[0].shape[0] for parts in lists), *row]
+        return {name: joined(shape, [part for expert in zip(*lists, strict=True) for part in expert])}
+    if steps == [("Concatenate", 0)]:
+        parts = [part for parts in lists for part in parts]
+        return {name: joined([sum(part.shape[0] for part in parts), *row], parts)}
+
+    def convert(load: Callable[[Stored], Tensor]) -> dict[str, Tensor]:
+        own = copy.deepcopy(converter)
+        for pattern, parts in sources.items():
+            own.collected_tensors[pattern] = [load(part) for part in parts]
+        results = own.convert(name, model=model, config=model.config)
+        return {target: value[0] if isinstance(value, list) else value for target, value in results.items()}
+
+    def convert_to(target: str) -> Tensor:
+        return convert(lambda part: part.whole().float())[target]
+
+    targets = convert(lambda part: torch.empty(part.shape, device="meta"))
+    if steps in ([("Chunk", 0)], [("Split", 0)]):
+        firsts = itertools.accumulate((value.numel() for value in targets.values()), initial=0)
+        return {target: lists[0][0].part(next(firsts), value.shape) for target, value in targets.items()}
+    return {target: computed(value.shape, partial(convert_to, target)) for target, value in targets.items()}

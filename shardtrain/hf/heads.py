@@ -1,0 +1,132 @@
+"""The transformers class that a task needs, and the head that it puts on the base model."""
+
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from shardtrain.config.problems import listed
+from shardtrain.errors import UserError
+from shardtrain.extras import require
+from shardtrain.models.data_shape import DataShape
+from shardtrain.terminal import log
+
+
+class HeadKind(NamedTuple):
+    auto_class: str
+    mapping: str  # transformers' table of the configs that the class takes
+    task: str
+    in_words: str
+    peft_task: str | None
+
+    def classes(self) -> Any:
+        return getattr(require("transformers", "hf"), f"MODEL_{self.mapping}MAPPING")
+
+    def takes(self, architecture: Any) -> bool:
+        return type(architecture) in self.classes()
+
+    def has_built(self, model: Any) -> bool:
+        return isinstance(model, self.classes().get(type(model.config), ()))
+
+
+CAUSAL_LM = HeadKind(
+    "AutoModelForCausalLM", "FOR_CAUSAL_LM_", "causal_lm", "a causal language model", "CAUSAL_LM"
+)
+MASKED_LM = HeadKind("AutoModelForMaskedLM", "FOR_MASKED_LM_", "masked_lm", "a masked language model", None)
+SEQ2SEQ = HeadKind(
+    "AutoModelForSeq2SeqLM",
+    "FOR_SEQ_TO_SEQ_CAUSAL_LM_",
+    "seq2seq",
+    "an encoder-decoder for text",
+    "SEQ_2_SEQ_LM",
+)
+TEXT_CLASSIFIER = HeadKind(
+    "AutoModelForSequenceClassification",
+    "FOR_SEQUENCE_CLASSIFICATION_",
+    "classification of text",
+    "a model that can classify text",
+    "SEQ_CLS",
+)
+IMAGE_CLASSIFIER = HeadKind(
+    "AutoModelForImageClassification",
+    "FOR_IMAGE_CLASSIFICATION_",
+    "classification of images",
+    "a model that can classify images",
+    None,
+)
+ENCODER = HeadKind("AutoModel", "", "contrastive", "a model that can embed text", "FEATURE_EXTRACTION")
+ENCODER_HALF = ENCODER._replace(auto_class="AutoModelForTextEncoding", mapping="FOR_TEXT_ENCODING_")
+
+_WITH_HEADS = (SEQ2SEQ, MASKED_LM, CAUSAL_LM, TEXT_CLASSIFIER, IMAGE_CLASSIFIER)
+
+
+def kind_for(data: DataShape, architecture: Any) -> HeadKind:
+    match data.task:
+        case "classification":
+            may_be_images = data.largest_token is None and IMAGE_CLASSIFIER.takes(architecture)
+            return IMAGE_CLASSIFIER if data.images or may_be_images else TEXT_CLASSIFIER
+        case "masked_lm":
+            return MASKED_LM
+        case "seq2seq":
+            return SEQ2SEQ
+        case "contrastive":
+            return ENCODER_HALF if getattr(architecture, "is_encoder_decoder", False) else ENCODER
+    return CAUSAL_LM
+
+
+def kind_of(model: nn.Module) -> HeadKind | None:
+    """For a model that a factory took from transformers."""
+    return next((kind for kind in _WITH_HEADS if kind.has_built(model)), None)
+
+
+def require_fit(kind: HeadKind, architecture: Any, named: str) -> None:
+    if kind.takes(architecture):
+        return
+    suited = [other.task for other in _WITH_HEADS if other.takes(architecture)]
+    advice = f" It suits {listed(suited, 'and')}: see task.name." if suited else ""
+    if kind is SEQ2SEQ:
+        advice += " To learn embeddings from pairs, set task.name: contrastive."
+    raise UserError(f"{named} is not {kind.in_words}.{advice}")
+
+
+def head_modules(model: Any) -> list[str]:
+    """The modules that stand on a classifier's base model."""
+    return [
+        name
+        for name, child in model.named_children()
+        if child is not model.base_model and any(True for _ in child.parameters())
+    ]
+
+
+def class_parameters(model: Any) -> list[str]:
+    """Those with a row for each class: of a classifier's last layer, or of a distilled one's two."""
+    layers = [
+        (path, layer)
+        for head in head_modules(model)
+        for path, layer in model.get_submodule(head).named_modules(prefix=head)
+        if isinstance(layer, nn.Linear) and layer.out_features == model.config.num_labels
+    ]
+    # A square one before the last only happens to be as wide as there are classes.
+    outputs = [each for each in layers[:-1] if each[1].in_features != each[1].out_features] + layers[-1:]
+    return [name for path, layer in outputs for name, _ in layer.named_parameters(path)]
+
+
+def name_classes(architecture: Any, data: DataShape) -> list[int] | None:
+    """Writes the data's classes into the config.
+
+    If it knew them already in another order, returns the place that each had.
+    """
+    known = [str(name) for _, name in sorted(architecture.id2label.items())]
+    if data.regression:
+        architecture.num_labels, architecture.problem_type = 1, "regression"
+    if not (names := list(data.classes)):
+        return None
+    are_ids = names == [str(label) for label in range(len(known))]
+    if are_ids and known != [f"LABEL_{name}" for name in names]:
+        names = known
+        log.info(f"model: the labels from 0 on have the names in its id2label: {', '.join(names):.200}.")
+    architecture.id2label = dict(enumerate(names))
+    architecture.label2id = {name: label for label, name in enumerate(names)}
+    architecture.problem_type = "single_label_classification"
+    before, now = ([name.casefold() for name in some] for some in (known, names))
+    is_reordered = before != now and sorted(before) == sorted(set(now)) and len(before) == len(now)
+    return [before.index(name) for name in now] if is_reordered else None

@@ -1,0 +1,130 @@
+"""LoRA adapters, through peft."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardtrain.config.schema.model import ModelConfig
+from shardtrain.errors import UserError
+from shardtrain.extras import require
+from shardtrain.hf.heads import IMAGE_CLASSIFIER, TEXT_CLASSIFIER, HeadKind, head_modules
+from shardtrain.weights.blueprint import Adapter, Blueprint
+from shardtrain.weights.recording import writes_of
+from shardtrain.weights.seeded import draw_range
+
+
+def add_lora(
+    base: Blueprint,
+    config: ModelConfig,
+    seed: int,
+    kind: HeadKind | None,
+    new_modules: Sequence[str] = (),
+    also_trained: Sequence[nn.Parameter] = (),
+) -> Blueprint:
+    """A classifier's head, and modules that have no pretrained weights, are trained whole."""
+    peft, conv1d = require("peft", "hf"), require("transformers.pytorch_utils", "hf").Conv1D
+    assert config.lora is not None
+    model = base.module
+    heads = head_modules(model) if kind in (TEXT_CLASSIFIER, IMAGE_CLASSIFIER) else []
+    whole = _outermost([*heads, *new_modules, *_named_modules(model, config.lora.modules_to_save)])
+    settings = peft.LoraConfig(
+        task_type=kind and kind.peft_task,
+        base_model_name_or_path=config.hf,
+        r=config.lora.r,
+        lora_alpha=config.lora.alpha,
+        lora_dropout=config.lora.dropout,
+        target_modules=config.lora.target_modules,
+        exclude_modules="|".join(map(re.escape, _not_adapted(model, whole))) or None,
+        fan_in_fan_out=any(isinstance(module, conv1d) for module in model.modules()),
+    )
+    try:
+        peft.inject_adapter_in_model(settings, model)
+    except ValueError as error:
+        raise UserError(f"model.lora.target_modules: {error}") from error
+    for parameter in chain(also_trained, *(model.get_submodule(path).parameters() for path in whole)):
+        parameter.requires_grad_(True)
+    settings.modules_to_save = whole or None  # only now, or peft would keep a frozen copy of each
+    if settings.task_type is None:
+        settings.auto_mapping = {
+            "base_model_class": type(model).__name__,
+            "parent_library": type(model).__module__,
+        }
+    model.disable_adapter = partial(_adapters_disabled, model)  # type: ignore[assignment]
+
+    parameters = dict(model.named_parameters())
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    adapters = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            adapts_a_parameter = hasattr(layer, "parameter_name")  # stacked experts, or their router
+            weight = layer.get_param() if adapts_a_parameter else layer.base_layer.weight
+            is_tied = not names[id(weight)].startswith(f"{name}.")
+            if is_tied or not (adapts_a_parameter or isinstance(layer.base_layer, nn.Linear | conv1d)):
+                raise UserError(
+                    f"model.lora.target_modules: {name} is not a linear layer with its own weight."
+                )
+            takes_rows = weight.dim() == 3 and not getattr(layer, "_did_swap_in_out_features", False)
+            transposed = takes_rows or isinstance(layer.base_layer, conv1d)
+            adapters[name] = Adapter(layer.scaling["default"], transposed, names[id(weight)])
+    shapes = {name: parameter.shape for name, parameter in parameters.items()}
+
+    def read_range(name: str, start: int, stop: int) -> torch.Tensor:
+        if ".lora_A." in name:
+            writes = writes_of(partial(nn.init.kaiming_uniform_, a=5**0.5), shapes[name])
+            return draw_range(writes, seed, name, start, stop)
+        if ".lora_B." in name:
+            return torch.zeros(stop - start)
+        return base.read_range(name.replace(".base_layer", ""), start, stop)
+
+    save_base_config = base.save_config  # not `base`, which would keep its files open
+
+    def save_config(folder: Path) -> None:
+        if save_base_config is not None:
+            save_base_config(folder)
+        settings.save_pretrained(str(folder))
+
+    return Blueprint(model, read_range, adapters=adapters, save_config=save_config)
+
+
+def _named_modules(model: nn.Module, names: list[str]) -> Iterator[str]:
+    """By the end of their paths, as peft matches them."""
+    for name in names:
+        if not (found := [path for path, _ in model.named_modules() if f".{path}".endswith(f".{name}")]):
+            children = ", ".join(child for child, _ in model.named_children())
+            raise UserError(
+                f"model.lora.modules_to_save: no module is named {name}. The model has {children}."
+            )
+        yield from found
+
+
+def _outermost(paths: list[str]) -> list[str]:
+    inside = tuple(f"{path}." for path in paths)
+    return [path for path in dict.fromkeys(paths) if path and not path.startswith(inside)]
+
+
+def _not_adapted(model: Any, whole: list[str]) -> list[str]:
+    """Also the layer whose weight torch's attention reads without calling it: its adapter would never run."""
+    inner = [path for name in whole for path, _ in model.get_submodule(name).named_modules(prefix=name)]
+    attention = (path for path, layer in model.named_modules() if isinstance(layer, nn.MultiheadAttention))
+    return inner + [f"{path}.out_proj" for path in attention]
+
+
+@contextmanager
+def _adapters_disabled(model: nn.Module) -> Iterator[None]:
+    """peft's `disable_adapter`, without its changes to `requires_grad`, which an engine has built upon."""
+    tuner_layer = require("peft.tuners.tuners_utils", "hf").BaseTunerLayer
+    before = {layer: layer.disable_adapters for layer in model.modules() if isinstance(layer, tuner_layer)}
+    for layer in before:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer, disabled in before.items():
+            layer._disable_adapters = disabled

@@ -1,0 +1,1 @@
+"""Using saved weights: evaluating them, and writing text with them."""

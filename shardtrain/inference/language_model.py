@@ -1,0 +1,160 @@
+"""A language model rebuilt from its saved weights alone, in one process, to write with."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from shardtrain.backends.precision import compute_dtype
+from shardtrain.checkpoint.base_files import describe_base
+from shardtrain.checkpoint.saved import SavedWeights, open_saved
+from shardtrain.config.schema.model import GptArgs, ModelConfig
+from shardtrain.distributed.device import choose_device
+from shardtrain.errors import UserError
+from shardtrain.extras import require
+from shardtrain.hf.config import stored_config
+from shardtrain.hf.heads import CAUSAL_LM, SEQ2SEQ
+from shardtrain.models.gpt import GPT
+from shardtrain.terminal import log
+from shardtrain.training.init_from.loading import load_weights
+from shardtrain.weights.blueprint import Blueprint
+
+Listener = Callable[[int], bool]  # takes each new token, and says whether the text is over
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float = 0.0
+    top_k: int | None = None
+    seed: int = 0
+
+
+class LanguageModel(ABC):
+    """It has no weights until `load`, so that a mistake in the prompt costs no time."""
+
+    end_tokens: tuple[int, ...] = ()
+    has_encoder = False
+
+    def __init__(self, saved: SavedWeights, module: Any, config: ModelConfig) -> None:
+        self.saved, self.module, self._config = saved, module.eval(), config
+        self.vocab_size = len(module.get_input_embeddings().weight)
+        self._device = choose_device()
+
+    def load(self) -> None:
+        blueprint = Blueprint(self.module, _no_weights)
+        load_weights(blueprint, self.saved, self._config)
+        blueprint.fill(self.module.parameters(), self._device, compute_dtype("auto", self._device))
+        blueprint.move_buffers(self._device)
+
+    def write(self, prompt: list[int], sampling: Sampling, listener: Listener) -> None:
+        torch.manual_seed(sampling.seed)
+        with torch.no_grad():
+            self._write(torch.tensor([prompt], device=self._device), sampling, listener)
+
+    @abstractmethod
+    def _write(self, ids_1T: Tensor, sampling: Sampling, listener: Listener) -> None: ...
+
+
+def open_language_model(path: Path, base: str | None) -> LanguageModel:
+    """`base` says where a LoRA run's frozen weights have moved."""
+    saved = open_saved(path)
+    if base and not saved.lacks_base:
+        raise UserError(f"--base: {saved.path} has all of its weights.")
+    if saved.settings.get("model.name") == "gpt":
+        return _BuiltIn(saved)
+    if saved.lacks_base and not saved.settings and (source := base or saved.base_name):  # peft's own
+        config = stored_config(ModelConfig(hf=source))
+        return _FromTransformers(replace(saved, base=describe_base(source)), config, source)
+    if values := saved.configs.get("config.json"):
+        transformers = require("transformers", "hf")
+        if values.get("model_type") not in transformers.CONFIG_MAPPING:
+            raise UserError(f"{saved.path} needs Python code of its own. Generate with transformers instead.")
+        return _FromTransformers(
+            saved, transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values), base
+        )
+    if not saved.settings:
+        raise UserError(f"{saved.path} does not say what model it is. Name its run, or export it again.")
+    raise UserError(
+        f"{saved.path} holds {saved.settings['model.name'] or 'the model of a factory'}, and generate takes "
+        "the built-in gpt and transformers' language models."
+    )
+
+
+class _BuiltIn(LanguageModel):
+    def __init__(self, saved: SavedWeights) -> None:
+        args = saved.settings["model.args"]
+        vocab_size, context = (saved.tensors[f"{name}.weight"].shape[0] for name in ("tokens", "positions"))
+        sizes: dict[str, Any] = {"vocab_size": vocab_size, "context": context}
+        with torch.device("meta"):
+            module = GPT(**GptArgs(**args).model_dump() | sizes)
+        super().__init__(saved, module, ModelConfig(name="gpt", args=args))
+
+    def _write(self, ids_1T: Tensor, sampling: Sampling, listener: Listener) -> None:
+        """Once its context is full, it sees the latest tokens."""
+        for _ in range(sampling.max_new_tokens):
+            logits_V = self.module(ids_1T[:, -self.module.positions.num_embeddings :])[0, -1].float()
+            if listener(int(token := _draw(logits_V, sampling))):
+                return
+            ids_1T = torch.cat([ids_1T, token.view(1, 1)], 1)
+
+
+class _FromTransformers(LanguageModel):
+    def __init__(self, saved: SavedWeights, config: Any, base: str | None) -> None:
+        transformers, accelerate = require("transformers", "hf"), require("accelerate", "hf")
+        self.has_encoder = bool(getattr(config, "is_encoder_decoder", False))
+        kind = SEQ2SEQ if self.has_encoder else CAUSAL_LM
+        module, (name, *_) = None, config.architectures or [config.model_type]
+        if kind.takes(config):
+            with accelerate.init_empty_weights():
+                module = getattr(transformers, kind.auto_class).from_config(config, dtype=torch.float32)
+        if module is None or not getattr(transformers, name, type(module)).can_generate():
+            raise UserError(f"{saved.path} holds a {name}, which writes no text. Try shardtrain eval.")
+        module.tie_weights()
+        if generation := saved.configs.get("generation_config.json"):
+            module.generation_config = transformers.GenerationConfig.from_dict(generation)
+        ends = module.generation_config.eos_token_id
+        self.end_tokens = (ends,) if isinstance(ends, int) else tuple(ends or ())
+        super().__init__(saved, module, ModelConfig(architecture=config.model_type, hf=base))
+
+    def _write(self, ids_1T: Tensor, sampling: Sampling, listener: Listener) -> None:
+        def is_over(so_far_1T: Tensor, *_: object, **__: object) -> Tensor:
+            return torch.tensor([listener(int(so_far_1T[0, -1]))], device=so_far_1T.device)
+
+        draws = {"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": 1.0}
+        require("transformers", "hf").logging.set_verbosity_error()  # of the settings that these replace
+        self.module.generate(
+            ids_1T,
+            attention_mask=torch.ones_like(ids_1T),
+            max_new_tokens=self._room(ids_1T.shape[1], sampling.max_new_tokens),
+            num_beams=1,
+            do_sample=sampling.temperature > 0,
+            stopping_criteria=[is_over],
+            **(draws if sampling.temperature else {}),
+        )
+
+    def _room(self, prompt: int, wanted: int) -> int:
+        context = getattr(self.module.config.get_text_config(), "max_position_embeddings", None) or 0
+        if context <= 0:
+            return wanted
+        room = context - (1 if self.has_encoder else prompt)
+        if prompt > context or room < 1:
+            raise UserError(f"The prompt has {prompt:,} tokens, and the model's context is {context:,}.")
+        if room < wanted:
+            log.warning(f"The model's context of {context:,} tokens has room for only {room:,} new ones.")
+        return min(room, wanted)
+
+
+def _draw(logits_V: Tensor, sampling: Sampling) -> Tensor:
+    if not sampling.temperature:
+        return logits_V.argmax()
+    logits_K, tokens_K = logits_V.topk(min(sampling.top_k or len(logits_V), len(logits_V)))
+    return tokens_K[torch.multinomial(((logits_K - logits_K[0]) / sampling.temperature).softmax(0), 1)]
+
+
+def _no_weights(name: str, *_: int) -> NoReturn:
+    raise AssertionError(f"{name} was not loaded")

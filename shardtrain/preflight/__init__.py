@@ -1,0 +1,1 @@
+"""Trials of a model before it trains."""

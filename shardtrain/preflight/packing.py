@@ -1,0 +1,71 @@
+"""Whether a model reads restarting positions as the boundary between two samples. Not every one does."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+
+from shardtrain.errors import UserError
+from shardtrain.hf.traits import runs_transformers_code, without_peft
+from shardtrain.losses.cross_entropy import IGNORED
+
+RunPass = Callable[[dict[str, Tensor]], object]
+
+# Not the first ids of a vocabulary, which some models take for padding.
+_FIRST, _SECOND = [5, 6, 7], [6, 5]
+
+
+def leaks_between_samples(model: nn.Module, run_pass: RunPass) -> bool | None:
+    """Exact: without a leak, a sample's loss has a gradient of zero for its neighbour's embeddings.
+
+    `run_pass` goes forward and backward. None where it cannot be told. It also refuses a model that keeps the
+    samples apart and gives a packed one other positions than it has alone.
+    """
+    positions = torch.tensor([[*range(len(_FIRST)), *range(len(_SECOND))]])
+    packed, has_gradient = _embed(model, run_pass, _FIRST + _SECOND, position_ids=positions)
+    if any(tokens[: len(_FIRST)].any() for tokens in has_gradient):
+        return True
+    # Left to itself, a model of transformers may count from elsewhere than 0. Others may need the argument.
+    told = (
+        {} if runs_transformers_code(without_peft(model)) else {"position_ids": positions[:, len(_FIRST) :]}
+    )
+    alone, _ = _embed(model, run_pass, _SECOND, **told)
+    if any(not torch.equal(packed[layer][len(_FIRST) :], alone[layer]) for layer in packed.keys() & alone):
+        raise UserError(
+            "data.pack: this model does not count a packed chat's positions as it does those of a chat "
+            "alone. Set data.pack: false."
+        )
+    # Only the last token has a loss. If that does not reach the one before it, it could reach no neighbour.
+    return False if any(tokens[len(_FIRST)] for tokens in has_gradient) else None
+
+
+def _embed(
+    model: nn.Module, run_pass: RunPass, ids: list[int], **fields: Tensor
+) -> tuple[dict[nn.Module, Tensor], list[Tensor]]:
+    """What each embedding returns for one row, and which of its tokens the last one's loss depends on."""
+    embedding = getattr(model, "get_input_embeddings", lambda: None)()
+    vocabulary = getattr(embedding, "num_embeddings", max(ids) + 1)
+    ids, last = [token % vocabulary for token in ids], len(ids) - 1
+    batch = {
+        "input_ids": torch.tensor([ids]),
+        "targets": torch.tensor([[IGNORED] * last + ids[:1]]),
+        "scored": torch.tensor([last]),
+    }
+    outputs: dict[nn.Module, Tensor] = {}
+    has_gradient: list[Tensor] = []
+
+    def watch(layer: nn.Module, _inputs: object, embedded: object) -> Tensor | None:
+        if not isinstance(embedded, Tensor) or embedded.shape[:-1] not in ((1, len(ids)), (len(ids),)):
+            return None
+        outputs[layer] = embedded.detach().flatten(0, -2).clone()
+        nothing = torch.zeros_like(embedded, requires_grad=True)  # the embedding itself may be frozen
+        nothing.register_hook(lambda grad: has_gradient.append(grad.flatten(0, -2).nan_to_num().any(-1)))
+        return embedded + nothing
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):
+                hooks.enter_context(module.register_forward_hook(watch))
+        run_pass(batch | fields)
+    return outputs, has_gradient

@@ -1,0 +1,171 @@
+"""DiLoCo's replicas go at their own pace, and meet to sync, save, evaluate or stop.
+
+A meeting begins with a roll call, which each replica enters at a step that is due, or once it has heard of a
+stop. It names the furthest step that any has reached. Those that are behind catch up, and all meet there.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import torch
+import torch.distributed as dist
+
+from shardtrain.checkpoint.format import SYNC_COURSE, StoredSyncCourse
+from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.checkpoint.snapshot import Snapshot
+from shardtrain.config.problems import counted
+from shardtrain.data.feed import StepBatch
+from shardtrain.errors import UserError
+from shardtrain.reporting.metrics import Metrics
+from shardtrain.stopwatch import Stopwatch
+from shardtrain.terminal import log
+from shardtrain.training.diloco.reports import Report, StepReport, merged
+from shardtrain.training.diloco.stop_relay import StopRelay
+from shardtrain.training.hooks.base import Hook
+from shardtrain.training.run import Run
+from shardtrain.training.sync_points import SyncPoint, SyncPoints
+from shardtrain.update.diloco import DiLoCo
+from shardtrain.update.statistics import Statistics
+from shardtrain.update.updater import Outcome
+
+
+def choose_sync_points(run: Run) -> SyncPoints:
+    agreement = run.job.updater.agreement
+    return DiLoCoSyncPoints(run, agreement) if isinstance(agreement, DiLoCo) else SyncPoints()
+
+
+class DiLoCoSyncPoints(SyncPoints, Hook):
+    def __init__(self, run: Run, diloco: DiLoCo) -> None:
+        self._run, self._job, self._diloco = run, run.job, diloco
+        self._mesh, self._recipe = run.job.backend.mesh, run.job.plan.recipe
+        self._relay = StopRelay(self._mesh, run.stop)
+        self._steps: list[tuple[Outcome, StepReport]] = []  # since the last meeting
+        self._agreed: tuple[int, bool] | None = None  # the next meeting's step, and whether to stop there
+        self._failures = [0] * self._mesh.dp_outer.size  # syncs that left each out, since it last was well
+        self._ending: str | None = None  # why a hook has asked for the end, which comes with a sync
+        self._may_end = False
+
+    @property
+    def hooks(self) -> list[Hook]:
+        return [self]
+
+    def kept(self) -> AbstractContextManager[None]:
+        return self._relay.listening()
+
+    def meet(
+        self, sums: Statistics, outcome: Outcome, is_last: bool, stopwatch: Stopwatch
+    ) -> SyncPoint | None:
+        step, job = self._run.progress.step, self._job
+        self._diloco.is_synced = False
+        self._steps.append((outcome, StepReport.of(sums, outcome)))
+        syncs = step % self._recipe.sync.every == 0 or step == job.steps
+        is_due = syncs or is_last or self._run.evaluation_is_due or self._run.checkpoints.is_due(step)
+        if self._agreed is None and not (is_due or sums.stop):
+            return None
+        with job.world.waiting():  # for a replica that is slow. One that is stuck has a watchdog of its own
+            meeting_step, stop = self._agreed = self._agreed or self._call_roll(step, sums.stop)
+            if step < meeting_step:
+                return None
+            reports = self._exchange_reports(syncs)
+            stopwatch.lap("exchange")
+            if syncs:
+                self._sync(step, reports, stopwatch)
+        outcomes = [
+            merged(own, [report.steps[index] for report in reports])
+            for index, (own, _) in enumerate(self._steps)
+        ]
+        self._steps, self._agreed = [], None
+        stopwatch.lap("exchange")
+        return SyncPoint(outcomes, stop)
+
+    def puts_off(self, reason: str) -> bool:
+        self._ending = self._ending or reason
+        return not self._may_end
+
+    def at_start(self) -> None:
+        self._end_if_asked()
+
+    def after_step(self, batch: StepBatch, outcome: Outcome) -> None:
+        self._end_if_asked()
+
+    def after_checkpoint(self) -> None:
+        self._end_if_asked()
+
+    def after_evaluation(self, results: Metrics) -> None:
+        self._end_if_asked()
+
+    def save(self, snapshot: Snapshot) -> None:
+        ending = None if self._diloco.is_synced else self._ending
+        snapshot.values[SYNC_COURSE] = StoredSyncCourse(failures=list(self._failures), ending=ending)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        if stored := checkpoint.manifest.values.get(SYNC_COURSE):
+            self._ending = stored["ending"]
+            if len(stored["failures"]) == len(self._failures):
+                self._failures = list(stored["failures"])
+
+    def _call_roll(self, step: int, wants_stop: bool) -> tuple[int, bool]:
+        if wants_stop:
+            self._relay.announce()
+        answers = torch.tensor([step, wants_stop], device="cpu")
+        dist.all_reduce(answers, dist.ReduceOp.MAX, self._mesh.dp_outer.handle)
+        return int(answers[0]), bool(answers[1])
+
+    def _exchange_reports(self, syncs: bool) -> list[Report]:
+        mine = Report(
+            [report for _, report in self._steps],
+            not syncs or self._diloco.replica_is_finite(),
+            self._job.updater.loss_scale.hopeless_steps,
+            self._run.progress.data_position,
+        )
+        reports = self._mesh.dp_outer.gather(mine)
+        # A user who says that the stream is whole may have noise in it that differs by rank.
+        differ = any(report.data_position != mine.data_position for report in reports)
+        if differ and self._recipe.data.already_sharded is None:
+            raise UserError(
+                f"data.factory: by step {self._run.progress.step}, the replicas' streams differ. "
+                "Under sync, every rank must yield the same samples."
+            )
+        return reports
+
+    def _sync(self, step: int, reports: Sequence[Report], stopwatch: Stopwatch) -> None:
+        job, most = self._job, self._recipe.train.max_skipped_steps
+        # One bad batch may happen to be the run's last. Two mean bad weights.
+        limit = min(2, step, most) if step == job.steps else most
+        faults = [_fault(report, limit) for report in reports]
+        if all(faults):
+            job.health.condemn(f"At step {step}, no replica is fit for a sync: the first {faults[0]}.")
+            return
+        self._diloco.sync([fault is None for fault in faults], stopwatch)
+        job.adopt_weights()
+        if faults[self._mesh.dp_outer.index]:
+            job.updater.start_again()
+        for replica, (report, fault) in enumerate(zip(reports, faults, strict=True)):
+            if fault:
+                self._failures[replica] += 1
+                log.warning(
+                    f"Replica {replica} {fault}, so the sync at step {step} leaves it out. "
+                    "It goes on from the shared weights, with a new optimizer state."
+                )
+            elif not report.hopeless_steps:
+                self._failures[replica] = 0
+            if self._failures[replica] >= max(2, most):
+                times = counted(self._failures[replica], "sync")
+                job.health.condemn(f"Replica {replica} was left out of {times} without recovering.")
+
+    def _end_if_asked(self) -> None:
+        """A callback sees one replica's numbers, so one replica alone may have asked."""
+        if self._steps or self._run.hooks == [self]:
+            return
+        self._ending = next(filter(None, self._mesh.dp_outer.gather(self._ending)), None)
+        if self._ending is not None and self._diloco.is_synced:
+            self._may_end = True
+            self._run.end_early(self._ending)
+
+
+def _fault(report: Report, most_skipped: int) -> str | None:
+    if not report.is_finite:
+        return "has weights that are not finite"
+    if report.hopeless_steps >= most_skipped:
+        return f"has had no finite loss and gradient for {counted(report.hopeless_steps, 'step')}"
+    return None

@@ -1,0 +1,194 @@
+"""Pointing a blueprint at saved weights."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import isclose
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardtrain.checkpoint.base_files import require_base
+from shardtrain.checkpoint.export.adapters import ORIGINAL, factor_names, is_in_plain_model, plain_name
+from shardtrain.checkpoint.saved import SavedWeights, open_saved
+from shardtrain.config.schema.model import ModelConfig
+from shardtrain.distributed.world import Group
+from shardtrain.errors import UserError
+from shardtrain.hf.heads import class_parameters
+from shardtrain.models.buffers import load_buffers, saved_buffers, with_extra_state
+from shardtrain.models.build import matches
+from shardtrain.terminal import log
+from shardtrain.training.init_from.fit import require_same_heads, review_classes, review_match
+from shardtrain.weights.blueprint import Blueprint
+from shardtrain.weights.frozen_base import FrozenBase, files_of, tensors_in, without_adapters
+from shardtrain.weights.lazy import Stored, computed
+from shardtrain.weights.match import in_words, match, renamed_for
+
+
+@dataclass(frozen=True)
+class Loaded:
+    base: FrozenBase | None  # of saved adapters, where it is now
+    from_base: dict[str, str]  # the parameters that are read from it, and their names there
+
+
+def load_weights(
+    blueprint: Blueprint,
+    saved: SavedWeights,
+    config: ModelConfig,
+    ranks: Group | None = None,
+    as_start: bool = False,
+) -> Loaded:
+    """All of the model must be there, except that a start may have a new head, and `model.init_except`.
+
+    Saved adapters are folded into a model that has none, and go on in one that has.
+    """
+
+    def plain(name: str) -> str:
+        return plain_name(name) if blueprint.adapters else name
+
+    require_same_heads(blueprint, saved, config)
+    tensors, base, in_base = _whole_model(blueprint, saved, config, ranks)
+    factors = _same_adapters(blueprint, saved) if blueprint.adapters and saved.adapters else {}
+
+    wanted = list(_wanted(blueprint))
+    states = {plain(name): module for name, module in with_extra_state(blueprint.module).items()}
+    known = {*tensors, *states, *saved.extra_state, *(name for names, _ in wanted for name in names)}
+    skipped = _excepted(config.init_except if as_start else [], known)
+    result = match(wanted, tensors, skipped)
+    result.missing.extend(states.keys() - saved.extra_state.keys() - skipped)
+    result.extra.extend(saved.extra_state.keys() - states.keys() - skipped)
+    review_match(result, blueprint.module, saved, config, as_start)
+    found = result.found
+    if order := review_classes(blueprint.module, saved, skipped, as_start):
+        for name in set(map(plain, class_parameters(blueprint.module))) & found.keys():
+            found[name] = computed(found[name].shape, found[name].whole()[order].detach)
+
+    parameters = {name: found[plain(name)] for name in blueprint.shapes if plain(name) in found} | factors
+    own = blueprint.read_range
+    for name in [name for name in blueprint.shapes if name not in parameters and ".lora_" not in name][:1]:
+        own(name, 0, 0)  # a pretrained model loads its buffers on the first read, and ours must come later
+    buffers = {name: found[plain(name)] for name in saved_buffers(blueprint.module) if plain(name) in found}
+    load_buffers(blueprint.module, {name: tensor.whole() for name, tensor in buffers.items()})
+    for name in states.keys() - skipped:
+        states[name].set_extra_state(saved.extra_state[name])
+
+    def read_range(name: str, start: int, stop: int) -> torch.Tensor:
+        return parameters[name].read(start, stop).float() if name in parameters else own(name, start, stop)
+
+    blueprint.read_range = read_range
+    names_in_base = {id(tensor): name for name, tensor in in_base.items()}
+    from_base = {name: names_in_base[id(x)] for name, x in parameters.items() if id(x) in names_in_base}
+    return Loaded(base, {name: key for name, key in from_base.items() if ORIGINAL not in name})
+
+
+def _whole_model(
+    blueprint: Blueprint, saved: SavedWeights, config: ModelConfig, ranks: Group | None
+) -> tuple[dict[str, Stored], FrozenBase | None, dict[str, Stored]]:
+    """The saved tensors under the model's names; their base; and the tensors of that, if it has files."""
+    plain_model = _plain_model(blueprint, config)
+
+    def renamed(tensors: dict[str, Stored]) -> dict[str, Stored]:
+        return tensors if plain_model is None else renamed_for(plain_model, tensors)
+
+    base, tensors = saved.base, saved.tensors
+    if saved.adapters and not blueprint.adapters and not saved.lacks_base:
+        return renamed(_folded(tensors, saved)), base, {}
+    if not saved.lacks_base:
+        return (tensors := renamed(tensors)), base, {} if saved.adapters else tensors
+
+    in_base: dict[str, Stored] = {}
+    if base is None:
+        frozen = _own_weights(blueprint, saved, config)
+    else:
+        base = require_base(base, saved.path, config.hf, ranks)
+        if files := files_of(base.folder):
+            frozen = in_base = renamed(tensors_in(files))
+        else:
+            frozen = renamed(open_saved(Path(base.folder), ranks).tensors)
+    tensors = renamed(tensors)
+    # What the base has beyond this model was not in the saved one either, and a trained tensor replaces
+    # its original under all of its names.
+    kept = {name for names, _ in _wanted(blueprint) if tensors.keys().isdisjoint(names) for name in names}
+    tensors |= {name: tensor for name, tensor in frozen.items() if name in kept}
+    unused = saved.base.borrowed.values() if saved.base else ()
+    tensors |= {name: frozen[name] for name in unused if name in frozen and name not in tensors}
+    return tensors if blueprint.adapters else _folded(tensors, saved), base, in_base
+
+
+def _plain_model(blueprint: Blueprint, config: ModelConfig) -> Any:
+    """What transformers' conversions go by. None for other models, whose names are exact."""
+    if config.name or config.factory:
+        return None
+    module = blueprint.module
+    return without_adapters(module.config, type(module)) if blueprint.adapters else module
+
+
+def _own_weights(blueprint: Blueprint, saved: SavedWeights, config: ModelConfig) -> dict[str, Stored]:
+    """For an adapter that has no hash of its base, the recipe's model has to be that."""
+    if saved.settings:
+        raise UserError(
+            f"{saved.path} has only the adapters, and the weights under them are in no file. "
+            "Name the run or one of its checkpoints."
+        )
+    if not config.hf or not config.pretrained:
+        raise UserError(f"{saved.path} is an adapter for {saved.base_name}. Name that model in model.hf.")
+    if Path(saved.base_name or "").name != Path(config.hf).name:
+        log.warning(f"{saved.path} is an adapter for {saved.base_name}, and is used on {config.hf}.")
+    own = {name: Stored(x, partial(blueprint.read_range, name)) for name, x in blueprint.shapes.items()}
+    own[next(iter(own))].read(0, 0)  # which loads its buffers
+    own |= {name: computed(x.shape, x.detach) for name, x in saved_buffers(blueprint.module).items()}
+    return {plain_name(name): tensor for name, tensor in own.items() if is_in_plain_model(name)}
+
+
+def _folded(tensors: dict[str, Stored], saved: SavedWeights) -> dict[str, Stored]:
+    if absent := [name for name in saved.adapters if name not in tensors]:
+        raise UserError(
+            f"{saved.path} adapts weights that the model lacks:{in_words([], absent, [])}\n"
+            "If the model only has another head, first write it whole with shardtrain export --merge."
+        )
+    return tensors | {name: adapter.folded_into(tensors[name]) for name, adapter in saved.adapters.items()}
+
+
+def _same_adapters(blueprint: Blueprint, saved: SavedWeights) -> dict[str, Stored]:
+    layers = {plain_name(adapter.weight): layer for layer, adapter in blueprint.adapters.items()}
+    factors: dict[str, Stored] = {}
+    misfits = []
+    for weight in [weight for weight in layers if weight in saved.adapters]:
+        adapter, scale = saved.adapters[weight], blueprint.adapters[layers[weight]].scale
+        up, down = factor_names(layers[weight])
+        factors |= {up: adapter.up, down: adapter.down}
+        if (shape := blueprint.shapes[down]) != adapter.down.shape or blueprint.shapes[
+            up
+        ] != adapter.up.shape:
+            misfits.append(f"{down} is {list(adapter.down.shape)} there, and {list(shape)} in the model")
+        elif not isclose(scale, adapter.record.scale):
+            misfits.append(f"alpha / r is {adapter.record.scale:g} there, and {scale:g} in the model")
+    missing = [layer for weight, layer in layers.items() if weight not in saved.adapters]
+    extra = [weight.removesuffix(".weight") for weight in saved.adapters if weight not in layers]
+    if details := in_words(missing, extra, misfits[:1]):
+        raise UserError(
+            f"The adapters in {saved.path} are not those of model.lora:{details}\n"
+            "Use the same model.lora, or none, or name what shardtrain export --merge makes of them."
+        )
+    return factors
+
+
+def _wanted(blueprint: Blueprint) -> Iterator[tuple[list[str], torch.Size | None]]:
+    names: dict[torch.nn.Parameter, list[str]] = {}
+    for name, parameter in blueprint.module.named_parameters(remove_duplicate=False):
+        if not blueprint.adapters or is_in_plain_model(name):
+            names.setdefault(parameter, []).append(plain_name(name) if blueprint.adapters else name)
+    yield from ((tied, parameter.shape) for parameter, tied in names.items())
+    for name in saved_buffers(blueprint.module):  # a model may resize one as it runs
+        yield [plain_name(name) if blueprint.adapters else name], None
+
+
+def _excepted(patterns: Sequence[str], names: set[str]) -> set[str]:
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in names):
+            examples = ", ".join(sorted(names)[:3])
+            raise UserError(
+                f"'{pattern}' in model.init_except matches no tensor. Names look like: {examples}."
+            )
+    return {name for name in names if any(matches(name, pattern) for pattern in patterns)}

@@ -1,0 +1,119 @@
+"""Settling the micro-batch and dropout's masks so that the result follows from the recipe alone."""
+
+from dataclasses import replace
+from typing import Any
+
+from shardtrain.checkpoint.format import BATCH_CUT
+from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.config.plan import Plan, resolve
+from shardtrain.data.feed import with_first_epoch
+from shardtrain.data.sources import Data
+from shardtrain.distributed.world import World
+from shardtrain.errors import UserError
+from shardtrain.preflight.batch_invariance import WRITES_TO_BUFFERS, Invariance, try_together_and_apart
+from shardtrain.seeds import drawing_apart
+from shardtrain.tasks.base import warn_once
+from shardtrain.terminal import log, quietly
+from shardtrain.weights.blueprint import Blueprint
+
+_SPLITS = ("tensor_parallel", "context_parallel")  # under which a rank draws for its own part of a sample
+
+
+def settle_micro_batch(
+    plan: Plan, data: Data, blueprint: Blueprint, world: World, checkpoint: Checkpoint | None = None
+) -> tuple[Plan, Data]:
+    """Every rank must call it. A stream in the returned data may have been read ahead."""
+    batch, stored = plan.recipe.batch, checkpoint and checkpoint.manifest.values.get(BATCH_CUT)
+    is_stated, wanted = batch.stated_micro_batch is not None, batch.dropout_per
+    if checkpoint and wanted is None:
+        wanted = "sample" if stored and stored.get("per_sample") else "micro_batch"
+    if stored and stored["matters"] and wanted != "sample":
+        return (plan if is_stated else _kept(plan, stored["micro_batch_size"])), data
+    if is_stated and wanted != "sample" and plan.recipe.backend.name != "auto":
+        return plan, data
+
+    finding = Invariance()
+    if world.is_first:
+        with quietly(), drawing_apart(world.device, plan.recipe.seed, step=0):
+            data = with_first_epoch(
+                data, plan.recipe.data, plan.recipe.seed, world.device, plan.train_batch_size
+            )
+            finding = try_together_and_apart(plan.recipe, blueprint, data, world.device)
+        warn_once.cache_clear()  # nobody has heard those
+    finding = world.everyone.gather(finding)[0]
+    if finding.draws:
+        plan = _unsplit(plan, refuses=not finding.failed and (not is_stated or wanted == "sample"))
+
+    if finding.cause and wanted == "sample":
+        raise UserError(
+            f"batch.dropout_per: `sample` cannot make this model's samples independent: {finding.cause}. "
+            "Use micro_batch."
+        )
+    if is_stated and wanted != "sample":
+        return plan, data
+    if finding.cause or (finding.draws and wanted == "micro_batch"):
+        cause = finding.cause or "dropout is drawn for each micro-batch"
+        return (_kept(plan, stored["micro_batch_size"]) if stored else _from_the_recipe(plan, cause)), data
+    return (_with(plan, "batch", dropout_per="sample") if finding.draws else plan), data
+
+
+def micro_batch_changes(plan: Plan, checkpoint: Checkpoint) -> dict[str, str]:
+    """What a settled plan would do differently from the checkpoint's run."""
+    if (stored := checkpoint.manifest.values.get(BATCH_CUT)) is None:
+        return {}
+    before, now = stored.get("per_sample", False), plan.recipe.batch.dropout_per == "sample"
+    if before != now and (before or stored["matters"]):
+        return {"batch.dropout_per": "micro_batch -> sample" if now else "sample -> micro_batch"}
+    if stored["matters"] and stored["micro_batch_size"] != plan.micro_batch_size:
+        change = f"{stored['micro_batch_size']} -> {plan.micro_batch_size}, and the result depends on it"
+        return {"batch.micro_batch_size": change}
+    return {}
+
+
+def _from_the_recipe(plan: Plan, cause: str) -> Plan:
+    """The micro-batch that one rank would take, or under DeMo and DiLoCo, one for each replica."""
+    replicas, passes = plan.dims.dp_outer, plan.recipe.batch.grad_accum_steps or 1
+    micro, takers = -(-plan.train_batch_size // (replicas * passes)), plan.batch.ranks // replicas
+    if cause == WRITES_TO_BUFFERS and passes > 1 and takers > 1:
+        raise UserError(
+            f"batch.grad_accum_steps: {cause}, and each rank has its own, so the result would depend on the "
+            "ranks. Remove it, or state batch.micro_batch_size to accept that."
+        )
+    said = f"batch.micro_batch_size: it is {micro} on any number of ranks, because {cause}."
+    if passes < takers:
+        even = -(-plan.train_batch_size // plan.batch.ranks)
+        log.warning(
+            f"{said} {plan.batch.ranks - passes * replicas} of {plan.batch.takers} will idle. "
+            f"batch.micro_batch_size: {even} would use them all, and train another model."
+        )
+    elif micro != plan.micro_batch_size or plan.recipe.batch.micro_batch_size == "fit":
+        log.info(said)
+    return _pinned(plan, micro)
+
+
+def _kept(plan: Plan, micro: int) -> Plan:
+    if micro != plan.micro_batch_size:
+        log.info(f"Keeping the checkpoint's micro_batch_size of {micro}, since the result depends on it.")
+    return _pinned(plan, micro)
+
+
+def _pinned(plan: Plan, micro: int) -> Plan:
+    sizes = {"train_batch_size": plan.train_batch_size, "micro_batch_size": micro, "grad_accum_steps": None}
+    return _with(plan, "batch", **sizes, uneven=True)
+
+
+def _unsplit(plan: Plan, refuses: bool) -> Plan:
+    backend = plan.recipe.backend
+    if refuses and (key := next((key for key in _SPLITS if getattr(backend, key) > 1), None)):
+        raise UserError(
+            f"backend.{key}: the model draws random numbers, as dropout does, and each rank would draw for "
+            "its own part. Set the model's dropout to 0, or state batch.micro_batch_size to accept a result "
+            "that depends on the split."
+        )
+    left_open = [key for key in _SPLITS if key not in backend.model_fields_set]
+    return _with(plan, "backend", **dict.fromkeys(left_open, 1)) if backend.name == "auto" else plan
+
+
+def _with(plan: Plan, section: str, **values: Any) -> Plan:
+    recipe = plan.recipe.model_copy(update={section: getattr(plan.recipe, section).model_copy(update=values)})
+    return replace(resolve(recipe, plan.ranks, plan.train_batch_size), warnings=plan.warnings)

@@ -1,1 +1,0 @@
-"""Weights of an earlier run: starting from them, evaluating them, and writing text with them."""

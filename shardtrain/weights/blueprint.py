@@ -1,0 +1,143 @@
+"""A model before any engine has it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from shardtrain.distributed.shard import even_range
+from shardtrain.distributed.world import Group
+from shardtrain.weights.frozen_base import FrozenBase
+
+# (a parameter's name, start, stop) -> that range of its flattened elements, in fp32 on the host
+WeightSource = Callable[[str, int, int], torch.Tensor]
+WORTH_SHARING = 2**16  # elements; fewer are read sooner than a collective returns
+
+
+def sliced(read_whole: Callable[[str], torch.Tensor]) -> WeightSource:
+    """For weights that exist whole anyway."""
+    return lambda name, start, stop: read_whole(name).reshape(-1)[start:stop]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """How to fold one LoRA layer into its base weight."""
+
+    scale: float
+    transposed: bool
+    weight: str  # the name of the parameter that it adapts
+
+
+@dataclass
+class Blueprint:
+    """A module whose parameters may have no storage yet, and where to get their values, one at a time.
+
+    This is how a sharded backend avoids ever holding the whole model, and how a resume loads weights.
+    """
+
+    module: nn.Module
+    read_range: WeightSource
+    adapters: dict[str, Adapter] = field(default_factory=dict)
+    save_config: Callable[[Path], None] | None = None
+    base: FrozenBase | None = None  # the files of the weights under the adapters
+    frozen: "Blueprint | None" = None  # a reference or a teacher, which the task consults
+
+    def __post_init__(self) -> None:
+        self._names = {id(parameter): name for name, parameter in self.module.named_parameters()}
+        self._aliases = {
+            alias: self._names[id(parameter)]
+            for alias, parameter in self.module.named_parameters(remove_duplicate=False)
+        }
+        self.shapes = {name: parameter.shape for name, parameter in self.module.named_parameters()}
+        # What users' code has set on parameters, as mup does. transformers' own marks are left out.
+        self.attributes = {
+            name: own
+            for name, parameter in self.module.named_parameters()
+            if (
+                own := {key: value for key, value in vars(parameter).items() if not key.startswith("_is_hf_")}
+            )
+        }
+
+    def read_weight(self, name: str) -> torch.Tensor:
+        return self.read_range(name, 0, self.shapes[name].numel()).view(self.shapes[name])
+
+    def fill(
+        self,
+        parameters: Iterable[nn.Parameter],
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        readers: Group | None = None,
+    ) -> None:
+        """Give parameters their whole values. `readers` that all do so read a share of each large one."""
+        for name, parameter in self._unfilled(parameters):
+            length = parameter.numel()
+            if readers is None or readers.size == 1 or length < WORTH_SHARING:
+                value = self.read_range(name, 0, length).to(device, dtype).contiguous()
+            else:
+                start, stop = even_range(length, readers.index, readers.size)
+                share = torch.zeros(-(-length // readers.size), dtype=dtype, device=device)
+                share[: stop - start] = self.read_range(name, start, stop)
+                value = readers.concatenate(share)[:length]
+            assign(parameter, value.view(parameter.shape))
+
+    def allocate(
+        self, parameters: Iterable[nn.Parameter], device: torch.device, dtype: torch.dtype = torch.float32
+    ) -> None:
+        """Give parameters memory without values, for an engine to cut its shards from."""
+        for _, parameter in self._unfilled(parameters):
+            assign(parameter, torch.empty(parameter.shape, dtype=dtype, device=device))
+
+    def _unfilled(self, parameters: Iterable[nn.Parameter]) -> Iterator[tuple[str, nn.Parameter]]:
+        for parameter in parameters:
+            name = self._names.pop(id(parameter), None)
+            if name is not None:
+                yield name, parameter
+
+    def keep_attributes(self, root: nn.Module) -> None:
+        """Once an engine has replaced parameters under `root`: as it started, or as it first gathers them."""
+        if not self.attributes:
+            return
+        places = [
+            (
+                self.module.get_submodule(alias.rpartition(".")[0]),
+                alias.rpartition(".")[2],
+                self.attributes[name],
+            )
+            for alias, name in self._aliases.items()
+            if name in self.attributes
+        ]
+
+        def restore(within: nn.Module) -> None:
+            members = set(within.modules())
+            for module, key, attributes in places:
+                if module in members and (parameter := module._parameters.get(key)) is not None:
+                    vars(parameter).update(attributes | vars(parameter))
+
+        def at_first_call(module: nn.Module, _: object) -> None:
+            restore(module)
+            hooks.pop(module).remove()
+
+        restore(root)
+        gatherers = [module for module in root.modules() if module._forward_pre_hooks]
+        hooks = {module: module.register_forward_pre_hook(at_first_call) for module in gatherers}
+
+    def move_buffers(self, device: torch.device) -> None:
+        for buffer in self.module.buffers():
+            buffer.data = buffer.data.to(device)
+
+    def forget_weights(self) -> None:
+        """Once an engine has its shards, free whatever whole weights the source was holding."""
+        del self.read_range
+
+
+def assign(parameter: nn.Parameter, value: torch.Tensor) -> None:
+    """In place, so that ties hold."""
+    value = value.detach()  # a parameter may not be a view
+    if parameter.is_meta:
+        filled = nn.Parameter(value, parameter.requires_grad)
+        vars(filled).update(vars(parameter))
+        torch.utils.swap_tensors(parameter, filled)
+    else:
+        parameter.data = value

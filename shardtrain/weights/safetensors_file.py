@@ -1,0 +1,104 @@
+"""A safetensors file as ranges of bytes.
+
+The library writes a file from one process that holds all of its tensors, and finds a tensor by parsing the
+whole header. Here many ranks write one file, and a reader goes straight to the bytes that it needs.
+"""
+
+import json
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+_CHUNK_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    """A tensor that is read only as it is written."""
+
+    shape: list[int]
+    dtype: torch.dtype
+    read_range: Callable[[int, int], Tensor]  # of its flattened elements, in any dtype and on any device
+
+    @classmethod
+    def of(cls, tensor: Tensor, dtype: torch.dtype | None = None) -> "TensorEntry":
+        return cls(
+            list(tensor.shape), dtype or tensor.dtype, lambda start, stop: tensor.reshape(-1)[start:stop]
+        )
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
+class TensorFile:
+    def __init__(self, entries: Mapping[str, TensorEntry], metadata: Mapping[str, str] | None = None) -> None:
+        keys = sorted(entries, key=lambda key: -entries[key].dtype.itemsize)  # keeps every tensor aligned
+        self._entries = [entries[key] for key in keys]
+        bounds = list(accumulate((entry.size for entry in self._entries), initial=0))
+        header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+        for key, entry, offset in zip(keys, self._entries, bounds, strict=False):
+            offsets = [offset, offset + entry.size]
+            header[key] = {"dtype": CODES[entry.dtype], "shape": entry.shape, "data_offsets": offsets}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        self.header = len(text).to_bytes(8, "little") + text
+        *self._starts, self.size = (len(self.header) + bound for bound in bounds)
+        self.offsets = dict(zip(keys, self._starts, strict=True))
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
+        """The file's bytes in this range, which may cut a tensor at any multiple of 8."""
+        stop = self.size if stop is None else min(stop, self.size)
+        while start < stop:
+            if start < len(self.header):
+                chunk = memoryview(self.header)[start:stop]
+            else:
+                index = bisect_right(self._starts, start) - 1
+                entry, inside = self._entries[index], start - self._starts[index]
+                end = min(inside + stop - start, inside + _CHUNK_BYTES, entry.size)
+                values = entry.read_range(inside // entry.dtype.itemsize, end // entry.dtype.itemsize)
+                chunk = bytes_of(values.to("cpu", entry.dtype))
+            start += len(chunk)
+            yield chunk
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory itself, if the tensor is contiguous."""
+    flat = tensor.detach().contiguous()
+    return flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy().data
+
+
+def read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """Also returns the offset from which its `data_offsets` count."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        return json.loads(file.read(length)), 8 + length
