@@ -18,7 +18,7 @@ from shardtrain.training.lifecycle import RunOptions, run_recipe
 from shardtrain.verify.plain_demo import SimulatedDeMo
 from tests.pretend_cuda import pretend_environment
 from tests.support import tasks
-from tests.support.oracle import Expected, assert_matches, largest_gap, plain_loop, share_of_movement
+from tests.support.oracle import assert_matches, largest_gap, plain_loop, share_of_movement, train
 from tests.support.ranks import BACKENDS, Run, recipe, train_all, write_recipe
 
 transformers = pytest.importorskip("transformers")
@@ -235,15 +235,7 @@ def loss_on_replies(model):
 @pytest.fixture(scope="module")
 def unpacked(runs, folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "qwen")
-    expected = Expected({name: weight.clone() for name, weight in model.state_dict().items()})
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for _ in range(2):
-        optimizer.zero_grad()
-        (loss := loss_on_replies(model)).backward()
-        optimizer.step()
-        expected.losses.append(loss.item())
-    expected.weights = model.state_dict()
-    return expected
+    return train(model, torch.optim.SGD(model.parameters(), lr=0.1), [model], 2, loss_on_replies)
 
 
 @pytest.mark.parametrize("label", LABELS)

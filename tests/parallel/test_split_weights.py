@@ -72,7 +72,8 @@ PLAIN = [
     "gpt_oss-sgd-tp2-ep2",
 ]
 ON_THE_PRETEND_DEVICE = ["llama-muon-tp2-host", "qwen3-adamw-tp4-offload", "moe-muon-tp2-ep2-recomputed"]
-IN_16_BITS = "moe-sgd-tp2-ep2-bf16"
+# In bf16 a router's near ties go the other way, which puts `moe` 10% off even in a plain loop with no split.
+IN_16_BITS = {"llama-sgd-tp2-bf16": 0.03, "every_expert-sgd-tp2-ep2-bf16": 0.03, "moe-sgd-tp2-ep2-bf16": 0.2}
 LORA = ["llama-sgd-tp2-lora", "moe-sgd-tp2-ep2-lora", "moe-sgd-ep4-recomputed-lora"]
 # Each takes one step, from the checkpoint of the one before.
 RELAY = ["tp2", "ep4", "ddp", "ep2-replicas", "tp4", "cp2", "ep2", "cp2", "tp2-ep4"]
@@ -166,9 +167,10 @@ def test_the_cuda_path_matches_a_plain_loop(files, cuda_runs, name):
     assert_matches(Loaded(cuda_runs[name]), expected_of(files, case(files, name)))
 
 
-@pytest.mark.parametrize("name", [IN_16_BITS])
+@pytest.mark.parametrize("name", IN_16_BITS)
 def test_bf16_stays_near_a_plain_loop(files, cuda_runs, name):
-    assert share_of_movement(Loaded(cuda_runs[name]).weights, expected_of(files, case(files, name))) < 0.2
+    share = share_of_movement(Loaded(cuda_runs[name]).weights, expected_of(files, case(files, name)))
+    assert 1e-5 < share < IN_16_BITS[name]
 
 
 @pytest.mark.parametrize("name", ["moe-muon-tp2-ep2", "sparse-sgd-ep4-recomputed"])

@@ -15,6 +15,7 @@ from shardtrain.training.inputs import open_task
 from tests.pretend_cuda import pretend_environment
 from tests.support import outlier
 from tests.support.forked import rank_variables
+from tests.support.oracle import in_batches, train
 from tests.support.ranks import Run, finish, recipe, shardtrain, start, write_recipe
 
 pytestmark = pytest.mark.slow
@@ -34,12 +35,8 @@ def assert_is_the_plain_loops(folder, steps):
     _, blueprint = open_task(plan_recipe(folder / "recipe.yaml", [], Ranks(2, "a test")).recipe)
     blueprint.fill((model := blueprint.module).parameters(), torch.device("cpu"))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-    samples = 2 * outlier.dataset("train")
-    for step in range(steps):
-        total, count = outlier.loss(model, outlier.collate(samples[step * BATCH : (step + 1) * BATCH]))
-        (total / count).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    batches = [outlier.collate(some) for some in in_batches(2 * outlier.dataset("train"), BATCH)]
+    train(model, optimizer, batches, steps, lambda batch: torch.div(*outlier.loss(model, batch)))
     weights = load_file(folder / "final" / "model.safetensors")
     torch.testing.assert_close(weights, model.state_dict(), atol=1e-5, rtol=0)
     assert Run(folder).column("step") == list(range(1, steps + 1))

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import default_collate
 
 from tests.support import foreign, published
-from tests.support.oracle import Expected
+from tests.support.oracle import in_batches, train
 from tests.support.ranks import BACKENDS
 
 FOREIGN = Path(foreign.__file__)
@@ -30,16 +30,16 @@ def by_hand(make, model="network", steps=STEPS, before_step=None, after_step=Non
     torch.manual_seed(0)
     model = getattr(foreign, model)()
     optimizer, samples = make(model), foreign.points("train")
-    expected = Expected({name: weight.clone() for name, weight in model.state_dict().items()})
     getattr(optimizer, "train", lambda: None)()
-    for step in range(1, steps + 1):
-        model.zero_grad()
-        batch = samples[(step - 1) * BATCH % len(samples) :][:BATCH]
-        foreign.error(model, default_collate(batch)).backward()
-        if not (before_step and before_step(step, model, optimizer)):
-            optimizer.step()
-            if after_step:
-                after_step(step, model)
+    expected = train(
+        model,
+        optimizer,
+        in_batches(samples, BATCH),
+        steps,
+        lambda batch: foreign.error(model, default_collate(batch)),
+        before_step=before_step and (lambda step: before_step(step, model, optimizer)),
+        after_step=after_step and (lambda step: after_step(step, model)),
+    )
     getattr(optimizer, "eval", lambda: None)()
     expected.eval_loss = foreign.error(model, default_collate(foreign.points("eval"))).item()
     expected.weights = model.state_dict()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from tests.support.oracle import Expected
+from tests.support.oracle import in_batches, train
 
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}</>{% endfor %}"
@@ -113,15 +113,13 @@ def plain_loop(recipe, model=None):
     frozen = (load_model(teacher) if teacher else copy.deepcopy(model)).requires_grad_(False)
     loss_of = distill_loss if teacher else dpo_loss
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    expected = Expected(copy.deepcopy(model.state_dict()))
-    optimizer = torch.optim.SGD(trained, lr=RATE)
-    for step in range(STEPS):
-        optimizer.zero_grad()
-        loss, metrics = loss_of(model, frozen, TRAIN[step % 3 * SIZE :][:SIZE])
-        loss.backward()
-        expected.losses.append(loss.item())
-        expected.grad_norms.append(torch.nn.utils.get_total_norm([p.grad for p in trained]).item())
-        optimizer.step()
+    metrics = {}
+
+    def mean_loss(pairs):
+        loss, latest = loss_of(model, frozen, pairs)
+        metrics.update(latest)
+        return loss
+
+    expected = train(model, torch.optim.SGD(trained, lr=RATE), in_batches(TRAIN, SIZE), STEPS, mean_loss)
     expected.eval_loss = loss_of(model, frozen, HELD_OUT)[0].item()
-    expected.weights = model.state_dict()
     return expected, {name: value.item() for name, value in metrics.items()}

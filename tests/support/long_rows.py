@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 from shardtrain.models.gpt import GPT
-from tests.support.oracle import Expected, _optimizer
+from tests.support.oracle import _optimizer, in_batches, train
 
 VOCABULARY = 37
 SIZES = {
@@ -143,17 +143,13 @@ def _mean_loss(model, batch):
 
 def plain_loop(recipe):
     model, size = build(recipe["model"]["args"]["name"]), recipe["batch"]["train_batch_size"]
-    train, held_out = (rows(split, **recipe["data"].get("args", {})) for split in ("train", "eval"))
-    batches = [train[first : first + size] for first in range(0, len(train), size)]
-    optimizer = _optimizer(model, recipe["optimizer"])
-    expected = Expected({name: value.clone() for name, value in model.state_dict().items()})
-    for step in range(recipe["train"]["steps"]):
-        optimizer.zero_grad()
-        (loss := _mean_loss(model, batches[step % len(batches)])).backward()
-        norm = nn.utils.clip_grad_norm_(model.parameters(), recipe["train"]["max_grad_norm"])
-        optimizer.step()
-        expected.losses.append(loss.item())
-        expected.grad_norms.append(norm.item())
+    data, held_out = (rows(split, **recipe["data"].get("args", {})) for split in ("train", "eval"))
+    optimizer, (steps, clip) = (
+        _optimizer(model, recipe["optimizer"]),
+        map(recipe["train"].get, ("steps", "max_grad_norm")),
+    )
+    expected = train(
+        model, optimizer, in_batches(data, size), steps, lambda batch: _mean_loss(model, batch), clip
+    )
     expected.eval_loss = _mean_loss(model.eval(), held_out).item()
-    expected.weights = model.state_dict()
     return expected

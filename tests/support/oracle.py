@@ -28,6 +28,34 @@ class Expected:
     eval_loss: float | None = None
 
 
+def train(model, optimizer, batches, steps, mean_loss, clip=None, before_step=None, after_step=None):
+    """The suite's one loop. `batches` repeat, and `mean_loss(batch)` is what a step minimises.
+
+    Both hooks get the step, from 1. True from the first skips the update, and from the second ends the loop.
+    """
+    expected = Expected(weights_of(model))
+    for step in range(1, steps + 1):
+        model.zero_grad()
+        (loss := mean_loss(batches[(step - 1) % len(batches)])).backward()
+        expected.losses.append(loss.item())
+        expected.grad_norms.append(nn.utils.clip_grad_norm_(model.parameters(), clip or float("inf")).item())
+        if before_step and before_step(step):
+            continue
+        optimizer.step()
+        if after_step and after_step(step):
+            break
+    expected.weights = model.state_dict()
+    return expected
+
+
+def weights_of(model):
+    return {name: value.clone() for name, value in model.state_dict().items()}
+
+
+def in_batches(samples, size):
+    return [samples[first : first + size] for first in range(0, len(samples), size)]
+
+
 def _named(reference):
     location, name = reference.rsplit(":", 1)
     return getattr(tasks if location.endswith(".py") else importlib.import_module(location), name)
@@ -63,28 +91,24 @@ def plain_loop(recipe, together=None):
     torch.manual_seed(0)
     model = _named(recipe["model"]["factory"])(**recipe["model"].get("args", {}))
     loss, size = _named(recipe["model"]["loss"]), recipe["batch"]["train_batch_size"]
-    train, held_out = (
+    data, held_out = (
         _named(recipe["data"]["factory"])(s, **recipe["data"].get("args", {})) for s in ("train", "eval")
     )
-    samples = [train[i] for i in range(len(train))] if hasattr(train, "__len__") else list(train)
-    batches = [samples[first : first + size] for first in range(0, len(samples), size)]
-    optimizer = _optimizer(model, recipe["optimizer"])
-    expected = Expected({name: value.clone() for name, value in model.state_dict().items()})
-    for step in range(recipe["train"].get("steps") or recipe["train"]["epochs"] * len(batches)):
-        optimizer.zero_grad()
-        mean = _mean_loss(loss, model, batches[step % len(batches)], together or size)
-        mean.backward()
-        norm = nn.utils.clip_grad_norm_(
-            model.parameters(), recipe["train"].get("max_grad_norm", float("inf"))
-        )
-        optimizer.step()
-        expected.losses.append(mean.item())
-        expected.grad_norms.append(norm.item())
+    batches = in_batches(
+        [data[i] for i in range(len(data))] if hasattr(data, "__len__") else list(data), size
+    )
+    expected = train(
+        model,
+        _optimizer(model, recipe["optimizer"]),
+        batches,
+        recipe["train"].get("steps") or recipe["train"]["epochs"] * len(batches),
+        lambda batch: _mean_loss(loss, model, batch, together or size),
+        recipe["train"].get("max_grad_norm"),
+    )
     if held_out is not None:
         expected.eval_loss = _mean_loss(
             loss, model.eval(), [held_out[i] for i in range(len(held_out))], 99
         ).item()
-    expected.weights = model.state_dict()
     return expected
 
 

@@ -5,7 +5,7 @@ import json
 import torch
 import transformers
 
-from tests.support.oracle import Expected
+from tests.support.oracle import in_batches, train
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}a:{% endif %}"
@@ -26,23 +26,19 @@ def write_chats(path, turns):
 def plain_loop(model_folder, turns, size, steps, optimizer_for, z_loss=0.0, dtype=torch.float32):
     """`turns` are questions and answers, and a multiple of `size` of them."""
     model = transformers.AutoModelForCausalLM.from_pretrained(model_folder).train()
-    expected = Expected({name: weight.clone() for name, weight in model.state_dict().items()})
-    optimizer = optimizer_for(model)
-    for step in range(steps):
+
+    def mean_loss(batch):
         total = count = 0
-        for question, answer in turns[step * size % len(turns) :][:size]:
+        for question, answer in batch:
             ids, scored = torch.tensor([[*f"u:{question};a:{answer};".encode()]]), len(answer.encode()) + 1
             labels = ids.masked_fill(torch.arange(ids.numel()) < ids.numel() - scored, -100)
             with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
                 output = model(ids, labels=labels, use_cache=False)
             log_z = output.logits[0, -scored - 1 : -1].float().logsumexp(-1)
             total, count = total + scored * output.loss + z_loss * log_z.square().sum(), count + scored
-        optimizer.zero_grad()
-        (total / count).backward()
-        optimizer.step()
-        expected.losses.append(total.item() / count)
-    expected.weights = model.state_dict()
-    return expected
+        return total / count
+
+    return train(model, optimizer_for(model), in_batches(turns, size), steps, mean_loss)
 
 
 def exported_weights(run):

@@ -12,7 +12,7 @@ from shardtrain import optim
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.models.build import build_blueprint
 from shardtrain.models.data_shape import DataShape
-from tests.support.oracle import Expected
+from tests.support.oracle import train
 
 VOCABULARY, SEQ_LEN, BATCH, SAMPLES = 37, 7, 8, 19  # the third step is short, and leaves ranks idle
 SIZES = {
@@ -38,6 +38,7 @@ MODELS = {
     "olmo2": ("olmo2", {}),
     "apertus": ("apertus", {}),  # its own plan forgets its activation's weights
     "gpt_oss": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "every_expert": ("qwen3_moe", EXPERTS | {"num_experts_per_tok": 4}),
 }
 
 
@@ -85,20 +86,14 @@ def initial_weights(recipe):
 
 
 def plain_loop(files, recipe, model):
-    optimizer, expected = _optimizer(model, dict(recipe["optimizer"])), Expected(weights_of(model))
+    optimizer, initial = _optimizer(model, dict(recipe["optimizer"])), weights_of(model)
 
     def loss_of(rows):
         return F.cross_entropy(model(rows[:, :-1]).logits.flatten(0, 1), rows[:, 1:].flatten())
 
-    batches = windows(files).split(BATCH)
-    for step in range(recipe["train"]["steps"]):
-        optimizer.zero_grad()
-        (loss := loss_of(batches[step % len(batches)])).backward()
-        norm = nn.utils.clip_grad_norm_(model.parameters(), recipe["train"]["max_grad_norm"])
-        optimizer.step()
-        expected.losses.append(loss.item())
-        expected.grad_norms.append(norm.item())
-    expected.weights = weights_of(model)
+    steps, clip = recipe["train"]["steps"], recipe["train"]["max_grad_norm"]
+    expected = train(model, optimizer, windows(files).split(BATCH), steps, loss_of, clip)
+    expected.initial, expected.weights = initial, weights_of(model)
     if "eval" in recipe["data"]:
         expected.eval_loss = loss_of(windows(files)).item()
     return expected

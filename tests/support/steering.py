@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import default_collate
 
 from tests.support import tasks
+from tests.support.oracle import train, weights_of
 
 STEERING = __file__
 
@@ -131,7 +132,7 @@ def steered_loop(recipe):
     torch.manual_seed(0)
     model, averaged = tasks.Awkward(), tasks.Awkward()
     averaged.load_state_dict(model.state_dict())
-    train, held_out = tasks.ragged("train"), default_collate(list(tasks.ragged("eval")))
+    data, held_out = tasks.ragged("train"), default_collate(list(tasks.ragged("eval")))
     matrices = [p for name, p in model.named_parameters() if p.ndim > 1 and name != "tokens.weight"]
     rest = [p for name, p in model.named_parameters() if p.ndim < 2 or name == "tokens.weight"]
     optimizer = torch.optim.AdamW(
@@ -139,35 +140,43 @@ def steered_loop(recipe):
     )
     sizes = [stage["train_batch_size"] for stage in recipe["batch"]["ramp"] for _ in range(stage["steps"])]
     settings, steps = recipe["train"], recipe["train"]["steps"]
-    result, place, seen, smoothed, lowest, waited = Steered(), 0, 0, 0.0, float("inf"), 0
+    result, batches, place, lowest, waited = Steered(), [], 0, float("inf"), 0
+    for size in [*sizes, *[recipe["batch"]["train_batch_size"]] * steps][:steps]:
+        batches.append(range(place, min(place + size, len(data))))
+        place = batches[-1].stop % len(data)
 
     def mean_loss(model, batch):
         return torch.div(*tasks.token_loss(model, batch))
 
-    for step in range(1, steps + 1):
-        size = sizes[step - 1] if step <= len(sizes) else recipe["batch"]["train_batch_size"]
-        indices = range(place, min(place + size, len(train)))
-        place, seen = indices.stop % len(train), seen + len(indices)
-        optimizer.zero_grad()
-        (loss := mean_loss(model, default_collate([train[index] for index in indices]))).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), settings["max_grad_norm"])
+    def set_rate(step):
         for group in optimizer.param_groups:
-            group["lr"] = lr = recipe["optimizer"]["lr"] * rate(step, steps, **recipe["schedule"]["args"])
-        optimizer.step()
+            group["lr"] = recipe["optimizer"]["lr"] * rate(step, steps, **recipe["schedule"]["args"])
+        result.log(lr=group["lr"], samples=sum(map(len, batches[:step])))
+
+    def average_and_evaluate(step):
+        nonlocal lowest, waited
         for average, weight in zip(averaged.parameters(), model.parameters(), strict=True):
             average.data = settings["ema"] * average.data + (1 - settings["ema"]) * weight.data
-        smoothed = 0.5 * smoothed + 0.5 * loss.item()
-        result.log(loss=loss.item(), lr=lr, samples=seen, smoothed=smoothed)
         if step % settings["eval_every"] and step != steps:
-            continue
+            return False
         scored = {"eval_loss": model, "eval_ema_loss": averaged}
         scores = {key: mean_loss(each, held_out).item() for key, each in scored.items()}
         result.log(**scores, eval_count=len(result.columns.get("eval_loss", [])) + 1)
         metric, waited = settings["best"].get("metric", "eval_loss"), waited + 1
         if scores[metric] < lowest:
-            lowest, waited, result.best_step = scores[metric], 0, step
-            result.best = {name: value.clone() for name, value in scored[metric].state_dict().items()}
-        if waited == settings["best"].get("patience"):
-            break
+            lowest, waited, result.best_step, result.best = (
+                scores[metric],
+                0,
+                step,
+                weights_of(scored[metric]),
+            )
+        return waited == settings["best"].get("patience")
+
+    def loss_of(indices):
+        return mean_loss(model, default_collate([data[index] for index in indices]))
+
+    smoothed, clip = 0.0, settings["max_grad_norm"]
+    for loss in train(model, optimizer, batches, steps, loss_of, clip, set_rate, average_and_evaluate).losses:
+        result.log(loss=loss, smoothed=(smoothed := 0.5 * smoothed + 0.5 * loss))
     result.weights, result.ema = model.state_dict(), averaged.state_dict()
     return result

@@ -11,7 +11,7 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch import nn
 
-from tests.support.oracle import Expected
+from tests.support.oracle import train
 
 WORDS = "red green blue cat dog owl runs sits sees the a big small".split()  # noqa: SIM905
 CLASSES = ["bad", "good", "mixed"]
@@ -138,17 +138,11 @@ def class_ids(some):
 
 def trained(model, batches, held_out):
     """SGD on the loss that the model returns, each batch in one pass."""
-    expected = Expected({name: value.clone() for name, value in model.state_dict().items()})
     optimizer = torch.optim.SGD(model.train().parameters(), RATE, momentum=0.9)
-    for batch in batches:
-        optimizer.zero_grad()
-        (loss := model(**batch).loss).backward()
-        expected.losses.append(loss.item())
-        expected.grad_norms.append(nn.utils.clip_grad_norm_(model.parameters(), float("inf")).item())
-        optimizer.step()
+    expected = train(model, optimizer, batches, len(batches), lambda batch: model(**batch).loss)
     with torch.no_grad():
         output = model.eval()(**held_out)
-    expected.eval_loss, expected.weights = output.loss.item(), model.state_dict()
+    expected.eval_loss = output.loss.item()
     return expected, output.logits
 
 

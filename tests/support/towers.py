@@ -1,11 +1,13 @@
 """User code with a loss over the whole batch, and a plain loop for it."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import IterableDataset, default_collate
 
-from tests.support.oracle import Expected
+from tests.support.oracle import in_batches, train
 from tests.support.tasks import Mixer, rank
 
 
@@ -77,22 +79,21 @@ def plain_loop(recipe, before_pass=None):
     model, size = Towers(**recipe["model"].get("args", {})), recipe["batch"]["train_batch_size"]
     options = {key: value for key, value in recipe["optimizer"].items() if key in ("lr", "weight_decay")}
     optimizer = torch.optim.SGD(model.parameters(), **options)
-    expected, train, held_out = Expected({}), pairs("train"), pairs("eval")
-    batches = [train[first : first + size] for first in range(0, len(train), size)]
-    for step in range(1, recipe["train"]["steps"] + 1):
-        batch, passes = batches[(step - 1) % len(batches)], []
+    held_out, steps = pairs("eval"), itertools.count(1)
+
+    def mean_loss(batch):
+        step, passes = next(steps), []
         together = recipe["batch"]["micro_batch_size"] if before_pass else size
         for offset in range(0, len(batch), together):
             if before_pass:
                 before_pass(step, offset)
             passes.append(encode(model, default_collate(batch[offset : offset + together])))
-        loss = batch_loss(*map(torch.cat, zip(*(rows[:4] for rows in passes), strict=True)), None)["loss"]
-        optimizer.zero_grad()
-        loss.backward()
-        expected.grad_norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
-        expected.losses.append(loss.item())
-        optimizer.step()
-    runs = [held_out[first : first + size] for first in range(0, len(held_out), size)]
+        return batch_loss(*map(torch.cat, zip(*(rows[:4] for rows in passes), strict=True)), None)["loss"]
+
+    expected = train(
+        model, optimizer, in_batches(pairs("train"), size), recipe["train"]["steps"], mean_loss, 0.5
+    )
+    runs = in_batches(held_out, size)
     totals = [len(run) * batch_loss(*encode(model.eval(), default_collate(run)))["loss"] for run in runs]
-    expected.eval_loss, expected.weights = sum(totals).item() / len(held_out), model.state_dict()
+    expected.eval_loss = sum(totals).item() / len(held_out)
     return expected

@@ -21,7 +21,7 @@ from shardtrain.models.pooling import POOLINGS, pooled
 from shardtrain.tasks import contrastive
 from shardtrain.training.inputs import open_task
 from shardtrain.verify.comparison import Comparison, Verdict
-from tests.support.oracle import Expected, assert_matches
+from tests.support.oracle import assert_matches, in_batches, train
 from tests.support.ranks import BACKENDS, recipe, train_all, write_recipe
 
 transformers = pytest.importorskip("transformers")
@@ -99,14 +99,10 @@ def held_out_loss(model):
 
 @pytest.fixture(scope="module")
 def oracle(base):
-    model, expected = load(base["model"]["hf"]), Expected({})
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for first in (0, 8, 16, 0):
-        optimizer.zero_grad()
-        (loss := their_loss(model, TRAIN[first : first + SIZE])[0]).backward()
-        expected.grad_norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
-        expected.losses.append(loss.item())
-        optimizer.step()
+    optimizer = torch.optim.SGD((model := load(base["model"]["hf"])).parameters(), lr=0.1)
+    expected = train(
+        model, optimizer, in_batches(TRAIN, SIZE), 4, lambda pairs: their_loss(model, pairs)[0], 1.0
+    )
     expected.weights, expected.eval_loss = model[0].auto_model.state_dict(), held_out_loss(model)
     return expected, model
 

@@ -12,7 +12,7 @@ from shardtrain.errors import UserError
 from shardtrain.seeds import seed_pass
 from shardtrain.verify.comparison import Comparison, Verdict
 from tests.support import towers
-from tests.support.oracle import assert_matches, largest_gap
+from tests.support.oracle import assert_matches, largest_gap, train
 from tests.support.ranks import BACKENDS, recipe, train_all, write_recipe
 
 CODE = towers.__file__
@@ -96,13 +96,13 @@ def test_dilocos_replicas_each_take_their_part_as_the_whole_batch(runs):
     """With these settings, a sync is a step along the mean of the replicas' gradients."""
     torch.manual_seed(0)
     model, samples = towers.Towers(), towers.pairs("train")
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
-    for starts in ((0, 4, 8), (12, 16, 20), (24,)):  # the last leaves two replicas without a sample
-        optimizer.zero_grad()
-        for start in starts:
-            rows = towers.encode(model, default_collate(samples[start : start + 4]))
-            (towers.batch_loss(*rows)["loss"] / 3).backward()
-        optimizer.step()
+
+    def mean_loss(starts):
+        parts = (towers.encode(model, default_collate(samples[start : start + 4])) for start in starts)
+        return sum(towers.batch_loss(*rows)["loss"] for rows in parts) / 3
+
+    batches = (0, 4, 8), (12, 16, 20), (24,)  # the last leaves two replicas without a sample
+    train(model, torch.optim.SGD(model.parameters(), lr=0.3), batches, 3, mean_loss)
     torch.testing.assert_close(runs["diloco"].weights, dict(model.state_dict()), atol=1e-5, rtol=0)
     assert runs["diloco"].column("rows") == pytest.approx([4, 4, 1])
 

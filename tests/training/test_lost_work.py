@@ -11,7 +11,7 @@ from shardtrain.cli.report import report
 from shardtrain.data.sources import Data
 from shardtrain.errors import RunError, UserError
 from tests.support import faults
-from tests.support.oracle import largest_gap
+from tests.support.oracle import largest_gap, train
 from tests.support.ranks import Run, recipe, shardtrain, write_recipe
 
 FAULTS = faults.__file__
@@ -191,11 +191,14 @@ def test_with_a_new_batch_size_the_data_goes_on_where_it_was(train_here):
 
     torch.manual_seed(0)
     model, x = faults.Model(), torch.stack(faults.samples("train"))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for batch in (x[:8], x[8:28], x[28:], x[:20], x[20:]):
-        optimizer.zero_grad()
-        faults.loss(model, batch).backward()
-        optimizer.step()
+    batches = x[:8], x[8:28], x[28:], x[:20], x[20:]
+    train(
+        model,
+        torch.optim.SGD(model.parameters(), lr=0.1),
+        batches,
+        5,
+        lambda batch: faults.loss(model, batch),
+    )
     assert largest_gap(run.weights, model.state_dict()) < 1e-6
 
 
