@@ -7,17 +7,19 @@ from shardtrain.config.problems import Problem, counted, listed, warning
 from shardtrain.config.ranks import Ranks
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.config.schema.model import ModelConfig
+from shardtrain.config.schema.task import TASKS, task_spec
 
 TENSORS, SEQUENCES, EXPERTS = (f"backend.{kind}_parallel" for kind in ("tensor", "context", "expert"))
 ONLY_LANGUAGE_MODELS = (
-    "sequences are split only for the built-in losses of causal_lm, dpo and distill.\n"
+    "sequences are split only for the built-in losses of "
+    f"{listed((name for name, spec in TASKS.items() if spec.splits_sequences), 'and')}.\n"
     "For others, use 1, with backend.activation_checkpointing or a smaller batch.micro_batch_size."
 )
 
 
 def sequence_problems(backend: BackendConfig, model: ModelConfig, task: str | None) -> Iterator[Problem]:
     has_own_loss = any(getattr(model, key, None) for key in ("loss", "batch_loss", "predict"))
-    if backend.context_parallel > 1 and (has_own_loss or task not in (None, "causal_lm", "dpo", "distill")):
+    if backend.context_parallel > 1 and (has_own_loss or not task_spec(task).splits_sequences):
         yield Problem(SEQUENCES, ONLY_LANGUAGE_MODELS)
 
 

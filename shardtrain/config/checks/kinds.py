@@ -14,7 +14,7 @@ from shardtrain.config.problems import Problem, listed
 from shardtrain.config.schema.data import FORMAT_KEYS
 from shardtrain.config.schema.optimizer import OPTIMIZERS, optimizer_kind
 from shardtrain.config.schema.recipe import SECTIONS
-from shardtrain.config.schema.task import TASK_KEYS, default_task
+from shardtrain.config.schema.task import TASKS, default_task
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ NEEDS = (
     Needs("data", ("train", "mixture", "eval", "cache_dir"), "format"),
     Needs("data", ("args", "already_sharded"), "factory"),
     *_of_some_kinds("data", "format", FORMAT_KEYS),
-    *_of_some_kinds("task", "name", TASK_KEYS),
+    *_of_some_kinds("task", "name", {name: spec.keys for name, spec in TASKS.items()}),
     Needs("backend", ("stage", "deepspeed"), "name", ("deepspeed",)),
     Needs("backend", ("reshard_after_forward", "reduce_dtype"), "name", ("fsdp", "auto")),
     Needs("backend", ("loss_scale",), "precision", ("fp16",)),
