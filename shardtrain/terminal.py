@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from shardtrain.redaction import redact
@@ -21,6 +22,11 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def printable(text: str) -> str:
     """Spell out control characters, so that text from a user's file cannot drive the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+@cache
+def warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def report_failure(message: str) -> None:

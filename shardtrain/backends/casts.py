@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardtrain.hf.traits import is_stacked_experts, runs_transformers_code
-from shardtrain.models.autocast import COPY, autocast_dtype, copy_of
+from shardtrain.ops.autocast import COPY, autocast_dtype, copy_of
 
 GROUPED_ALIGNMENT = 8  # elements of 16 bits: the grouped product refuses other strides
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardtrain.models.attention import causal_attention, dense_mask, has_kernel
-from shardtrain.models.split_attention import SplitAttention
+from shardtrain.ops.attention import causal_attention, dense_mask, has_kernel
+from shardtrain.ops.split_attention import SplitAttention
 
 
 class Block(nn.Module):

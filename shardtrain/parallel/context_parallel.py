@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardtrain.distributed.world import Group
+from shardtrain.hf.attention import attend_through_this_module
 from shardtrain.hf.aux_loss import Sample, find_samples, has_extra_terms
 from shardtrain.losses.cross_entropy import IGNORED
-from shardtrain.models.attention import attend_through_this_module
-from shardtrain.models.split_attention import SplitAttention
+from shardtrain.ops.split_attention import SplitAttention
 from shardtrain.preflight.context_parallel import has_learnt_positions, refusal, require_splittable
 from shardtrain.seeds import derive_seed
 

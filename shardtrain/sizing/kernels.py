@@ -12,9 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from shardtrain.extras import require
-from shardtrain.models.attention import IMPLEMENTATION, attend_through_this_module
-from shardtrain.models.autocast import autocast_dtype
+from shardtrain.hf.attention import IMPLEMENTATION, attend_through_this_module
 from shardtrain.models.dropout import LONGEST_KEPT, SampleDropout
+from shardtrain.ops.autocast import autocast_dtype
 
 aten = torch.ops.aten
 WIDEST_HEAD = 256  # of flash attention

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 from shardtrain.backends.objective import Objective
-from shardtrain.models.autocast import COPY
+from shardtrain.ops.autocast import COPY
 from shardtrain.sizing.repeats import replaying_repeats
 from shardtrain.sizing.splits import Traffic, without_other_ranks
 

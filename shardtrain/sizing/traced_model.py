@@ -19,7 +19,7 @@ from shardtrain.data.sources import Data
 from shardtrain.errors import ShardtrainError
 from shardtrain.extras import require
 from shardtrain.hf import traits
-from shardtrain.models.attention import MasklessAttention
+from shardtrain.hf.attention import MasklessAttention
 from shardtrain.models.build import build_blueprint
 from shardtrain.models.dropout import RowsAreNotSamples
 from shardtrain.models.gpt import GPT

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 from shardtrain.backends.activation_checkpoint import recomputed
 from shardtrain.hf.key_value_cache import train_without_cache, unless_cached
-from shardtrain.models.attention import heads_for_a_fused_kernel
 from shardtrain.models.blocks import find_blocks
+from shardtrain.ops.attention import heads_for_a_fused_kernel
 from shardtrain.training.memory_advice import shortage_behind
 from shardtrain.weights.blueprint import Blueprint
 

@@ -8,8 +8,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from shardtrain.backends.objective import Objective
 from shardtrain.config.schema.backend import BackendConfig
+from shardtrain.hf.attention import MasklessAttention
 from shardtrain.losses import head_loss
-from shardtrain.models.attention import MasklessAttention, sample_starts
+from shardtrain.ops.attention import sample_starts
 from shardtrain.preflight.packing import leaks_between_samples
 from shardtrain.tasks import inferred_task
 

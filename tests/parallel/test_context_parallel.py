@@ -6,9 +6,9 @@ import torch.nn.functional as F
 
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
-from shardtrain.models import split_attention
-from shardtrain.models.attention import dense_mask
 from shardtrain.models.gpt import GPT
+from shardtrain.ops import split_attention
+from shardtrain.ops.attention import dense_mask
 from shardtrain.tasks.causal_lm import CausalLM
 
 

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardtrain.distributed.world import Group
-from shardtrain.models.attention import causal_attention, has_kernel
-from shardtrain.models.autocast import autocast_dtype
+from shardtrain.ops.attention import causal_attention, has_kernel
+from shardtrain.ops.autocast import autocast_dtype
 
 WINDOW_QUERIES = 512  # that attend at once where there is no kernel for a window
 

@@ -1,0 +1,184 @@
+"""Every use of transformers' and peft's private names. They were checked against the versions in `TESTED`.
+
+It imports neither torch nor those two until a function needs them.
+"""
+
+import runpy
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from shardtrain.errors import RunError
+from shardtrain.extras import require
+from shardtrain.transforms import patched
+
+TESTED = ("transformers>=5.27,<5.28", "peft>=0.18,<0.23")
+
+
+def _private(owner: Any, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError as error:
+        raise _untested(error) from error
+
+
+def private_module(name: str) -> Any:
+    """One that its library does not document, such as `transformers.core_model_loading`."""
+    library = name.partition(".")[0]
+    require(library, "hf")
+    if find_spec(name) is None:
+        raise _untested(f"it has no {name}")
+    return require(name, "hf")
+
+
+def _untested(cause: object) -> RunError:
+    wanted = " ".join(f"'{each}'" for each in TESTED)
+    return RunError(f"This transformers or peft works in another way ({cause}). Run: pip install {wanted}")
+
+
+# transformers
+
+GROUPED_PRODUCT = "transformers::grouped_mm_fallback"  # the operator of stacked experts
+_BALANCING_LOSS = "load_balancing_loss_func"  # a global in the file of each mixture of experts
+
+
+@cache
+def listed_model_types() -> Collection[str]:
+    """Nearly all, from a table that needs no torch, as the package around it does. Empty if it is not there."""
+    if (package := find_spec("transformers")) and package.origin:
+        with suppress(OSError, ImportError, KeyError):
+            table = Path(package.origin).parent / "models" / "auto" / "auto_mappings.py"
+            return runpy.run_path(str(table))["CONFIG_MAPPING_NAMES"].keys()
+    return ()
+
+
+def attention_name(config: Any) -> str:
+    return _private(config, "_attn_implementation")
+
+
+def set_attention_name(config: Any, name: str) -> None:
+    attention_name(config)
+    config._attn_implementation = name
+
+
+def takes_attention_functions(model: Any) -> bool:
+    """Whether it declares that any registered function may attend for it, flash attention among them."""
+    return _private(model, "_supports_flash_attn") and _private(model, "_supports_attention_backend")
+
+
+def block_class_names(model: Any) -> Collection[str]:
+    """Any model may declare them, and without them its blocks are found by their place."""
+    return getattr(model, "_no_split_modules", None) or ()
+
+
+def is_stacked_experts(module: Any) -> bool:
+    """By transformers' interface: stacked weights, and tokens that come with their choices."""
+    return hasattr(module, "has_gate") and hasattr(module, "_apply_gate")
+
+
+def initialise(model: Any, module: Any) -> None:
+    """Draws the module's own weights, by the model's rules."""
+    _private(model, "_init_weights")(module)
+
+
+def without_initialising() -> AbstractContextManager[Any]:
+    """transformers initialises even weights without storage, which is most of the time of building."""
+    return _private(private_module("transformers.initialization"), "no_init_weights")()
+
+
+def never_saved(model: Any) -> Collection[str]:
+    """Parameters that a model computes, such as Marian's sinusoidal positions."""
+    return _private(model, "_keys_to_ignore_on_save") or ()
+
+
+def with_cross_entropy(model: Any, function: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Inside, the model's `loss_function` is this one."""
+    return patched(model, "_loss_function", function)
+
+
+def balancing_loss(model: Any) -> Callable[..., Any] | None:
+    return getattr(sys.modules[type(model).forward.__module__], _BALANCING_LOSS, None)
+
+
+def with_balancing_loss(model: Any, function: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Inside, a model that has such a loss calls this one."""
+    if balancing_loss(model) is None:
+        return nullcontext()
+    return patched(sys.modules[type(model).forward.__module__], _BALANCING_LOSS, function)
+
+
+def collecting_outputs(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets transformers' hooks inside a compiled block collect what they do, such as the router's logits.
+
+    They find their lists in a `ContextVar`, which breaks the graph, unless the whole model is compiled. This
+    tells them that it is, and hands them empty lists, whose length would otherwise make each layer a version.
+    """
+    collector: Any = getattr(
+        sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None
+    )
+    if not hasattr(collector, "global_var"):  # the graph breaks, and the result is the same
+        return compiled
+
+    def forward(*arguments: Any, **keywords: Any) -> Any:
+        collected, before = collector.get() or {}, (collector.compiling, collector.global_var)
+        # The hook for hidden states reads its list, to tell the first layer.
+        own: dict[str, list[Any]] = {key: [] for key in collected if "hidden_states" not in key}
+        collector.compiling, collector.global_var = True, collected | own
+        try:
+            result = compiled(*arguments, **keywords)
+        finally:
+            collector.compiling, collector.global_var = before
+        for key, outputs in own.items():
+            collected[key] += outputs
+        return result
+
+    return forward
+
+
+# peft
+
+LORA_DOWN, LORA_UP = ".lora_A.", ".lora_B."  # in the names of an adapter's two factors
+# It keeps a module that it trains whole beside the frozen original, under these names.
+TRAINED_COPY, ORIGINAL = ".modules_to_save.default.", ".original_module."
+
+
+def is_in_adapter(name: str) -> bool:
+    """For a parameter or a module, such as the adapter's dropout."""
+    return ".lora_" in name
+
+
+def factor_names(layer: str) -> tuple[str, str]:
+    """Up, then down."""
+    return f"{layer}{LORA_UP}default.weight", f"{layer}{LORA_DOWN}default.weight"
+
+
+def plain_name(name: str) -> str:
+    """What a tensor is called in the model without adapters."""
+    return name.replace(".base_layer", "").replace(TRAINED_COPY, ".").replace(ORIGINAL, ".")
+
+
+def adapts_a_parameter(layer: Any) -> bool:
+    """True for the adapter of stacked experts or their router, which rebuilds the weight in each call."""
+    return hasattr(layer, "parameter_name")
+
+
+def swaps_features(layer: Any) -> bool:
+    """Whether such an adapter takes its experts' matrices as outputs × inputs."""
+    return getattr(layer, "_did_swap_in_out_features", False)
+
+
+@contextmanager
+def adapters_disabled(model: Any) -> Iterator[None]:
+    """peft's `disable_adapter`, without its changes to `requires_grad`, which an engine has built upon."""
+    tuner_layer = _private(private_module("peft.tuners.tuners_utils"), "BaseTunerLayer")
+    with ExitStack() as stack:
+        for layer in model.modules():
+            if isinstance(layer, tuner_layer):
+                stack.enter_context(patched(layer, "_disable_adapters", True))
+                if not layer.disable_adapters:
+                    raise _untested("its adapters cannot be switched off")
+        yield

@@ -1,0 +1,1 @@
+"""Tensor operations that our models and transformers' share."""
