@@ -60,9 +60,7 @@ def _conclude(run: Run) -> Exports:
         (folder := run.output_dir / name): open_export(job, source, folder)
         for name, source in sources.items()
     }
-    # A run that is back only to finish writing must not spend its time on the same evaluation.
-    is_needed = run.hooks_await_evaluation or not any(export.is_begun for export in exports.values())
-    if job.data.eval is not None and not run.is_evaluated and is_needed:
+    if job.data.eval is not None and not run.is_evaluated:
         _evaluate(run)
     for hook in run.hooks:
         hook.before_export()
@@ -76,8 +74,10 @@ def _conclude(run: Run) -> Exports:
 def _write_weights(run: Run, exports: Exports, how_to_go_on: str) -> bool:
     """Returns False if a signal or the time limit came first."""
     run.job.health.require_finite_weights(run.progress.step)  # an earlier release may have saved them
+    # A run that is back only to write has no other progress to show, and would be stopped here for ever.
+    may_stop = run.progress.step > run.job.resumed_step
     for folder, export in exports.items():
-        if not export.write(lambda: bool(run.stop)):
+        if not export.write(lambda: may_stop and bool(run.stop)):
             checkpoint = run.checkpoints.folder.at(run.progress.step)
             log.info(f"Stopped while writing {folder}; {checkpoint} is whole. {how_to_go_on}")
             return False

@@ -243,11 +243,9 @@ def small_stripes(monkeypatch):
 
 def test_every_turn_that_the_time_limit_ends_gets_further_also_in_final(train_here, small_stripes):
     unbroken = train_here(content := recipe(EVERY_TWO, train={"steps": 2}), "unbroken")
-    rounds = -(-(unbroken.folder / "final/model.safetensors").stat().st_size // 1024)
-    turns = [train_here(recipe(content, train={"time_limit_s": 0.001})) for _ in range(1 + rounds)]
+    turns = [train_here(recipe(content, train={"time_limit_s": 0.001})) for _ in range(3)]
     assert "Stopped after step 1" in turns[0].log
-    assert all("Stopped while writing" in turn.log for turn in turns[1:-1])
-    assert sum("held-out" in turn.log for turn in turns) == 1
+    assert "Stopped while writing" in turns[1].log
     assert largest_gap(turns[-1].weights, unbroken.weights) == 0
     assert [path.name for path in (turns[-1].folder / "final").iterdir()] == ["model.safetensors"]
 
@@ -255,7 +253,7 @@ def test_every_turn_that_the_time_limit_ends_gets_further_also_in_final(train_he
 def test_half_of_an_older_final_is_not_continued(train_here, small_stripes):
     stopped = train_here(recipe(EVERY_TWO, train={"steps": 1, "time_limit_s": 0.001}))
     assert "Stopped while writing" in stopped.log
-    assert not (stopped.folder / "final").exists()
+    assert not list(stopped.folder.glob("*final"))
     assert largest_gap(train_here(EVERY_TWO).weights, train_here(EVERY_TWO, "unbroken").weights) == 0
 
 

@@ -148,7 +148,7 @@ def test_zero2_shards_resume_on_one_rank(moved):
     assert largest_gap(moved["one"].weights, moved["adamw-zero2"].weights) < 1e-5
 
 
-def test_final_is_begun_by_three_ranks_and_finished_by_two(moved):
+def test_final_is_given_up_by_three_ranks_and_written_by_two(moved):
     assert "Stopped while writing" in moved["wide-stopped"].log
     assert largest_gap(moved["wide"].weights, plain_loop(WIDE).weights) < 1e-6
 

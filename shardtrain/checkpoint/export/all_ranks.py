@@ -1,11 +1,9 @@
-"""One file of weights, written by all ranks, that can stop half-way and go on in a later run.
+"""One file of weights, written by all ranks.
 
 The ranks write it in rounds, a stripe each. For the sake of shared file systems, the first rank sets its size
 beforehand, no two ranks touch one page, and each closes the file before the first one reads it again.
 """
 
-import hashlib
-import json
 import os
 import shutil
 from collections.abc import Callable
@@ -20,8 +18,6 @@ from shardtrain.terminal import log
 STRIPE_BYTES = 2**24
 PAGE_BYTES = 2**16  # the largest in use
 
-_BOOKMARK = ".written.json"
-
 
 class SharedExport:
     """All ranks make one and call `write`."""
@@ -29,19 +25,14 @@ class SharedExport:
     def __init__(self, export: Export, target: Path, ranks: Group) -> None:
         self._export, self._target, self._ranks = export, target, ranks
         ((name, self._file),) = export.files.items()
-        self._path, self._bookmark = draft_of(target) / name, draft_of(target) / _BOOKMARK
-        self._written = ranks.gather(self._read_bookmark() if ranks.index == 0 else 0)[0]
-
-    @property
-    def is_begun(self) -> bool:
-        return self._written > 0
+        self._path = draft_of(target) / name
 
     def write(self, wants_stop: Callable[[], bool]) -> bool:
-        """Returns whether the folder is finished. Even if not, at least one more round of it is on disk."""
+        """Returns whether the folder is finished. If not, nothing of it is left."""
         if self._is_finished():  # by an earlier run; one that is outdated has been set aside
             return True
         with removed_on_failure(self._target):
-            if self._ranks.index == 0 and not self.is_begun:
+            if self._ranks.index == 0:
                 self._create_draft()
             self._ranks.barrier()
             samples = self._ranks.gather(self._write_rounds(wants_stop))
@@ -59,41 +50,32 @@ class SharedExport:
         with self._path.open("wb") as output:
             output.truncate(self._file.size)
 
-    def _write_rounds(self, wants_stop: Callable[[], bool]) -> tuple[int, bytes]:
-        """Returns the offset and the bytes of a sample of what this rank wrote."""
+    def _write_rounds(self, wants_stop: Callable[[], bool]) -> tuple[int, bytes] | None:
+        """Returns the offset and the bytes of a sample of what this rank wrote, or None after a stop."""
         ranks, size, sample = self._ranks, self._file.size, (0, b"")
         stripe = min(STRIPE_BYTES, -(-size // (ranks.size * PAGE_BYTES)) * PAGE_BYTES)
         with self._path.open("r+b") as output:
-            while self._written < size:
-                output.seek(start := self._written + ranks.index * stripe)
+            for first in range(0, size, ranks.size * stripe):
+                if first and ranks.sum_(torch.tensor(int(wants_stop()))):
+                    return None
+                output.seek(start := first + ranks.index * stripe)
                 for chunk in self._file.chunks(start, start + stripe):
                     sample = output.tell(), bytes(chunk[:256])
                     output.write(chunk)
-                self._written += ranks.size * stripe
-                if ranks.sum_(torch.tensor(int(wants_stop()))):
-                    break
             output.flush()
             os.fsync(output.fileno())
         return sample
 
-    def _conclude(self, samples: list[tuple[int, bytes]]) -> None:
+    def _conclude(self, samples: list[tuple[int, bytes] | None]) -> None:
+        if None in samples:
+            shutil.rmtree(self._path.parent)
+            return
         with self._path.open("rb", buffering=0) as file:
-            has_all = all(os.pread(file.fileno(), len(data), offset) == data for offset, data in samples)
-        if not has_all:  # as where an object store is mounted: the last rank to close the file wins
+            has_all = all(
+                os.pread(file.fileno(), len(data), at) == data for at, data in filter(None, samples)
+            )
+        if has_all:
+            self._export.finish(self._target)
+        else:  # as where an object store is mounted: the last rank to close the file wins
             log.warning(f"{self._target}: this file system drops other ranks' writes, so one rank writes it.")
             self._export.write(self._target)
-        elif self._written >= self._file.size:
-            self._bookmark.unlink(missing_ok=True)
-            self._export.finish(self._target)
-        else:
-            self._bookmark.write_text(json.dumps({self._key(): self._written}))
-
-    def _read_bookmark(self) -> int:
-        try:
-            return json.loads(self._bookmark.read_bytes()).get(self._key(), 0)
-        except (FileNotFoundError, ValueError):
-            return 0
-
-    def _key(self) -> str:
-        """A draft is worth continuing only from the same checkpoint, and into the same layout of the file."""
-        return f"{self._export.checkpoint.manifest.digest} {hashlib.sha256(self._file.header).hexdigest()}"

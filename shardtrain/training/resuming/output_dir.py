@@ -90,13 +90,12 @@ def _header(content: bytes) -> bytes:
     return f"# Resolved by shardtrain run. Checksum: {hashlib.sha256(content).hexdigest()[:16]}".encode()
 
 
-def clear_leftovers(output_dir: Path, may_finish_export: bool) -> None:
-    """What a killed run was writing or replacing. An export can go on from its draft."""
+def clear_leftovers(output_dir: Path) -> None:
+    """What a killed run was writing or replacing."""
     if (old := output_dir / ".best-old").exists() and not (output_dir / "best").exists():
         old.rename(output_dir / "best")  # its replacement never arrived
-    kept = (".writing-final", ".writing-ema") if may_finish_export else ()
     for pattern in (".writing-*", ".best-old", ".best-new", ".seen-by-all-*", "trackers.partial"):
-        for path in (path for path in output_dir.glob(pattern) if path.name not in kept):
+        for path in output_dir.glob(pattern):
             with suppress(OSError):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 

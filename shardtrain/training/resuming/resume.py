@@ -121,7 +121,7 @@ def restore(components: Sequence[Component], checkpoint: Checkpoint, steps: int 
 def make_room(output_dir: Path, checkpoint: Checkpoint | None, steps: int | None) -> None:
     """Set aside whatever this run would overwrite and does not continue."""
     folder, recipe = CheckpointFolder(output_dir), recipe_file(output_dir)
-    clear_leftovers(output_dir, checkpoint is not None and steps in (None, checkpoint.manifest.progress.step))
+    clear_leftovers(output_dir)
     published, later = folder.published(), []
     in_the_way = [recipe] if is_users_recipe(recipe) else []
     if checkpoint is not None and folder.holds(checkpoint.path):
