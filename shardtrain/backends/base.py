@@ -15,7 +15,7 @@ from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
 from shardtrain.errors import UserError
 from shardtrain.models.attention_kernels import LengthWatch
-from shardtrain.tasks.base import Loss, Sum
+from shardtrain.tasks.base import Caller, Loss, LossFunction, Result, Sum
 
 _SHARDED_HINT = (
     "If this runs under ddp: a sharded backend gathers a block's weights only while the block is called "
@@ -24,13 +24,18 @@ _SHARDED_HINT = (
 _REENTRANT_HINT = "If the model calls torch's `checkpoint` itself, ddp needs use_reentrant=False."
 
 
-class Backend(Protocol):
+class Backend(Caller, Protocol):
     objective: Objective
     mesh: Mesh
     shards: list[Shard]  # one for each parameter, in the same order on every rank
 
-    def train_pass(self, batch: Any, samples: int, weight: float, last: bool) -> tuple[Loss, set[str]]:
-        """Add the gradient of `weight` × the batch's total. Returns the loss and the parameters it skips."""
+    def train_pass(
+        self, batch: Any, samples: int, weight: float, last: bool, function: LossFunction | None = None
+    ) -> tuple[Loss, set[str]]:
+        """Add the gradient of `weight` × the batch's total. Returns the loss and the parameters it skips.
+
+        `function` takes the place of the task's loss.
+        """
 
     def eval_pass(self, batch: Any, samples: int) -> Loss: ...
 
@@ -80,12 +85,14 @@ class Engine(ABC):
         if not sharded and mesh.world.size > 1:
             self._guard_against_writes([])
 
-    def train_pass(self, batch: Any, samples: int, weight: float, last: bool) -> tuple[Loss, set[str]]:
+    def train_pass(
+        self, batch: Any, samples: int, weight: float, last: bool, function: LossFunction | None = None
+    ) -> tuple[Loss, set[str]]:
         if not last or self.objective.casts_twice:
             self.objective.copies.make()
         try:
             with self._lengths.choosing_for(batch), self._pass_context(last):
-                weighted, loss = self._engine(batch, samples, weight)
+                weighted, loss = self._through(batch, samples, weight, function)
                 self.mesh.world.tick()
                 unused = self._unused(weighted)
                 self._backward(weighted, unused, last)
@@ -97,10 +104,16 @@ class Engine(ABC):
             self.objective.copies.drop()
         return loss, unused
 
-    @torch.no_grad()
     def eval_pass(self, batch: Any, samples: int) -> Loss:
+        return self.call(self.objective.task.loss, batch, samples)
+
+    def call(self, function: Callable[[Any, int], Result], batch: Any, samples: int) -> Result:
         with self._lengths.choosing_for(batch):
-            return self._engine(batch, samples, 0.0)[1]
+            return call_inside(self._through, function, batch, samples)
+
+    def _through(self, batch: Any, samples: int, weight: float, function: Any) -> tuple[Tensor, Loss]:
+        with self.objective.running(function) if function else nullcontext():
+            return self._engine(batch, samples, weight)
 
     def failed_checks(self) -> Sum:
         return sum(check.failed_checks() for check in self._checks)
@@ -144,6 +157,21 @@ class Engine(ABC):
 
     @abstractmethod
     def _publish(self) -> None: ...
+
+
+@torch.no_grad()
+def call_inside(
+    objective: Callable[..., Any], function: Callable[[Any, int], Result], batch: Any, samples: int
+) -> Result:
+    """The result goes round the engine that wraps `objective`, whose hooks would take it apart."""
+    results: list[Result] = []
+
+    def keep(batch: Any, samples: int) -> Loss:
+        results.append(function(batch, samples))
+        return Loss(torch.zeros(()), 0)
+
+    objective(batch, samples, 0.0, keep)
+    return results.pop()
 
 
 def whole_shard(name: str, parameter: nn.Parameter) -> Shard:

@@ -15,7 +15,6 @@ from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.world import World
 from shardtrain.tasks.base import Task
-from shardtrain.tasks.reference_model import Frozen
 from shardtrain.weights.blueprint import Blueprint
 
 LARGE_MODEL = 200_000_000  # parameters; below this, the page faults cost more than the memory is worth
@@ -24,7 +23,7 @@ LARGE_MODEL = 200_000_000  # parameters; below this, the page faults cost more t
 def build_backend(plan: Plan, blueprint: Blueprint, task: Task, world: World) -> Backend:
     config = plan.recipe.backend
     if frozen := task.frozen:
-        frozen.is_sharded, own = config.gathers_weights, frozen_config(config, plan.recipe.task_name == "dpo")
+        frozen.is_sharded, own = config.gathers_weights, frozen_config(config, frozen.role == "reference")
         frozen.engine = _build(plan, own, frozen.blueprint, frozen, world)
         frozen.blueprint.forget_weights()
     backend = _build(plan, config, blueprint, task, world)
@@ -51,7 +50,7 @@ def _start_engine(
     objective: Objective, blueprint: Blueprint, mesh: Mesh, config: BackendConfig, batch: BatchSizes
 ) -> Backend:
     """Each engine takes a second or more to import, so only the chosen one is."""
-    is_frozen = isinstance(objective.task, Frozen)
+    is_frozen = not objective.task.is_trained
     if is_frozen and not config.gathers_weights:
         return WholeFrozenBackend(objective, blueprint, mesh, config)
     match "fsdp" if is_frozen else config.name:  # also beside ZeRO-3, which needs something to train

@@ -1,5 +1,6 @@
 """`offload: optimizer` for engines that have no such mode of their own."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -8,7 +9,7 @@ import torch
 from shardtrain.backends.base import Backend
 from shardtrain.backends.pinned import host_tensors_like
 from shardtrain.distributed.shard import Shard
-from shardtrain.tasks.base import Loss, Sum
+from shardtrain.tasks.base import Loss, Result, Sum
 
 
 class HostShards:
@@ -27,8 +28,11 @@ class HostShards:
         self._pairs = [pair for pair in zip(self.shards, inner.shards, strict=True) if pair[0].trainable]
         self._grads = host_tensors_like(list(weights.values()))
 
-    def train_pass(self, batch: Any, samples: int, weight: float, last: bool) -> tuple[Loss, set[str]]:
-        return self._inner.train_pass(batch, samples, weight, last)
+    def train_pass(self, *arguments: Any, **options: Any) -> tuple[Loss, set[str]]:
+        return self._inner.train_pass(*arguments, **options)
+
+    def call(self, function: Callable[[Any, int], Result], batch: Any, samples: int) -> Result:
+        return self._inner.call(function, batch, samples)
 
     def eval_pass(self, batch: Any, samples: int) -> Loss:
         return self._inner.eval_pass(batch, samples)

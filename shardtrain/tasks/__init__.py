@@ -39,7 +39,7 @@ def choose_task(recipe: Recipe, model: nn.Module, frozen: Blueprint | None = Non
             return DPO(model, Frozen(frozen) if frozen else None, recipe.task.beta, shares_prompts)
         case "distill":
             assert frozen is not None
-            return Distill(model, Frozen(frozen), recipe.task)
+            return Distill(model, Frozen(frozen, "teacher"), recipe.task)
         case "contrastive":
             return Contrastive(model, sentence_modules(recipe.model, model).modes, recipe.task.scale)
     if recipe.task.z_loss:  # no other task may take a batch, and leave the term out

@@ -3,9 +3,8 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import cache
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +13,12 @@ from torch.utils._pytree import tree_map
 from shardtrain.config.splits import ONLY_LANGUAGE_MODELS
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
-from shardtrain.terminal import log
+from shardtrain.terminal import warn_once
 
+if TYPE_CHECKING:  # it is a task itself
+    from shardtrain.tasks.reference_model import Frozen
+
+Result = TypeVar("Result")
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 Sum = Tensor | float
 Rows = tuple[Tensor, ...]  # each with a row for each sample
@@ -30,6 +33,16 @@ class Loss(NamedTuple):
     rows: Rows = ()  # in evaluation: for `Task.score`
 
 
+LossFunction = Callable[[Any, int], Loss]  # of a batch, and how many samples it has
+
+
+class Caller(Protocol):
+    """What a task needs of an engine to run its model outside a training pass."""
+
+    def call(self, function: Callable[[Any, int], Result], batch: Any, samples: int) -> Result:
+        """Without gradients, and with the weights gathered as in a pass. All ranks must call together."""
+
+
 class Forward(NamedTuple):
     """What an engine may assume of the model's forward pass."""
 
@@ -39,7 +52,9 @@ class Forward(NamedTuple):
 
 
 class Task(ABC):
-    frozen: Any = None  # a `Frozen` model that it consults, which needs an engine too
+    frozen: "Frozen | None" = None  # a model that it consults, which needs an engine too
+    is_trained = True
+    is_causal = False  # whether `tune` may have the model attend without a mask
     counts_tokens = True  # where the samples have tokens; otherwise its loss counts the samples
     rows_from = "task"  # what a message about `Loss.rows` names
     has_ragged_rows = False  # whether passes may differ in their rows' shapes, which zeros then pad
@@ -100,11 +115,6 @@ def warn_of_unused_losses(output: Any) -> None:
             warn_once(
                 f"model: it returns `{name}`, which the default loss leaves out. For that, give model.loss."
             )
-
-
-@cache
-def warn_once(message: str) -> None:
-    log.warning(message)
 
 
 def _move(leaf: Any, device: torch.device) -> Any:

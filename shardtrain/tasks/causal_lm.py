@@ -22,7 +22,8 @@ from shardtrain.models.attention import MasklessAttention, sample_starts
 from shardtrain.models.attention_kernels import use_quickest_flash_attention
 from shardtrain.models.gpt import GPT
 from shardtrain.parallel.context_parallel import SequenceSplit
-from shardtrain.tasks.base import Compiler, Forward, Loss, Task, logits_of, warn_of_unused_losses, warn_once
+from shardtrain.tasks.base import Compiler, Forward, Loss, Task, logits_of, warn_of_unused_losses
+from shardtrain.terminal import warn_once
 
 _READ_HERE = {"input_ids", "targets", "labels", "scored", "samples"}
 _ALWAYS_PASSED = {"position_ids", "attention_mask", "sample_starts"}
@@ -34,6 +35,8 @@ class CausalLM(Task):
     `scored`, if it is there, lists the flat positions that have a target. Other fields go to the model, if
     its `forward` names them.
     """
+
+    is_causal = True
 
     def __init__(self, model: nn.Module, z_loss: float = 0.0) -> None:
         super().__init__(model)

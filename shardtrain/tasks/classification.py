@@ -12,10 +12,10 @@ from shardtrain.errors import UserError
 from shardtrain.extras import install_command
 from shardtrain.hf.traits import runs_transformers_code, without_cache, without_peft
 from shardtrain.losses.cross_entropy import IGNORED
-from shardtrain.tasks.base import Compiler, Forward, Loss, warn_once
+from shardtrain.tasks.base import Loss
 from shardtrain.tasks.class_ids import ClassIds
 from shardtrain.tasks.models_own import ModelsOwnLoss
-from shardtrain.tasks.unpadded import UnpaddedEncoder
+from shardtrain.terminal import warn_once
 
 
 class Classification(ClassIds):
@@ -28,21 +28,12 @@ class Classification(ClassIds):
         base = without_peft(model)
         self._regression = _says_regression(base) if regression is None else regression
         self._models_own = ModelsOwnLoss(model)
-        self._unpadded: UnpaddedEncoder | None = None
         is_stock = runs_transformers_code(base)
         self._settings = without_cache(base) if is_stock else {}
         summary = getattr(base, "sequence_summary", None) if is_stock else None
         self._reads_last_position = getattr(summary, "summary_type", None) == "last"  # XLNet, padding or not
 
-    def tune(self, device: torch.device, compiler: Compiler) -> Forward:
-        # Compiled blocks would be compiled again for each of its cases.
-        if compiler(_labels_of) is _labels_of:
-            self._unpadded = UnpaddedEncoder.of(self.model)
-        return Forward(is_fixed=self._unpadded is not None)
-
     def to_device(self, batch: Any, device: torch.device) -> Any:
-        if self._unpadded and isinstance(batch, Mapping):
-            batch = self._unpadded.arguments(batch)
         if self._reads_last_position and isinstance(batch, Mapping) and "attention_mask" in batch:
             batch = _padded_on_the_left(batch)
         return super().to_device(batch, device)

@@ -12,7 +12,7 @@ from shardtrain.errors import UserError
 from shardtrain.factories import blame, load_factory
 from shardtrain.metric_names import HELD_OUT, OF_AN_EVALUATION, is_ours
 from shardtrain.models.attention import IMPLEMENTATION, MasklessAttention
-from shardtrain.tasks.base import Compiler, Forward, Loss, Sum, Task
+from shardtrain.tasks.base import Compiler, Forward, Loss, Rows, Sum, Task
 from shardtrain.tasks.rows import as_rows, described
 
 
@@ -43,12 +43,9 @@ class UsersScores:
     def of(cls, config: ModelConfig, model: nn.Module) -> "UsersScores | None":
         return cls(model, config.predict, config.score) if config.predict and config.score else None
 
-    def predict(self, batch: Any, samples: int) -> Loss:
-        """Runs in place of a task's `loss`."""
+    def predict(self, batch: Any, samples: int) -> Rows:
         _let_masks_count(self._model)
-        return Loss(
-            torch.zeros(()), 0, rows=as_rows(self._predict(self._model, batch), samples, "model.predict")
-        )
+        return as_rows(self._predict(self._model, batch), samples, "model.predict")
 
     def score(self, *rows: Tensor) -> Mapping[str, float]:
         with blame("model.score", self._score_reference):

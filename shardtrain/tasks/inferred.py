@@ -12,6 +12,8 @@ from shardtrain.tasks.base import Compiler, Forward, Loss, Task
 
 
 class Inferred(Task):
+    is_causal = True
+
     def __init__(self, model: nn.Module, candidates: list[Task]) -> None:
         super().__init__(model)
         self._candidates = candidates

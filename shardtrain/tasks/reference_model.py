@@ -15,9 +15,11 @@ from shardtrain.weights.blueprint import Blueprint
 class Frozen(CausalLM):
     """It is a task itself, so that an engine can take it, and tune it, just as it does the trained model."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    is_trained = False
+
+    def __init__(self, blueprint: Blueprint, role: str = "reference") -> None:
         super().__init__(blueprint.module)
-        self.blueprint = blueprint
+        self.blueprint, self.role = blueprint, role
         self.engine: Any = None  # a `Backend`. Without one, it is read whole on its first use
         self.is_sharded = False
         self._question: Callable[[Any], None] | None = None

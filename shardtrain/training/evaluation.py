@@ -14,8 +14,9 @@ from shardtrain.metric_names import HELD_OUT
 from shardtrain.models.buffers import agreed_buffers
 from shardtrain.reporting.metrics import Metrics
 from shardtrain.seeds import seed_pass
-from shardtrain.tasks.base import Rows, copied, warn_once
+from shardtrain.tasks.base import Rows, copied
 from shardtrain.tasks.rows import joined, widened
+from shardtrain.terminal import warn_once
 from shardtrain.training.job import Job
 from shardtrain.update.statistics import Tally, sum_over_ranks
 
@@ -33,8 +34,7 @@ def evaluate(job: Job) -> Metrics:
         for micro in job.feed.evaluation():
             if users is not None:
                 seed_pass(world.device, job.plan.recipe.seed, 0, micro.offset)
-                with objective.running(users.predict):
-                    rows = backend.eval_pass(copied(micro.data, world.device), micro.samples).rows
+                rows = backend.call(users.predict, copied(micro.data, world.device), micro.samples)
                 of_user.add(rows, micro.offset, micro.samples)
             seed_pass(world.device, job.plan.recipe.seed, 0, micro.offset)
             loss = backend.eval_pass(task.to_device(micro.data, world.device), micro.samples)

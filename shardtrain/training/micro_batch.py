@@ -12,8 +12,7 @@ from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.preflight.batch_invariance import WRITES_TO_BUFFERS, Invariance, try_together_and_apart
 from shardtrain.seeds import drawing_apart
-from shardtrain.tasks.base import warn_once
-from shardtrain.terminal import log, quietly
+from shardtrain.terminal import log, quietly, warn_once
 from shardtrain.weights.blueprint import Blueprint
 
 _SPLITS = ("tensor_parallel", "context_parallel")  # under which a rank draws for its own part of a sample
