@@ -4,8 +4,8 @@ Models scale and cap their logits in their own code, each under other names. So 
 stand-in for the logits, which notes those operations. Any other one gets the real logits.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from shardtrain.losses.head_loss import Squash, chunk_loss, head_loss
+from shardtrain.transforms import Transform, patched, replace_forward
 
 
 class DeferredHead:
@@ -35,16 +36,11 @@ class DeferredHead:
             parts = getattr(head, "output_parts", None)  # of a vocabulary that is split along `tp`
             return score(hidden, head.weight, head.bias, targets, squash, kernel, parts)
 
-        head.forward = forward  # type: ignore[method-assign, assignment]
+        replace_forward(head, Transform.TASK, forward)
 
-    @contextmanager
-    def standing_in(self) -> Iterator[None]:
-        """Inside, the model returns `DeferredLogits`."""
-        vars(self._parent)[self._attribute] = self  # hides the head, without leaving the table of modules
-        try:
-            yield
-        finally:
-            del vars(self._parent)[self._attribute]
+    def standing_in(self) -> AbstractContextManager[None]:
+        """Inside, the model returns `DeferredLogits`. The head stays in the table of modules."""
+        return patched(self._parent, self._attribute, self)
 
     def __call__(self, hidden: Tensor) -> "DeferredLogits":
         return DeferredLogits(self._head, hidden, Squash())

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardtrain.distributed.collectives import Parts
 from shardtrain.losses.cross_entropy import IGNORED, Totals, loss_of_logits
 from shardtrain.losses.split_vocabulary import log_softmax, own_targets, sum_over_vocabulary_
-from shardtrain.models.autocast import autocast_dtype, cast
+from shardtrain.ops.autocast import autocast_dtype, cast
 
 FEW_LOGITS = 2**21  # so few are quicker in one piece
 MOST_LOGITS = 2**28  # in a chunk

@@ -17,7 +17,7 @@ from shardtrain.losses.cross_entropy import IGNORED
 from shardtrain.losses.deferred_head import DeferredLogits
 from shardtrain.losses.head_loss import FEW_LOGITS, HeadGradients, Squash, chunk_rows
 from shardtrain.losses.split_vocabulary import log_softmax, own_targets, softmax, sum_over_vocabulary_
-from shardtrain.models.autocast import autocast_dtype, cast
+from shardtrain.ops.autocast import autocast_dtype, cast
 
 Result = TypeVar("Result")
 ALL = slice(None)

@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 from shardtrain.config.problems import listed
 from shardtrain.errors import UserError
 from shardtrain.hf import traits
+from shardtrain.hf.attention import says_all_about_its_mask
 from shardtrain.hf.aux_loss import adds_only_the_usual_balance, has_extra_terms
-from shardtrain.models.attention import says_all_about_its_mask
 from shardtrain.models.gpt import GPT, Block
 
 PROBED_TOKENS = 11  # on each rank. A prime, so that no other dimension is taken for theirs

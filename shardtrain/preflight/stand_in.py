@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from shardtrain.models.blocks import find_blocks
+from shardtrain.transforms import Transform, replace_forward
 from shardtrain.weights.blueprint import Blueprint, assign
 
 SMALL = 2**18  # elements. Such a tensor keeps its values, which may have to be positive or near one
@@ -70,4 +71,5 @@ def _skip_repeated_blocks(model: nn.Module) -> None:
     for (parent, _), run in runs.items():
         for block in run:
             repeat = partial(lambda parent, *_args, **_kwargs: latest[parent], parent)
-            block.forward = repeat if block in skipped else partial(remember, parent, block.forward)
+            forward = repeat if block in skipped else partial(remember, parent, block.forward)
+            replace_forward(block, Transform.STAND_IN, forward)

@@ -12,15 +12,16 @@ from torch import Tensor, nn
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.hf import traits
+from shardtrain.hf.attention import MasklessAttention
 from shardtrain.hf.aux_loss import extra_terms_alone, find_samples, has_extra_terms
 from shardtrain.hf.blueprint import sees_later_tokens
 from shardtrain.losses.cross_entropy import IGNORED, Totals, loss_of_logits
 from shardtrain.losses.deferred_head import DeferredHead, DeferredLogits
 from shardtrain.losses.head_loss import head_loss
 from shardtrain.losses.token_scores import Logits, Result, at_the_head
-from shardtrain.models.attention import MasklessAttention, sample_starts
 from shardtrain.models.attention_kernels import use_quickest_flash_attention
 from shardtrain.models.gpt import GPT
+from shardtrain.ops.attention import sample_starts
 from shardtrain.parallel.context_parallel import SequenceSplit
 from shardtrain.tasks.base import Compiler, Forward, Loss, Task, logits_of, warn_of_unused_losses
 from shardtrain.terminal import warn_once

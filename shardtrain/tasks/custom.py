@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
 from shardtrain.factories import blame, load_factory
+from shardtrain.hf.attention import IMPLEMENTATION, MasklessAttention
 from shardtrain.metric_names import HELD_OUT, OF_AN_EVALUATION, is_ours
-from shardtrain.models.attention import IMPLEMENTATION, MasklessAttention
 from shardtrain.tasks.base import Compiler, Forward, Loss, Rows, Sum, Task
 from shardtrain.tasks.rows import as_rows, described
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardtrain.hf import traits
 from shardtrain.losses.cross_entropy import IGNORED
-from shardtrain.models.autocast import autocast_dtype
+from shardtrain.ops.autocast import autocast_dtype
 
 # Their tokens meet only in attention, which takes a mask as it is given, and they go by `position_ids`.
 MODEL_TYPES = (
