@@ -39,7 +39,7 @@ def hf_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: b
     grows = config.hf is not None and resize_vocabulary(architecture, config, data)
     class_order = fit_to_data(architecture, config, data)
     model = _weightless_model(kind, architecture, config)
-    if kind is CAUSAL_LM and not config.has_own_loss and sees_later_tokens(model):
+    if kind == CAUSAL_LM and not config.has_own_loss and sees_later_tokens(model):
         switch = "Set model.args.is_decoder: true to train it left to right. "
         raise UserError(
             f"{_named(config)} is an encoder: each token sees those after it, so predicting the next one "
@@ -51,7 +51,7 @@ def hf_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: b
     new: list[str] = []
     if config.hf and config.pretrained:
         weights = pretrained = PretrainedWeights(
-            model, config.hf, seed, data.task == "classification", class_order, is_altered=bool(config.args)
+            model, config.hf, seed, kind.outputs == "classes", class_order, is_altered=bool(config.args)
         )
         if not shapes_only or Path(config.hf).is_dir():  # an estimate is not worth a download
             pretrained.untie_what_differs(model)
@@ -80,7 +80,7 @@ def hf_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: b
 def _require_fit(kind: HeadKind, architecture: Any, config: ModelConfig) -> None:
     if config.trust_remote_code:
         return
-    if kind is CAUSAL_LM and not kind.takes(architecture) and MASKED_LM.takes(architecture):
+    if kind == CAUSAL_LM and not kind.takes(architecture) and MASKED_LM.takes(architecture):
         raise UserError(f"{_named(config)} is an encoder, not a causal language model. {_MASKED_LM}")
     require_fit(kind, architecture, _named(config))
 

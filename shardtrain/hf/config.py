@@ -11,6 +11,7 @@ from typing import Any
 
 from shardtrain.config.problems import did_you_mean
 from shardtrain.config.schema.model import ModelConfig
+from shardtrain.config.schema.task import task_spec
 from shardtrain.errors import UserError, first_line
 from shardtrain.extras import require
 from shardtrain.hf.heads import name_classes
@@ -103,7 +104,7 @@ def fit_to_data(architecture: Any, config: ModelConfig, data: DataShape) -> list
         )
     # A decoder classifies at the last token that is no padding. An embedding goes by the mask, and a padding
     # row would never learn, though it may be that of the end token that is pooled.
-    if data.special_tokens and data.task != "contrastive":
+    if data.special_tokens and task_spec(data.task).head.outputs != "embeddings":
         architecture.get_text_config().pad_token_id = pad = data.special_tokens["pad_token_id"]
         has_decoder = getattr(architecture, "is_encoder_decoder", False)
         if has_decoder and getattr(architecture, "decoder_start_token_id", None) is None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardtrain.errors import UserError
 from shardtrain.hf.byte_tokenizer import save_byte_tokenizer
-from shardtrain.hf.heads import IMAGE_CLASSIFIER, TEXT_CLASSIFIER, kind_for, kind_of, name_classes
+from shardtrain.hf.heads import CAUSAL_LM, kind_for, kind_of, name_classes
 from shardtrain.models.data_shape import DataShape
 
 
@@ -19,9 +19,9 @@ def is_from_transformers(model: Any) -> bool:
 
 def require_task_fit(model: Any, data: DataShape) -> None:
     """Only a class that is known to serve another task is refused: a subclass may do anything."""
-    if data.task not in ("classification", "masked_lm", "seq2seq"):
-        return
     wanted, is_stock = kind_for(data, model.config), type(model).__module__.startswith("transformers.")
+    if wanted == CAUSAL_LM or wanted.outputs == "embeddings":  # their losses take other classes too
+        return
     if is_stock and kind_of(model) and not wanted.has_built(model):
         raise UserError(
             f"model.factory: {type(model).__name__} is not {wanted.in_words}. "
@@ -32,7 +32,7 @@ def require_task_fit(model: Any, data: DataShape) -> None:
 def adopt(model: Any, data: DataShape, has_own_loss: bool) -> Callable[[Path], None]:
     """Fits the model's config to the data. Returns what writes it, so that the export loads."""
     config, kind = model.config, kind_of(model)
-    if kind in (TEXT_CLASSIFIER, IMAGE_CLASSIFIER) and (data.classes or data.regression):
+    if kind and kind.outputs == "classes" and (data.classes or data.regression):
         _name_classes(config, data, has_own_loss)
     if data.special_tokens and getattr(config.get_text_config(), "pad_token_id", None) is None:
         config.get_text_config().pad_token_id = data.special_tokens["pad_token_id"]

@@ -1,22 +1,20 @@
 """The transformers class that a task needs, and the head that it puts on the base model."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
 from shardtrain.config.problems import listed
+from shardtrain.config.schema.task import TASKS, task_spec
+from shardtrain.config.schema.task_spec import Head
 from shardtrain.errors import UserError
 from shardtrain.extras import require
 from shardtrain.models.data_shape import DataShape
 from shardtrain.terminal import log
 
 
-class HeadKind(NamedTuple):
-    auto_class: str
-    mapping: str  # transformers' table of the configs that the class takes
-    task: str
-    in_words: str
-    peft_task: str | None
+class HeadKind(Head):
+    """A task's head, with what transformers knows of it."""
 
     def classes(self) -> Any:
         return getattr(require("transformers", "hf"), f"MODEL_{self.mapping}MAPPING")
@@ -28,49 +26,21 @@ class HeadKind(NamedTuple):
         return isinstance(model, self.classes().get(type(model.config), ()))
 
 
-CAUSAL_LM = HeadKind(
-    "AutoModelForCausalLM", "FOR_CAUSAL_LM_", "causal_lm", "a causal language model", "CAUSAL_LM"
+CAUSAL_LM, MASKED_LM, SEQ2SEQ = (
+    HeadKind(*TASKS[name].head) for name in ("causal_lm", "masked_lm", "seq2seq")
 )
-MASKED_LM = HeadKind("AutoModelForMaskedLM", "FOR_MASKED_LM_", "masked_lm", "a masked language model", None)
-SEQ2SEQ = HeadKind(
-    "AutoModelForSeq2SeqLM",
-    "FOR_SEQ_TO_SEQ_CAUSAL_LM_",
-    "seq2seq",
-    "an encoder-decoder for text",
-    "SEQ_2_SEQ_LM",
-)
-TEXT_CLASSIFIER = HeadKind(
-    "AutoModelForSequenceClassification",
-    "FOR_SEQUENCE_CLASSIFICATION_",
-    "classification of text",
-    "a model that can classify text",
-    "SEQ_CLS",
-)
-IMAGE_CLASSIFIER = HeadKind(
-    "AutoModelForImageClassification",
-    "FOR_IMAGE_CLASSIFICATION_",
-    "classification of images",
-    "a model that can classify images",
-    None,
-)
-ENCODER = HeadKind("AutoModel", "", "contrastive", "a model that can embed text", "FEATURE_EXTRACTION")
-ENCODER_HALF = ENCODER._replace(auto_class="AutoModelForTextEncoding", mapping="FOR_TEXT_ENCODING_")
-
-_WITH_HEADS = (SEQ2SEQ, MASKED_LM, CAUSAL_LM, TEXT_CLASSIFIER, IMAGE_CLASSIFIER)
+_HEADS = dict.fromkeys(head for spec in TASKS.values() for head in (spec.head, spec.image_head))
+_WITH_HEADS = [HeadKind(*head) for head in _HEADS if head and head.outputs != "embeddings"]
 
 
 def kind_for(data: DataShape, architecture: Any) -> HeadKind:
-    match data.task:
-        case "classification":
-            may_be_images = data.largest_token is None and IMAGE_CLASSIFIER.takes(architecture)
-            return IMAGE_CLASSIFIER if data.images or may_be_images else TEXT_CLASSIFIER
-        case "masked_lm":
-            return MASKED_LM
-        case "seq2seq":
-            return SEQ2SEQ
-        case "contrastive":
-            return ENCODER_HALF if getattr(architecture, "is_encoder_decoder", False) else ENCODER
-    return CAUSAL_LM
+    spec = task_spec(data.task)
+    if spec.image_head:
+        kind = HeadKind(*spec.image_head)
+        if data.images or (data.largest_token is None and kind.takes(architecture)):
+            return kind
+    has_decoder = getattr(architecture, "is_encoder_decoder", False)
+    return HeadKind(*(spec.encoder_decoder_head if has_decoder and spec.encoder_decoder_head else spec.head))
 
 
 def kind_of(model: nn.Module) -> HeadKind | None:
@@ -83,9 +53,7 @@ def require_fit(kind: HeadKind, architecture: Any, named: str) -> None:
         return
     suited = [other.task for other in _WITH_HEADS if other.takes(architecture)]
     advice = f" It suits {listed(suited, 'and')}: see task.name." if suited else ""
-    if kind is SEQ2SEQ:
-        advice += " To learn embeddings from pairs, set task.name: contrastive."
-    raise UserError(f"{named} is not {kind.in_words}.{advice}")
+    raise UserError(f"{named} is not {kind.in_words}.{advice}{kind.advice}")
 
 
 def head_modules(model: Any) -> list[str]:

@@ -14,7 +14,7 @@ from torch import nn
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
 from shardtrain.extras import require
-from shardtrain.hf.heads import IMAGE_CLASSIFIER, TEXT_CLASSIFIER, HeadKind, head_modules
+from shardtrain.hf.heads import HeadKind, head_modules
 from shardtrain.weights.blueprint import Adapter, Blueprint
 from shardtrain.weights.recording import writes_of
 from shardtrain.weights.seeded import draw_range
@@ -32,7 +32,7 @@ def add_lora(
     peft, conv1d = require("peft", "hf"), require("transformers.pytorch_utils", "hf").Conv1D
     assert config.lora is not None
     model = base.module
-    heads = head_modules(model) if kind in (TEXT_CLASSIFIER, IMAGE_CLASSIFIER) else []
+    heads = head_modules(model) if kind and kind.outputs == "classes" else []
     whole = _outermost([*heads, *new_modules, *_named_modules(model, config.lora.modules_to_save)])
     settings = peft.LoraConfig(
         task_type=kind and kind.peft_task,

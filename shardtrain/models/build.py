@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from shardtrain.config.schema.model import ConvnetArgs, GptArgs, ModelConfig
+from shardtrain.config.schema.task import task_spec
 from shardtrain.errors import UserError
 from shardtrain.factories import blame, load_factory
 from shardtrain.hf.blueprint import hf_blueprint
@@ -36,7 +37,7 @@ def build_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only
         blueprint = _from_module(_convnet(ConvnetArgs(**config.args), data))
     else:
         blueprint = _from_factory(config, data, seed, shapes_only)
-    if data.task == "contrastive" and not config.has_own_loss:
+    if task_spec(data.task).head.outputs == "embeddings" and not config.has_own_loss:
         export_as_sentence_model(blueprint, config, data.seq_len)
     _freeze(blueprint.module, config.freeze)
     if config.factory is None and data.largest_token is not None:

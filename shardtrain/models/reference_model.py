@@ -9,6 +9,7 @@ import torch
 
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.recipe import Recipe
+from shardtrain.config.schema.task import task_spec
 from shardtrain.distributed.shard import even_range
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
@@ -26,10 +27,10 @@ def with_frozen_model(
     recipe: Recipe, data: DataShape, build: Callable[[], Blueprint], shapes_only: bool
 ) -> Blueprint:
     """`build` gives the trained model with its starting weights, which a resume later replaces."""
-    blueprint = build()
-    if recipe.task_name == "distill":
+    blueprint, consults = build(), task_spec(recipe.task_name).consults
+    if consults == "teacher":
         blueprint.frozen = _teacher(recipe, data, blueprint.module, shapes_only)
-    elif recipe.task_name == "dpo" and not recipe.model.has_own_loss and not _starts_as_its_base(blueprint):
+    elif consults == "reference" and not recipe.model.has_own_loss and not _starts_as_its_base(blueprint):
         blueprint.frozen = build()
     if blueprint.frozen is not None:
         blueprint.frozen.module.requires_grad_(False).eval()

@@ -14,6 +14,7 @@ from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.saved import SavedWeights, open_saved
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.recipe import Recipe
+from shardtrain.config.schema.task import task_spec
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.training.init_from.loading import Loaded, load_weights
@@ -120,7 +121,8 @@ class PastStart(Start):
 def start_of(recipe: Recipe, ranks: Group, resumed: Checkpoint | None) -> Start:
     _require_inputs_to_stay(recipe, is_resumed=resumed is not None)
     if resumed is not None:
-        return PastStart(recipe.model, ranks, resumed, may_be_read=recipe.task_name == "dpo")
+        is_reference = task_spec(recipe.task_name).consults == "reference"
+        return PastStart(recipe.model, ranks, resumed, may_be_read=is_reference)
     return Start(recipe.model, ranks)
 
 
