@@ -26,17 +26,19 @@ from scripts.benchmarks.common import (
 STEPS, SHORT_STEPS, LINK = 2000, 320, "link0"
 ADAMW = {"name": "adamw", "betas": [0.9, 0.99]}
 DILOCO = {"name": "diloco", "momentum": 0.5}
-# Each has the best of the rates that docs/slow-links.md lists.
+# These are the settings that docs/slow-links.md lists.
 METHODS: dict[str, Recipe] = {
     "AdamW": {"optimizer": ADAMW | {"lr": 5e-3}},
-    "DeMo": {"optimizer": {"name": "demo", "lr": 8e-3, "compression_decay": 0.99}},
+    "DeMo": {"optimizer": {"name": "demo", "lr": 8e-3, "compression_decay": 0.99}, "backend": SITES},
     "DiLoCo, AdamW": {
         "optimizer": ADAMW | {"lr": 5e-3},
         "sync": DILOCO | {"every": 20, "compression_bits": 1, "lr": 1.0},
+        "backend": SITES,
     },
     "DiLoCo, Muon": {
         "optimizer": {"name": "muon", "lr": 0.015},
         "sync": DILOCO | {"every": 40, "compression_bits": 2, "lr": 0.8},
+        "backend": SITES,
     },
 }
 SYNCING = [name for name, method in METHODS.items() if "sync" in method]

@@ -47,7 +47,7 @@ def check_config(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, also on failure.")] = False,
 ) -> None:
-    """Check a config, and say what it means, without importing torch."""
+    """Find a recipe's mistakes, and say what it means. It needs no GPU."""
     try:
         with redirect_stdout(sys.stderr):  # users' factories and engines print as they load
             memory = None if gpu_memory is None else _parse_memory(gpu_memory)

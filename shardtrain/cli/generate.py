@@ -15,10 +15,10 @@ from shardtrain.terminal import printable
 def generate(
     path: Annotated[Path, typer.Argument(help="A run, a checkpoint or an exported folder.")],
     prompt: Annotated[str, typer.Argument(help="Text to continue, or a message to answer.")],
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many.")] = 200,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 200,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
     top_k: Annotated[int | None, typer.Option(min=1, help="Draw among this many of the likeliest.")] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**63, help="Of the draws.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, max=2**63, help="The seed of the random draws.")] = 0,
     chat: Annotated[
         bool | None,
         typer.Option("--chat/--raw", help="Default: a chat if it has a template, unless it trained on text."),

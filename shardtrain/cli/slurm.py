@@ -26,7 +26,7 @@ def slurm(
     nodes: Annotated[int, typer.Option(min=1, help="Nodes to ask for.")] = 1,
     gpus_per_node: Annotated[int, typer.Option(min=0, help="GPUs on each node; 0 trains on CPUs.")] = 8,
     nproc: Annotated[int | None, typer.Option(min=1, help="Ranks on each node. Default: one a GPU.")] = None,
-    cpus_per_node: Annotated[int | None, typer.Option(min=1, help="Default: the whole node.")] = None,
+    cpus_per_node: Annotated[int | None, typer.Option(min=1, help="CPUs to ask for. Default: all.")] = None,
     time: Annotated[str, typer.Option(help="The time limit of each turn, as sbatch takes it.")] = "04:00:00",
     save_seconds: Annotated[
         int | None, typer.Option(min=1, max=65535, help="Save this long before the limit. Default: 300.")
@@ -38,7 +38,7 @@ def slurm(
         list[str] | None, typer.Option(metavar="NAME[=VALUE]", help="Another sbatch option. Repeatable.")
     ] = None,
     port: Annotated[
-        int | None, typer.Option(min=1, max=65535, help="Of the rendezvous. Default: from the job's id.")
+        int | None, typer.Option(min=1, max=65535, help="Where node 0 listens. Default: from the job's id.")
     ] = None,
     max_restarts: Annotated[
         int, typer.Option(min=0, help="Restart from the last checkpoint on failure.")
