@@ -25,8 +25,8 @@ from torch.distributed.tensor.parallel import (
 
 from scripts.benchmarks.common import Recipe
 from shardtrain.config.schema.model import ModelConfig
+from shardtrain.hf.data_shape import DataShape
 from shardtrain.models.build import build_blueprint
-from shardtrain.models.data_shape import DataShape
 
 
 def hand_written_loop(recipe: Recipe, kind: str) -> Callable[[int], None]:

@@ -8,16 +8,28 @@ from pathlib import Path
 from shardtrain.checkpoint.format import MANIFEST
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
+from shardtrain.hf.conversion import locate, model_named_in
+from shardtrain.hf.files import weight_files
 from shardtrain.terminal import log
-from shardtrain.weights.frozen_base import FrozenBase, files_of, hash_files
+from shardtrain.weights.files import tensors_in
+from shardtrain.weights.frozen_base import FrozenBase, hash_files
+from shardtrain.weights.lazy import LazyTensor
 
 
 def describe_base(source: str, ranks: Group | None = None) -> FrozenBase:
     """`source` is a hub id, a folder of weights, or a checkpoint, whose manifest stands for all of it."""
     manifest = Path(source, MANIFEST)
-    if not (files := files_of(source) or ([manifest] if manifest.is_file() else [])):
+    if not (files := weight_files(source) or ([manifest] if manifest.is_file() else [])):
         raise UserError(f"{source} has no weights.")
     return FrozenBase(source, str(files[0].parent.absolute()), hash_files(files, ranks))
+
+
+def open_borrowed(base: FrozenBase, assets: Path) -> dict[str, LazyTensor]:
+    """By the names of a checkpoint's parameters. `assets` has the config of a transformers model."""
+    tensors = tensors_in(weight_files(base.folder))
+    if (assets / "config.json").exists():
+        tensors, _ = locate(model_named_in(assets), tensors)
+    return {name: tensors[key] for name, key in base.borrowed.items()}
 
 
 def find_base(base: FrozenBase, places: Iterable[str | None], ranks: Group | None) -> FrozenBase | None:

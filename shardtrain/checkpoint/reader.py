@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from shardtrain.checkpoint.base_files import require_base
+from shardtrain.checkpoint.base_files import open_borrowed, require_base
 from shardtrain.checkpoint.checksums import Damaged, share_of_blocks, verify_blocks
 from shardtrain.checkpoint.format import ASSETS, INDEX, MANIFEST, WEIGHT, rank_file
 from shardtrain.checkpoint.index import SectionIndex, StoredRange
@@ -21,8 +21,8 @@ from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.checkpoint.trees import decode, tensor_keys
 from shardtrain.checkpoint.upgrades import index_of_format_1
 from shardtrain.distributed.world import Group
-from shardtrain.weights.frozen_base import FrozenBase, open_borrowed
-from shardtrain.weights.lazy import Stored
+from shardtrain.weights.frozen_base import FrozenBase
+from shardtrain.weights.lazy import LazyTensor
 from shardtrain.weights.safetensors_file import DTYPES, bytes_of
 
 
@@ -122,7 +122,7 @@ class Checkpoint:
         return self.base
 
     @cached_property
-    def _borrowed(self) -> dict[str, Stored]:
+    def _borrowed(self) -> dict[str, LazyTensor]:
         base = self.find_base()
         return open_borrowed(base, self.path / ASSETS) if base else {}
 

@@ -13,10 +13,8 @@ from shardtrain.checkpoint.export.adapters import (
     ADAPTER_CONFIG,
     ADAPTER_FILE,
     ADAPTER_PREFIX,
-    factor_names,
     fold_,
     is_in_plain_model,
-    plain_name,
 )
 from shardtrain.checkpoint.export.description import describe, read_configs, read_description, read_json
 from shardtrain.checkpoint.folder import CheckpointFolder
@@ -25,9 +23,12 @@ from shardtrain.checkpoint.manifest import AdapterRecord, read_base
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
+from shardtrain.hf.files import weight_files
+from shardtrain.hf.internals import LORA_DOWN, factor_names, plain_name
 from shardtrain.terminal import log
-from shardtrain.weights.frozen_base import FrozenBase, files_of, tensors_in
-from shardtrain.weights.lazy import Stored, computed
+from shardtrain.weights.files import tensors_in
+from shardtrain.weights.frozen_base import FrozenBase
+from shardtrain.weights.lazy import LazyTensor
 
 _BEYOND_PLAIN_LORA = """alora_invocation_tokens alpha_pattern arrow_config kasa_config layer_replication
     lora_bias monteclora_config rank_pattern target_parameters trainable_token_indices use_bdlora use_dora
@@ -39,15 +40,15 @@ _PLAIN_STARTS = (True, False, "eva", "gaussian", "mica", "nora", "orthogonal")
 @dataclass(frozen=True)
 class SavedAdapter:
     record: AdapterRecord
-    up: Stored
-    down: Stored
+    up: LazyTensor
+    down: LazyTensor
 
-    def folded_into(self, weight: Stored) -> Stored:
+    def folded_into(self, weight: LazyTensor) -> LazyTensor:
         def read(start: int, stop: int) -> Tensor:
             up, down = self.up.whole().float(), self.down.whole().float()
             return fold_(weight.read(start, stop).float(), start, weight.shape, up, down, self.record)
 
-        return Stored(weight.shape, read)
+        return LazyTensor(weight.shape, torch.float32, read)
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class SavedWeights:
     """Names are those of the model without adapters."""
 
     path: Path
-    tensors: dict[str, Stored]
+    tensors: dict[str, LazyTensor]
     assets: Path  # the folder with the tokenizer and the classes
     settings: dict[str, Any]  # a few keys of the recipe that trained it, if they are known
     configs: dict[str, Any]  # transformers', by the name of their file
@@ -74,7 +75,7 @@ def open_saved(path: Path, ranks: Group | None = None) -> SavedWeights:
         raise UserError(f"{path} {problem}. Name a run, a checkpoint or an exported folder.")
     if (path / ADAPTER_FILE).is_file():
         return _from_adapter(path)
-    if files := files_of(str(path)):
+    if files := weight_files(str(path)):
         return _from_export(path, files)
     if (path / MANIFEST).exists() or (path / INDEX).exists():
         return _from_checkpoint(path, ranks)
@@ -101,11 +102,13 @@ def _from_checkpoint(path: Path, ranks: Group | None) -> SavedWeights:
     checkpoint = open_verified(path, ranks)
     manifest, model = checkpoint.manifest, checkpoint.manifest.model
     tensors = {
-        name: Stored(torch.Size(model.shapes[stored]), partial(checkpoint.read_range, stored))
+        name: LazyTensor(
+            torch.Size(model.shapes[stored]), torch.float32, partial(checkpoint.read_range, stored)
+        )
         for name, stored in model.stored_as.items()
         if stored not in model.borrowed
     }
-    tensors |= {name: computed(x.shape, x.detach) for name, x in checkpoint.read_tensors(BUFFER).items()}
+    tensors |= {name: LazyTensor.of(x) for name, x in checkpoint.read_tensors(BUFFER).items()}
     adapters = {
         plain_name(record.weight): SavedAdapter(record, *(tensors[name] for name in factor_names(layer)))
         for layer, record in model.adapters.items()
@@ -178,7 +181,9 @@ def _from_adapter(path: Path) -> SavedWeights:
     )
 
 
-def _describe_as_peft(path: Path, config: dict[str, Any], tensors: dict[str, Stored]) -> StoredDescription:
+def _describe_as_peft(
+    path: Path, config: dict[str, Any], tensors: dict[str, LazyTensor]
+) -> StoredDescription:
     beyond = ["peft_type"] if config.get("peft_type") != "LORA" else []
     beyond += [key for key in _BEYOND_PLAIN_LORA.split() if config.get(key)]
     if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
@@ -189,7 +194,7 @@ def _describe_as_peft(path: Path, config: dict[str, Any], tensors: dict[str, Sto
             "into its model first, with peft's merge_and_unload. shardtrain's own runs take export --merge."
         )
     scale, transposed = config["lora_alpha"] / config["r"], config.get("fan_in_fan_out", False)
-    layers = [name.removesuffix(".lora_A.weight") for name in tensors if name.endswith(".lora_A.weight")]
+    layers = [name.partition(LORA_DOWN)[0] for name in tensors if name.endswith(f"{LORA_DOWN}weight")]
     return {
         "format": 1,
         "settings": {},

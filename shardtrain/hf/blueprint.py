@@ -18,13 +18,13 @@ from shardtrain.hf.config import (
     stored_config,
     unusable,
 )
+from shardtrain.hf.config_keys import require_known_keys
+from shardtrain.hf.data_shape import DataShape
 from shardtrain.hf.files import fetch
 from shardtrain.hf.heads import CAUSAL_LM, MASKED_LM, HeadKind, kind_for, require_fit
 from shardtrain.hf.init import SeededWeights
 from shardtrain.hf.lora import add_lora
 from shardtrain.hf.pretrained import PretrainedWeights, token_rows
-from shardtrain.hub import hub_turn
-from shardtrain.models.data_shape import DataShape
 from shardtrain.weights.blueprint import Blueprint, WeightSource
 from shardtrain.weights.weightless import without_weights
 
@@ -39,6 +39,7 @@ def hf_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: b
     grows = config.hf is not None and resize_vocabulary(architecture, config, data)
     class_order = fit_to_data(architecture, config, data)
     model = _weightless_model(kind, architecture, config)
+    require_known_keys(config, model)
     if kind == CAUSAL_LM and not config.has_own_loss and sees_later_tokens(model):
         switch = "Set model.args.is_decoder: true to train it left to right. "
         raise UserError(
@@ -56,8 +57,7 @@ def hf_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: b
         if not shapes_only or Path(config.hf).is_dir():  # an estimate is not worth a download
             pretrained.untie_what_differs(model)
             new = pretrained.new_modules() if config.lora else []
-        with hub_turn(config.hf, _GENERATION_CONFIG) as local_files_only:
-            path = fetch(config.hf, _GENERATION_CONFIG, local_files_only)
+        path = fetch(config.hf, _GENERATION_CONFIG)
         generation = json.loads(path.read_bytes()) if path and model.can_generate() else {}
     else:
         weights = SeededWeights(model, seed)

@@ -1,12 +1,8 @@
 """The transformers config that a recipe's `model` section describes."""
 
-import dataclasses
-import inspect
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from shardtrain.config.problems import did_you_mean
@@ -14,15 +10,13 @@ from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.task import task_spec
 from shardtrain.errors import UserError, first_line
 from shardtrain.extras import require
+from shardtrain.hf.config_keys import declared_keys
+from shardtrain.hf.data_shape import DataShape
 from shardtrain.hf.heads import name_classes
 from shardtrain.hub import hub_turn, load_tokenizer
-from shardtrain.models.data_shape import DataShape
 from shardtrain.terminal import log
 
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
-# Every config takes these, and keeps them under other names.
-_RENAMED = ("attn_implementation", "experts_implementation", "num_labels")
-_ROTARY = ("rope_theta", "rope_scaling", "partial_rotary_factor")
 
 
 def new_config(config: ModelConfig, data: DataShape) -> Any:
@@ -33,12 +27,14 @@ def new_config(config: ModelConfig, data: DataShape) -> Any:
         hint = did_you_mean(config.architecture, transformers.CONFIG_MAPPING.keys())
         raise UserError(f"model.architecture: transformers has no model type {config.architecture}.{hint}")
     kind = transformers.CONFIG_MAPPING[config.architecture]
-    _require_known_keys(kind, config.args, "model.args")
+    for part in kind.sub_configs.keys() & config.args.keys():
+        if not isinstance(config.args[part], Mapping | None):
+            raise UserError(f"model.args.{part}: expected a mapping of that part's config keys.")
     tokens = _token_settings(config, data) | ({"image_size": data.image_size} if data.image_size else {})
     if "text_config" in kind.sub_configs:
         args = config.args | {"text_config": tokens | config.args.get("text_config", {})}
     else:
-        args = {key: value for key, value in tokens.items() if key in _keys(kind)} | config.args
+        args = {key: value for key, value in tokens.items() if key in declared_keys(kind)} | config.args
     try:
         return kind(**args)
     except Exception as error:  # the validators have their own types
@@ -186,35 +182,3 @@ def _extends_the_models_tokenizer(config: ModelConfig, data: DataShape) -> bool:
 
 def _size(tokenizer: Any) -> int:
     return max(tokenizer.get_vocab().values()) + 1
-
-
-def _require_known_keys(kind: Any, args: Mapping[str, Any], where: str) -> None:
-    """A config keeps any key that it is given, so a misspelt one would leave the default in force."""
-    known = _keys(kind)
-    for key, value in args.items():
-        if key not in known and not _is_read_by_the_model(kind, key):
-            hint = did_you_mean(key, known)
-            for part, inner in kind.sub_configs.items():
-                hint = f" It belongs under {where}.{part}." if key in _keys(inner) else hint
-            raise UserError(f"{where}.{key}: a {kind.model_type} config has no such key.{hint}")
-        if key in kind.sub_configs and not isinstance(value, Mapping | None):
-            raise UserError(f"{where}.{key}: expected a mapping of that part's config keys.")
-        if key in kind.sub_configs and value and "model_type" not in value and _keys(kind.sub_configs[key]):
-            _require_known_keys(kind.sub_configs[key], value, f"{where}.{key}")
-
-
-def _keys(kind: Any) -> set[str]:
-    if not hasattr(kind, "attribute_map"):  # AutoConfig, for a part of any type
-        return set()
-    declared = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-    keys = {*(field.name for field in declared), *inspect.signature(kind.__init__).parameters}
-    keys |= {*kind.attribute_map, *_RENAMED, *(_ROTARY if "rope_parameters" in keys else ())}
-    return keys - {"self", "args", "kwargs"}
-
-
-def _is_read_by_the_model(kind: Any, key: str) -> bool:
-    """Some keys are optional and undeclared, such as `head_dim` in Qwen2."""
-    optional = re.compile(rf'(getattr\((self\.)?config, |kwargs\.(pop|get)\()"{re.escape(key)}"')
-    folder = Path(inspect.getfile(kind)).parent
-    sources = (*folder.glob("modeling_*.py"), *folder.glob("configuration_*.py"))
-    return any(optional.search(source.read_text(encoding="utf-8")) for source in sources)

@@ -1,49 +1,80 @@
-"""From the tensors in a model's files to its parameters, by transformers' own conversion mapping.
-
-This is the one file that uses transformers' loading internals.
-"""
+"""From the tensors in a model's files to its parameters, by transformers' own conversion mapping."""
 
 import copy
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardtrain.errors import UserError
 from shardtrain.extras import require
-from shardtrain.weights.lazy import Stored, computed, joined
+from shardtrain.hf.internals import private_module
+from shardtrain.weights.lazy import LazyTensor, computed, joined
 
-Sources = dict[str, list[Stored]]  # a converter's inputs, by the pattern that their keys matched
+Sources = dict[str, list[LazyTensor]]  # a converter's inputs, by the pattern that their keys matched
+_ONCE_SAVED = (r"\.(inv_freq|position_ids|masked_bias)$", r"\.(attn|attention)\.bias$")  # now computed
 
 
-def locate(model: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
-    """What the files hold of the model's `state_dict`. No value is read."""
-    loading = require("transformers.core_model_loading", "hf")
-    mapping = require("transformers.conversion_mapping", "hf").get_model_conversion_mapping(model)
+def renamed_for(model: Any, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """As `from_pretrained` would convert them. Those that it would call unexpected keep their names."""
+    found, left = locate(model, tensors)
+    patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), *_ONCE_SAVED]
+    return {key: tensors[key] for key in left if not any(re.search(p, key) for p in patterns)} | found
+
+
+def plain_twin(model: Any) -> Any:
+    """A weightless model of its class and config, with no adapters, whose names conversions go by."""
+    with torch.device("meta"):
+        return type(model)(copy.deepcopy(model.config))
+
+
+def model_named_in(folder: Path) -> Any:
+    """A weightless one of the class that the folder's config names."""
+    transformers = require("transformers", "hf")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        return getattr(transformers, config.architectures[0])(config)
+
+
+def locate(model: Any, tensors: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], list[str]]:
+    """What the files hold of the model's `state_dict`, and their other keys. No value is read."""
+    loading = private_module("transformers.core_model_loading")
+    mapping = private_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
     renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
     converters = [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     wanted, prefix = model.state_dict(), model.base_model_prefix
 
-    found: dict[str, Stored] = {}
+    found: dict[str, LazyTensor] = {}
+    left = []
     to_convert: dict[str, Sources] = defaultdict(lambda: defaultdict(list))
     for key in sorted(tensors, key=loading.dot_natural_key):  # so that expert 10 follows expert 9
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
         if name not in wanted and key in wanted:
             name, pattern = key, None
-        if name in wanted and pattern is None:
+        if name not in wanted:
+            left.append(key)
+        elif pattern is None:
             found[name] = tensors[key]
-        elif name in wanted:
+        else:
             to_convert[name][pattern].append(tensors[key])
     for name, sources in to_convert.items():
-        found |= _converted(model, name, by_pattern[next(iter(sources))], sources)
-    return found
+        try:
+            found |= _converted(model, name, by_pattern[next(iter(sources))], sources)
+        except (ValueError, RuntimeError) as error:
+            raise UserError(
+                f"Cannot convert the saved tensors for a {type(model).__name__}: {error}"
+            ) from error
+    return found, left
 
 
-def _converted(model: Any, name: str, converter: Any, sources: Sources) -> dict[str, Stored]:
+def _converted(model: Any, name: str, converter: Any, sources: Sources) -> dict[str, LazyTensor]:
     """Stacking, joining and splitting by rows move no element past another, so they need not be done."""
     steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
     lists = [sources[pattern] for pattern in converter.source_patterns if pattern in sources]
@@ -55,7 +86,7 @@ def _converted(model: Any, name: str, converter: Any, sources: Sources) -> dict[
         parts = [part for parts in lists for part in parts]
         return {name: joined([sum(part.shape[0] for part in parts), *row], parts)}
 
-    def convert(load: Callable[[Stored], Tensor]) -> dict[str, Tensor]:
+    def convert(load: Callable[[LazyTensor], Tensor]) -> dict[str, Tensor]:
         own = copy.deepcopy(converter)
         for pattern, parts in sources.items():
             own.collected_tensors[pattern] = [load(part) for part in parts]
@@ -69,4 +100,6 @@ def _converted(model: Any, name: str, converter: Any, sources: Sources) -> dict[
     if steps in ([("Chunk", 0)], [("Split", 0)]):
         firsts = itertools.accumulate((value.numel() for value in targets.values()), initial=0)
         return {target: lists[0][0].part(next(firsts), value.shape) for target, value in targets.items()}
-    return {target: computed(value.shape, partial(convert_to, target)) for target, value in targets.items()}
+    return {
+        target: computed(x.shape, torch.float32, partial(convert_to, target)) for target, x in targets.items()
+    }

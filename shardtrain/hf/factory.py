@@ -8,8 +8,8 @@ from typing import Any
 
 from shardtrain.errors import UserError
 from shardtrain.hf.byte_tokenizer import save_byte_tokenizer
+from shardtrain.hf.data_shape import DataShape
 from shardtrain.hf.heads import CAUSAL_LM, kind_for, kind_of, name_classes
-from shardtrain.models.data_shape import DataShape
 
 
 def is_from_transformers(model: Any) -> bool:

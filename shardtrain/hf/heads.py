@@ -9,7 +9,7 @@ from shardtrain.config.schema.task import TASKS, task_spec
 from shardtrain.config.schema.task_spec import Head
 from shardtrain.errors import UserError
 from shardtrain.extras import require
-from shardtrain.models.data_shape import DataShape
+from shardtrain.hf.data_shape import DataShape
 from shardtrain.terminal import log
 
 

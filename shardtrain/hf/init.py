@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from shardtrain.errors import UserError
+from shardtrain.hf import internals
 from shardtrain.seeds import derive_seed
 from shardtrain.weights.recording import StandIn, recording_truncated_normals, stand_in
 from shardtrain.weights.seeded import CHUNK, Write, covers, draw_range
@@ -104,4 +105,4 @@ def _initialise(model: Any, path: str) -> None:
     for step in filter(None, path.split(".")):
         module = module._modules[step]
         ruler = module if hasattr(module, "initialize_weights") else ruler
-    ruler._init_weights(module)
+    internals.initialise(ruler, module)

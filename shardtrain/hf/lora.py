@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch import nn
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
 from shardtrain.extras import require
+from shardtrain.hf import internals
 from shardtrain.hf.heads import HeadKind, head_modules
 from shardtrain.weights.blueprint import Adapter, Blueprint
 from shardtrain.weights.recording import writes_of
@@ -56,32 +56,33 @@ def add_lora(
             "base_model_class": type(model).__name__,
             "parent_library": type(model).__module__,
         }
-    model.disable_adapter = partial(_adapters_disabled, model)  # type: ignore[assignment]
+    model.disable_adapter = partial(internals.adapters_disabled, model)  # type: ignore[assignment]
 
     parameters = dict(model.named_parameters())
     names = {id(parameter): name for name, parameter in parameters.items()}
     adapters = {}
     for name, layer in model.named_modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer):
-            adapts_a_parameter = hasattr(layer, "parameter_name")  # stacked experts, or their router
-            weight = layer.get_param() if adapts_a_parameter else layer.base_layer.weight
+            adapts_a_parameter = internals.adapts_a_parameter(layer)
+            inner = layer.get_base_layer()
+            weight = layer.get_param() if adapts_a_parameter else inner.weight
             is_tied = not names[id(weight)].startswith(f"{name}.")
-            if is_tied or not (adapts_a_parameter or isinstance(layer.base_layer, nn.Linear | conv1d)):
+            if is_tied or not (adapts_a_parameter or isinstance(inner, nn.Linear | conv1d)):
                 raise UserError(
                     f"model.lora.target_modules: {name} is not a linear layer with its own weight."
                 )
-            takes_rows = weight.dim() == 3 and not getattr(layer, "_did_swap_in_out_features", False)
-            transposed = takes_rows or isinstance(layer.base_layer, conv1d)
+            takes_rows = weight.dim() == 3 and not internals.swaps_features(layer)
+            transposed = takes_rows or isinstance(inner, conv1d)
             adapters[name] = Adapter(layer.scaling["default"], transposed, names[id(weight)])
     shapes = {name: parameter.shape for name, parameter in parameters.items()}
 
     def read_range(name: str, start: int, stop: int) -> torch.Tensor:
-        if ".lora_A." in name:
+        if internals.LORA_DOWN in name:
             writes = writes_of(partial(nn.init.kaiming_uniform_, a=5**0.5), shapes[name])
             return draw_range(writes, seed, name, start, stop)
-        if ".lora_B." in name:
+        if internals.LORA_UP in name:
             return torch.zeros(stop - start)
-        return base.read_range(name.replace(".base_layer", ""), start, stop)
+        return base.weights(internals.plain_name(name), start, stop)
 
     save_base_config = base.save_config  # not `base`, which would keep its files open
 
@@ -114,17 +115,3 @@ def _not_adapted(model: Any, whole: list[str]) -> list[str]:
     inner = [path for name in whole for path, _ in model.get_submodule(name).named_modules(prefix=name)]
     attention = (path for path, layer in model.named_modules() if isinstance(layer, nn.MultiheadAttention))
     return inner + [f"{path}.out_proj" for path in attention]
-
-
-@contextmanager
-def _adapters_disabled(model: nn.Module) -> Iterator[None]:
-    """peft's `disable_adapter`, without its changes to `requires_grad`, which an engine has built upon."""
-    tuner_layer = require("peft.tuners.tuners_utils", "hf").BaseTunerLayer
-    before = {layer: layer.disable_adapters for layer in model.modules() if isinstance(layer, tuner_layer)}
-    for layer in before:
-        layer._disable_adapters = True
-    try:
-        yield
-    finally:
-        for layer, disabled in before.items():
-            layer._disable_adapters = disabled

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -11,14 +11,15 @@ from torch import Tensor, nn
 from shardtrain.config.problems import counted, listed
 from shardtrain.errors import UserError
 from shardtrain.hf.conversion import locate
-from shardtrain.hf.files import open_weights
+from shardtrain.hf.files import weight_files
 from shardtrain.hf.heads import class_parameters, head_modules
 from shardtrain.hf.init import SeededWeights
+from shardtrain.hf.internals import never_saved
 from shardtrain.hf.token_limits import vocabulary_of
 from shardtrain.terminal import log
-from shardtrain.weights.lazy import Stored, joined
-
-_ELEMENTS_AT_ONCE = 2**22
+from shardtrain.weights.files import tensors_in
+from shardtrain.weights.lazy import LazyTensor, joined
+from shardtrain.weights.match import Match, in_words, match, parameters_of
 
 
 class PretrainedWeights:
@@ -35,16 +36,15 @@ class PretrainedWeights:
         seed: int,
         classifies: bool,
         class_order: list[int] | None,
-        is_altered: bool = True,
+        is_altered: bool,
     ) -> None:
         self._twin = copy.deepcopy(model)  # it stays weightless and unwrapped when an engine takes the model
         self._source, self._seed = source, seed
         persistent = model.state_dict().keys()
         self._buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
-        self._token_rows = token_rows(model).keys()
         self._heads = tuple(f"{name}." for name in head_modules(model)) if classifies else ()
         self._class_order, self._is_altered = class_order, is_altered
-        self._tied_to = {name: names for names in _names_by_parameter(model) for name in names}
+        self._wanted = parameters_of(model)
 
     def __call__(self, name: str, start: int, stop: int) -> Tensor:
         if self._gaps:
@@ -53,108 +53,91 @@ class PretrainedWeights:
                 f"such as {self._gaps[0]}. To start them from random values, set model.pretrained: false, "
                 "name its folder in model.init_from, and list them in model.init_except."
             )
-        stored = self._checked.get(name)
-        if stored is None:
-            return self._new_weights(name, start, stop)
-        if stop <= (held := stored.shape.numel()):
-            return stored.read(start, stop).float()
-        mean = _mean_row(stored)  # a new token starts as the average one, so no prediction changes much
-        added = mean[torch.arange(max(start, held), stop) % len(mean)]
-        return torch.cat([stored.read(min(start, held), held).float(), added])
+        stored = self._match.found.get(name)
+        return stored.read(start, stop) if stored else self._new_weights(name, start, stop)
 
     def new_modules(self) -> list[str]:
         """Those that the files have no weights for."""
-        return _modules_of(self._lacking(self._checked))
+        return _modules_of(self._match.missing)
 
     def untie_what_differs(self, model: Any) -> None:
         """Where the config says tied and the files hold two tensors, transformers goes by the files."""
-        for first, *others in _names_by_parameter(model):
-            for name in others:
-                if {first, name} <= self._stored.keys() and _differ(self._stored[first], self._stored[name]):
-                    log.warning(f"{self._source} ties {name} to {first}, but they differ. They stay apart.")
-                    path, _, attribute = name.rpartition(".")
-                    apart = nn.Parameter(torch.empty_like(model.get_parameter(name)))
-                    setattr(model.get_submodule(path), attribute, apart)
-                    model.all_tied_weights_keys.pop(name, None)
-                    for config in (model.config, model.config.get_text_config()):
-                        config.tie_word_embeddings = False
-                    self._tied_to[name] = [name]
+        for (first, *others), _ in self._wanted:
+            for name in (name for name in others if {first, name} <= self._stored.keys()):
+                if not self._stored[name].differs_from(self._stored[first]):
+                    del self._stored[name]
+                    continue
+                log.warning(f"{self._source} ties {name} to {first}, but they differ. They stay apart.")
+                path, _, attribute = name.rpartition(".")
+                apart = nn.Parameter(torch.empty_like(model.get_parameter(name)))
+                setattr(model.get_submodule(path), attribute, apart)
+                model.all_tied_weights_keys.pop(name, None)
+                for config in (model.config, model.config.get_text_config()):
+                    config.tie_word_embeddings = False
+        self._wanted = parameters_of(model)
 
     @cached_property
-    def _stored(self) -> dict[str, Stored]:
-        tensors = open_weights(self._source)
+    def _stored(self) -> dict[str, LazyTensor]:
         try:
-            return locate(self._twin, tensors)
-        except (ValueError, RuntimeError) as error:
-            raise UserError(f"model.hf: cannot convert the tensors of {self._source}: {error}") from error
+            return locate(self._twin, tensors_in(weight_files(self._source)))[0]
+        except UserError as error:
+            raise UserError(f"model.hf: cannot load the weights. {error}") from error
 
     @cached_property
-    def _checked(self) -> dict[str, Stored]:
-        """Each parameter's values, under all of its names. The model's buffers are loaded on the way."""
-        found = {
-            name: self._stored[key]
-            for name, names in self._tied_to.items()
-            if (key := next((key for key in names if key in self._stored), None))
-        }
-        if not found:
+    def _match(self) -> Match:
+        """The model's buffers are loaded on the way."""
+        if not (tensors := dict(self._stored)):
             raise UserError(
                 f"model.hf: cannot load the weights of {self._source}: it has no model.safetensors or "
                 "pytorch_model.bin for this model. Set model.pretrained: false to start from random weights."
             )
-        if self._heads:
-            self._fit_head(found)
-        for name, stored in found.items():
-            self._require_shape(name, stored.shape, self._twin.get_parameter(name).shape)
-        if missing := [name for name in self._lacking(found) if not name.startswith(self._heads)]:
+        replaced = self._fit_head(tensors) if self._heads else ""
+        for name, parameter in token_rows(self._twin).items():
+            if name in tensors:
+                tensors[name] = _grown(tensors[name], parameter.shape)
+        computed = {*never_saved(self._twin), *self._buffers} - tensors.keys()
+        result = match(
+            [*self._wanted, *(([name], x.shape) for name, x in self._buffers.items())], tensors, computed
+        )
+        if result.misfits:
+            raise UserError(
+                f"model.args: the weights in {self._source} do not fit these arguments:"
+                f"{in_words([], [], result.misfits)}\n"
+                "Set model.pretrained: false to start from random weights."
+            )
+        if head := [name for name in result.missing if name.startswith(self._heads)]:
+            log.info(f"model: a new head starts from the seed{replaced}: {listed(_modules_of(head), 'and')}.")
+        if missing := [name for name in result.missing if name not in head]:
             log.warning(
                 f"{self._source} lacks {counted(len(missing), 'parameter')}, such as {missing[0]}. "
                 "They start from random values."
             )
-        for name in self._buffers.keys() & self._stored.keys():
-            buffer, stored = self._buffers[name], self._stored[name]
-            self._require_shape(name, stored.shape, buffer.shape)
-            buffer.copy_(stored.whole())
-        return found
+        for name in self._buffers.keys() & result.found.keys():
+            self._buffers[name].copy_(result.found[name].whole())
+        return result
 
     @cached_property
     def _gaps(self) -> list[str]:
         """Matrices that the files' own config calls for, and that they lack. A head may well be new."""
-        lacking, model = self._lacking(self._checked), self._twin
+        lacking, model = self._match.missing, self._twin
         body = {id(weight) for name, weight in model.base_model.named_parameters() if "pooler" not in name}
         weights = {} if self._is_altered else {name: model.get_parameter(name) for name in lacking}
         return [name for name, weight in weights.items() if weight.dim() == 2 and id(weight) in body]
 
-    def _lacking(self, found: dict[str, Stored]) -> list[str]:
-        """Less those that a model computes and never saves, such as Marian's sinusoidal positions."""
-        computed = self._twin._keys_to_ignore_on_save or ()
-        return [name for name in self._tied_to if name not in found and name not in computed]
-
-    def _fit_head(self, found: dict[str, Stored]) -> None:
+    def _fit_head(self, tensors: dict[str, LazyTensor]) -> str:
+        """Says what was replaced, if anything."""
         replaced = ""
-        for name in class_parameters(self._twin):
-            if (stored := found.get(name)) is None:
-                continue
-            if stored.shape[0] != self._twin.config.num_labels:
-                replaced = f", in place of the {counted(stored.shape[0], 'output')} of {self._source}"
-                del found[name]
+        for name in tensors.keys() & class_parameters(self._twin):
+            if (outputs := tensors[name].shape[0]) != self._twin.config.num_labels:
+                replaced = f", in place of the {counted(outputs, 'output')} of {self._source}"
+                del tensors[name]
             elif self._class_order:
-                row = stored.shape[1:]
-                rows = [stored.part(place * row.numel(), row) for place in self._class_order]
-                found[name] = joined(stored.shape, rows)
-        if new := [name for name in self._lacking(found) if name.startswith(self._heads)]:
-            log.info(f"model: a new head starts from the seed{replaced}: {listed(_modules_of(new), 'and')}.")
+                tensors[name] = tensors[name].reordered(self._class_order)
+        return replaced
 
     @cached_property
     def _new_weights(self) -> SeededWeights:
         return SeededWeights(self._twin, self._seed)
-
-    def _require_shape(self, name: str, stored: torch.Size, wanted: torch.Size) -> None:
-        grows = name in self._token_rows and stored[1:] == wanted[1:] and stored[0] < wanted[0]
-        if stored != wanted and not grows:
-            raise UserError(
-                f"model.args: {name} is {list(stored)} in {self._source}, but these arguments make "
-                f"it {list(wanted)}. Set model.pretrained: false to start from random weights."
-            )
 
 
 def token_rows(model: Any) -> dict[str, nn.Parameter]:
@@ -166,28 +149,22 @@ def token_rows(model: Any) -> dict[str, nn.Parameter]:
     return {name: p for name, p in model.named_parameters(remove_duplicate=False) if id(p) in own}
 
 
+def _grown(stored: LazyTensor, shape: torch.Size) -> LazyTensor:
+    """A new token starts as the average one, so no prediction changes much."""
+    if stored.shape[1:] != shape[1:] or stored.shape[0] >= shape[0]:
+        return stored
+    width = shape[1:].numel()
+
+    @cache
+    def mean() -> Tensor:
+        sums = [piece.view(-1, width).sum(0, dtype=torch.float64) for piece in stored.pieces(width)]
+        return (torch.stack(sums).sum(0) / stored.shape[0]).float()
+
+    added = torch.Size([shape.numel() - stored.shape.numel()])
+    return joined(
+        shape, [stored, LazyTensor(added, torch.float32, lambda *ends: mean()[torch.arange(*ends) % width])]
+    )
+
+
 def _modules_of(parameters: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(name.rpartition(".")[0] for name in parameters))
-
-
-def _names_by_parameter(model: nn.Module) -> list[list[str]]:
-    names: dict[int, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names.setdefault(id(parameter), []).append(name)
-    return list(names.values())
-
-
-def _differ(one: Stored, other: Stored) -> bool:
-    ranges = _ranges(one.shape.numel(), _ELEMENTS_AT_ONCE)
-    return one.shape != other.shape or not all(torch.equal(one.read(*r), other.read(*r)) for r in ranges)
-
-
-def _mean_row(stored: Stored) -> Tensor:
-    width = stored.shape[1:].numel()
-    ranges = _ranges(stored.shape.numel(), max(1, _ELEMENTS_AT_ONCE // width) * width)
-    sums = [stored.read(*r).view(-1, width).sum(0, dtype=torch.float64) for r in ranges]
-    return (torch.stack(sums).sum(0) / stored.shape[0]).float()
-
-
-def _ranges(elements: int, step: int) -> list[tuple[int, int]]:
-    return [(start, min(start + step, elements)) for start in range(0, elements, step)]

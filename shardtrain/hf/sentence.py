@@ -1,7 +1,7 @@
 """What sentence-transformers puts around a transformers model: read from `model.hf`, and exported again."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,8 +11,6 @@ from shardtrain.errors import UserError
 from shardtrain.hf.factory import is_from_transformers
 from shardtrain.hf.files import fetch
 from shardtrain.hf.heads import CAUSAL_LM, MASKED_LM
-from shardtrain.hub import hub_turn
-from shardtrain.models.pooling import POOLINGS
 from shardtrain.terminal import log
 from shardtrain.weights.blueprint import Blueprint
 
@@ -97,18 +95,18 @@ def retrieval_prompts(config: ModelConfig) -> tuple[str, str]:
     return prompts.get("query") or "", document
 
 
-def export_as_sentence_model(blueprint: Blueprint, config: ModelConfig, seq_len: int) -> None:
+def as_sentence_model(blueprint: Blueprint, config: ModelConfig, seq_len: int) -> Blueprint:
     modules, save_config = sentence_modules(config, blueprint.module), blueprint.save_config
     if (similarity := modules.settings.get("similarity_fn_name")) not in (None, "cosine"):
         log.warning(f"model.hf: {config.hf} compares by {similarity}. It is trained and exported for cosine.")
     if save_config is None or not is_from_transformers(blueprint.module):
-        return
+        return blueprint
 
     def save(folder: Path) -> None:
         save_config(folder)
         modules.save(folder, seq_len)
 
-    blueprint.save_config = save
+    return replace(blueprint, save_config=save)
 
 
 def _stored(source: str, modules: list[dict[str, Any]]) -> SentenceModules:
@@ -126,7 +124,7 @@ def _stored(source: str, modules: list[dict[str, Any]]) -> SentenceModules:
     given = found.transformer | found.settings
     for key in filter(given.get, _NOT_APPLIED):
         _refuse(source, f"the setting {key}")
-    for mode in set(found.modes) - POOLINGS.keys():
+    for mode in set(found.modes) - _FLAGS.keys():
         _refuse(source, f"the pooling {mode}")
     if not pooling.get("include_prompt", True):
         _refuse(source, "the setting include_prompt: false")
@@ -143,8 +141,7 @@ def _refuse(source: str, what: str) -> NoReturn:
 
 
 def _read(source: str, name: str) -> Any:
-    with hub_turn(source, name) as local_files_only:
-        path = fetch(source, name, local_files_only)
+    path = fetch(source, name)
     try:
         return json.loads(path.read_bytes()) if path else None
     except ValueError as error:

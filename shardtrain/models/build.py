@@ -1,6 +1,7 @@
 """From a recipe's `model` section to a blueprint and a loss."""
 
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -13,13 +14,13 @@ from shardtrain.config.schema.task import task_spec
 from shardtrain.errors import UserError
 from shardtrain.factories import blame, load_factory
 from shardtrain.hf.blueprint import hf_blueprint
+from shardtrain.hf.data_shape import DataShape
 from shardtrain.hf.factory import adopt, is_from_transformers, require_task_fit
 from shardtrain.hf.heads import kind_of
 from shardtrain.hf.lora import add_lora
-from shardtrain.hf.sentence import export_as_sentence_model
+from shardtrain.hf.sentence import as_sentence_model
 from shardtrain.hf.token_limits import context_of, vocabulary_of
 from shardtrain.models.convnet import ConvNet
-from shardtrain.models.data_shape import DataShape
 from shardtrain.models.gpt import GPT
 from shardtrain.seeds import seed_host
 from shardtrain.weights.blueprint import Blueprint, sliced
@@ -38,7 +39,7 @@ def build_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only
     else:
         blueprint = _from_factory(config, data, seed, shapes_only)
     if task_spec(data.task).head.outputs == "embeddings" and not config.has_own_loss:
-        export_as_sentence_model(blueprint, config, data.seq_len)
+        blueprint = as_sentence_model(blueprint, config, data.seq_len)
     _freeze(blueprint.module, config.freeze)
     if config.factory is None and data.largest_token is not None:
         _check_tokens_fit(blueprint.module, data.largest_token, data.seq_len)
@@ -86,7 +87,10 @@ def _from_factory(config: ModelConfig, data: DataShape, seed: int, shapes_only: 
     if is_from_transformers(model):
         if not config.has_own_loss:
             require_task_fit(model, data)
-        blueprint.save_config, kind = adopt(model, data, config.has_own_loss), kind_of(model)
+        blueprint, kind = (
+            replace(blueprint, save_config=adopt(model, data, config.has_own_loss)),
+            kind_of(model),
+        )
     return add_lora(blueprint, config, seed, kind) if config.lora else blueprint
 
 
@@ -130,7 +134,7 @@ def _require_shardable(model: nn.Module, shapes_only: bool) -> None:
 
 
 def _from_module(model: nn.Module) -> Blueprint:
-    weights = {name: parameter.detach().float() for name, parameter in model.named_parameters()}
+    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
     return Blueprint(model, sliced(weights.__getitem__))
 
 

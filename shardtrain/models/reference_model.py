@@ -13,10 +13,11 @@ from shardtrain.config.schema.task import task_spec
 from shardtrain.distributed.shard import even_range
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
+from shardtrain.hf.data_shape import DataShape
+from shardtrain.hf.internals import LORA_UP, is_in_adapter
 from shardtrain.hf.token_limits import context_of, vocabulary_of
 from shardtrain.hub import load_tokenizer
 from shardtrain.models.build import build_blueprint
-from shardtrain.models.data_shape import DataShape
 from shardtrain.seeds import derive_seed
 from shardtrain.weights.blueprint import Blueprint
 
@@ -29,12 +30,13 @@ def with_frozen_model(
     """`build` gives the trained model with its starting weights, which a resume later replaces."""
     blueprint, consults = build(), task_spec(recipe.task_name).consults
     if consults == "teacher":
-        blueprint.frozen = _teacher(recipe, data, blueprint.module, shapes_only)
+        frozen = _teacher(recipe, data, blueprint.module, shapes_only)
     elif consults == "reference" and not recipe.model.has_own_loss and not _starts_as_its_base(blueprint):
-        blueprint.frozen = build()
-    if blueprint.frozen is not None:
-        blueprint.frozen.module.requires_grad_(False).eval()
-    return blueprint
+        frozen = build()
+    else:
+        return blueprint
+    frozen.module.requires_grad_(False).eval()
+    return replace(blueprint, frozen=frozen)
 
 
 def fingerprint(blueprint: Blueprint, readers: Group) -> str:
@@ -52,9 +54,9 @@ def fingerprint(blueprint: Blueprint, readers: Group) -> str:
 def _starts_as_its_base(blueprint: Blueprint) -> bool:
     """Whether it stays the starting model when its adapters are off. Not if an embedding grew, and trains."""
     trained = [name for name, parameter in blueprint.module.named_parameters() if parameter.requires_grad]
-    if not blueprint.adapters or not all(".lora_" in name for name in trained):
+    if not blueprint.adapters or not all(map(is_in_adapter, trained)):
         return False
-    return not any(blueprint.read_weight(name).any() for name in blueprint.shapes if ".lora_B." in name)
+    return not any(blueprint.read_weight(name).any() for name in blueprint.shapes if LORA_UP in name)
 
 
 def _teacher(recipe: Recipe, data: DataShape, student: Any, shapes_only: bool) -> Blueprint:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -43,7 +44,7 @@ class Reference:
         def train(room: Room, nudged: bool) -> Trajectory:
             blueprint = open_task(plan.recipe)[1]
             if nudged:
-                blueprint.read_range = sliced(lambda name: _nudged(self._initial[name]))
+                blueprint = replace(blueprint, weights=sliced(lambda name: _nudged(self._initial[name])))
             return train_plainly(
                 plan, blueprint, batches, total_steps, room, dtype if nudged else torch.float32
             )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,8 +11,9 @@ from torch import nn
 from shardtrain.distributed.shard import even_range
 from shardtrain.distributed.world import Group
 from shardtrain.weights.frozen_base import FrozenBase
+from shardtrain.weights.match import parameters_of
 
-# (a parameter's name, start, stop) -> that range of its flattened elements, in fp32 on the host
+# (a parameter's name, start, stop) -> that range of its flattened elements, on the host, as they are stored
 WeightSource = Callable[[str, int, int], torch.Tensor]
 WORTH_SHARING = 2**16  # elements; fewer are read sooner than a collective returns
 
@@ -38,27 +40,30 @@ class Blueprint:
     """
 
     module: nn.Module
-    read_range: WeightSource
+    weights: WeightSource
     adapters: dict[str, Adapter] = field(default_factory=dict)
     save_config: Callable[[Path], None] | None = None
     base: FrozenBase | None = None  # the files of the weights under the adapters
     frozen: "Blueprint | None" = None  # a reference or a teacher, which the task consults
 
+    # Noted at once, because an engine replaces the parameters.
+    shapes: dict[str, torch.Size] = field(init=False, default_factory=dict)
+    attributes: dict[str, dict[str, Any]] = field(init=False, default_factory=dict)  # users' own, as mup sets
+    _tied_names: dict[str, list[str]] = field(init=False, default_factory=dict)
+    _unfilled_names: dict[int, str] = field(init=False, default_factory=dict)
+
     def __post_init__(self) -> None:
-        self._names = {id(parameter): name for name, parameter in self.module.named_parameters()}
-        self._aliases = {
-            alias: self._names[id(parameter)]
-            for alias, parameter in self.module.named_parameters(remove_duplicate=False)
-        }
-        self.shapes = {name: parameter.shape for name, parameter in self.module.named_parameters()}
-        # What users' code has set on parameters, as mup does. transformers' own marks are left out.
-        self.attributes = {
-            name: own
-            for name, parameter in self.module.named_parameters()
-            if (
-                own := {key: value for key, value in vars(parameter).items() if not key.startswith("_is_hf_")}
-            )
-        }
+        for (name, parameter), (names, _) in zip(
+            self.module.named_parameters(), parameters_of(self.module), strict=True
+        ):
+            self.shapes[name], self._tied_names[name] = parameter.shape, names
+            self._unfilled_names[id(parameter)] = name
+            if own := {key: value for key, value in vars(parameter).items() if not key.startswith("_is_hf_")}:
+                self.attributes[name] = own
+
+    def read_range(self, name: str, start: int, stop: int) -> torch.Tensor:
+        """In fp32, as a trained weight is kept. `weights` gives a frozen one's range as it is stored."""
+        return self.weights(name, start, stop).float()
 
     def read_weight(self, name: str) -> torch.Tensor:
         return self.read_range(name, 0, self.shapes[name].numel()).view(self.shapes[name])
@@ -91,7 +96,7 @@ class Blueprint:
 
     def _unfilled(self, parameters: Iterable[nn.Parameter]) -> Iterator[tuple[str, nn.Parameter]]:
         for parameter in parameters:
-            name = self._names.pop(id(parameter), None)
+            name = self._unfilled_names.pop(id(parameter), None)
             if name is not None:
                 yield name, parameter
 
@@ -99,19 +104,15 @@ class Blueprint:
         """Once an engine has replaced parameters under `root`: as it started, or as it first gathers them."""
         if not self.attributes:
             return
-        places = [
-            (
-                self.module.get_submodule(alias.rpartition(".")[0]),
-                alias.rpartition(".")[2],
-                self.attributes[name],
-            )
-            for alias, name in self._aliases.items()
-            if name in self.attributes
-        ]
+        places = {
+            (self.module.get_submodule(path), key): attributes
+            for name, attributes in self.attributes.items()
+            for path, _, key in (alias.rpartition(".") for alias in self._tied_names[name])
+        }
 
         def restore(within: nn.Module) -> None:
             members = set(within.modules())
-            for module, key, attributes in places:
+            for (module, key), attributes in places.items():
                 if module in members and (parameter := module._parameters.get(key)) is not None:
                     vars(parameter).update(attributes | vars(parameter))
 
@@ -129,7 +130,7 @@ class Blueprint:
 
     def forget_weights(self) -> None:
         """Once an engine has its shards, free whatever whole weights the source was holding."""
-        del self.read_range
+        del vars(self)["weights"]
 
 
 def assign(parameter: nn.Parameter, value: torch.Tensor) -> None:

@@ -1,102 +1,62 @@
-"""Tensors that stay in their files until a range of them is asked for."""
+"""Tensors that stay where they are stored until a range of them is asked for."""
 
-import json
-import weakref
-import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
-from shardtrain.terminal import log
-
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
+_ELEMENTS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
-class Stored:
+class LazyTensor:
     shape: torch.Size
-    read: Callable[[int, int], Tensor]  # (start, stop) -> a copy of those flattened elements, as stored
+    dtype: torch.dtype
+    read: Callable[[int, int], Tensor]  # (start, stop) -> a copy of those flattened elements
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "LazyTensor":
+        return computed(tensor.shape, tensor.dtype, tensor.detach)
+
+    def to(self, dtype: torch.dtype) -> "LazyTensor":
+        return LazyTensor(self.shape, dtype, lambda start, stop: self.read(start, stop).to(dtype))
 
     def whole(self) -> Tensor:
         return self.read(0, self.shape.numel()).view(self.shape)
 
-    def part(self, first: int, shape: torch.Size) -> "Stored":
-        return Stored(shape, lambda start, stop: self.read(first + start, first + stop))
+    def pieces(self, multiple_of: int = 1) -> Iterator[Tensor]:
+        step, length = max(1, _ELEMENTS_AT_ONCE // multiple_of) * multiple_of, self.shape.numel()
+        return (self.read(start, min(start + step, length)) for start in range(0, length, step))
+
+    def part(self, first: int, shape: torch.Size) -> "LazyTensor":
+        return LazyTensor(shape, self.dtype, lambda start, stop: self.read(first + start, first + stop))
+
+    def reordered(self, rows: Sequence[int]) -> "LazyTensor":
+        row = self.shape[1:]
+        return joined(self.shape, [self.part(place * row.numel(), row) for place in rows])
+
+    def differs_from(self, other: "LazyTensor") -> bool:
+        pairs = zip(self.pieces(), other.pieces(), strict=True)
+        return self is not other and (self.shape != other.shape or not all(a.equal(b) for a, b in pairs))
 
 
-def joined(shape: Sequence[int], parts: Sequence[Stored]) -> Stored:
+def joined(shape: Sequence[int], parts: Sequence[LazyTensor]) -> LazyTensor:
     """The tensor that `parts` make when they are flattened and laid end to end."""
     if sum(part.shape.numel() for part in parts) != torch.Size(shape).numel():
         raise ValueError(f"tensors of unequal sizes cannot make one of {list(shape)}.")
+    dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else torch.float32
 
     def read(start: int, stop: int) -> Tensor:
         pieces, first = [], 0
         for part in parts:
             if (low := max(start, first)) < (high := min(stop, first + part.shape.numel())):
-                pieces.append(part.read(low - first, high - first))
+                pieces.append(part.read(low - first, high - first).to(dtype))
             first += part.shape.numel()
-        return torch.cat(pieces) if pieces else torch.empty(0)
+        return torch.cat(pieces) if pieces else torch.empty(0, dtype=dtype)
 
-    return Stored(torch.Size(shape), read)
-
-
-def computed(shape: torch.Size, compute: Callable[[], Tensor]) -> Stored:
-    return Stored(shape, lambda start, stop: compute().reshape(-1)[start:stop].clone())
+    return LazyTensor(torch.Size(shape), dtype, read)
 
 
-def open_tensors(path: Path) -> dict[str, Stored]:
-    """The tensors of a safetensors file, or of one that torch saved."""
-    if path.suffix == ".safetensors":
-        return _SafetensorsFile(path).tensors()
-    if not (mappable := zipfile.is_zipfile(path)):
-        log.warning(f"{path} is in the format of torch 1.5, which each rank has to read whole.")
-    mapped = torch.load(path, map_location="cpu", mmap=mappable, weights_only=True)
-    return {key: computed(tensor.shape, tensor.detach) for key, tensor in mapped.items()}
-
-
-class _SafetensorsFile:
-    """The library maps a file, and the kernel then reads megabytes around the few rows that a rank wants."""
-
-    def __init__(self, path: Path) -> None:
-        with safe_open(path, "pt"):  # checks the header against the file's length
-            self._file = path.open("rb")
-        weakref.finalize(self, self._file.close)
-
-    def tensors(self) -> dict[str, Stored]:
-        header = json.loads(self._file.read(int.from_bytes(self._file.read(8), "little")))
-        header.pop("__metadata__", None)
-        data = self._file.tell()
-        if unknown := {entry["dtype"] for entry in header.values()} - _DTYPES.keys():
-            raise ValueError(f"{self._file.name} holds {unknown.pop()}. Name the unquantized model.")
-        return {
-            key: Stored(
-                torch.Size(entry["shape"]),
-                partial(self._read, data + entry["data_offsets"][0], _DTYPES[entry["dtype"]]),
-            )
-            for key, entry in header.items()
-        }
-
-    def _read(self, offset: int, dtype: torch.dtype, start: int, stop: int) -> Tensor:
-        values = torch.empty(stop - start, dtype=dtype)
-        self._file.seek(offset + start * dtype.itemsize)
-        if values.nbytes and self._file.readinto(values.view(torch.uint8).numpy().data) != values.nbytes:
-            raise OSError(f"{self._file.name} was cut short while it was read.")
-        return values
+def computed(shape: torch.Size, dtype: torch.dtype, compute: Callable[[], Tensor]) -> LazyTensor:
+    return LazyTensor(shape, dtype, lambda start, stop: compute().reshape(-1)[start:stop].clone())

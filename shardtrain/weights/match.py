@@ -1,71 +1,49 @@
 """Which saved tensor is which of a model's, and what is left over on either side."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from torch import nn
 
 from shardtrain.config.problems import counted
-from shardtrain.errors import UserError
-from shardtrain.hf.conversion import locate
-from shardtrain.weights.lazy import Stored
+from shardtrain.weights.lazy import LazyTensor
 
-_ONCE_SAVED = (r"\.(inv_freq|position_ids|masked_bias)$", r"\.(attn|attention)\.bias$")
 _NAMED = 8  # tensors in a message
-_COMPARED = 2**16  # elements
+
+# A tensor's names, several if it is tied, and its shape if that is fixed.
+Wanted = tuple[list[str], torch.Size | None]
 
 
 @dataclass(frozen=True)
 class Match:
-    found: dict[str, Stored]
+    found: dict[str, LazyTensor]
     missing: list[str]
     extra: list[str]
     misfits: list[str]  # in words
 
 
-class _NotingUse(dict[str, Stored]):
-    def __init__(self, tensors: Mapping[str, Stored]) -> None:
-        super().__init__(tensors)
-        self.used: set[str] = set()
-
-    def __getitem__(self, key: str) -> Stored:
-        self.used.add(key)
-        return super().__getitem__(key)
-
-
-def renamed_for(model: Any, tensors: Mapping[str, Stored]) -> dict[str, Stored]:
-    """As `from_pretrained` would convert them for a transformers model. The others keep their names."""
-    noting = _NotingUse(tensors)
-    try:
-        located = locate(model, noting)
-    except (ValueError, RuntimeError) as error:
-        raise UserError(f"Cannot convert the saved tensors for a {type(model).__name__}: {error}") from error
-    # Older files hold masks and frequencies that the model now computes.
-    patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), *_ONCE_SAVED]
-    left = (name for name in tensors if name not in noting.used)
-    return {name: tensors[name] for name in left if not any(re.search(p, name) for p in patterns)} | located
+def parameters_of(model: nn.Module) -> list[Wanted]:
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    return [(tied, parameter.shape) for parameter, tied in names.items()]
 
 
 def match(
-    wanted: Iterable[tuple[list[str], torch.Size | None]],
-    tensors: Mapping[str, Stored],
-    skipped: Collection[str],
+    wanted: Iterable[Wanted], tensors: Mapping[str, LazyTensor], skipped: Collection[str] = ()
 ) -> Match:
-    """`wanted` has each tensor's names, several if it is tied, and its shape if that is fixed."""
-    found: dict[str, Stored] = {}
+    found: dict[str, LazyTensor] = {}
     missing, misfits, known = [], [], set(skipped)
     for names, shape in wanted:
-        is_skipped = any(name in skipped for name in names)
         known.update(names)
-        if is_skipped:
+        if any(name in skipped for name in names):
             continue
         if not (present := [name for name in names if name in tensors]):
             missing.append(names[0])
         elif shape is not None and (saved := tensors[present[0]].shape) != shape:
             misfits.append(f"{present[0]} is {list(saved)} there, and {list(shape)} in the model")
-        elif apart := [name for name in present[1:] if _differ(tensors[name], tensors[present[0]])]:
+        elif apart := [name for name in present[1:] if tensors[name].differs_from(tensors[present[0]])]:
             misfits.append(f"{apart[0]} differs from {present[0]} there, and the model ties them")
         else:
             found |= dict.fromkeys(names, tensors[present[0]])
@@ -82,9 +60,3 @@ def in_words(missing: list[str], extra: list[str], misfits: list[str]) -> str:
             more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
             lines.append(f"{label}: {', '.join(names[:_NAMED])}{more}")
     return "".join(f"\n  {line}" for line in lines)
-
-
-def _differ(one: Stored, other: Stored) -> bool:
-    """By their first elements, since every rank asks, and tensors that were trained apart differ all over."""
-    length = min(one.shape.numel(), _COMPARED)
-    return one.shape != other.shape or not torch.equal(one.read(0, length), other.read(0, length))

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from shardtrain.transforms import patched
 from shardtrain.weights.seeded import Write
 
 aten = torch.ops.aten
@@ -94,5 +94,5 @@ def recording_truncated_normals() -> Iterator[None]:
             return tensor.note(lambda part, own: draw(part, *bounds, generator=own))  # type: ignore[misc]
         return draw(tensor, *bounds, generator=generator)  # type: ignore[misc]
 
-    with patch.object(nn.init, "_no_grad_trunc_normal_", note):
+    with patched(nn.init, "_no_grad_trunc_normal_", note):
         yield

@@ -6,8 +6,8 @@ import torch
 from shardtrain.config.checks.model_types import model_types
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
+from shardtrain.hf.data_shape import DataShape
 from shardtrain.models.build import build_blueprint
-from shardtrain.models.data_shape import DataShape
 
 transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
 

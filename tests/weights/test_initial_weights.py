@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
+from shardtrain.hf.data_shape import DataShape
 from shardtrain.hf.init import SeededWeights
 from shardtrain.models.build import build_blueprint
-from shardtrain.models.data_shape import DataShape
 from shardtrain.seeds import derive_seed
 from shardtrain.weights.seeded import CHUNK
 

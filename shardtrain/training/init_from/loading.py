@@ -10,24 +10,31 @@ from typing import Any
 import torch
 
 from shardtrain.checkpoint.base_files import require_base
-from shardtrain.checkpoint.export.adapters import ORIGINAL, factor_names, is_in_plain_model, plain_name
+from shardtrain.checkpoint.export.adapters import is_in_plain_model
 from shardtrain.checkpoint.saved import SavedWeights, open_saved
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
+from shardtrain.hf.conversion import plain_twin, renamed_for
+from shardtrain.hf.factory import is_from_transformers
+from shardtrain.hf.files import weight_files
 from shardtrain.hf.heads import class_parameters
+from shardtrain.hf.internals import ORIGINAL, factor_names, is_in_adapter, plain_name
+from shardtrain.hf.traits import is_transformers_class
 from shardtrain.models.buffers import load_buffers, saved_buffers, with_extra_state
 from shardtrain.models.build import matches
 from shardtrain.terminal import log
 from shardtrain.training.init_from.fit import require_same_heads, review_classes, review_match
 from shardtrain.weights.blueprint import Blueprint
-from shardtrain.weights.frozen_base import FrozenBase, files_of, tensors_in, without_adapters
-from shardtrain.weights.lazy import Stored, computed
-from shardtrain.weights.match import in_words, match, renamed_for
+from shardtrain.weights.files import tensors_in
+from shardtrain.weights.frozen_base import FrozenBase
+from shardtrain.weights.lazy import LazyTensor
+from shardtrain.weights.match import Wanted, in_words, match, parameters_of
 
 
 @dataclass(frozen=True)
 class Loaded:
+    blueprint: Blueprint
     base: FrozenBase | None  # of saved adapters, where it is now
     from_base: dict[str, str]  # the parameters that are read from it, and their names there
 
@@ -62,11 +69,11 @@ def load_weights(
     found = result.found
     if order := review_classes(blueprint.module, saved, skipped, as_start):
         for name in set(map(plain, class_parameters(blueprint.module))) & found.keys():
-            found[name] = computed(found[name].shape, found[name].whole()[order].detach)
+            found[name] = found[name].reordered(order)
 
     parameters = {name: found[plain(name)] for name in blueprint.shapes if plain(name) in found} | factors
-    own = blueprint.read_range
-    for name in [name for name in blueprint.shapes if name not in parameters and ".lora_" not in name][:1]:
+    own = blueprint.weights
+    for name in [name for name in blueprint.shapes if name not in parameters and not is_in_adapter(name)][:1]:
         own(name, 0, 0)  # a pretrained model loads its buffers on the first read, and ours must come later
     buffers = {name: found[plain(name)] for name in saved_buffers(blueprint.module) if plain(name) in found}
     load_buffers(blueprint.module, {name: tensor.whole() for name, tensor in buffers.items()})
@@ -74,21 +81,22 @@ def load_weights(
         states[name].set_extra_state(saved.extra_state[name])
 
     def read_range(name: str, start: int, stop: int) -> torch.Tensor:
-        return parameters[name].read(start, stop).float() if name in parameters else own(name, start, stop)
+        return parameters[name].read(start, stop) if name in parameters else own(name, start, stop)
 
-    blueprint.read_range = read_range
+    blueprint.weights = read_range
     names_in_base = {id(tensor): name for name, tensor in in_base.items()}
     from_base = {name: names_in_base[id(x)] for name, x in parameters.items() if id(x) in names_in_base}
-    return Loaded(base, {name: key for name, key in from_base.items() if ORIGINAL not in name})
+    from_base = {name: key for name, key in from_base.items() if ORIGINAL not in name}
+    return Loaded(blueprint, base, from_base)
 
 
 def _whole_model(
     blueprint: Blueprint, saved: SavedWeights, config: ModelConfig, ranks: Group | None
-) -> tuple[dict[str, Stored], FrozenBase | None, dict[str, Stored]]:
+) -> tuple[dict[str, LazyTensor], FrozenBase | None, dict[str, LazyTensor]]:
     """The saved tensors under the model's names; their base; and the tensors of that, if it has files."""
     plain_model = _plain_model(blueprint, config)
 
-    def renamed(tensors: dict[str, Stored]) -> dict[str, Stored]:
+    def renamed(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
         return tensors if plain_model is None else renamed_for(plain_model, tensors)
 
     base, tensors = saved.base, saved.tensors
@@ -97,12 +105,12 @@ def _whole_model(
     if not saved.lacks_base:
         return (tensors := renamed(tensors)), base, {} if saved.adapters else tensors
 
-    in_base: dict[str, Stored] = {}
+    in_base: dict[str, LazyTensor] = {}
     if base is None:
         frozen = _own_weights(blueprint, saved, config)
     else:
         base = require_base(base, saved.path, config.hf, ranks)
-        if files := files_of(base.folder):
+        if files := weight_files(base.folder):
             frozen = in_base = renamed(tensors_in(files))
         else:
             frozen = renamed(open_saved(Path(base.folder), ranks).tensors)
@@ -118,13 +126,13 @@ def _whole_model(
 
 def _plain_model(blueprint: Blueprint, config: ModelConfig) -> Any:
     """What transformers' conversions go by. None for other models, whose names are exact."""
-    if config.name or config.factory:
-        return None
     module = blueprint.module
-    return without_adapters(module.config, type(module)) if blueprint.adapters else module
+    if not is_from_transformers(module) or (config.factory and not is_transformers_class(module)):
+        return None
+    return plain_twin(module) if blueprint.adapters else module
 
 
-def _own_weights(blueprint: Blueprint, saved: SavedWeights, config: ModelConfig) -> dict[str, Stored]:
+def _own_weights(blueprint: Blueprint, saved: SavedWeights, config: ModelConfig) -> dict[str, LazyTensor]:
     """For an adapter that has no hash of its base, the recipe's model has to be that."""
     if saved.settings:
         raise UserError(
@@ -135,13 +143,16 @@ def _own_weights(blueprint: Blueprint, saved: SavedWeights, config: ModelConfig)
         raise UserError(f"{saved.path} is an adapter for {saved.base_name}. Name that model in model.hf.")
     if Path(saved.base_name or "").name != Path(config.hf).name:
         log.warning(f"{saved.path} is an adapter for {saved.base_name}, and is used on {config.hf}.")
-    own = {name: Stored(x, partial(blueprint.read_range, name)) for name, x in blueprint.shapes.items()}
+    own = {
+        name: LazyTensor(x, torch.float32, partial(blueprint.read_range, name))
+        for name, x in blueprint.shapes.items()
+    }
     own[next(iter(own))].read(0, 0)  # which loads its buffers
-    own |= {name: computed(x.shape, x.detach) for name, x in saved_buffers(blueprint.module).items()}
+    own |= {name: LazyTensor.of(x) for name, x in saved_buffers(blueprint.module).items()}
     return {plain_name(name): tensor for name, tensor in own.items() if is_in_plain_model(name)}
 
 
-def _folded(tensors: dict[str, Stored], saved: SavedWeights) -> dict[str, Stored]:
+def _folded(tensors: dict[str, LazyTensor], saved: SavedWeights) -> dict[str, LazyTensor]:
     if absent := [name for name in saved.adapters if name not in tensors]:
         raise UserError(
             f"{saved.path} adapts weights that the model lacks:{in_words([], absent, [])}\n"
@@ -150,9 +161,9 @@ def _folded(tensors: dict[str, Stored], saved: SavedWeights) -> dict[str, Stored
     return tensors | {name: adapter.folded_into(tensors[name]) for name, adapter in saved.adapters.items()}
 
 
-def _same_adapters(blueprint: Blueprint, saved: SavedWeights) -> dict[str, Stored]:
+def _same_adapters(blueprint: Blueprint, saved: SavedWeights) -> dict[str, LazyTensor]:
     layers = {plain_name(adapter.weight): layer for layer, adapter in blueprint.adapters.items()}
-    factors: dict[str, Stored] = {}
+    factors: dict[str, LazyTensor] = {}
     misfits = []
     for weight in [weight for weight in layers if weight in saved.adapters]:
         adapter, scale = saved.adapters[weight], blueprint.adapters[layers[weight]].scale
@@ -174,14 +185,15 @@ def _same_adapters(blueprint: Blueprint, saved: SavedWeights) -> dict[str, Store
     return factors
 
 
-def _wanted(blueprint: Blueprint) -> Iterator[tuple[list[str], torch.Size | None]]:
-    names: dict[torch.nn.Parameter, list[str]] = {}
-    for name, parameter in blueprint.module.named_parameters(remove_duplicate=False):
-        if not blueprint.adapters or is_in_plain_model(name):
-            names.setdefault(parameter, []).append(plain_name(name) if blueprint.adapters else name)
-    yield from ((tied, parameter.shape) for parameter, tied in names.items())
-    for name in saved_buffers(blueprint.module):  # a model may resize one as it runs
-        yield [plain_name(name) if blueprint.adapters else name], None
+def _wanted(blueprint: Blueprint) -> Iterator[Wanted]:
+    buffers: list[Wanted] = [
+        ([name], None) for name in saved_buffers(blueprint.module)
+    ]  # a model may resize one
+    for names, shape in parameters_of(blueprint.module) + buffers:
+        if not blueprint.adapters:
+            yield names, shape
+        elif plain := [plain_name(name) for name in names if is_in_plain_model(name)]:
+            yield plain, shape
 
 
 def _excepted(patterns: Sequence[str], names: set[str]) -> set[str]:

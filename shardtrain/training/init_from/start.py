@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from shardtrain.checkpoint.base_files import describe_base, find_base
-from shardtrain.checkpoint.export.adapters import ADAPTER_CONFIG, is_in_plain_model, plain_name
+from shardtrain.checkpoint.export.adapters import ADAPTER_CONFIG, is_in_plain_model
 from shardtrain.checkpoint.folder import CheckpointFolder
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.saved import SavedWeights, open_saved
@@ -17,11 +17,14 @@ from shardtrain.config.schema.recipe import Recipe
 from shardtrain.config.schema.task import task_spec
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
+from shardtrain.hf.conversion import locate, plain_twin
+from shardtrain.hf.files import weight_files
+from shardtrain.hf.internals import plain_name
 from shardtrain.training.init_from.loading import Loaded, load_weights
 from shardtrain.training.resuming.output_dir import WEIGHT_FOLDERS
 from shardtrain.weights.blueprint import Blueprint
-from shardtrain.weights.frozen_base import FrozenBase, files_of, tensors_in, without_adapters
-from shardtrain.weights.match import renamed_for
+from shardtrain.weights.files import tensors_in
+from shardtrain.weights.frozen_base import FrozenBase
 
 
 @dataclass
@@ -36,13 +39,13 @@ class Start:
         if config.init_from:
             _require_finished(Path(config.init_from))
             loaded = self._load(blueprint)
-            if blueprint.adapters:
-                saved = self._saved
-                base = loaded.base if saved.adapters else describe_base(str(saved.path), self.ranks)
-                self._refer_to(base, loaded.from_base, blueprint)
-        elif blueprint.adapters and config.hf and config.pretrained and files_of(config.hf):
+            if not blueprint.adapters:
+                return loaded.blueprint
+            base = loaded.base if self._saved.adapters else describe_base(str(self._saved.path), self.ranks)
+            return self._refer_to(base, loaded.from_base, loaded.blueprint)
+        if blueprint.adapters and config.hf and config.pretrained and weight_files(config.hf):
             base = describe_base(config.hf, self.ranks)
-            self._refer_to(base, _found_in(base, blueprint), blueprint)
+            return self._refer_to(base, _found_in(base, blueprint), blueprint)
         return blueprint
 
     @cached_property
@@ -56,16 +59,17 @@ class Start:
         except UserError as error:
             raise UserError(f"model.init_from: {error}") from error
 
-    def _refer_to(self, base: FrozenBase | None, in_base: Mapping[str, str], blueprint: Blueprint) -> None:
+    def _refer_to(
+        self, base: FrozenBase | None, in_base: Mapping[str, str], blueprint: Blueprint
+    ) -> Blueprint:
         if base is None:
-            return
+            return blueprint
         # A checkpoint may be pruned, and a model with code of its own could not be read without running it.
         can_borrow = (
-            not self.config.trust_remote_code and Path(base.folder).is_dir() and files_of(base.folder)
+            not self.config.trust_remote_code and Path(base.folder).is_dir() and weight_files(base.folder)
         )
         frozen = {name for name, weight in blueprint.module.named_parameters() if not weight.requires_grad}
         borrowed = {name: key for name, key in in_base.items() if can_borrow and name in frozen}
-        blueprint.base = replace(base, borrowed=borrowed)
         save_config = blueprint.save_config
 
         def name_the_base(folder: Path) -> None:
@@ -74,8 +78,8 @@ class Start:
             settings = json.loads((path := folder / ADAPTER_CONFIG).read_bytes())
             path.write_text(json.dumps(settings | {"base_model_name_or_path": base.source}, indent=2))
 
-        if base.source != self.config.hf:
-            blueprint.save_config = name_the_base
+        save = save_config if base.source == self.config.hf else name_the_base
+        return replace(blueprint, base=replace(base, borrowed=borrowed), save_config=save)
 
 
 @dataclass
@@ -87,23 +91,23 @@ class PastStart(Start):
 
     def apply(self, blueprint: Blueprint) -> Blueprint:
         if self.config.init_from and self.may_be_read:
-            self._load_or_refuse_later(blueprint)
+            blueprint = self._load_or_refuse_later(blueprint)
         if self.resumed and blueprint.adapters and (base := self.resumed.manifest.model.base):
             if base.borrowed:
                 base = self.resumed.base = self._find_again(base, self.resumed.path)
-            self._refer_to(base, base.borrowed, blueprint)
+            return self._refer_to(base, base.borrowed, blueprint)
         return blueprint
 
-    def _load_or_refuse_later(self, blueprint: Blueprint) -> None:
+    def _load_or_refuse_later(self, blueprint: Blueprint) -> Blueprint:
         try:
-            self._load(blueprint)
+            return self._load(blueprint).blueprint
         except UserError as error:
             message = f"{error}\nThis task compares the model with its first weights, so it still needs them."
 
             def refuse(*_: object) -> NoReturn:
                 raise UserError(message)
 
-            blueprint.read_range = refuse
+            return replace(blueprint, weights=refuse)
 
     def _find_again(self, base: FrozenBase, checkpoint: Path) -> FrozenBase:
         hf, start = self.config.hf, self.config.init_from
@@ -159,7 +163,7 @@ def _require_inputs_to_stay(recipe: Recipe, is_resumed: bool) -> None:
 def _found_in(base: FrozenBase, blueprint: Blueprint) -> dict[str, str]:
     """The parameters that a pretrained model takes from its files as they are, and their names there."""
     model = blueprint.module
-    tensors = renamed_for(without_adapters(model.config, type(model)), tensors_in(files_of(base.folder)))
+    tensors, _ = locate(plain_twin(model), tensors_in(weight_files(base.folder)))
     first_names = {parameter: name for name, parameter in model.named_parameters()}
     # A classifier's head may be made anew, or reordered to suit the data's classes.
     body = f"{model.base_model_prefix}." if type(model).__name__.endswith("Classification") else ""

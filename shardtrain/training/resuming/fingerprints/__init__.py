@@ -18,7 +18,6 @@ from shardtrain.config.files.document import dotted
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.distributed.world import World
 from shardtrain.hf.files import fetch
-from shardtrain.hub import hub_turn
 from shardtrain.redaction import without_secrets
 from shardtrain.training.resuming.fingerprints.code import code_digest, users_code
 from shardtrain.training.resuming.fingerprints.files import files_digest, named_files, of_collection
@@ -69,8 +68,7 @@ def _of_models(recipe: Recipe) -> Identity:
     for key, source in {"model.hf": model.hf, "task.teacher": recipe.task.teacher}.items():
         if source is None:
             continue
-        with hub_turn(source, "config.json") as local_files_only:
-            identity[f"the config of {key}"] = _settings_in(fetch(source, "config.json", local_files_only))
+        identity[f"the config of {key}"] = _settings_in(fetch(source, "config.json"))
         if not (folder := Path(source)).is_dir():
             continue
         for path in folder.glob("*_Pooling/config.json"):

@@ -1,0 +1,57 @@
+"""The tensors of safetensors files, and of those that torch saved."""
+
+import pickle
+import weakref
+import zipfile
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from shardtrain.errors import UserError, first_line
+from shardtrain.terminal import log
+from shardtrain.weights.lazy import LazyTensor
+from shardtrain.weights.safetensors_file import DTYPES, bytes_of, read_header
+
+
+def tensors_in(files: Iterable[Path]) -> dict[str, LazyTensor]:
+    tensors: dict[str, LazyTensor] = {}
+    for path in files:
+        try:
+            tensors |= _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
+        except (OSError, ValueError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+            raise UserError(f"Cannot read {path}: {first_line(error)}") from error
+    return tensors
+
+
+def _open_pickle(path: Path) -> dict[str, LazyTensor]:
+    if not (mappable := zipfile.is_zipfile(path)):
+        log.warning(f"{path} is in the format of torch 1.5, which each rank has to read whole.")
+    mapped = torch.load(path, map_location="cpu", mmap=mappable, weights_only=True)
+    return {key: LazyTensor.of(tensor) for key, tensor in mapped.items()}
+
+
+def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
+    """The library maps a file, and the kernel then reads megabytes around the few rows that a rank wants."""
+    with safe_open(path, "pt"):  # checks the header against the file's length
+        (header, data), file = read_header(path), path.open("rb")
+
+    def read(offset: int, dtype: torch.dtype, start: int, stop: int) -> torch.Tensor:
+        values = torch.empty(stop - start, dtype=dtype)
+        file.seek(data + offset + start * dtype.itemsize)
+        if values.nbytes and file.readinto(bytes_of(values)) != values.nbytes:
+            raise OSError(f"{path} was cut short while it was read.")
+        return values
+
+    weakref.finalize(read, file.close)
+    header.pop("__metadata__", None)
+    tensors = {}
+    for key, entry in header.items():
+        if (dtype := DTYPES.get(entry["dtype"])) is None:
+            raise ValueError(f"it holds {entry['dtype']}. Name the unquantized model.")
+        tensors[key] = LazyTensor(
+            torch.Size(entry["shape"]), dtype, partial(read, entry["data_offsets"][0], dtype)
+        )
+    return tensors
