@@ -10,8 +10,8 @@ from torch import nn
 
 from shardtrain import optim
 from shardtrain.config.schema.model import ModelConfig
+from shardtrain.hf.data_shape import DataShape
 from shardtrain.models.build import build_blueprint
-from shardtrain.models.data_shape import DataShape
 from tests.support.oracle import train
 
 VOCABULARY, SEQ_LEN, BATCH, SAMPLES = 37, 7, 8, 19  # the third step is short, and leaves ranks idle
