@@ -25,6 +25,7 @@ from scripts.benchmarks.common import (
 
 STEPS, SHORT_STEPS, LINK = 2000, 320, "link0"
 ADAMW = {"name": "adamw", "betas": [0.9, 0.99]}
+SITES = {"replicas": 2}
 DILOCO = {"name": "diloco", "momentum": 0.5}
 # These are the settings that docs/slow-links.md lists.
 METHODS: dict[str, Recipe] = {
