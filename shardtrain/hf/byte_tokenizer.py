@@ -1,6 +1,8 @@
 """The `bytes` tokenizer in transformers' format, so that an exported model can read and write text."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from shardtrain.extras import require
 
@@ -8,18 +10,23 @@ from shardtrain.extras import require
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 
 
-def save_byte_tokenizer(folder: Path, chat_template: str | None) -> None:
+def byte_level_tokenizer(tokens: Sequence[str], **settings: Any) -> Any:
+    """One with no merges. `tokens`, in the order of their ids, has a character for each byte."""
     tokenizers, transformers = require("tokenizers", "hf"), require("transformers", "hf")
-    stand_ins = iter(range(256, 512))
-    vocabulary = {chr(byte if byte in _PRINTABLE else next(stand_ins)): byte for byte in range(256)}
+    vocabulary = {token: index for index, token in enumerate(tokens)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(
+    return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
-        chat_template=chat_template,
         model_input_names=["input_ids", "attention_mask"],
         clean_up_tokenization_spaces=False,
-        # Spelt out, or a model type's own tokenizer class would add its own beyond the 256 rows.
-        **dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token")),
-    ).save_pretrained(folder)
+        # Spelt out, or a model type's own tokenizer class would add its own beyond the rows.
+        **dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token")) | settings,
+    )
+
+
+def save_byte_tokenizer(folder: Path, chat_template: str | None) -> None:
+    stand_ins = iter(range(256, 512))
+    tokens = [chr(byte if byte in _PRINTABLE else next(stand_ins)) for byte in range(256)]
+    byte_level_tokenizer(tokens, chat_template=chat_template).save_pretrained(folder)

@@ -46,8 +46,7 @@ class LanguageModel(ABC):
         self._device = choose_device()
 
     def load(self) -> None:
-        blueprint = Blueprint(self.module, _no_weights)
-        load_weights(blueprint, self.saved, self._config)
+        blueprint = load_weights(Blueprint(self.module, _no_weights), self.saved, self._config).blueprint
         blueprint.fill(self.module.parameters(), self._device, compute_dtype("auto", self._device))
         blueprint.move_buffers(self._device)
 

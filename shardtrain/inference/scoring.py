@@ -32,7 +32,7 @@ def evaluate_saved(plan: Plan, world: World, path: Path) -> Metrics:
             raise UserError("data: there is nothing held out to evaluate on. Give data.eval=FILES.")
         _require_same_classes(data, saved)
         plan, data = settle_micro_batch(plan, data, blueprint, world)
-        load_weights(blueprint, saved, model, world.everyone)
+        blueprint = load_weights(blueprint, saved, model, world.everyone).blueprint
         job = build_job(plan, world, data, blueprint)
         probe_model(job)
         with world.expect_progress(plan.recipe.backend.timeout_s):
