@@ -16,9 +16,9 @@ from shardtrain.data.formats.base import ModelTraits
 from shardtrain.data.order.ramp import Ramp
 from shardtrain.data.sources import Data, open_data
 from shardtrain.errors import UserError
+from shardtrain.hf.data_shape import DataShape
 from shardtrain.hf.sentence import retrieval_prompts
 from shardtrain.models.build import build_blueprint
-from shardtrain.models.data_shape import DataShape
 from shardtrain.models.input_traits import architecture_of, declared_context
 from shardtrain.models.reference_model import with_frozen_model
 from shardtrain.training.init_from.start import Start

@@ -107,7 +107,7 @@ def prepare(
             options.allow_changes,
             micro_batch_changes(plan, checkpoint) | replica_changes(plan, checkpoint),
         )
-        blueprint.read_range = checkpoint.read_range
+        blueprint = replace(blueprint, weights=checkpoint.read_range)
         job = build_job(plan, world, data, blueprint, checkpoint)
         progress = replace(checkpoint.manifest.progress)
         resume.restore(components(job, with_optimizer=keeps_state), checkpoint, job.steps)
