@@ -6,11 +6,13 @@ from enum import IntEnum, auto
 from typing import Any
 from weakref import WeakKeyDictionary
 
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
+
 
 class Transform(IntEnum):
     """What replaces a module's `forward`, from the inside out.
 
-    Replacing `forward`, and not the module, keeps the parameters' names and leaves the engines' hooks outside.
+    Replacing `forward`, not the module, keeps the parameters' names and leaves the engines' hooks outside.
     """
 
     STAND_IN = auto()  # a copy that is only probed skips costly modules

@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from shardtrain.hf.internals import GROUPED_PRODUCT
+
 Contexts = tuple[AbstractContextManager[Any], AbstractContextManager[Any]]  # of the call, and of its repeat
 
 # What `selective` keeps. Not `bmm`: in unfused attention, that is the T×T scores.
@@ -19,7 +21,7 @@ COSTLY = frozenset(
         "aten::addmm",
         "aten::convolution",
         "aten::_grouped_mm",
-        "transformers::grouped_mm_fallback",
+        GROUPED_PRODUCT,
         "aten::_scaled_dot_product_cudnn_attention",
         "aten::_scaled_dot_product_efficient_attention",
         "aten::_scaled_dot_product_flash_attention",

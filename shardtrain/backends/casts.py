@@ -1,9 +1,6 @@
-"""16-bit passes on the engines that hold fp32 weights, where autocast alone leaves parts in fp32.
+"""16-bit passes on the engines that hold fp32 weights, where autocast alone leaves parts in fp32."""
 
-Inside a block, a new `forward` is a bound method. With a `partial`, dynamo would compile each layer anew.
-"""
-
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any
 
@@ -11,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shardtrain.hf.traits import is_stacked_experts, runs_transformers_code
+from shardtrain.hf.internals import is_stacked_experts
+from shardtrain.hf.traits import runs_transformers_code
 from shardtrain.ops.autocast import COPY, autocast_dtype, copy_of
+from shardtrain.transforms import Transform, replace_forward
 
 GROUPED_ALIGNMENT = 8  # elements of 16 bits: the grouped product refuses other strides
 
@@ -21,14 +20,14 @@ def cast_experts(model: nn.Module) -> None:
     """Their grouped product is outside autocast. In fp32 it is a loop, which waits for the GPU."""
     for module in model.modules():
         if _has_grouped_products(module) and "forward" not in vars(module):
-            module.forward = MethodType(_with_cast_weights, module)
+            _cast_by(_with_cast_weights, module)
 
 
 def cast_stream(model: nn.Module) -> None:
     """An embedding's output, and a norm's, has its weight's type, and takes the residual stream with it."""
     for module in model.modules():
         if isinstance(module, nn.Embedding) or type(module).__name__.endswith("RMSNorm"):
-            module.forward = MethodType(_with_cast_result, module)
+            _cast_by(_with_cast_result, module)
 
 
 class WeightCopies:
@@ -43,7 +42,7 @@ class WeightCopies:
             elif type(module) is nn.Linear:
                 self._places.append((module, "weight"))
                 if "forward" not in vars(module):  # the chunked head has its own, which looks for a copy
-                    module.forward = MethodType(_linear, module)  # type: ignore[method-assign]
+                    _cast_by(_linear, module)
 
     @property
     def elements(self) -> int:
@@ -63,6 +62,11 @@ class WeightCopies:
 
     def _weights(self) -> set[Tensor]:
         return {getattr(module, name) for module, name in self._places}
+
+
+def _cast_by(function: Callable[..., Any], module: nn.Module) -> None:
+    """As a bound method. With a `partial`, dynamo would compile each layer anew."""
+    replace_forward(module, Transform.CAST, MethodType(function, module))
 
 
 def _stacked_weights(experts: nn.Module) -> dict[str, Tensor]:

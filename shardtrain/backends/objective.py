@@ -10,14 +10,16 @@ from torch import Tensor, nn
 
 from shardtrain.backends.activation_checkpoint import recomputed
 from shardtrain.backends.casts import WeightCopies, cast_experts, cast_stream
-from shardtrain.backends.compilation import collecting_outputs, compiler_for
+from shardtrain.backends.compilation import compiler_for
 from shardtrain.backends.precision import compute_dtype
 from shardtrain.config.schema.backend import BackendConfig
+from shardtrain.hf.internals import collecting_outputs
 from shardtrain.hf.key_value_cache import train_without_cache, unless_cached
 from shardtrain.hf.traits import is_transformers_class, is_unaltered, parameter_adapters
 from shardtrain.models.blocks import find_blocks
 from shardtrain.models.gpt import GPT
-from shardtrain.tasks.base import Compiler, Loss, Task
+from shardtrain.tasks.base import Loss, Task
+from shardtrain.transforms import Compiler, Transform, replace_forward
 
 
 class Objective(nn.Module):
@@ -37,8 +39,6 @@ class Objective(nn.Module):
         for module in model.modules():
             if isinstance(module, nn.RNNBase):  # on a GPU it would move its weights away from the shards
                 module.flatten_parameters = lambda: None  # type: ignore[method-assign]
-        # What follows replaces `forward`s, from the inside out: the task's, the casts, then the blocks'. That
-        # keeps the parameters' names, and keeps the engines' hooks outside.
         is_known = _is_known(model)
         compiler = compiler_for(config.compile, len(self.blocks))
         self.assumed = task.tune(device, compiler)
@@ -69,7 +69,7 @@ class Objective(nn.Module):
             self._loss, recomputes = recompute(self._loss, self.model), False
         adapters = parameter_adapters(self.model) if config.compile else []
         for adapter in adapters:  # each call makes a new class, and would be compiled anew
-            adapter.forward = torch.compiler.disable(adapter.forward)
+            replace_forward(adapter, Transform.RECOMPUTE_AND_COMPILE, torch.compiler.disable(adapter.forward))
         # These and sending tokens to experts break the graph, and then nothing in a `checkpoint` is compiled.
         is_broken = config.splits_weights or bool(adapters)
         for block in self.blocks or [self.model]:
@@ -80,7 +80,8 @@ class Objective(nn.Module):
                 forward = recompute(forward, block)
             if config.compile and not is_broken:
                 forward = collecting_outputs(compiler(forward)) if self.blocks else compiler(forward)
-            block.forward = unless_cached(forward, plain) if recomputes else forward
+            forward = unless_cached(forward, plain) if recomputes else forward
+            replace_forward(block, Transform.RECOMPUTE_AND_COMPILE, forward)
 
     def forward(self, batch: Any, samples: int, weight: float) -> tuple[Tensor, Loss]:
         """What to differentiate, and the loss as it is to be reported."""

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from shardtrain.errors import UserError
+from shardtrain.transforms import Transform, replace_forward
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -27,7 +28,7 @@ def keep_norms_in_fp32(model: nn.Module, device: torch.device) -> None:
         kinds += (nn.LayerNorm, nn.GroupNorm)
     for module in model.modules():
         if isinstance(module, kinds):
-            module.forward = _with_fp32_parameters(module)
+            replace_forward(module, Transform.FP32_NORM, _with_fp32_parameters(module))
 
 
 def _with_fp32_parameters(module: nn.Module) -> Callable[..., Any]:

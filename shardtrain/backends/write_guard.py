@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
+from shardtrain.transforms import Transform, replace_forward
 
 
 class WriteGuard:
@@ -22,7 +23,7 @@ class WriteGuard:
         for unit in units:
             own = [names.pop(parameter) for parameter in unit.parameters() if parameter in names]
             if not blind_to_units:
-                unit.forward = self._guarded(unit.forward, own)
+                replace_forward(unit, Transform.WRITE_GUARD, self._guarded(unit.forward, own))
         self._outside_units = list(names.values())
 
     @contextmanager

@@ -49,9 +49,11 @@ def with_summed_gradient(shared: Tensor, group: Group) -> Tensor:
     return _SummedGradient.apply(shared, group)
 
 
-def exchanged(rows: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
-    """An all-to-all. The lists count rows, by rank."""
-    return _Exchanged.apply(rows, sent, received, group)
+def exchanged(
+    rows: Tensor, group: Group, sent: list[int] | None = None, received: list[int] | None = None
+) -> Tensor:
+    """An all-to-all. The lists count rows, by rank. Without them, every rank is sent as many."""
+    return _Exchanged.apply(rows, group, sent, received)
 
 
 class _Summed(torch.autograd.Function):
@@ -99,9 +101,9 @@ class _Whole(torch.autograd.Function):
 
 class _Exchanged(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
-        ctx.way_back = received, sent, group
-        return _exchange(rows, sent, received, group)
+    def forward(ctx: Any, rows: Tensor, group: Group, sent: Any, received: Any) -> Tensor:
+        ctx.way_back = group, received, sent
+        return _exchange(rows, group, sent, received)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
@@ -125,7 +127,9 @@ def _gather(part: Tensor, parts: Parts) -> Tensor:
     return torch.cat([each.narrow(dim, 0, size) for each, size in zip(padded, parts.sizes, strict=True)], dim)
 
 
-def _exchange(rows: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
+def _exchange(rows: Tensor, group: Group, sent: list[int] | None, received: list[int] | None) -> Tensor:
+    if received is None:
+        return group.all_to_all(rows)
     arrived = rows.new_empty(sum(received), *rows.shape[1:])
     dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group.handle)
     return arrived

@@ -1,17 +1,24 @@
 """Our attention, as a function that transformers' models call."""
 
-import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardtrain.extras import require
+from shardtrain.hf import internals
+from shardtrain.hf.dry_run import behaviour_of
+from shardtrain.hf.traits import is_transformers_class, is_unaltered, text_config
 from shardtrain.ops.attention import causal_attention, dense_mask, has_kernel, heads_for_a_fused_kernel
 
 IMPLEMENTATION = "shardtrain"
 _CHANGE_THE_SCORES = ("softcap", "s_aux", "position_bias", "indices")
+_TAKE_ANY_MASK = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "phi3"),
+    *("gemma", "gemma3_text", "olmo2", "olmo3", "granite", "gpt2", "gpt_neox"),
+)
 
 
 class MasklessAttention:
@@ -26,58 +33,51 @@ class MasklessAttention:
         if (config := getattr(model, "config", None)) is None:
             return cls(None)  # the built-in gpt needs no switching
         config = config.get_text_config()
-        if config._attn_implementation != "sdpa" or not says_all_about_its_mask(model):
+        if internals.attention_name(config) != "sdpa" or not says_all_about_its_mask(model):
             return None
-        _register()
+        _register(IMPLEMENTATION, _for_transformers)
         return cls(config)
 
     def use(self, wanted: bool) -> None:
         """It stays so after the forward pass, for the blocks that are recomputed."""
         if self._config is not None:
-            self._config._attn_implementation = IMPLEMENTATION if wanted else "sdpa"
+            internals.set_attention_name(self._config, IMPLEMENTATION if wanted else "sdpa")
 
 
-def attend_through_this_module(model: nn.Module) -> None:
-    """For good, whatever the batch."""
-    if (config := getattr(model, "config", None)) is not None:
-        _register()
-        config.get_text_config()._attn_implementation = IMPLEMENTATION
+def let_masks_count(model: nn.Module) -> None:
+    """Takes back `MasklessAttention.use`, before other code than ours calls the model."""
+    if (config := text_config(model)) is not None and internals.attention_name(config) == IMPLEMENTATION:
+        internals.set_attention_name(config, "sdpa")
 
 
-def _register() -> None:
-    require("transformers", "hf").AttentionInterface.register(IMPLEMENTATION, _for_transformers)
+def attend_through_this_module(model: nn.Module, wrap: Callable[..., Any] | None = None) -> None:
+    """For good, whatever the batch. `wrap` is called in its place, with the function and its arguments."""
+    if (config := text_config(model)) is not None:
+        name = f"{IMPLEMENTATION}-{wrap.__name__}" if wrap else IMPLEMENTATION
+        _register(name, partial(wrap, _for_transformers) if wrap else _for_transformers)
+        internals.set_attention_name(config, name)
+
+
+def _register(name: str, function: Callable[..., Any]) -> None:
+    require("transformers", "hf").AttentionInterface.register(name, function)
 
 
 def says_all_about_its_mask(model: Any) -> bool:
     """Whether its layers' arguments describe their mask, as they must for flash attention."""
     config = model.config.get_text_config()
-    if not (model._supports_flash_attn and model._supports_attention_backend):
+    if getattr(config, "use_bidirectional_attention", None) or not getattr(config, "is_causal", True):
         return False
-    if not all(map(_hands_keywords_on, _attending_blocks(model))):  # `sample_starts` travels among them
+    return internals.takes_attention_functions(model) and behaviour_of(model).describes_masks
+
+
+def takes_any_mask(model: Any) -> bool:
+    """Whether tokens meet only in attention, which takes a 4-D mask as given, and go by `position_ids`.
+
+    Only real values would show that, so it holds for the types that are tested, and others go the plain way.
+    """
+    if not is_transformers_class(model) or model.config.model_type not in _TAKE_ANY_MASK:
         return False
-    others = ("use_bidirectional_attention", "attention_chunk_size")
-    if any(getattr(config, key, None) for key in others) or not getattr(config, "is_causal", True):
-        return False
-    if getattr(config, "sliding_window", None):  # some leave their window to the mask all the same
-        layers = {type(layer) for layer in model.modules() if getattr(layer, "is_causal", False)}
-        if not all(
-            "sliding_window" in repr(inspect.unwrap(cls.forward).__code__.co_consts) for cls in layers
-        ):
-            return False
-    return True
-
-
-def _attending_blocks(model: Any) -> set[type[nn.Module]]:
-    return {
-        type(block)
-        for block in model.modules()
-        if type(block).__name__ in (model._no_split_modules or ())
-        and any(getattr(layer, "is_causal", False) for layer in block.modules())
-    }
-
-
-def _hands_keywords_on(block: type[nn.Module]) -> bool:
-    return inspect.getsource(block.forward).count("**") > 1  # once to take them, and again to pass them
+    return internals.attention_name(model.config) == "sdpa" and is_unaltered(model)
 
 
 def _for_transformers(

@@ -5,8 +5,6 @@ coefficients. The balancing loss is no sum over tokens, so it would depend on ho
 taken for each sample alone, and weighted as the sample's cross-entropy is.
 """
 
-import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import pairwise
@@ -16,9 +14,10 @@ import torch
 from torch import Tensor
 
 from shardtrain.errors import UserError
+from shardtrain.hf import internals
+from shardtrain.hf.dry_run import behaviour_of
+from shardtrain.hf.traits import is_no_causal_lm, runs_transformers_code
 from shardtrain.losses.cross_entropy import IGNORED
-
-_BALANCE = "load_balancing_loss_func"
 
 AddUp = Callable[[Tensor], Tensor]
 
@@ -32,19 +31,15 @@ class Sample(NamedTuple):
 
 
 def has_extra_terms(model: Any) -> bool:
-    names = inspect.unwrap(type(model).forward).__code__.co_names
-    if _BALANCE in names:
-        return bool(getattr(model.config.get_text_config(), "output_router_logits", False))
-    coefficients = [name for name in names if "loss" in name and name != "loss_function"]
-    return "loss_function" in names and any(getattr(model, name, 0) for name in coefficients)
+    if not runs_transformers_code(model) or is_no_causal_lm(model):
+        return False
+    behaviour = behaviour_of(model)
+    return behaviour.balances_experts or behaviour.adds_other_terms
 
 
 def adds_only_the_usual_balance(model: Any) -> bool:
     """Whether `_balance_of_slices` is all of its extra terms."""
-    theirs = getattr(sys.modules[type(model).forward.__module__], _BALANCE, None)
-    if theirs is None or any(
-        "z_loss" in name for name in inspect.unwrap(type(model).forward).__code__.co_names
-    ):
+    if (theirs := internals.balancing_loss(model)) is None or behaviour_of(model).adds_other_terms:
         return False
     logits_LNE = torch.randn(2, 9, 4, generator=torch.Generator().manual_seed(0))
     ours = _balance_of_slices(logits_LNE, [Sample(0, 9, 1)], 2, lambda whole: whole)
@@ -76,17 +71,14 @@ def extra_terms_alone(model: Any, batch: Mapping[str, Any], add_up: AddUp | None
 
     `add_up` sums over the ranks, if each has a slice of the samples.
     """
-    code, ids = sys.modules[type(model).forward.__module__], batch["input_ids"]
-    theirs = getattr(code, _BALANCE, None)
+    ids, theirs, called = batch["input_ids"], internals.balancing_loss(model), set[object]()
     samples = batch.get("samples", [Sample(0, ids.numel(), 1)])
 
     def balance(of_layers: tuple[Tensor, ...], *arguments: Any) -> Tensor:
         assert theirs is not None
+        called.add(balance)
         if any(logits.shape[:-1].numel() != ids.numel() for logits in of_layers):
-            raise UserError(
-                f"model: the balancing loss of {model.config.model_type} cannot be taken for each sample. "
-                "Set model.args.output_router_logits: false, or give a model.loss."
-            )
+            raise _not_by_sample(model)
         logits_LNE = torch.stack([logits.flatten(0, -2) for logits in of_layers])
         unmasked = [None if isinstance(argument, Tensor) else argument for argument in arguments]
         total = logits_LNE[:, :0].sum()  # keeps the routers in the graph, also with no sample
@@ -96,14 +88,26 @@ def extra_terms_alone(model: Any, batch: Mapping[str, Any], add_up: AddUp | None
             total = total + targets * theirs((logits_LNE[:, start:stop].flatten(0, 1),), *unmasked)
         return total / max(1, sum(sample.targets for sample in samples))
 
-    model.loss_function = lambda *_, **__: torch.zeros((), device=ids.device)
-    if theirs is not None:
-        setattr(code, _BALANCE, balance)
-    try:
+    def no_cross_entropy(*_: Any, **__: Any) -> Tensor:
+        called.add(no_cross_entropy)
+        return torch.zeros((), device=ids.device)
+
+    with internals.with_cross_entropy(model, no_cross_entropy), internals.with_balancing_loss(model, balance):
         yield
-    finally:
-        if theirs is not None:
-            setattr(code, _BALANCE, theirs)
+    if no_cross_entropy not in called:
+        raise UserError(
+            f"model: what {model.config.model_type} adds to its loss cannot be told from its cross-entropy. "
+            "Give a model.loss."
+        )
+    if balance not in called and behaviour_of(model).balances_experts:
+        raise _not_by_sample(model)
+
+
+def _not_by_sample(model: Any) -> UserError:
+    return UserError(
+        f"model: the balancing loss of {model.config.model_type} cannot be taken for each sample. "
+        "Set model.args.output_router_logits: false, or give a model.loss."
+    )
 
 
 def _balance_of_slices(logits_LNE: Tensor, samples: list[Sample], top_k: int, add_up: AddUp) -> Tensor:

@@ -7,7 +7,6 @@ import runpy
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -46,14 +45,18 @@ GROUPED_PRODUCT = "transformers::grouped_mm_fallback"  # the operator of stacked
 _BALANCING_LOSS = "load_balancing_loss_func"  # a global in the file of each mixture of experts
 
 
-@cache
-def listed_model_types() -> Collection[str]:
-    """Nearly all, from a table that needs no torch, as the package around it does. Empty if it is not there."""
-    if (package := find_spec("transformers")) and package.origin:
-        with suppress(OSError, ImportError, KeyError):
-            table = Path(package.origin).parent / "models" / "auto" / "auto_mappings.py"
-            return runpy.run_path(str(table))["CONFIG_MAPPING_NAMES"].keys()
-    return ()
+def model_types(wanted: str) -> Collection[str]:
+    """Enough of them to say whether `wanted` is one. Empty without transformers.
+
+    Its table has nearly all, and is run alone: importing it would import torch, which takes seconds.
+    """
+    if (package := find_spec("transformers")) is None or package.origin is None:
+        return ()
+    with suppress(OSError, ImportError, KeyError):
+        path = Path(package.origin).parent / "models" / "auto" / "auto_mappings.py"
+        if wanted in (table := runpy.run_path(str(path))["CONFIG_MAPPING_NAMES"]):
+            return table
+    return require("transformers", "hf").CONFIG_MAPPING.keys()
 
 
 def attention_name(config: Any) -> str:
@@ -63,6 +66,19 @@ def attention_name(config: Any) -> str:
 def set_attention_name(config: Any, name: str) -> None:
     attention_name(config)
     config._attn_implementation = name
+
+
+@contextmanager
+def with_attention(name: str, attend: Callable[..., Any], mask: Callable[..., Any]) -> Iterator[None]:
+    """Inside, a config may name these functions. transformers has no way to take back a `register`."""
+    transformers = require("transformers", "hf")
+    interfaces = transformers.AttentionInterface, transformers.AttentionMaskInterface
+    tables = [_private(interface, "_global_mapping") for interface in interfaces]
+    tables[0][name], tables[1][name] = attend, mask
+    try:
+        yield
+    finally:
+        del tables[0][name], tables[1][name]
 
 
 def takes_attention_functions(model: Any) -> bool:

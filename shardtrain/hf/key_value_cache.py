@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardtrain.tasks.base import warn_once
+from shardtrain.terminal import warn_once
+
+_ASK_FOR_ONE = {"use_cache", "cache", "past_key_values"}
 
 
 def train_without_cache(model: nn.Module) -> None:
@@ -40,8 +42,8 @@ def unless_cached(recomputed: Callable[..., Any], plain: Callable[..., Any]) -> 
 
 
 def _unless_asked(names: list[str], _module: nn.Module, arguments: Any, keywords: dict[str, Any]) -> Any:
-    is_asked = any(keywords.get(name) is not None for name in ("use_cache", "past_key_values"))
-    is_by_position = not {"use_cache", "past_key_values"}.isdisjoint(names[: len(arguments)])
+    is_asked = any(keywords.get(name) is not None for name in _ASK_FOR_ONE)
+    is_by_position = not _ASK_FOR_ONE.isdisjoint(names[: len(arguments)])
     if is_asked or is_by_position or not torch.is_grad_enabled():
         return None
     return arguments, keywords | {"use_cache": False}

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from shardtrain.models.gpt import GPT
-
 
 def vocabulary_of(model: Any) -> int | None:
     try:
@@ -13,8 +11,8 @@ def vocabulary_of(model: Any) -> int | None:
 
 
 def context_of(model: Any) -> int | None:
-    if isinstance(model, GPT):
-        return model.positions.num_embeddings
+    if not hasattr(model, "config"):
+        return getattr(model, "context", None)  # as the built-in gpt has
     if (positions := positions_of(model.config)) is None:
         return None
     # RoBERTa and its kin count positions on from the padding's.

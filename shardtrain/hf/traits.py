@@ -5,12 +5,19 @@ from typing import Any
 
 from torch import nn
 
+from shardtrain.hf.internals import adapts_a_parameter
+
 _KNOWN_CODE = ("torch.nn.", "transformers.", "peft.tuners.lora.", "shardtrain.")
 
 
 def without_peft(model: Any) -> Any:
     """peft's wrapper hands its arguments on to the model inside."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def without_adapters(layer: Any) -> Any:
+    """The layer inside peft's adapters, if it has any."""
+    return layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
 
 
 def is_transformers_class(model: nn.Module) -> bool:
@@ -36,25 +43,28 @@ def is_unaltered(model: nn.Module) -> bool:
     )
 
 
-def is_stacked_experts(module: nn.Module) -> bool:
-    """By transformers' interface: stacked weights, and tokens that come with their choices."""
-    return hasattr(module, "has_gate") and hasattr(module, "_apply_gate")
+def is_library_code(module: nn.Module) -> bool:
+    return type(module).__module__.startswith(("torch.", "transformers."))
 
 
 def parameter_adapters(model: nn.Module) -> list[Any]:
-    """peft's adapters of stacked experts and routers, which rebuild the layer's weight in each call."""
-    return [module for module in model.modules() if hasattr(module, "parameter_name")]
+    return list(filter(adapts_a_parameter, model.modules()))
 
 
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
+def text_config(model: nn.Module) -> Any:
+    """transformers' config of the model's text part. None for any other model."""
+    config: Any = getattr(model, "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else None
+
+
 def without_cache(model: nn.Module) -> dict[str, bool]:
     """The arguments with which a decoder keeps no keys and values for a next token."""
-    config: Any = getattr(model, "config", None)
-    text = config.get_text_config() if hasattr(config, "get_text_config") else config
-    return {"use_cache": False} if hasattr(text, "use_cache") else {}
+    config = text_config(model) or getattr(model, "config", None)
+    return {"use_cache": False} if hasattr(config, "use_cache") else {}
 
 
 def argument_names(model: nn.Module) -> set[str]:

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from shardtrain.errors import UserError
+from shardtrain.hf.internals import block_class_names
 
 # A single layer in a list may be one of several heads, which not every rank calls. Only size justifies
 # making it a unit of its own.
@@ -16,7 +17,7 @@ def find_blocks(model: nn.Module, patterns: list[str] | None = None) -> list[nn.
     """The outermost modules that match, or else belong to a list of layers, and share no parameter."""
     names = {module: name for name, module in model.named_modules()}
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    declared = getattr(model, "_no_split_modules", None) or ()
+    declared = block_class_names(model)
 
     def is_block(module: nn.Module, parent: nn.Module) -> bool:
         own = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))

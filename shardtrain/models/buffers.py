@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardtrain.distributed.world import Group, World
+from shardtrain.hf.traits import is_library_code
 from shardtrain.models.batch_norm import RunningStatistics
 
 
@@ -20,7 +21,7 @@ class StepBuffers:
         self._slots = [
             (_joined(prefix, name), module, name)
             for prefix, module in model.named_modules()
-            for name in (_saved_by(module) if _is_from_library(module) else module._buffers)
+            for name in (_saved_by(module) if is_library_code(module) else module._buffers)
         ]
         self._stateful = list(with_extra_state(model).values())
         self._statistics, self._ranks = RunningStatistics(model, ranks), ranks
@@ -111,10 +112,6 @@ def _put_back(module: nn.Module, name: str, value: Tensor | None) -> None:
         buffer.data.copy_(value)
     else:  # the model makes or resizes this one as it runs
         module.register_buffer(name, value, persistent=name not in module._non_persistent_buffers_set)
-
-
-def _is_from_library(module: nn.Module) -> bool:
-    return type(module).__module__.startswith(("torch.", "transformers."))
 
 
 def _saved_by(module: nn.Module) -> list[str]:

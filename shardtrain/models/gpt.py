@@ -66,6 +66,7 @@ class GPT(nn.Module):
         tie_embeddings: bool = False,
     ) -> None:
         super().__init__()
+        self.context = context
         self.tokens = nn.Embedding(vocab_size, dim)
         self.positions = nn.Embedding(context, dim)
         self.blocks = nn.ModuleList(Block(dim, heads, dropout) for _ in range(layers))

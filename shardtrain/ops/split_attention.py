@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardtrain.distributed.collectives import exchanged
 from shardtrain.distributed.world import Group
 from shardtrain.ops.attention import causal_attention, has_kernel
 from shardtrain.ops.autocast import autocast_dtype
@@ -48,9 +49,7 @@ class SplitAttention:
             mixed_BTHK = causal_attention(query, key, value, self.starts, window, scale)
         else:
             mixed_BTHK = _sample_by_sample(self, query, key, value, window, scale, dropout)
-        mixed_RSBHK = _AllToAll.apply(mixed_BTHK.transpose(0, 1), self.group).unflatten(
-            0, (self.group.size, -1)
-        )
+        mixed_RSBHK = exchanged(mixed_BTHK.transpose(0, 1), self.group).unflatten(0, (self.group.size, -1))
         mixed_BSHK = mixed_RSBHK.permute(2, 1, 0, 3, 4).flatten(2, 3).contiguous()
         return mixed_BSHK if self.is_real_BS is None else mixed_BSHK * self.is_real_BS[:, :, None, None]
 
@@ -64,25 +63,12 @@ class SplitAttention:
             x.to(dtype).unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4) for x in (query, key, value)
         ]
         sent = torch.cat([part.flatten(3) for part in parts_RSBHK], 3)
-        received = _AllToAll.apply(sent, self.group).flatten(0, 1)
+        received = exchanged(sent, self.group).flatten(0, 1)
         pieces = received.split([part.shape[3] * part.shape[4] for part in parts_RSBHK], 2)
         return [
             piece.unflatten(2, part.shape[3:]).permute(1, 2, 0, 3)
             for piece, part in zip(pieces, parts_RSBHK, strict=True)
         ]
-
-
-class _AllToAll(torch.autograd.Function):
-    """It is its own inverse, and so its own gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, parts: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        return group.all_to_all(parts)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.all_to_all(grads[0]), None
 
 
 @torch.compiler.disable  # it would be compiled again for every way to pack a row

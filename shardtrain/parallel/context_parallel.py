@@ -1,19 +1,24 @@
 """`backend.context_parallel`: each rank of a group takes a slice of every row of a language model's batch."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardtrain.config.problems import listed
+from shardtrain.distributed.collectives import summed
 from shardtrain.distributed.world import Group
-from shardtrain.hf.attention import attend_through_this_module
-from shardtrain.hf.aux_loss import Sample, find_samples, has_extra_terms
+from shardtrain.errors import UserError
+from shardtrain.hf import traits
+from shardtrain.hf.attention import attend_through_this_module, says_all_about_its_mask
+from shardtrain.hf.aux_loss import Sample, adds_only_the_usual_balance, find_samples, has_extra_terms
 from shardtrain.losses.cross_entropy import IGNORED
+from shardtrain.models.gpt import GPT, Block
 from shardtrain.ops.split_attention import SplitAttention
-from shardtrain.preflight.context_parallel import has_learnt_positions, refusal, require_splittable
 from shardtrain.seeds import derive_seed
+from shardtrain.transforms import Transform, replace_forward
 
 _SLICED = {"input_ids", "position_ids", "attention_mask"}
 
@@ -23,12 +28,12 @@ class SequenceSplit:
         """`model` is without peft's wrapper. `tensor_ranks` have divided its heads already."""
         require_splittable(model, group.size, tensor_ranks)
         self.group = group
-        self._may_count_from_mask = has_learnt_positions(model)
+        self._may_count_from_mask = _has_learnt_positions(model)
         self._balances = has_extra_terms(model)
         attend_through_this_module(model)
         for module in model.modules():
             if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope")):
-                module.forward = self._at_whole_length(module.forward)
+                replace_forward(module, Transform.SPLIT, self._at_whole_length(module.forward))
 
     def take_slice(
         self, batch: Mapping[str, Tensor], targets_BT: Tensor, passed: set[str], device: torch.device
@@ -80,7 +85,7 @@ class SequenceSplit:
 
     def add_up(self, part: Tensor) -> Tensor:
         """Over the slices. Each rank differentiates its own part, and the engine adds the gradients up."""
-        return _AddUp.apply(part, self.group)
+        return summed(part, self.group)
 
     def _slice_width(self, length: int) -> int:
         return -(-length // self.group.size)
@@ -129,11 +134,44 @@ class SequenceSplit:
         return forward
 
 
-class _AddUp(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, part: Tensor, group: Group) -> Tensor:
-        return group.sum_(part.clone(memory_format=torch.contiguous_format))
+def refusal(reason: str) -> UserError:
+    return UserError(
+        f"backend.context_parallel: {reason}.\n"
+        "With context_parallel: 1, backend.activation_checkpointing also makes room for long sequences."
+    )
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return grads[0], None
+
+def require_splittable(model: Any, ranks: int, tensor_ranks: int) -> None:
+    if type(model) is GPT:
+        _require_whole_heads(cast(Block, model.blocks[0]).heads, ranks, 1)  # `tp` leaves it every head
+        return
+    kind = type(model).__name__
+    if not traits.runs_transformers_code(model) or traits.is_no_causal_lm(model):
+        raise refusal(f"it splits the built-in gpt and transformers' causal language models, not {kind}")
+    config, decoder = model.config.get_text_config(), model.get_decoder()
+    for name, module in decoder.named_modules():
+        if isinstance(module, nn.RNNBase) or (isinstance(module, nn.Conv1d) and module.kernel_size != (1,)):
+            raise refusal(f"{kind} mixes tokens outside attention, in {name} ({type(module).__name__})")
+        if getattr(module, "layerdrop", 0):
+            raise refusal("each rank would drop other layers. Set the model's layerdrop to 0")
+    if not says_all_about_its_mask(model) or "position_ids" not in traits.argument_names(model):
+        raise refusal(f"{kind} attends in a way of its own, which cannot be split")
+    if getattr(config, "attn_logit_softcapping", None):
+        raise refusal(f"{kind} caps its attention scores, which split attention does not")
+    if has_extra_terms(model) and not adds_only_the_usual_balance(model):
+        raise refusal(f"{kind} adds a term to its loss that cannot be summed over slices. Turn it off")
+    _require_whole_heads(config.num_attention_heads, ranks, tensor_ranks)
+
+
+def _has_learnt_positions(model: nn.Module) -> bool:
+    return sum(isinstance(module, nn.Embedding) for module in model.modules()) > 1
+
+
+def _require_whole_heads(heads: int, ranks: int, tensor_ranks: int) -> None:
+    if (held := max(1, heads // tensor_ranks)) % ranks:
+        left = f", of which tensor_parallel leaves a rank {held}" if tensor_ranks > 1 else ""
+        sizes = listed(size for size in range(1, held + 1) if held % size == 0)
+        raise UserError(
+            f"backend.context_parallel: {ranks} does not divide the model's {heads} attention heads{left}. "
+            f"Use {sizes}."
+        )

@@ -11,23 +11,26 @@ from torch import Tensor
 
 from shardtrain.distributed.collectives import Parts, exchanged
 from shardtrain.distributed.mesh import Mesh
-from shardtrain.parallel.plan import unwrapped
+from shardtrain.hf.internals import adapts_a_parameter, swaps_features
+from shardtrain.hf.traits import without_adapters
+from shardtrain.transforms import Transform, replace_forward
 
 
 class Dispatcher:
     """Takes the place of one layer's experts' `forward`, and calls that for the experts of this rank."""
 
     def __init__(self, module: Any, mesh: Mesh) -> None:
-        experts = unwrapped(module)
+        experts = without_adapters(module)
         self.experts: int = experts.num_experts
         self.counts_E: Tensor | None = None  # of this rank's tokens in the last call
         self._tp, self._ep, self._forward = mesh.tp, mesh.ep, experts.forward
         for layer in module.modules():
-            if unwrapped(layer) is experts:
+            if without_adapters(layer) is experts:
                 layer.num_experts = self.experts // mesh.ep.size
-            if hasattr(layer, "parameter_name") and layer.num_experts == 1:  # peft takes one for a matrix
-                layer.fan_in_fan_out = not getattr(layer, "_did_swap_in_out_features", False)
-        experts.forward = torch.compiler.disable(self.forward)  # the sizes depend on the tokens
+            if adapts_a_parameter(layer) and layer.num_experts == 1:  # peft takes one for a matrix
+                layer.fan_in_fan_out = not swaps_features(layer)
+        # The sizes depend on the tokens.
+        replace_forward(experts, Transform.SPLIT, torch.compiler.disable(self.forward))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if self._tp.size == 1:
@@ -47,10 +50,10 @@ class Dispatcher:
         order = choices.argsort(stable=True)
         rows = hidden_ND.index_select(0, order // choices_NK.shape[1])
         sent, received = torch.stack([counts_E, arriving_E]).view(2, ep.size, -1).sum(2).tolist()
-        rows = exchanged(rows, sent, received, ep)
+        rows = exchanged(rows, ep, sent, received)
         here = torch.repeat_interleave(arriving_E, output_size=len(rows)) % (self.experts // ep.size)
         rows = self._run_here(rows, here[:, None], rows.new_ones(len(rows), 1))
-        rows = exchanged(rows, received, sent, ep)
+        rows = exchanged(rows, ep, received, sent)
         rows_NKD = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, choices_NK.shape)
         return (rows_NKD * weights_NK[..., None]).sum(1).to(hidden_ND.dtype)
 

@@ -13,7 +13,8 @@ from shardtrain.config.parallel_dims import divisors
 from shardtrain.config.problems import counted, listed
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.errors import UserError
-from shardtrain.hf.traits import is_stacked_experts, without_peft
+from shardtrain.hf.internals import LORA_DOWN, LORA_UP, is_stacked_experts
+from shardtrain.hf.traits import text_config, without_adapters, without_peft
 from shardtrain.parallel.partition import Partition
 from shardtrain.terminal import log
 
@@ -70,11 +71,6 @@ def plan_what_can_be_split(model: nn.Module, config: BackendConfig) -> SplitPlan
         return replace(plan_split(model, own), experts={})
     log.info(f"{_TENSORS}: the frozen {type(model).__name__} cannot be split, and is only sharded.")
     return SplitPlan()
-
-
-def unwrapped(layer: Any) -> Any:
-    """The layer inside peft's adapters, if it has any."""
-    return layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
 
 
 def _find_layers(model: nn.Module, given: Mapping[str, str], has_experts: bool) -> dict[str, Layer]:
@@ -147,11 +143,10 @@ def _matches(name: str, pattern: str) -> bool:
 
 def _require_divisible(model: nn.Module, layers: Mapping[str, Layer], ranks: int) -> None:
     """Outputs that are gathered at once, such as a vocabulary, may be cut unevenly."""
-    config: Any = getattr(without_peft(model), "config", None)
-    config = config.get_text_config() if hasattr(config, "get_text_config") else None
+    config = text_config(without_peft(model))
     counts: dict[str, int] = {}
     for name, (module, style, parent) in layers.items():
-        if not isinstance(linear := unwrapped(module), nn.Linear):
+        if not isinstance(linear := without_adapters(module), nn.Linear):
             continue
         if style == COLWISE and config is not None and _is_attention(parent):
             width = getattr(parent, "head_dim", None)
@@ -172,7 +167,7 @@ def _require_divisible(model: nn.Module, layers: Mapping[str, Layer], ranks: int
 
 def _layer_cuts(name: str, layer: Layer, ranks: int) -> Iterator[tuple[Any, Partition | None]]:
     """None for a parameter that stays whole, and gets a partial gradient."""
-    module, style, base = layer.module, layer.style, unwrapped(layer.module)
+    module, style, base = layer.module, layer.style, without_adapters(layer.module)
     if style == PARTIAL:
         yield from ((parameter, None) for parameter in module.parameters())
         return
@@ -182,7 +177,7 @@ def _layer_cuts(name: str, layer: Layer, ranks: int) -> Iterator[tuple[Any, Part
         yield module.weight, Partition("tp", ranks)
         return
     own = dict(module.named_parameters())
-    down, up = ([p for key, p in own.items() if key.startswith(half)] for half in ("lora_A.", "lora_B."))
+    down, up = ([p for key, p in own.items() if f".{key}".startswith(half)] for half in (LORA_DOWN, LORA_UP))
     is_linear = type(base).forward is nn.Linear.forward and isinstance(
         base._parameters.get("weight"), nn.Parameter
     )
@@ -230,7 +225,7 @@ def _find_experts(model: nn.Module) -> dict[str, Any]:
     """Each layer's, with any adapters around them."""
     outermost: dict[nn.Module, tuple[str, nn.Module]] = {}
     for name, module in model.named_modules():
-        experts = unwrapped(module)
+        experts = without_adapters(module)
         if is_stacked_experts(experts):
             outermost.setdefault(experts, (name, module))
     return dict(outermost.values())
@@ -245,16 +240,16 @@ def _expert_cuts(
             "one of transformers' mixtures with stacked experts, such as qwen3_moe. Use 1."
         )
     for name, module in found.items():
-        experts = unwrapped(module)
+        experts = without_adapters(module)
         if (count := experts.num_experts) % ranks:
             raise UserError(
                 f"{_EXPERTS}: {ranks} does not divide the {counted(count, 'expert')} of {name}. "
                 f"Use {listed(divisors(count))}."
             )
         for key, parameter in module.named_parameters():
-            if "lora_B." in key:  # peft interleaves the experts' columns
+            if LORA_UP in f".{key}":  # peft interleaves the experts' columns
                 yield parameter, Partition("ep", ranks, count)
-            elif "lora_A." in key or (parameter.ndim > 1 and len(parameter) == count):
+            elif LORA_DOWN in f".{key}" or (parameter.ndim > 1 and len(parameter) == count):
                 yield parameter, Partition("ep", ranks)
             else:
                 raise UserError(f"{_EXPERTS}: {name}.{key} belongs to no single expert. Use 1.")

@@ -15,39 +15,40 @@ from torch import Tensor, nn
 
 from shardtrain.distributed.collectives import Parts, summed, with_summed_gradient
 from shardtrain.distributed.world import Group
+from shardtrain.hf.traits import without_adapters
 from shardtrain.parallel import plan
+from shardtrain.transforms import Transform, replace_forward
 
 Forward = Callable[..., Tensor]
 
 
 def split_layers(layers: Iterable[plan.Layer], tp: Group) -> None:
-    """Replaces each one's `forward`, which keeps the names of parameters and leaves hooks outside."""
     inputs: dict[nn.Module, _SharedInput] = defaultdict(partial(_SharedInput, tp))
     for module, style, parent in sorted(layers, key=lambda layer: "rowwise" not in layer.style):
-        base = plan.unwrapped(module)
+        base = without_adapters(module)
         if style in (plan.ROWWISE, plan.SPLIT_INPUT):
             if base.bias is not None:
-                base.forward = _bound(_without_bias, base)
+                _run_through(base, _without_bias, base)
             parts = Parts.of(base.in_features, tp, -1) if style == plan.SPLIT_INPUT else None
-            module.forward = _bound(_rowwise, module.forward, base, parts, inputs[parent])
+            _run_through(module, _rowwise, module.forward, base, parts, inputs[parent])
         elif style in (plan.COLWISE, plan.GATHERED):
             module.output_parts = Parts.of(base.out_features, tp, -1)  # a head's loss looks for this
             gathered = module.output_parts if style == plan.GATHERED else None
             enter = inputs.get(parent) or (lambda shared: with_summed_gradient(shared, tp))
-            module.forward = _bound(_colwise, module.forward, enter, gathered)
+            _run_through(module, _colwise, module.forward, enter, gathered)
         elif style == plan.EMBEDDING:
             rows = Parts.of(module.num_embeddings, tp, 0)
             if module.padding_idx is not None:
                 row = module.padding_idx - rows.start
                 module.padding_idx = row if 0 <= row < rows.length else None
-            module.forward = _bound(_embed, module.forward, rows)
+            _run_through(module, _embed, module.forward, rows)
         elif style == plan.LATENT:
-            module.forward = _bound(_latent, module.forward, parent.qk_rope_head_dim, tp)
+            _run_through(module, _latent, module.forward, parent.qk_rope_head_dim, tp)
 
 
-def _bound(function: Forward, *first: Any) -> Forward:
+def _run_through(module: nn.Module, function: Forward, *first: Any) -> None:
     """torch.compile tells one `partial` from another by its address, and would compile every block anew."""
-    return lambda *others: function(*first, *others)
+    replace_forward(module, Transform.SPLIT, lambda *others: function(*first, *others))
 
 
 class _SharedInput:

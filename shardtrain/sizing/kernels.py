@@ -11,14 +11,12 @@ from torch.library import _scoped_library
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from shardtrain.extras import require
-from shardtrain.hf.attention import IMPLEMENTATION, attend_through_this_module
+from shardtrain.hf.attention import attend_through_this_module
 from shardtrain.models.dropout import LONGEST_KEPT, SampleDropout
 from shardtrain.ops.autocast import autocast_dtype
 
 aten = torch.ops.aten
 WIDEST_HEAD = 256  # of flash attention
-_AS_ON_A_GPU = "shardtrain-traced"
 
 
 @contextmanager
@@ -76,12 +74,7 @@ def normalise_in_fp32(model: nn.Module) -> None:
 
 def attend_without_a_mask(model: Any, on_gpu: bool) -> None:
     """For good. transformers would build a mask for any batch whose values it cannot see."""
-    attend_through_this_module(model)
-    if not (on_gpu and hasattr(model, "config")):
-        return
-    interface = require("transformers", "hf").AttentionInterface
-    interface.register(_AS_ON_A_GPU, partial(_attend_as_on_a_gpu, interface()[IMPLEMENTATION]))
-    model.config.get_text_config()._attn_implementation = _AS_ON_A_GPU
+    attend_through_this_module(model, _attend_as_on_a_gpu if on_gpu else None)
 
 
 def _attend_as_on_a_gpu(

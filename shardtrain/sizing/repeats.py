@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -10,6 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from shardtrain.transforms import Transform, replace_forward
 
 FEWEST_ALIKE = 8
 RUN_AT_THE_END = 2  # the peak is at one end of the model or the other
@@ -49,14 +51,11 @@ class _Call:
 def replaying_repeats(blocks: Sequence[nn.Module], meter: Meter) -> Iterator[None]:
     """Inside, a block that is called as an earlier one was only takes as much memory as that one did."""
     counts, replayer = Counter(map(_kind, blocks)), _Replayer(meter)
-    forwards = {block: block.forward for block in blocks[1:-RUN_AT_THE_END]}  # the first's input may be kept
-    for block, forward in forwards.items():
-        block.forward = partial(replayer.call, block, forward, counts[_kind(block)] >= FEWEST_ALIKE)
-    try:
+    with ExitStack() as stack:
+        for block in blocks[1:-RUN_AT_THE_END]:  # the first's input may be kept
+            forward = partial(replayer.call, block, block.forward, counts[_kind(block)] >= FEWEST_ALIKE)
+            replace_forward(block, Transform.REPLAY, forward, until=stack)
         yield
-    finally:
-        for block, forward in forwards.items():
-            block.forward = forward
 
 
 class _Replayer:

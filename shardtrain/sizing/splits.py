@@ -14,6 +14,7 @@ from torch import Tensor
 from shardtrain.backends.objective import Objective
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema.backend import BackendConfig
+from shardtrain.distributed.collectives import exchanged
 from shardtrain.distributed.world import Group
 from shardtrain.parallel.expert_parallel import Dispatcher
 from shardtrain.parallel.plan import plan_split, plan_what_can_be_split
@@ -83,26 +84,15 @@ class _Absent(Group):
         self.traffic.sent += size * (self.size - 1) / self.size
 
 
-class _Exchanged(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        return group.all_to_all(rows)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return ctx.group.all_to_all(grads[0]), None
-
-
 class _EvenDispatcher(Dispatcher):
     """As many tokens arrive as leave. The real one must read their number from a tensor."""
 
     def _mix(self, hidden_ND: Tensor, choices_NK: Tensor, weights_NK: Tensor) -> Tensor:
         if self._ep.size == 1:
             return self._run_here(hidden_ND, choices_NK, weights_NK)
-        rows = _Exchanged.apply(hidden_ND.repeat_interleave(choices_NK.shape[1], 0), self._ep)
+        rows = exchanged(hidden_ND.repeat_interleave(choices_NK.shape[1], 0), self._ep)
         rows = self._run_here(rows, choices_NK.reshape(-1, 1), rows.new_ones(len(rows), 1))
-        rows_NKD = _Exchanged.apply(rows, self._ep).clone().unflatten(0, choices_NK.shape)
+        rows_NKD = exchanged(rows, self._ep).clone().unflatten(0, choices_NK.shape)
         return (rows_NKD * weights_NK[..., None]).sum(1).to(hidden_ND.dtype)
 
 

@@ -14,12 +14,11 @@ from shardtrain.backends.objective import Objective, is_lookup
 from shardtrain.backends.precision import keep_norms_in_fp32
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.plan import Plan
-from shardtrain.config.schema.model import ModelConfig
 from shardtrain.data.sources import Data
 from shardtrain.errors import ShardtrainError
-from shardtrain.extras import require
 from shardtrain.hf import traits
 from shardtrain.hf.attention import MasklessAttention
+from shardtrain.hf.internals import without_initialising
 from shardtrain.models.build import build_blueprint
 from shardtrain.models.dropout import RowsAreNotSamples
 from shardtrain.models.gpt import GPT
@@ -51,7 +50,7 @@ class TracedModel:
     def __init__(self, plan: Plan, data: Data, devices: Devices) -> None:
         recipe, shape = plan.recipe, shape_of(data, plan.recipe)
         build = partial(build_blueprint, recipe.model, shape, recipe.seed, True)
-        with _without_initialising(recipe.model):
+        with without_initialising() if recipe.model.hf or recipe.model.architecture else nullcontext():
             blueprint = with_frozen_model(recipe, shape, build, True)
         shapes = {name: parameter.shape for name, parameter in blueprint.module.named_parameters()}
         options, method = group_options(blueprint.module, recipe.optimizer), choose_method(recipe.optimizer)
@@ -149,12 +148,6 @@ class TracedModel:
         if weights != torch.float32:
             keep_norms_in_fp32(self._objective, HOST)
         return Tracer(self._objective, weights, self._units, self._traffic)
-
-
-def _without_initialising(model: ModelConfig) -> AbstractContextManager[Any]:
-    """transformers initialises even weights without storage, which is most of the time of building."""
-    is_hf = model.hf or model.architecture
-    return require("transformers.initialization", "hf").no_init_weights() if is_hf else nullcontext()
 
 
 def _may_attend_without_a_mask(task: Task) -> bool:

@@ -17,6 +17,7 @@ from shardtrain.hf.key_value_cache import train_without_cache, unless_cached
 from shardtrain.models.blocks import find_blocks
 from shardtrain.ops.attention import heads_for_a_fused_kernel
 from shardtrain.training.memory_advice import shortage_behind
+from shardtrain.transforms import Transform, replace_forward
 from shardtrain.weights.blueprint import Blueprint
 
 Result = TypeVar("Result")
@@ -40,7 +41,8 @@ class Room:
             train_without_cache(model)
             for block in find_blocks(model):
                 forward = self._fetching(block.forward)
-                block.forward = unless_cached(recomputed(forward, block), forward)
+                forward = unless_cached(recomputed(forward, block), forward)
+                replace_forward(block, Transform.RECOMPUTE_AND_COMPILE, forward)
 
     @contextmanager
     def computing(self) -> Iterator[None]:

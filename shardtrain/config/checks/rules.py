@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from shardtrain.config.checks.deepspeed_keys import pass_through_problems
-from shardtrain.config.checks.model_types import model_types
 from shardtrain.config.checks.schedule_rules import schedule_problems
 from shardtrain.config.checks.steering_rules import steering_problems
 from shardtrain.config.checks.sync_rules import sync_problems
@@ -19,6 +18,7 @@ from shardtrain.config.schema.optimizer import BaseOptimizerConfig, DeMoConfig, 
 from shardtrain.config.schema.recipe import ScheduleConfig, TrainConfig
 from shardtrain.config.schema.task import TaskConfig, default_task
 from shardtrain.config.splits import sequence_problems
+from shardtrain.hf.internals import model_types
 
 _NOT_FOR_GROUPS = {"name", "factory", "args", "needs", *BaseOptimizerConfig.model_fields} - {"schedules"}
 
@@ -75,7 +75,7 @@ def _model(model: ModelConfig, data: DataConfig | None) -> Iterator[Problem]:
 def _architecture(name: str) -> Iterator[Problem]:
     if "/" in name or not name:
         yield Problem("model.architecture", "takes a model type, such as qwen3. A hub id goes in model.hf.")
-    elif (known := model_types()) and name not in known:
+    elif (known := model_types(name)) and name not in known:
         yield Problem(
             "model.architecture", f"transformers has no model type {name}.{did_you_mean(name, known)}"
         )
