@@ -111,11 +111,11 @@ class FSDPBackend(Engine):
                 shard.grad = None if grad is None else _local(grad).view(-1)
         return self._trainable
 
-    def eval_pass(self, batch: Any, samples: int) -> Any:
-        loss = super().eval_pass(batch, samples)
+    def call(self, function: Callable[[Any, int], Any], batch: Any, samples: int) -> Any:
+        result = super().call(function, batch, samples)
         for unit in self._units:  # some would stay gathered for a backward pass that never comes
             unit.reshard()
-        return loss
+        return result
 
     def _pass_context(self, last: bool) -> AbstractContextManager[Any]:
         self._root.set_requires_all_reduce(last)  # between replicas, once a step is enough

@@ -18,7 +18,7 @@ from shardtrain.hf.key_value_cache import train_without_cache, unless_cached
 from shardtrain.hf.traits import is_transformers_class, is_unaltered, parameter_adapters
 from shardtrain.models.blocks import find_blocks
 from shardtrain.models.gpt import GPT
-from shardtrain.tasks.base import Loss, Task
+from shardtrain.tasks.base import Loss, LossFunction, Task
 from shardtrain.transforms import Compiler, Transform, replace_forward
 
 
@@ -83,10 +83,12 @@ class Objective(nn.Module):
             forward = unless_cached(forward, plain) if recomputes else forward
             replace_forward(block, Transform.RECOMPUTE_AND_COMPILE, forward)
 
-    def forward(self, batch: Any, samples: int, weight: float) -> tuple[Tensor, Loss]:
-        """What to differentiate, and the loss as it is to be reported."""
+    def forward(
+        self, batch: Any, samples: int, weight: float, function: LossFunction | None = None
+    ) -> tuple[Tensor, Loss]:
+        """What to differentiate, and the loss as it is to be reported. `function` replaces the task's."""
         with self.guard(), self._autocast():
-            loss = self._loss(batch, samples)
+            loss = (function or self._loss)(batch, samples)
         return loss.total * weight, loss._replace(total=loss.total.detach())
 
     @contextmanager

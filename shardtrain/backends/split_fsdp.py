@@ -23,8 +23,7 @@ from shardtrain.parallel.redistribute import (
     trade_weights,
 )
 from shardtrain.parallel.tensor_parallel import split_layers
-from shardtrain.tasks.base import Loss
-from shardtrain.tasks.reference_model import Frozen
+from shardtrain.tasks.base import Loss, LossFunction
 from shardtrain.weights.blueprint import Blueprint, assign
 
 
@@ -32,8 +31,7 @@ class SplitBackend(FSDPBackend):
     """FSDP takes this rank's parts for the parameters. Its shards of them become ranges of the real ones."""
 
     def __init__(self, objective: Objective, blueprint: Blueprint, mesh: Mesh, config: BackendConfig) -> None:
-        is_frozen = isinstance(objective.task, Frozen)
-        plan = (plan_what_can_be_split if is_frozen else plan_split)(objective.model, config)
+        plan = (plan_split if objective.task.is_trained else plan_what_can_be_split)(objective.model, config)
         self._plan, self._shapes, self._bucket_mb = plan, blueprint.shapes, config.exchange_bucket_mb
         split_layers(plan.layers.values(), mesh.tp)
         experts = list(plan.experts.values())
@@ -55,11 +53,13 @@ class SplitBackend(FSDPBackend):
         self._same_gradients = SameGradients(alike, mesh.tp)
         self._checks.append(self._same_gradients)
 
-    def train_pass(self, batch: Any, samples: int, weight: float, last: bool) -> tuple[Loss, set[str]]:
+    def train_pass(
+        self, batch: Any, samples: int, weight: float, last: bool, function: LossFunction | None = None
+    ) -> tuple[Loss, set[str]]:
         if self._load is None:
-            return super().train_pass(batch, samples, weight, last)
+            return super().train_pass(batch, samples, weight, last, function)
         with self._load.counting(bool(weight)):
-            loss, unused = super().train_pass(batch, samples, weight, last)
+            loss, unused = super().train_pass(batch, samples, weight, last, function)
         return loss._replace(metrics={**loss.metrics, **self._load.end_step()}) if last else loss, unused
 
     def gradients(self) -> list[Shard]:

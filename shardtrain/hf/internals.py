@@ -111,6 +111,23 @@ def never_saved(model: Any) -> Collection[str]:
     return _private(model, "_keys_to_ignore_on_save") or ()
 
 
+def never_loaded(model: Any) -> Collection[str]:
+    """Patterns of the keys that its files may have and that it does not use, such as a second head's."""
+    return _private(model, "_keys_to_ignore_on_load_unexpected") or ()
+
+
+def cached_file(repository: str, name: str, revision: str | None, local_files_only: bool) -> str | None:
+    """None if the repository has no such file."""
+    return private_module("transformers.utils.hub").cached_file(
+        repository,
+        name,
+        revision=revision,
+        local_files_only=local_files_only,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=not local_files_only,
+    )
+
+
 def with_cross_entropy(model: Any, function: Callable[..., Any]) -> AbstractContextManager[Any]:
     """Inside, the model's `loss_function` is this one."""
     return patched(model, "_loss_function", function)

@@ -8,10 +8,10 @@ import torch
 from shardtrain.config.schema.model import GptArgs, ModelConfig
 from shardtrain.extras import require
 from shardtrain.hf.config import new_config, stored_config
+from shardtrain.hf.data_shape import DataShape
 from shardtrain.hf.heads import MASKED_LM
 from shardtrain.hf.token_limits import context_of, positions_of
 from shardtrain.hub import load_tokenizer
-from shardtrain.models.data_shape import DataShape
 
 _UNSET_LENGTH = 10**9  # a tokenizer without a limit says 1e30
 

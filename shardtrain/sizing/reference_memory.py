@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from shardtrain.backends.base import call_inside
 from shardtrain.backends.forward_only import frozen_config
 from shardtrain.backends.objective import Objective
 from shardtrain.config.schema.backend import BackendConfig
@@ -29,11 +30,12 @@ class FrozenSize:
         return passes * width * self.elements * (shards - 1) // shards if backend.gathers_weights else 0
 
 
-def include_frozen(objective: Objective, backend: BackendConfig, is_reference: bool) -> FrozenSize:
+def include_frozen(objective: Objective, backend: BackendConfig) -> FrozenSize:
     """Makes it a part of `objective`, so that its passes count among the activations."""
     if (frozen := objective.task.frozen) is None:
         return FrozenSize()
-    objective.frozen = own = Objective(frozen, frozen_config(backend, is_reference), torch.device("cpu"))
+    config = frozen_config(backend, frozen.role == "reference")
+    objective.frozen = own = Objective(frozen, config, torch.device("cpu"))
     frozen.engine, frozen.is_sharded = _NoEngine(own), backend.gathers_weights
     return FrozenSize(sum(map(torch.numel, own.parameters())), own.gathered_elements())
 
@@ -44,3 +46,6 @@ class _NoEngine:
 
     def eval_pass(self, batch: Any, samples: int) -> None:
         self.objective(batch, samples, 0.0)
+
+    def call(self, function: Any, batch: Any, samples: int) -> Any:
+        return call_inside(self.objective, function, batch, samples)

@@ -19,7 +19,6 @@ from shardtrain.distributed.world import Group
 from shardtrain.parallel.expert_parallel import Dispatcher
 from shardtrain.parallel.plan import plan_split, plan_what_can_be_split
 from shardtrain.parallel.tensor_parallel import split_layers
-from shardtrain.tasks.reference_model import Frozen
 from shardtrain.weights.blueprint import assign
 
 
@@ -106,9 +105,7 @@ def split_alone(
         objective.task.split_sequences(cp, tp.size)
     if not config.splits_weights:
         return None
-    plan = (plan_what_can_be_split if isinstance(objective.task, Frozen) else plan_split)(
-        objective.model, config
-    )
+    plan = (plan_split if objective.task.is_trained else plan_what_can_be_split)(objective.model, config)
     split_layers(plan.layers.values(), tp)
     mesh: Any = SimpleNamespace(tp=tp, ep=ep)
     for experts in plan.experts.values():

@@ -31,8 +31,6 @@ from shardtrain.sizing.splits import Traffic, split_alone
 from shardtrain.sizing.trace import Trace, Tracer, outline
 from shardtrain.tasks import choose_task
 from shardtrain.tasks.base import Task
-from shardtrain.tasks.causal_lm import CausalLM
-from shardtrain.tasks.inferred import Inferred
 from shardtrain.training.inputs import shape_of
 from shardtrain.update.groups import group_options
 from shardtrain.update.methods import choose_method
@@ -73,7 +71,7 @@ class TracedModel:
         self._units = [*ends[:1], *objective.blocks, *ends[1:]]
         twice = {p for embedding in ends[:1] if not is_lookup(embedding) for p in embedding.parameters()}
         once = sum(p.numel() for p in objective.outside_blocks().values() if p not in twice)
-        frozen = include_frozen(objective, backend, recipe.task_name == "dpo")
+        frozen = include_frozen(objective, backend)
         if isinstance(beside := getattr(objective, "frozen", None), Objective):
             self._frozen_split = split(beside)
             frozen = replace(frozen, gathered=beside.gathered_elements())
@@ -153,5 +151,5 @@ class TracedModel:
 def _may_attend_without_a_mask(task: Task) -> bool:
     model = traits.without_peft(task.model)
     is_known = isinstance(model, GPT) or traits.is_transformers_class(model)
-    is_causal = is_known and isinstance(task, CausalLM | Inferred) and not traits.is_no_causal_lm(model)
+    is_causal = is_known and task.is_causal and not traits.is_no_causal_lm(model)
     return is_causal and MasklessAttention.of(model) is not None

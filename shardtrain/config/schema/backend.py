@@ -27,7 +27,8 @@ class BackendConfig(Section):
     stage: Annotated[int, Field(ge=0, le=3), Whole] | None = None
     """`deepspeed` only. The ZeRO stage. Default: 2."""
     replicas: Annotated[Count | None, Auto] = None
-    """Copies of the model. `auto`: every rank under `ddp`, else 1 (`demo` and `sync`: one a node)."""
+    """Copies of the model. `auto`: every rank under `ddp`, else 1. `demo` and `sync` need it stated
+    on several ranks."""
     tensor_parallel: Count = 1
     """`fsdp` only. Ranks of one node that split each layer's weights, and share their samples."""
     tensor_parallel_plan: dict[str, Style] = Field(default_factory=dict)
