@@ -1,6 +1,7 @@
 """Our attention, as a function that transformers' models call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -39,9 +40,20 @@ class MasklessAttention:
         return cls(config)
 
     def use(self, wanted: bool) -> None:
-        """It stays so after the forward pass, for the blocks that are recomputed."""
+        """It stays so for the blocks that are recomputed, until `masks_restored` ends."""
         if self._config is not None:
             internals.set_attention_name(self._config, IMPLEMENTATION if wanted else "sdpa")
+
+
+@contextmanager
+def masks_restored(model: nn.Module) -> Iterator[None]:
+    """Around a pass, with its backward half. Code that calls the model later may give it a mask."""
+    before = None if (config := text_config(model)) is None else internals.attention_name(config)
+    try:
+        yield
+    finally:
+        if before == "sdpa":
+            let_masks_count(model)
 
 
 def let_masks_count(model: nn.Module) -> None:
