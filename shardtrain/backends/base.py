@@ -14,6 +14,7 @@ from shardtrain.backends.write_guard import ReplicaWriteGuard, WriteGuard, refus
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
 from shardtrain.errors import UserError
+from shardtrain.hf.attention import masks_restored
 from shardtrain.models.attention_kernels import LengthWatch
 from shardtrain.tasks.base import Caller, Loss, LossFunction, Result, Sum
 
@@ -91,8 +92,12 @@ class Engine(ABC):
         if not last or self.objective.casts_twice:
             self.objective.copies.make()
         try:
-            with self._lengths.choosing_for(batch), self._pass_context(last):
-                weighted, loss = self._through(batch, samples, weight, function)
+            with (
+                masks_restored(self.objective.model),
+                self._lengths.choosing_for(batch),
+                self._pass_context(last),
+            ):
+                weighted, loss = self._engine(batch, samples, weight, function)
                 self.mesh.world.tick()
                 unused = self._unused(weighted)
                 self._backward(weighted, unused, last)
@@ -108,12 +113,8 @@ class Engine(ABC):
         return self.call(self.objective.task.loss, batch, samples)
 
     def call(self, function: Callable[[Any, int], Result], batch: Any, samples: int) -> Result:
-        with self._lengths.choosing_for(batch):
-            return call_inside(self._through, function, batch, samples)
-
-    def _through(self, batch: Any, samples: int, weight: float, function: Any) -> tuple[Tensor, Loss]:
-        with self.objective.running(function) if function else nullcontext():
-            return self._engine(batch, samples, weight)
+        with masks_restored(self.objective.model), self._lengths.choosing_for(batch):
+            return call_inside(self._engine, function, batch, samples)
 
     def failed_checks(self) -> Sum:
         return sum(check.failed_checks() for check in self._checks)

@@ -15,24 +15,28 @@ from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.world import World
 from shardtrain.tasks.base import Task
+from shardtrain.tasks.reference_model import Frozen
 from shardtrain.weights.blueprint import Blueprint
 
 LARGE_MODEL = 200_000_000  # parameters; below this, the page faults cost more than the memory is worth
 
 
+def build_frozen_backend(plan: Plan, frozen: Frozen, world: World) -> Backend:
+    config = frozen_config(plan.recipe.backend, frozen.role == "reference")
+    frozen.is_sharded = config.gathers_weights
+    frozen.engine = backend = _build(plan, config, frozen.blueprint, frozen, world)
+    frozen.blueprint.forget_weights()
+    return backend
+
+
 def build_backend(plan: Plan, blueprint: Blueprint, task: Task, world: World) -> Backend:
     config = plan.recipe.backend
-    if frozen := task.frozen:
-        frozen.is_sharded, own = config.gathers_weights, frozen_config(config, frozen.role == "reference")
-        frozen.engine = _build(plan, own, frozen.blueprint, frozen, world)
-        frozen.blueprint.forget_weights()
     backend = _build(plan, config, blueprint, task, world)
     zero_offloads_itself = bool(config.zero_stage)
     return HostShards(backend) if config.offload == "optimizer" and not zero_offloads_itself else backend
 
 
 def _build(plan: Plan, config: BackendConfig, blueprint: Blueprint, task: Task, world: World) -> Backend:
-    """A frozen model comes this way too."""
     mesh = Mesh.of(world, plan.dims)
     blueprint.move_buffers(world.device)
     objective = Objective(task, config, world.device)

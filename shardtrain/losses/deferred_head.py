@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from shardtrain.losses.head_loss import Squash, chunk_loss, head_loss
-from shardtrain.transforms import Transform, patched, replace_forward
+from shardtrain.transforms import Compiler, Transform, patched, replace_forward
 
 
 class DeferredHead:
-    def __init__(self, model: nn.Module, head: nn.Linear, compiler: Callable[..., Any]) -> None:
+    def __init__(self, model: nn.Module, head: nn.Linear, compiler: Compiler) -> None:
         path = next(name for name, module in model.named_modules() if module is head)
         parent, _, self._attribute = path.rpartition(".")
         self._parent, self._head = model.get_submodule(parent), head

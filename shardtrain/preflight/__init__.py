@@ -1,1 +1,1 @@
-"""Trials of a model before it trains."""
+"""The checks before training. Each returns a `Finding`, which harness.py acts on."""

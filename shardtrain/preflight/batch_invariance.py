@@ -6,6 +6,7 @@ It runs in fp32 on a stand-in for the model, so its answer is the same on any ba
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,27 +21,27 @@ from shardtrain.data.loading.loader import seeded_sample
 from shardtrain.data.sources import Data
 from shardtrain.models.dropout import RowsAreNotSamples, SampleDropout
 from shardtrain.preflight.fork import in_a_fork
+from shardtrain.preflight.harness import Finding, is_large
+from shardtrain.preflight.side_effects import generator_states, uses_batch_statistics, written_buffers
 from shardtrain.preflight.stand_in import stand_in
 from shardtrain.seeds import seed_host
 from shardtrain.tasks import choose_task
 from shardtrain.tasks.base import Task
 from shardtrain.tasks.draws import sample_draws
-from shardtrain.tasks.whole_batch import WholeBatchTask
-from shardtrain.training.first_step import generator_states, uses_batch_statistics, written_buffers
 from shardtrain.weights.blueprint import Blueprint
 
 LOOKED_AT = 32  # samples, among which the short and the long ones are found
-LARGE = 500_000_000  # parameters. Such a model is tried on two samples, by its loss alone
 WRITES_TO_BUFFERS = "its passes write to buffers"
 _MEET = "a sample's loss depends on the others in its micro-batch, on their padding, or on earlier passes"
 _FEW = 8  # elements. In fewer, rounding cannot be told from a difference
 _CPU = torch.device("cpu")
 
 
-class Invariance(NamedTuple):
-    cause: str | None = None  # why the result depends on the micro-batch, even with dropout per sample
+@dataclass(frozen=True)
+class Invariance(Finding):
+    """Its problem is why the result depends on the micro-batch, even with dropout per sample."""
+
     draws: bool = False  # whether the model draws random numbers at all
-    failed: bool = False  # the trial did, and `cause` says how
 
 
 class TogetherAndApart(NamedTuple):
@@ -54,18 +55,18 @@ def try_together_and_apart(
     recipe: Recipe, blueprint: Blueprint, data: Data, device: torch.device
 ) -> Invariance:
     """Users' code runs in a fork, unless it cannot finish there, as when it needs the GPU."""
-    is_large = sum(shape.numel() for shape in blueprint.shapes.values()) > LARGE
+    large = is_large(blueprint.module)  # it is then tried on two samples, by its loss alone
     peeked = data.first_epoch and data.first_epoch.peek(LOOKED_AT)  # not in a fork, which might use them up
-    collate = partial(_guarded, _splits, data, peeked, recipe.seed, is_large)
+    collate = partial(_guarded, _splits, data, peeked, recipe.seed, large)
     splits = ((recipe.data.factory or recipe.data.collate) and in_a_fork(collate)) or collate()
     if isinstance(splits, Invariance):
         return splits
-    if (recipe.model.factory or recipe.model.has_own_loss) and not is_large:
+    if (recipe.model.factory or recipe.model.has_own_loss) and not large:
         finding = in_a_fork(_guarded, _try, recipe, blueprint, splits, _CPU, True, True)
-        if finding is not None and not (finding.failed and device != _CPU):
+        if finding is not None and (finding.is_certain or device == _CPU):
             return finding
     try:
-        return _guarded(_try, recipe, blueprint, splits, device, not is_large)
+        return _guarded(_try, recipe, blueprint, splits, device, not large)
     except torch.OutOfMemoryError:
         pass  # out here, its traceback no longer holds the memory
     return _guarded(_try, recipe, blueprint, splits, device, False)
@@ -79,11 +80,13 @@ def _guarded(function: Callable[..., Any], *arguments: Any) -> Any:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # if the recipe is at fault, its first step will say how
-        return Invariance(f"a trial of samples together and apart failed, with {error!r:.200}", True, True)
+        return Invariance(
+            f"a trial of samples together and apart failed, with {error!r:.200}", is_certain=False, draws=True
+        )
 
 
 def _splits(
-    data: Data, samples: list[Any] | None, seed: int, is_large: bool
+    data: Data, samples: list[Any] | None, seed: int, large: bool
 ) -> list[TogetherAndApart] | Invariance:
     if samples is None:
         indices = sorted({index * len(data.train) // LOOKED_AT for index in range(LOOKED_AT)})
@@ -102,8 +105,8 @@ def _splits(
     generators, ordered = generator_states(_CPU), sorted(samples, key=size) * 4
     middle, longest = len(samples) // 2, ordered[-1]
     # A long sample can drown what happens to a short one, and some models change their ways at a length.
-    splits = [] if is_large else [split(ordered[:2], ordered[middle : middle + 2])]
-    if is_large or size(longest) > size(ordered[middle]):
+    splits = [] if large else [split(ordered[:2], ordered[middle : middle + 2])]
+    if large or size(longest) > size(ordered[middle]):
         splits.append(split(ordered[:1], [longest]))
     return (
         Invariance("its collate function draws random numbers")
@@ -132,10 +135,10 @@ def _try(
         # Rounding may flip a ReLU, but will hardly do so again on the weights that `differs` has nudged.
         meet = any(trial.differs(split) and trial.differs(split) for split in splits)
     if written:
-        return Invariance(WRITES_TO_BUFFERS, trial.draws)
+        return Invariance(WRITES_TO_BUFFERS, draws=trial.draws)
     if len(trial.other_draws) > 1:
         return Invariance("it draws random numbers for its samples, other than by dropout", draws=True)
-    return Invariance(_MEET if meet else None, trial.draws)
+    return Invariance(_MEET if meet else None, draws=trial.draws)
 
 
 class _Trial:
@@ -175,11 +178,7 @@ class _Trial:
             seeded = generator_states(device)
             batch = task.to_device(copy.deepcopy(micro.data), device)
             with _TorchDraws(device) as drawn:
-                if isinstance(task, WholeBatchTask):  # its samples are meant to meet, but only as rows
-                    rows = [row for row in task.encode(batch, micro.samples) if row.is_floating_point()]
-                    total = torch.stack([row.clamp(min=0).square().sum() for row in rows]).sum()
-                else:
-                    total = task.loss(batch, micro.samples).total
+                total = task.sum_over_samples(batch, micro.samples)
             after = generator_states(device)
             self._task.model.zero_grad()
             if total.requires_grad:

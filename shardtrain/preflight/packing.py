@@ -6,14 +6,35 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
+from shardtrain.backends.base import Backend
 from shardtrain.errors import UserError
 from shardtrain.hf.traits import runs_transformers_code, without_peft
 from shardtrain.losses.cross_entropy import IGNORED
+from shardtrain.preflight.harness import Finding
 
 RunPass = Callable[[dict[str, Tensor]], object]
 
 # Not the first ids of a vocabulary, which some models take for padding.
 _FIRST, _SECOND = [5, 6, 7], [6, 5]
+
+
+def check_packing(backend: Backend, is_resumed: bool) -> Finding:
+    task = backend.objective.task
+    named = "this model" if task.is_trained else "the teacher"
+
+    def run_pass(batch: dict[str, Tensor]) -> None:
+        backend.train_pass(task.to_device(batch, backend.mesh.world.device), 1, 1.0, last=True)
+        backend.gradients()
+        backend.commit()  # as after a step that is skipped
+
+    if leaks := leaks_between_samples(task.model, run_pass):
+        return Finding(f"data.pack: {named} lets packed chats attend to each other. Set data.pack: false.")
+    if leaks is not None:
+        return Finding()
+    problem = f"data.pack: whether {named} keeps packed chats apart could not be checked."
+    if is_resumed:  # an earlier release let this run begin
+        return Finding(problem, is_certain=False)
+    return Finding(f"{problem} Set data.pack: false.")
 
 
 def leaks_between_samples(model: nn.Module, run_pass: RunPass) -> bool | None:

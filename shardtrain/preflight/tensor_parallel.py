@@ -13,13 +13,12 @@ from shardtrain.distributed.mesh import Mesh
 from shardtrain.errors import UserError
 from shardtrain.parallel.plan import PARTIAL, PLAN_KEY, SplitPlan, plan_split
 from shardtrain.parallel.tensor_parallel import split_layers
+from shardtrain.preflight.harness import Finding, agreed, is_large
 from shardtrain.seeds import seed_host
 from shardtrain.tasks.base import Task
-from shardtrain.terminal import log
 from shardtrain.weights.blueprint import Blueprint, assign
 
 SAMPLES = 2
-MOST_PARAMETERS = 500_000_000
 TOLERANCE = 1e-2  # a wrong plan is off by about 1, and rounding by 1e-6
 
 _ADVICE = (
@@ -29,19 +28,19 @@ _ADVICE = (
 )
 
 
-def require_sound_plan(
+def check_split_tensors(
     task: Task, blueprint: Blueprint, data: Data, config: BackendConfig, mesh: Mesh
-) -> None:
+) -> Finding:
     """Runs a copy of the model whole and then split, on the host and in fp32. All ranks must ask together."""
     plan_split(task.model, config)  # its refusals say more
     trial = _Trial.of(task, blueprint, data)
     key = PLAN_KEY if config.tensor_parallel_plan else "backend.tensor_parallel"
-    if not all(mesh.world.everyone.gather(trial is not None)):
-        log.warning(f"{key}: whether the split model is the same could not be checked. Run `verify`.")
-        return
-    assert trial is not None
-    if finding := next(filter(None, mesh.world.everyone.gather(trial.finding(config, mesh))), None):
-        raise UserError(f"{key}: {finding}")
+    unchecked = f"{key}: whether the split model is the same could not be checked. Run `verify`."
+    finding = agreed(Finding(None if trial else unchecked, is_certain=False), mesh.world.everyone)
+    if trial is None or finding.problem:
+        return finding
+    problem = trial.problem(config, mesh)
+    return agreed(Finding(problem and f"{key}: {problem}"), mesh.world.everyone)
 
 
 class _Trial:
@@ -59,15 +58,14 @@ class _Trial:
 
     @classmethod
     def of(cls, task: Task, blueprint: Blueprint, data: Data) -> "_Trial | None":
-        is_large = sum(map(torch.numel, task.model.parameters())) > MOST_PARAMETERS
-        if is_large or isinstance(data.train, IterableDataset):  # reading a stream might use it up
+        if is_large(task.model) or isinstance(data.train, IterableDataset):  # reading it might use it up
             return None
         try:
             return cls(task, blueprint, data)
         except Exception:  # it may need a GPU. If it is broken, real passes will say how
             return None
 
-    def finding(self, config: BackendConfig, mesh: Mesh) -> str | None:
+    def problem(self, config: BackendConfig, mesh: Mesh) -> str | None:
         plan = plan_split(self._model, config.model_copy(update={"expert_parallel": 1}))
         split_layers(plan.layers.values(), mesh.tp)
         for name, cut in plan.cuts.items():

@@ -1,25 +1,32 @@
-"""What the trainer may ask of a task."""
+"""What the trainer may ask of a task, and a task of the trainer."""
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from shardtrain.config.plan import Plan
+from shardtrain.config.schema.recipe import Recipe
 from shardtrain.config.splits import ONLY_LANGUAGE_MODELS
+from shardtrain.data.feed import MicroBatch
+from shardtrain.data.formats.base import Format
+from shardtrain.data.sources import Data
+from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.terminal import warn_once
+from shardtrain.transforms import Compiler
 
 if TYPE_CHECKING:  # it is a task itself
     from shardtrain.tasks.reference_model import Frozen
 
 Result = TypeVar("Result")
-Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 Sum = Tensor | float
 Rows = tuple[Tensor, ...]  # each with a row for each sample
 
@@ -43,6 +50,41 @@ class Caller(Protocol):
         """Without gradients, and with the weights gathered as in a pass. All ranks must call together."""
 
 
+class Step(Protocol):
+    """The passes of one step on this rank. Every rank of `mesh.in_step` must make the same calls."""
+
+    number: int
+    seed: int
+    micro_batches: Sequence[MicroBatch]
+    mesh: Mesh
+    dtype: torch.dtype  # of the passes
+    may_run_new_code: bool  # in a process's first step; or in all, since a compiler may switch at any time
+
+    def call(self, function: Callable[[Any, int], Result], micro: MicroBatch) -> Result:
+        """Without gradients, on a copy of the batch, and with the random draws of its training pass."""
+
+    def train(
+        self, micro_batches: Sequence[MicroBatch], loss: Callable[[MicroBatch, Any], Loss] | None = None
+    ) -> None:
+        """Once, and last: a forward and backward pass over each, from the buffers that the step began with.
+
+        `loss` takes the place of the task's, and gets the micro-batch and its data on the device.
+        """
+
+
+class PlainStep(NamedTuple):
+    """A step with no engine, in one process. Step 0 stands for an evaluation."""
+
+    number: int
+    seed: int
+    micro_batches: Sequence[MicroBatch]
+    beside: Sequence[MicroBatch]  # those of replicas that keep their own gradients
+    batch_size: int
+    device: torch.device
+    draws: Callable[[MicroBatch], AbstractContextManager[Any]]  # around a forward and backward pass
+    autocast: Callable[[], AbstractContextManager[Any]]
+
+
 class Forward(NamedTuple):
     """What an engine may assume of the model's forward pass."""
 
@@ -52,6 +94,9 @@ class Forward(NamedTuple):
 
 
 class Task(ABC):
+    """What is learnt. Its spec, in config/schema/task.py, has what must be known before it is built."""
+
+    readers: ClassVar[Mapping[str, type[Format]]] = {}  # by `data.format`, where it reads files its own way
     frozen: "Frozen | None" = None  # a model that it consults, which needs an engine too
     is_trained = True
     is_causal = False  # whether `tune` may have the model attend without a mask
@@ -62,9 +107,33 @@ class Task(ABC):
     def __init__(self, model: nn.Module) -> None:
         self.model: Any = model
 
+    @classmethod
+    def of(cls, recipe: Recipe, model: nn.Module, frozen: "Frozen | None") -> "Task":
+        """`frozen` is the model that its spec consults."""
+        return cls(model)
+
+    def prepare(self, plan: Plan, data: Data) -> None:  # noqa: B027
+        """Before a run. It may refuse."""
+
     @abstractmethod
     def loss(self, batch: Any, samples: int) -> Loss:
         """The names of its metrics may differ between passes and ranks."""
+
+    def take_step(self, step: Step) -> None:
+        """The passes that give a step its gradient. A task that changes them changes `plain_losses` too."""
+        step.train(step.micro_batches)
+
+    def plain_losses(self, step: PlainStep) -> Iterator[tuple[Loss, float]]:
+        """For `verify` to differentiate, each with the share of its total and count that is this step's."""
+        for micro in step.micro_batches:
+            with step.draws(micro):
+                with step.autocast():
+                    loss = self.loss(self.to_device(micro.data, step.device), micro.samples)
+                yield loss, 1.0
+
+    def sum_over_samples(self, batch: Any, samples: int) -> Tensor:
+        """A scalar to which each sample should add its own part, whatever else is in the micro-batch."""
+        return self.loss(batch, samples).total
 
     def score(self, *rows: Tensor) -> Mapping[str, float]:
         """Metrics that are no ratio of sums, from the `Loss.rows` of every held-out sample, once each and in
@@ -99,6 +168,15 @@ def copied(batch: Any, device: torch.device) -> Any:
         return _move(copy.deepcopy(leaf), device)
 
     return tree_map(copy_of, batch)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    yield
+    for module, mode in modes.items():  # a user may have left some layers in evaluation mode on purpose
+        module.training = mode
 
 
 def tokens_in(batch: Any) -> int:

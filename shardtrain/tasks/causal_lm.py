@@ -15,6 +15,7 @@ from shardtrain.hf import traits
 from shardtrain.hf.attention import MasklessAttention
 from shardtrain.hf.aux_loss import extra_terms_alone, find_samples, has_extra_terms
 from shardtrain.hf.blueprint import sees_later_tokens
+from shardtrain.hf.task_traits import chooses_modules, has_other_inputs
 from shardtrain.losses.cross_entropy import IGNORED, Totals, loss_of_logits
 from shardtrain.losses.deferred_head import DeferredHead, DeferredLogits
 from shardtrain.losses.head_loss import head_loss
@@ -23,8 +24,9 @@ from shardtrain.models.attention_kernels import use_quickest_flash_attention
 from shardtrain.models.gpt import GPT
 from shardtrain.ops.attention import sample_starts
 from shardtrain.parallel.context_parallel import SequenceSplit
-from shardtrain.tasks.base import Compiler, Forward, Loss, Task, logits_of, warn_of_unused_losses
+from shardtrain.tasks.base import Forward, Loss, Task, logits_of, warn_of_unused_losses
 from shardtrain.terminal import warn_once
+from shardtrain.transforms import Compiler
 
 _READ_HERE = {"input_ids", "targets", "labels", "scored", "samples"}
 _ALWAYS_PASSED = {"position_ids", "attention_mask", "sample_starts"}
@@ -43,7 +45,7 @@ class CausalLM(Task):
         super().__init__(model)
         self._z_loss = z_loss
         self._base = base = traits.without_peft(model)
-        self._has_extra_terms = traits.runs_transformers_code(base) and has_extra_terms(base)
+        self._has_extra_terms = has_extra_terms(base)
         self._passed = (traits.argument_names(base) | _ALWAYS_PASSED) - _READ_HERE
         self._has_seen_a_batch = False
         self._head: DeferredHead | None = None
@@ -68,12 +70,9 @@ class CausalLM(Task):
             self._attention = MasklessAttention.of(model)
         if self._attention:
             use_quickest_flash_attention(model, device)
-        if getattr(getattr(model, "config", None), "sub_configs", None):
-            return Forward()  # models that also see images read their embedding from outside it
-        chooses = any(
-            "expert" in name or getattr(module, "layerdrop", 0) for name, module in model.named_modules()
-        )
-        return Forward(not chooses, (model.get_input_embeddings(), head) if self._head else ())
+        if has_other_inputs(model):
+            return Forward()
+        return Forward(not chooses_modules(model), (model.get_input_embeddings(), head) if self._head else ())
 
     def split_sequences(self, group: Group, tensor_ranks: int) -> None:
         self._split, self._attention = SequenceSplit(self._base, group, tensor_ranks), None

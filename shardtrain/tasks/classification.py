@@ -8,13 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardtrain.config.schema.recipe import Recipe
 from shardtrain.errors import UserError
 from shardtrain.extras import install_command
+from shardtrain.hf.task_traits import reads_last_position, says_regression
 from shardtrain.hf.traits import runs_transformers_code, without_cache, without_peft
 from shardtrain.losses.cross_entropy import IGNORED
-from shardtrain.tasks.base import Loss
+from shardtrain.tasks.base import Loss, Task
 from shardtrain.tasks.class_ids import ClassIds
+from shardtrain.tasks.inferred import Inferred
 from shardtrain.tasks.models_own import ModelsOwnLoss
+from shardtrain.tasks.reference_model import Frozen
 from shardtrain.terminal import warn_once
 
 
@@ -26,12 +30,16 @@ class Classification(ClassIds):
     def __init__(self, model: nn.Module, regression: bool | None) -> None:
         super().__init__(model)
         base = without_peft(model)
-        self._regression = _says_regression(base) if regression is None else regression
+        self._regression = says_regression(base) if regression is None else regression
         self._models_own = ModelsOwnLoss(model)
-        is_stock = runs_transformers_code(base)
-        self._settings = without_cache(base) if is_stock else {}
-        summary = getattr(base, "sequence_summary", None) if is_stock else None
-        self._reads_last_position = getattr(summary, "summary_type", None) == "last"  # XLNet, padding or not
+        self._settings = without_cache(base) if runs_transformers_code(base) else {}
+        self._reads_last_position = reads_last_position(base)
+
+    @classmethod
+    def of(cls, recipe: Recipe, model: nn.Module, frozen: Frozen | None) -> Task:
+        if recipe.data.collate and not recipe.task.name:  # its batches may be of any form
+            return Inferred(model)
+        return cls(model, recipe.task.regression)
 
     def to_device(self, batch: Any, device: torch.device) -> Any:
         if self._reads_last_position and isinstance(batch, Mapping) and "attention_mask" in batch:
@@ -88,14 +96,6 @@ class Classification(ClassIds):
         predicted, labels = outputs.float().reshape(len(labels), -1), labels.float().reshape(len(labels), -1)
         rows = () if self.model.training else (predicted, labels)
         return Loss(F.mse_loss(predicted, labels, reduction="sum"), labels.numel(), rows=rows)
-
-
-def _says_regression(model: nn.Module) -> bool | None:
-    """As transformers reads a config. None where it leaves that to the labels."""
-    config = getattr(model, "config", None)
-    if problem := getattr(config, "problem_type", None):
-        return problem == "regression"
-    return getattr(config, "num_labels", None) == 1 or None
 
 
 def _padded_on_the_left(batch: Mapping[str, Any]) -> dict[str, Any]:

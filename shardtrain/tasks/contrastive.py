@@ -1,7 +1,7 @@
 """Embeddings with which each anchor finds its positive among all the positives and negatives of a batch."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +9,16 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils.checkpoint import checkpoint
 
+from shardtrain.config.plan import Plan
+from shardtrain.config.schema.recipe import Recipe
+from shardtrain.data.formats.retrieval import RetrievalFormat
+from shardtrain.data.sources import Data
 from shardtrain.errors import UserError
+from shardtrain.hf.sentence import sentence_modules
 from shardtrain.hf.traits import without_cache
 from shardtrain.models.pooling import pooled
-from shardtrain.tasks.base import Loss, Rows
+from shardtrain.tasks.base import Loss, Rows, Task
+from shardtrain.tasks.reference_model import Frozen
 from shardtrain.tasks.rows import described
 from shardtrain.tasks.whole_batch import WholeBatchTask
 
@@ -35,12 +41,28 @@ class Contrastive(WholeBatchTask):
     """Takes the batches of data/formats/retrieval.py. N counts pairs, K the texts of a pair that can be found
     (its positive, then its negatives), and M those of all pairs."""
 
+    readers: ClassVar = {"pairs": RetrievalFormat}
     has_ragged_rows = True  # a key of 0 marks a text that is not there
 
     def __init__(self, model: nn.Module, pooling: Sequence[str], scale: float) -> None:
         super().__init__(model)
         self._pooling, self._scale = pooling, scale
         self._arguments = without_cache(model)
+
+    @classmethod
+    def of(cls, recipe: Recipe, model: nn.Module, frozen: Frozen | None) -> Task:
+        return cls(model, sentence_modules(recipe.model, model).modes, recipe.task.scale)
+
+    def prepare(self, plan: Plan, data: Data) -> None:
+        """An anchor with one text to choose from has a loss of 0, and learns nothing."""
+        super().prepare(plan, data)
+        replicas = plan.dims.dp_outer
+        has_its_own = any("negatives" in counts for key, counts in data.counts.items() if key != "data.eval")
+        if plan.train_batch_size <= replicas and not has_its_own:
+            raise UserError(
+                f"batch.train_batch_size: {'a replica' if replicas > 1 else 'a step'} has one pair, and the "
+                "data has no negatives, so there is nothing to tell its positive from. Use a larger batch."
+            )
 
     def samples_of_rows(self, batch: Mapping[str, Any], samples: int) -> list[list[int]]:
         return [list(range(samples)), batch["keys"].nonzero()[:, 0].tolist()]

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
 from shardtrain.factories import blame, load_factory
-from shardtrain.hf.attention import IMPLEMENTATION, MasklessAttention
+from shardtrain.hf.attention import let_masks_count
 from shardtrain.metric_names import HELD_OUT, OF_AN_EVALUATION, is_ours
-from shardtrain.tasks.base import Compiler, Forward, Loss, Rows, Sum, Task
+from shardtrain.tasks.base import Forward, Loss, Rows, Sum, Task
 from shardtrain.tasks.rows import as_rows, described
+from shardtrain.transforms import Compiler
 
 
 class UsersLoss(Task):
@@ -44,7 +45,7 @@ class UsersScores:
         return cls(model, config.predict, config.score) if config.predict and config.score else None
 
     def predict(self, batch: Any, samples: int) -> Rows:
-        _let_masks_count(self._model)
+        let_masks_count(self._model)
         return as_rows(self._predict(self._model, batch), samples, "model.predict")
 
     def score(self, *rows: Tensor) -> Mapping[str, float]:
@@ -103,11 +104,3 @@ def _scalar(value: Any) -> Sum | None:
     if isinstance(value, Tensor):
         return value.reshape(()) if value.numel() == 1 else None
     return float(value) if isinstance(value, Real) or getattr(value, "shape", None) == () else None
-
-
-def _let_masks_count(model: Any) -> None:
-    """A tuned loss leaves the model attending without a mask, and switches that on again when it needs it."""
-    if hasattr(config := getattr(model, "config", None), "get_text_config"):
-        config = model.config.get_text_config()
-    if getattr(config, "_attn_implementation", None) == IMPLEMENTATION:
-        MasklessAttention(config).use(False)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardtrain.config.schema.recipe import Recipe
 from shardtrain.config.schema.task import TaskConfig
 from shardtrain.losses.token_scores import Teacher, token_scores
-from shardtrain.tasks.base import Loss
+from shardtrain.tasks.base import Loss, Task
 from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.reference_model import Frozen
 
@@ -22,6 +23,11 @@ class Distill(CausalLM):
     def __init__(self, model: nn.Module, teacher: Frozen, config: TaskConfig) -> None:
         super().__init__(model)
         self.frozen, self._alpha, self._temperature = teacher, config.alpha, config.temperature
+
+    @classmethod
+    def of(cls, recipe: Recipe, model: nn.Module, frozen: Frozen | None) -> Task:
+        assert frozen is not None
+        return cls(model, frozen, recipe.task)
 
     def to_device(self, batch: Any, device: torch.device) -> Any:
         # Each model attends in its own way, and may need other things worked out on the host.

@@ -7,15 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardtrain.config.schema.recipe import Recipe
 from shardtrain.errors import UserError
+from shardtrain.hf.task_traits import turn_dropout_off
 from shardtrain.losses.token_scores import token_scores
-from shardtrain.tasks.base import Compiler, Forward, Loss, Task
+from shardtrain.tasks.base import Forward, Loss, Task
 from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.reference_model import Frozen
 from shardtrain.tasks.shared_prompts import SharedPrompts, attention_mask
 from shardtrain.terminal import log
-
-_DROPOUT_RATES = ("p", "dropout", "attention_dropout")
+from shardtrain.transforms import Compiler
 
 
 class DPO(CausalLM):
@@ -24,7 +25,6 @@ class DPO(CausalLM):
     With no `reference`, that is the model without its adapters.
     """
 
-    frozen: Frozen | None
     counts_tokens = False
 
     def __init__(
@@ -34,7 +34,13 @@ class DPO(CausalLM):
         assert reference is not None or hasattr(model, "disable_adapter")
         self.frozen, self._beta, self._shares_prompts = reference, beta, shares_prompts
         self._shared: SharedPrompts | None = None
-        _turn_dropout_off(model)
+        if turn_dropout_off(model):  # against a reference that has none, it would be noise in every reward
+            log.info("dpo turns the model's dropout off.")
+
+    @classmethod
+    def of(cls, recipe: Recipe, model: nn.Module, frozen: Frozen | None) -> Task:
+        shares_prompts = recipe.batch.dropout_per != "sample"  # the other pairs decide if it pays
+        return cls(model, frozen, recipe.task.beta, shares_prompts)
 
     def tune(self, device: torch.device, compiler: Compiler) -> Forward:
         if self._shares_prompts and not self._has_extra_terms:  # those are taken for each whole chat
@@ -91,14 +97,3 @@ def _sum_rows(values_N: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
     if "scored" in batch:
         values_N = values_N.new_zeros(shape.numel()).index_put((batch["scored"],), values_N)
     return values_N.view(shape).sum(1)
-
-
-def _turn_dropout_off(model: nn.Module) -> None:
-    """Against a reference that has none, it would be noise in every reward. An adapter's is asked for."""
-    rates = []
-    for name, module in model.named_modules():
-        if "lora_dropout" not in name and not isinstance(module, nn.RNNBase):  # cuDNN's could not train
-            rates += [getattr(module, key, 0) for key in _DROPOUT_RATES if module.training]
-            module.training = False
-    if any(isinstance(rate, float) and rate > 0 for rate in rates):
-        log.info("dpo turns the model's dropout off.")

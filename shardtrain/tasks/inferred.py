@@ -6,18 +6,31 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardtrain.config.schema.recipe import Recipe
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
-from shardtrain.tasks.base import Compiler, Forward, Loss, Task
+from shardtrain.tasks.base import Forward, Loss, Task
+from shardtrain.tasks.causal_lm import CausalLM
+from shardtrain.tasks.class_ids import ClassIds
+from shardtrain.tasks.models_own import ModelsOwnLoss
+from shardtrain.tasks.reference_model import Frozen
+from shardtrain.transforms import Compiler
 
 
 class Inferred(Task):
+    """For `causal_lm` and for users' own batches. The first candidate that accepts a batch gets it."""
+
     is_causal = True
 
-    def __init__(self, model: nn.Module, candidates: list[Task]) -> None:
+    def __init__(self, model: nn.Module, z_loss: float = 0.0) -> None:
         super().__init__(model)
-        self._candidates = candidates
-        self._latest = candidates[0]
+        others = [] if z_loss else [ClassIds(model), ModelsOwnLoss(model)]  # they would leave the term out
+        self._candidates: list[Task] = [*others, CausalLM(model, z_loss)]
+        self._latest = self._candidates[0]
+
+    @classmethod
+    def of(cls, recipe: Recipe, model: nn.Module, frozen: Frozen | None) -> Task:
+        return cls(model, recipe.task.z_loss)
 
     def loss(self, batch: Any, samples: int) -> Loss:
         self._latest = self._task_for(batch)

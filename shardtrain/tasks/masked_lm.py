@@ -1,20 +1,24 @@
 """Predicting hidden tokens from those around them."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from shardtrain.data.formats.masked import MaskedTextFormat
 from shardtrain.errors import UserError
 from shardtrain.hf import traits
 from shardtrain.losses.cross_entropy import IGNORED, cross_entropy_sum
-from shardtrain.tasks.base import Compiler, Forward, Loss, Task, logits_of, warn_of_unused_losses
+from shardtrain.tasks.base import Forward, Loss, Task, logits_of, warn_of_unused_losses
 from shardtrain.tasks.causal_lm import head_on_scored_positions
+from shardtrain.transforms import Compiler
 
 
 class MaskedLM(Task):
     """Takes the model's arguments, and `labels` with the token to predict at each position that has one."""
+
+    readers: ClassVar = {"text": MaskedTextFormat}
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)

@@ -11,15 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtrain.hf import traits
+from shardtrain.hf.attention import takes_any_mask
 from shardtrain.losses.cross_entropy import IGNORED
 from shardtrain.ops.autocast import autocast_dtype
 
-# Their tokens meet only in attention, which takes a mask as it is given, and they go by `position_ids`.
-MODEL_TYPES = (
-    *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "phi3"),
-    *("gemma", "gemma3_text", "olmo2", "olmo3", "granite", "gpt2", "gpt_neox"),
-)
 _PROMPT, _CHOSEN, _REJECTED = range(3)
 _ALIGNMENT = 16  # a GPU's kernel would pad a mask to this, in every layer
 
@@ -32,15 +27,10 @@ class SharedPrompts:
 
     @classmethod
     def of(cls, model: Any, device: torch.device) -> "SharedPrompts | None":
-        if not traits.is_transformers_class(model):
-            return None
-        config = model.config
-        if config.model_type not in MODEL_TYPES or config._attn_implementation != "sdpa":
-            return None
-        if not traits.is_unaltered(model):
+        if not takes_any_mask(model):
             return None
         alignment = _ALIGNMENT if device.type == "cuda" else 1
-        return cls(config.hidden_size, getattr(config, "sliding_window", None), alignment)
+        return cls(model.config.hidden_size, getattr(model.config, "sliding_window", None), alignment)
 
     def rearranged(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
         """On the host. `scored` lists the same tokens in the same order. None if it would be no quicker."""

@@ -2,24 +2,31 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shardtrain.config.plan import Plan
+from shardtrain.data.feed import MicroBatch
+from shardtrain.data.sources import Data
 from shardtrain.errors import UserError
 from shardtrain.factories import blame, load_factory
-from shardtrain.tasks.base import Compiler, Forward, Loss, Rows, Task
+from shardtrain.models.buffers import buffers_restored
+from shardtrain.seeds import drawing_apart, seed_pass
+from shardtrain.tasks.base import Forward, Loss, PlainStep, Rows, Step, Task, copied
 from shardtrain.tasks.custom import as_loss
-from shardtrain.tasks.rows import as_rows, widened
+from shardtrain.tasks.rows import as_rows, joined, widened
+from shardtrain.tasks.whole_batch_step import WholeBatchStep
+from shardtrain.transforms import Compiler
 
 
 class WholeBatchTask(Task):
-    """training/whole_batch.py takes its steps. Held-out samples meet in runs of `batch_size`, in order."""
+    """Held-out samples meet in runs of `batch_size`, in order."""
 
     counts_tokens = False
-    batch_size: int | None = None  # the job sets it; until then, all rows meet
+    batch_size: int | None = None  # `prepare` sets it; until then, all rows meet
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
@@ -36,14 +43,44 @@ class WholeBatchTask(Task):
         self._device = device
         return Forward(leaves_model_as_is=True)
 
-    def rows_alone(self, batch: Any, samples: int) -> Loss:
-        return Loss(torch.zeros(()), 0, rows=self.encode(batch, samples))
+    def prepare(self, plan: Plan, data: Data) -> None:
+        self.batch_size = plan.train_batch_size
+
+    def take_step(self, step: Step) -> None:
+        WholeBatchStep(self, step).take()
+
+    def plain_losses(self, step: PlainStep) -> Iterator[tuple[Loss, float]]:
+        """One graph over all of the batch, and nothing is run twice. The rows `beside` get no gradient."""
+
+        def encode(micro: MicroBatch) -> Rows:
+            with step.draws(micro), step.autocast():
+                return tuple(map(widened, self.encode(copied(micro.data, step.device), micro.samples)))
+
+        if not step.micro_batches:
+            return
+        with torch.no_grad(), buffers_restored(self.model):
+            encoded = {micro.offset: encode(micro) for micro in step.beside}
+        encoded |= {micro.offset: encode(micro) for micro in step.micro_batches}
+        rows = joined([encoded[offset] for offset in sorted(encoded)], self.rows_from, self.has_ragged_rows)
+        if not step.number:
+            seed_pass(step.device, step.seed, 0, offset=-1)
+            for group in zip(*(tensor.split(step.batch_size) for tensor in rows), strict=True):
+                yield self.batch_loss(*group), 1.0
+            return
+        with drawing_apart(step.device, step.seed, step.number):
+            loss = self.batch_loss(*rows)
+        yield loss, sum(micro.samples for micro in step.micro_batches) / len(rows[0])
+
+    def sum_over_samples(self, batch: Any, samples: int) -> Tensor:
+        """The samples are meant to meet, but only as rows."""
+        rows = [row for row in self.encode(batch, samples) if row.is_floating_point()]
+        return torch.stack([row.clamp(min=0).square().sum() for row in rows]).sum()
 
     def loss(self, batch: Any, samples: int) -> Loss:
         """In training, as if this micro-batch were the whole batch, which serves to size a pass."""
-        if not self.model.training:
-            return self.rows_alone(batch, samples)
         rows = self.encode(batch, samples)
+        if not self.model.training:
+            return Loss(torch.zeros(()), 0, rows=rows)
         with torch.autocast(rows[0].device.type, enabled=False):
             return self.batch_loss(*map(widened, rows))
 

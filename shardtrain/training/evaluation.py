@@ -1,12 +1,10 @@
 """The held-out loss and metrics, in which every sample counts once."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from shardtrain.distributed.world import World
 from shardtrain.errors import ShardtrainError
@@ -14,13 +12,15 @@ from shardtrain.metric_names import HELD_OUT
 from shardtrain.models.buffers import agreed_buffers
 from shardtrain.reporting.metrics import Metrics
 from shardtrain.seeds import seed_pass
-from shardtrain.tasks.base import Rows, copied
+from shardtrain.tasks.base import Rows, copied, evaluating
 from shardtrain.tasks.rows import joined, widened
 from shardtrain.terminal import warn_once
 from shardtrain.training.job import Job
+from shardtrain.training.memory_advice import in_passes
 from shardtrain.update.statistics import Tally, sum_over_ranks
 
 
+@in_passes()
 def evaluate(job: Job) -> Metrics:
     """Every rank must call it, and gets the same figures."""
     world, backend, users = job.world, job.backend, job.users_scores
@@ -53,15 +53,6 @@ def evaluate(job: Job) -> Metrics:
     for name in sorted(scores.keys() & metrics.keys()):
         warn_once(f"model.score: its {name} is logged in place of the task's.")
     return {HELD_OUT + name: value for name, value in (metrics | scores).items()}
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    yield
-    for module, mode in modes.items():  # a user may have left some layers in evaluation mode on purpose
-        module.training = mode
 
 
 class HeldOutRows:

@@ -1,22 +1,18 @@
 """What a run's first step shows of its model: random draws, BatchNorm, and buffers that a pass writes to."""
 
-import pickle
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shardtrain.checkpoint.format import StoredBatchCut
 from shardtrain.config.batch import BatchSizes
 from shardtrain.config.problems import listed
 from shardtrain.distributed.world import Group
-from shardtrain.models.batch_norm import batch_norms
-from shardtrain.models.buffers import saved_buffers
+from shardtrain.preflight.side_effects import generator_states, uses_batch_statistics, written_buffers
 from shardtrain.terminal import log
 
 _NAMED_BUFFERS = 3
@@ -72,33 +68,3 @@ class BatchCut:
                 "can depend on the number of ranks."
             )
         return set()
-
-
-def generator_states(device: torch.device) -> bytes:
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-    return pickle.dumps((random.getstate(), np.random.get_state(), [state.numpy() for state in states]))
-
-
-def uses_batch_statistics(model: nn.Module) -> bool:
-    return any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in model.modules())
-
-
-@contextmanager
-def written_buffers(model: nn.Module) -> Iterator[set[str]]:
-    """A set that, after the block, names the buffers that changed in it."""
-    before = {name: buffer.detach().clone() for name, buffer in _unaccounted_buffers(model).items()}
-    written: set[str] = set()
-    yield written
-    written |= {
-        name for name, now in _unaccounted_buffers(model).items() if not _equal(now, before.get(name))
-    }
-
-
-def _unaccounted_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """BatchNorm's are combined exactly. One that is not saved is a cache, such as rotary frequencies."""
-    combined = {buffer for layer in batch_norms(model).values() for buffer in layer.buffers(recurse=False)}
-    return {name: buffer for name, buffer in saved_buffers(model).items() if buffer not in combined}
-
-
-def _equal(buffer: Tensor, other: Tensor | None) -> bool:
-    return other is not None and buffer.shape == other.shape and buffer.allclose(other, 0, 0, equal_nan=True)

@@ -11,6 +11,7 @@ from shardtrain.checkpoint.saved import open_saved
 from shardtrain.config.plan import Plan
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.recipe import Recipe
+from shardtrain.config.schema.task import task_spec
 from shardtrain.data.feed import BatchLayout, Feed
 from shardtrain.data.formats.base import ModelTraits
 from shardtrain.data.order.ramp import Ramp
@@ -32,10 +33,11 @@ def open_recipe_data(recipe: Recipe) -> Data:
     if config.stated_seq_len is None:
         context = (inherited := _context_of_start(model)) or declared_context(model)
     architecture = architecture_of(model) if config.format == "labelled" else None
+    embeds = task_spec(recipe.task_name).head.outputs == "embeddings"
     traits = ModelTraits(
         context=context,
         counts_end_tokens=getattr(architecture, "is_encoder_decoder", False),
-        prompts=retrieval_prompts(model) if recipe.task_name == "contrastive" else ("", ""),
+        prompts=retrieval_prompts(model) if embeds else ("", ""),
     )
     data = open_data(config, model, recipe.task, seed=recipe.seed, traits=traits)
     return replace(data, seq_len=inherited) if inherited else data

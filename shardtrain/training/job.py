@@ -4,25 +4,24 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 from shardtrain.backends.base import Backend
-from shardtrain.backends.build import build_backend
+from shardtrain.backends.build import build_backend, build_frozen_backend
 from shardtrain.backends.other_weights import computing_with
 from shardtrain.checkpoint.manifest import ModelRecord
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.plan import Plan
+from shardtrain.config.schema.task import task_spec
 from shardtrain.data.feed import Feed
 from shardtrain.data.sources import Data
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
 from shardtrain.distributed.world import World
-from shardtrain.errors import UserError
 from shardtrain.hf.traits import is_unaltered
 from shardtrain.models.buffers import StepBuffers
-from shardtrain.preflight.tensor_parallel import require_sound_plan
+from shardtrain.preflight.harness import enforce
+from shardtrain.preflight.tensor_parallel import check_split_tensors
 from shardtrain.reporting.flops import TokenFlops
 from shardtrain.tasks import choose_task
-from shardtrain.tasks.contrastive import Contrastive
 from shardtrain.tasks.custom import UsersScores
-from shardtrain.tasks.whole_batch import WholeBatchTask
 from shardtrain.training.first_step import BatchCut
 from shardtrain.training.health import Health
 from shardtrain.training.inputs import describe_model, open_feed
@@ -43,6 +42,7 @@ class Job:
     options: dict[str, Options]
     token_flops: TokenFlops
     backend: Backend
+    frozen_backend: Backend | None  # of a reference or a teacher
     updater: Updater
     buffers: StepBuffers
     cut: BatchCut
@@ -80,18 +80,18 @@ def build_job(
     # These read the parameters' true shapes, which an engine is about to hide.
     record = describe_model(blueprint)
     options = group_options(blueprint.module, recipe.optimizer)
-    token_flops = TokenFlops.of(blueprint, is_own_reference=recipe.task_name == "dpo")
+    token_flops = TokenFlops.of(
+        blueprint, is_own_reference=task_spec(recipe.task_name).consults == "reference"
+    )
 
     task, cut = choose_task(recipe, blueprint.module, blueprint.frozen), BatchCut(plan.batch)
-    if isinstance(task, WholeBatchTask):
-        task.batch_size = plan.train_batch_size
-    if isinstance(task, Contrastive):
-        _require_negatives(plan, data)
+    task.prepare(plan, data)
 
     brings_code = recipe.model.trust_remote_code and not is_unaltered(blueprint.module)
     if plan.dims.tp > 1 and (recipe.model.factory or recipe.model.has_own_loss or brings_code):
-        require_sound_plan(task, blueprint, data, recipe.backend, Mesh.of(world, plan.dims))
+        enforce(check_split_tensors(task, blueprint, data, recipe.backend, Mesh.of(world, plan.dims)))
 
+    frozen_backend = build_frozen_backend(plan, task.frozen, world) if task.frozen else None
     backend = build_backend(plan, blueprint, task, world)
     blueprint.forget_weights()
     updater = Updater(
@@ -122,6 +122,7 @@ def build_job(
         options=options,
         token_flops=token_flops,
         backend=backend,
+        frozen_backend=frozen_backend,
         updater=updater,
         buffers=buffers,
         cut=cut,
@@ -129,14 +130,3 @@ def build_job(
         resumed=resumed,
         users_scores=UsersScores.of(recipe.model, blueprint.module),
     )
-
-
-def _require_negatives(plan: Plan, data: Data) -> None:
-    """An anchor with one text to choose from has a loss of 0, and learns nothing."""
-    replicas = plan.dims.dp_outer
-    has_its_own = any("negatives" in counts for key, counts in data.counts.items() if key != "data.eval")
-    if plan.train_batch_size <= replicas and not has_its_own:
-        raise UserError(
-            f"batch.train_batch_size: {'a replica' if replicas > 1 else 'a step'} has one pair, and the data "
-            "has no negatives, so there is nothing to tell its positive from. Use a larger batch."
-        )

@@ -1,7 +1,6 @@
 """Turning an out-of-memory error into the settings that would help."""
 
 import re
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,7 +9,6 @@ import torch
 from shardtrain.config.plan import Plan
 from shardtrain.errors import RunError
 
-_PASSES = ("accumulate", "evaluate")  # the functions whose need of memory follows the samples
 # Only torch's GPU allocator has an exception of its own. The others' are a RuntimeError that says so.
 _SAYS_SO = re.compile(
     r"can't allocate memory"  # the CPU's allocator
@@ -39,6 +37,16 @@ def shortage_behind(error: BaseException | None) -> BaseException | None:
 
 
 @contextmanager
+def in_passes() -> Iterator[None]:
+    """Marks the errors of work whose need of memory follows the samples, and so the micro-batch."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)["in_pass"] = True
+        raise
+
+
+@contextmanager
 def advise_on_memory(plan: Plan) -> Iterator[None]:
     try:
         yield
@@ -50,8 +58,7 @@ def advise_on_memory(plan: Plan) -> Iterator[None]:
             f"These keep the batch size and need less memory, the cheapest first:{settings}\n"
             "`shardtrain check-config RECIPE --gpu-memory 80GB` says what fits."
         )
-        in_pass = any(frame.f_code.co_name in _PASSES for frame, _ in traceback.walk_tb(error.__traceback__))
-        raise OutOfMemory(cause, advice, in_pass) from error
+        raise OutOfMemory(cause, advice, vars(error).get("in_pass", False)) from error
 
 
 def _remedies(plan: Plan) -> Iterator[str]:

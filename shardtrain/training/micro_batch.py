@@ -11,6 +11,7 @@ from shardtrain.data.sources import Data
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.preflight.batch_invariance import WRITES_TO_BUFFERS, Invariance, try_together_and_apart
+from shardtrain.preflight.harness import agreed
 from shardtrain.seeds import drawing_apart
 from shardtrain.terminal import log, quietly, warn_once
 from shardtrain.weights.blueprint import Blueprint
@@ -39,19 +40,19 @@ def settle_micro_batch(
             )
             finding = try_together_and_apart(plan.recipe, blueprint, data, world.device)
         warn_once.cache_clear()  # nobody has heard those
-    finding = world.everyone.gather(finding)[0]
+    finding = agreed(finding, world.everyone)
     if finding.draws:
-        plan = _unsplit(plan, refuses=not finding.failed and (not is_stated or wanted == "sample"))
+        plan = _unsplit(plan, refuses=finding.is_certain and (not is_stated or wanted == "sample"))
 
-    if finding.cause and wanted == "sample":
+    if finding.problem and wanted == "sample":
         raise UserError(
-            f"batch.dropout_per: `sample` cannot make this model's samples independent: {finding.cause}. "
+            f"batch.dropout_per: `sample` cannot make this model's samples independent: {finding.problem}. "
             "Use micro_batch."
         )
     if is_stated and wanted != "sample":
         return plan, data
-    if finding.cause or (finding.draws and wanted == "micro_batch"):
-        cause = finding.cause or "dropout is drawn for each micro-batch"
+    if finding.problem or (finding.draws and wanted == "micro_batch"):
+        cause = finding.problem or "dropout is drawn for each micro-batch"
         return (_kept(plan, stored["micro_batch_size"]) if stored else _from_the_recipe(plan, cause)), data
     return (_with(plan, "batch", dropout_per="sample") if finding.draws else plan), data
 

@@ -19,8 +19,8 @@ from shardtrain.config.schema.spikes import SpikesConfig
 from shardtrain.data.feed import MicroBatch
 from shardtrain.models.buffers import load_buffers, saved_buffers
 from shardtrain.tasks import choose_task
+from shardtrain.tasks.base import PlainStep
 from shardtrain.tasks.draws import pass_draws
-from shardtrain.tasks.whole_batch import WholeBatchTask
 from shardtrain.training.passes import seed_update
 from shardtrain.training.skipping import is_among
 from shardtrain.update.groups import group_options
@@ -28,7 +28,6 @@ from shardtrain.update.methods import choose_method
 from shardtrain.update.schedule import Scheduler, lr_scale, scheduled_values
 from shardtrain.verify.plain_demo import SimulatedDeMo
 from shardtrain.verify.plain_diloco import SimulatedDiLoCo
-from shardtrain.verify.plain_whole_batch import whole_batch_gradient
 from shardtrain.verify.room import Room
 from shardtrain.weights.blueprint import Blueprint
 
@@ -136,16 +135,16 @@ def _mean_gradient(
     """Leaves the gradient of total / count in the model, and returns those two."""
     model = blueprint.module
     task = choose_task(plan.recipe, model, blueprint.frozen)
-    if isinstance(task, WholeBatchTask):
-        return whole_batch_gradient(plan, task, micro_batches, beside, step, device, dtype)
+    draws = partial(pass_draws, plan.recipe, task, step=step, device=device)
+    autocast = partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
+    plain = PlainStep(
+        step, plan.recipe.seed, micro_batches, beside, plan.train_batch_size, device, draws, autocast
+    )
     total = count = 0.0
-    for micro in micro_batches:
-        with pass_draws(plan.recipe, task, micro, step, device):
-            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                loss = task.loss(task.to_device(micro.data, device), micro.samples)
-            if torch.is_grad_enabled():
-                loss.total.backward()
-        total, count = total + loss.total.item(), count + float(loss.units)
+    for loss, share in task.plain_losses(plain):
+        if torch.is_grad_enabled():
+            loss.total.backward()
+        total, count = total + share * loss.total.item(), count + share * float(loss.units)
     for parameter in model.parameters():
         if parameter.grad is not None:
             parameter.grad /= count or 1

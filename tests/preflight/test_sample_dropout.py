@@ -229,7 +229,7 @@ def test_the_trial_finds_no_tie_where_there_is_none(recipes, tmp_path, monkeypat
     sizes = TINY | ARCHITECTURES[family] | {"vocab_size": 256, "max_position_embeddings": 128}
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes))
     assert (
-        finding(tmp_path, recipes["gpt"] | {"model": {"hf": tiny.saved(tmp_path / "model", model)}}).cause
+        finding(tmp_path, recipes["gpt"] | {"model": {"hf": tiny.saved(tmp_path / "model", model)}}).problem
         is None
     )
 
@@ -240,7 +240,7 @@ def test_the_trial_of_a_deep_model_skips_blocks_and_still_finds_a_tie(recipes, t
     data = recipes["bert"]["data"] | {"tokenizer": "bytes"}
     for family, is_tied in {"bert": False, "convbert": True}.items():
         content = recipes["bert"] | {"model": {"architecture": family, "args": sizes}, "data": data}
-        assert bool(finding(tmp_path, content).cause) == is_tied
+        assert bool(finding(tmp_path, content).problem) == is_tied
 
 
 @pytest.mark.slow

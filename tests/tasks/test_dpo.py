@@ -8,9 +8,9 @@ import transformers
 
 from shardtrain.data.formats.chat.samples import Chat
 from shardtrain.data.formats.preferences import collate_pairs
+from shardtrain.hf.attention import _TAKE_ANY_MASK
 from shardtrain.tasks.dpo import DPO
 from shardtrain.tasks.reference_model import Frozen
-from shardtrain.tasks.shared_prompts import MODEL_TYPES
 from shardtrain.weights.blueprint import Blueprint
 from tests.data.conftest import tokenizer, tokenizer_folder  # noqa: F401
 from tests.data.support import data_of
@@ -99,7 +99,7 @@ def two_models(kind, **changes):
 @pytest.mark.parametrize(
     ("kind", "changes", "is_shared"),
     [
-        *((kind, {}, True) for kind in MODEL_TYPES),
+        *((kind, {}, True) for kind in sorted(_TAKE_ANY_MASK)),
         ("mistral", {"sliding_window": 4}, False),
         ("gemma3_text", {"sliding_window": 4}, False),
         ("mixtral", {"output_router_logits": True}, False),

@@ -13,8 +13,7 @@ from shardtrain.hf.blueprint import sees_later_tokens
 from shardtrain.models.attention import MasklessAttention
 from shardtrain.models.gpt import GPT
 from shardtrain.preflight.packing import leaks_between_samples
-from shardtrain.tasks.base import warn_once
-from shardtrain.terminal import log
+from shardtrain.terminal import log, warn_once
 from shardtrain.update.groups import group_options
 from tests.hf.test_architectures import (
     SAMPLES,

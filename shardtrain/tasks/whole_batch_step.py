@@ -6,10 +6,8 @@ rows' gradient back through the model. Where a rank has only one pass, the shari
 """
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,14 +15,13 @@ from torch import Tensor
 from shardtrain.data.feed import MicroBatch
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
-from shardtrain.models.buffers import buffers_restored
 from shardtrain.models.dropout import usual_dropout
 from shardtrain.seeds import drawing_apart
-from shardtrain.tasks.base import Loss, Rows, copied
-from shardtrain.tasks.draws import pass_draws
+from shardtrain.tasks.base import Loss, Rows, Step
 from shardtrain.tasks.rows import Shapes, common_shapes, padded_to, shapes_of, widened
-from shardtrain.tasks.whole_batch import WholeBatchTask
-from shardtrain.training.job import Job
+
+if TYPE_CHECKING:
+    from shardtrain.tasks.whole_batch import WholeBatchTask
 
 
 class _Pass(NamedTuple):
@@ -42,37 +39,26 @@ class _Solution(NamedTuple):
     starts: dict[int, int]  # a pass's first row, by its offset
 
 
-class WholeBatch:
-    """One step's. Every rank of `mesh.in_step` must make the same calls."""
-
-    def __init__(self, job: Job, task: WholeBatchTask, micro_batches: list[MicroBatch], step: int) -> None:
-        self._job, self._task, self._step = job, task, step
+class WholeBatchStep:
+    def __init__(self, task: "WholeBatchTask", step: Step) -> None:
+        self._task, self._step = task, step
         self._solution: _Solution | None = None
-        self._is_one_pass = len(micro_batches) == 1
-        # A process's first step; or all, since a compiler may switch to code that draws differently.
-        self._is_checked = not self._is_one_pass and bool(
-            job.plan.recipe.backend.compile or not job.cut.is_known
-        )
+        self._is_one_pass = len(step.micro_batches) == 1
+        self._is_checked = step.may_run_new_code and not self._is_one_pass
         self._drifts: list[Tensor] = []
+
+    def take(self) -> None:
+        step = self._step
         if not self._is_one_pass:
-            self._solution = self._solve([(micro, self._rehearse(micro)) for micro in micro_batches])
-            job.buffers.rewind()
+            self._solution = self._solve([(micro, self._rehearse(micro)) for micro in step.micro_batches])
+        step.train(step.micro_batches, self._replay)
+        if self._is_checked:
+            self._require_same_rows()
 
-    @classmethod
-    def of(cls, job: Job, micro_batches: list[MicroBatch], step: int) -> "WholeBatch | None":
-        task = job.backend.objective.task
-        return cls(job, task, micro_batches, step) if isinstance(task, WholeBatchTask) else None
-
-    def replaying(self, micro: MicroBatch) -> AbstractContextManager[None]:
-        """Around the training pass over `micro`."""
-        return self._job.backend.objective.running(partial(self._replay, micro))
-
-    def require_same_rows(self) -> None:
-        """After the passes. Gradients that were worked out for other rows are wrong."""
-        if not self._is_checked:
-            return
-        allowed = max(1e-3, 8 * torch.finfo(self._job.backend.objective.dtype).eps)
-        if any(self._job.backend.mesh.in_step.gather(any(drift > allowed for drift in self._drifts))):
+    def _require_same_rows(self) -> None:
+        """Gradients that were worked out for other rows are wrong."""
+        allowed = max(1e-3, 8 * torch.finfo(self._step.dtype).eps)
+        if any(self._step.mesh.in_step.gather(any(drift > allowed for drift in self._drifts))):
             raise UserError(
                 f"{self._task.rows_from}: a micro-batch gave other rows when it was run again with the same "
                 "seed and buffers. Draw only from the global generators of torch, NumPy and Python, keep "
@@ -81,27 +67,20 @@ class WholeBatch:
             )
 
     def _rehearse(self, micro: MicroBatch) -> Rows:
-        job, backend = self._job, self._job.backend
-        with (
-            pass_draws(job.plan.recipe, self._task, micro, self._step, job.world.device),
-            backend.objective.running(self._task.rows_alone),
-            nullcontext() if micro.samples else buffers_restored(self._task.model),
-        ):
-            rows = backend.eval_pass(copied(micro.data, job.world.device), micro.samples).rows
-        job.world.tick()
+        rows = self._step.call(self._task.encode, micro)
         return tuple(tensor.clone() for tensor in rows)  # a view would keep all that it views
 
     def _solve(self, encoded: list[tuple[MicroBatch, Rows]]) -> _Solution | None:
         """None if there is no sample, as for an independent replica in an epoch's short last batch."""
-        job, mesh = self._job, self._job.backend.mesh
+        mesh, world = self._step.mesh, self._step.mesh.world
         mine = {micro.offset: rows for micro, rows in encoded if micro.samples and mesh.counts_samples}
-        rows, starts = _shared(mine, encoded[0][1], self._task, mesh.in_step, job.world.device)
+        rows, starts = _shared(mine, encoded[0][1], self._task, mesh.in_step, world.device)
         if not starts:
             return None
         leaves = [tensor.requires_grad_() for tensor in rows if tensor.is_floating_point()]
         with (
-            drawing_apart(job.world.device, job.plan.recipe.seed, self._step),
-            torch.autocast(job.world.device.type, enabled=False),
+            drawing_apart(world.device, self._step.seed, self._step.number),
+            torch.autocast(world.device.type, enabled=False),
             usual_dropout(),
         ):
             loss = self._task.batch_loss(*rows)
@@ -112,14 +91,14 @@ class WholeBatch:
                 )
             found = iter(torch.autograd.grad(loss.total, leaves, allow_unused=True))
         gradients = [next(found) if tensor.is_floating_point() else None for tensor in rows]
-        job.world.tick()
+        world.tick()
         return _Solution(
             loss._replace(total=loss.total.detach()), tuple(map(Tensor.detach, rows)), gradients, starts
         )
 
-    def _replay(self, micro: MicroBatch, batch: Any, samples: int) -> Loss:
+    def _replay(self, micro: MicroBatch, batch: Any) -> Loss:
         """This pass's share of the loss, with the gradient that the whole loss has by its rows."""
-        rows = self._task.encode(batch, samples)
+        rows = self._task.encode(batch, samples := micro.samples)
         if self._is_one_pass:
             self._solution = self._solve([(micro, tuple(map(Tensor.detach, rows)))])
         solution, carrier = self._solution, rows[0].new_zeros((), dtype=torch.float32)
@@ -156,7 +135,7 @@ class _Carry(torch.autograd.Function):
 
 
 def _shared(
-    mine: dict[int, Rows], like: Rows, task: WholeBatchTask, ranks: Group, device: torch.device
+    mine: dict[int, Rows], like: Rows, task: "WholeBatchTask", ranks: Group, device: torch.device
 ) -> tuple[Rows, dict[int, int]]:
     """Every rank's rows in the batch's order, and the first row of each pass by its offset."""
     told = ranks.gather([_Pass(offset, len(rows[0]), shapes_of(rows)) for offset, rows in mine.items()])
