@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardtrain.errors import UserError
 from shardtrain.extras import require
-from shardtrain.hf.internals import private_module
+from shardtrain.hf.internals import never_loaded, private_module
 from shardtrain.weights.lazy import LazyTensor, computed, joined
 
 Sources = dict[str, list[LazyTensor]]  # a converter's inputs, by the pattern that their keys matched
@@ -24,7 +24,7 @@ _ONCE_SAVED = (r"\.(inv_freq|position_ids|masked_bias)$", r"\.(attn|attention)\.
 def renamed_for(model: Any, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """As `from_pretrained` would convert them. Those that it would call unexpected keep their names."""
     found, left = locate(model, tensors)
-    patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), *_ONCE_SAVED]
+    patterns = [*never_loaded(model), *_ONCE_SAVED]
     return {key: tensors[key] for key in left if not any(re.search(p, key) for p in patterns)} | found
 
 

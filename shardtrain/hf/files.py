@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from shardtrain.errors import UserError, first_line
-from shardtrain.extras import require
+from shardtrain.hf.internals import cached_file, private_module
 from shardtrain.hub import hub_turn
 
 
@@ -12,19 +12,12 @@ def fetch(source: str, name: str) -> Path | None:
     """A file of a folder or a hub id, or None if it has none. A folder's are found without transformers."""
     if Path(source).is_dir():
         return file if (file := Path(source, name)).is_file() else None
-    hub = require("transformers.utils.hub", "hf")
+    hub = private_module("transformers.utils.hub")
     # As the config and the tokenizer do. Otherwise their commit and this file's could differ.
     with hub_turn(source, "revision") as is_known:
         revision = hub.resolve_revision(source, local_files_only=is_known)
     with hub_turn(source, name) as local_files_only:
-        path = hub.cached_file(
-            source,
-            name,
-            revision=revision,
-            local_files_only=local_files_only,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=not local_files_only,
-        )
+        path = cached_file(source, name, revision, local_files_only)
     return None if path is None else Path(path)
 
 

@@ -32,7 +32,7 @@ class Adapter:
     weight: str  # the name of the parameter that it adapts
 
 
-@dataclass
+@dataclass(frozen=True)
 class Blueprint:
     """A module whose parameters may have no storage yet, and where to get their values, one at a time.
 

@@ -82,7 +82,7 @@ class DataConfig(Section):
     tokenizer: str | None = None
     """`bytes`, a hub id or a folder. Default: the `hf` model's own, else `bytes`."""
     text_field: str = "text"
-    """`text` and `labelled` only. The column that holds the text in .jsonl, .csv and .parquet files."""
+    """`text` and `labelled` only. The column or key that holds the text, in files of rows."""
     text_pair_field: str | None = None
     """`labelled` only. The column of a second text. Default: `text_pair`, where there is one."""
     label_field: str = "label"

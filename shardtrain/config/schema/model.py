@@ -26,7 +26,7 @@ class GptArgs(Section):
     vocab_size: Count | None = None
     """Default: the data's vocabulary."""
     context: Count | None = None
-    """Longest sequence. Default: `data.seq_len`."""
+    """Longest sequence. Default: `data.seq_len`, or else the longest row, and at least 128."""
 
 
 class ConvnetArgs(Section):

@@ -9,6 +9,7 @@ from shardtrain.config.problems import did_you_mean
 from shardtrain.data.preparing.tokenizer import PretrainedTokenizer, enough_of
 from shardtrain.errors import UserError
 from shardtrain.extras import require
+from shardtrain.hf.byte_tokenizer import byte_level_tokenizer
 
 _BYTES_SPECIALS = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "mask_token": "<mask>"}
 
@@ -136,21 +137,12 @@ def _set_language(tokenizer: Any, key: str, code: str) -> None:
 
 
 def _bytes_with_special_tokens() -> Any:
-    tokenizers, transformers = require("tokenizers", "hf"), require("transformers", "hf")
+    tokenizers = require("tokenizers", "hf")
     tokens = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *_BYTES_SPECIALS.values()]
-    vocabulary = {token: index for index, token in enumerate(tokens)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+    tokenizer = byte_level_tokenizer(tokens, **_BYTES_SPECIALS)
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         single="<s> $A </s>",
         pair="<s> $A </s> $B </s>",
-        special_tokens=[(token, vocabulary[token]) for token in ("<s>", "</s>")],
+        special_tokens=[(token, tokens.index(token)) for token in ("<s>", "</s>")],
     )
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        model_input_names=["input_ids", "attention_mask"],
-        clean_up_tokenization_spaces=False,
-        unk_token=None,
-        **_BYTES_SPECIALS,
-    )
+    return tokenizer

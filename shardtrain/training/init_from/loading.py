@@ -1,7 +1,7 @@
 """Pointing a blueprint at saved weights."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import isclose
 from pathlib import Path
@@ -83,11 +83,10 @@ def load_weights(
     def read_range(name: str, start: int, stop: int) -> torch.Tensor:
         return parameters[name].read(start, stop) if name in parameters else own(name, start, stop)
 
-    blueprint.weights = read_range
     names_in_base = {id(tensor): name for name, tensor in in_base.items()}
     from_base = {name: names_in_base[id(x)] for name, x in parameters.items() if id(x) in names_in_base}
     from_base = {name: key for name, key in from_base.items() if ORIGINAL not in name}
-    return Loaded(blueprint, base, from_base)
+    return Loaded(replace(blueprint, weights=read_range), base, from_base)
 
 
 def _whole_model(

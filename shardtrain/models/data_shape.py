@@ -1,1 +1,0 @@
-from shardtrain.hf.data_shape import DataShape as DataShape
