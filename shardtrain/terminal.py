@@ -40,14 +40,14 @@ def report_failure(message: str) -> None:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def quietly(logger: logging.Logger = log) -> Iterator[None]:
     """Logs only errors, for work that would say again what has been said once."""
-    level = log.level
-    log.setLevel(logging.ERROR)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
     try:
         yield
     finally:
-        log.setLevel(level)
+        logger.setLevel(level)
 
 
 def format_bytes(count: float) -> str:

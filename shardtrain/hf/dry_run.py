@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from logging import getLogger
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardtrain.errors import ShardtrainError
 from shardtrain.hf import internals
-from shardtrain.terminal import log
+from shardtrain.terminal import log, quietly
 from shardtrain.transforms import Transform, replace_forward
 
 _IMPLEMENTATION = "shardtrain-dry-run"
@@ -39,7 +40,7 @@ def behaviour_of(model: Any) -> Behaviour:
     key = kind, repr((model.config.to_dict(), numbers))
     if key not in _seen:
         try:
-            with torch.random.fork_rng(devices=[]), torch.no_grad():
+            with torch.random.fork_rng(devices=[]), torch.no_grad(), quietly(getLogger("transformers")):
                 _seen[key] = _observe(_weightless_copy(kind, model.config, numbers))
         except ShardtrainError:
             raise
@@ -62,9 +63,15 @@ def _weightless_copy(kind: type, config: Any, numbers: dict[str, float]) -> Any:
         for name, vector in list(module.named_parameters(recurse=False)):
             if vector.ndim < 2:
                 setattr(module, name, nn.Parameter(_ones_like(vector), requires_grad=False))
-        if internals.is_stacked_experts(module) or hasattr(module, "A_log"):  # or a state-space layer: slow
+        if internals.is_stacked_experts(module) or _is_recurrent(module):
             replace_forward(module, Transform.STAND_IN, lambda hidden_states, *_, **__: hidden_states)
     return model
+
+
+def _is_recurrent(module: nn.Module) -> bool:
+    """Mamba's mixer and its kin, which pad even a few tokens to a chunk, and so take seconds."""
+    convolves = any(isinstance(child, nn.Conv1d) for child in module.children())
+    return convolves and any(name.endswith("A_log") for name, _ in module.named_parameters())
 
 
 def _observe(model: Any) -> Behaviour:
@@ -79,8 +86,8 @@ def _observe(model: Any) -> Behaviour:
         stack.enter_context(internals.with_balancing_loss(model, lambda *_, **__: torch.zeros(())))
         with _WithoutWeights():
             output = model(ids, **keywords)
-    balances = isinstance(output.get("aux_loss"), Tensor)
     others = bool(calls.losses and output.loss != 0)  # only old models compute a cross-entropy themselves
+    balances = isinstance(output.get("aux_loss"), Tensor) or (others and bool(output.get("router_logits")))
     describes_masks = bool(calls.described) and all(calls.described)
     return Behaviour(describes_masks, balances, others)
 

@@ -2,6 +2,10 @@
 
 from typing import Any
 
+import torch
+
+from shardtrain.extras import require
+
 
 def vocabulary_of(model: Any) -> int | None:
     try:
@@ -19,6 +23,12 @@ def context_of(model: Any) -> int | None:
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return positions if padding is None else positions - padding - 1
+
+
+def context_of_encoder(architecture: Any) -> int | None:
+    """It may keep some positions for itself, which only the built model knows."""
+    with torch.device("meta"):
+        return context_of(require("transformers", "hf").AutoModelForMaskedLM.from_config(architecture))
 
 
 def positions_of(architecture: Any) -> int | None:

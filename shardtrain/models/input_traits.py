@@ -3,14 +3,11 @@
 from contextlib import suppress
 from typing import Any
 
-import torch
-
 from shardtrain.config.schema.model import GptArgs, ModelConfig
-from shardtrain.extras import require
 from shardtrain.hf.config import new_config, stored_config
 from shardtrain.hf.data_shape import DataShape
 from shardtrain.hf.heads import MASKED_LM
-from shardtrain.hf.token_limits import context_of, positions_of
+from shardtrain.hf.token_limits import context_of_encoder, positions_of
 from shardtrain.hub import load_tokenizer
 
 _UNSET_LENGTH = 10**9  # a tokenizer without a limit says 1e30
@@ -30,8 +27,7 @@ def declared_context(config: ModelConfig) -> int | None:
     if (architecture := architecture_of(config)) is None:
         return None
     if (positions := positions_of(architecture)) and MASKED_LM.takes(architecture):
-        with torch.device("meta"):  # an encoder may keep some positions for itself, which only it knows
-            return context_of(require("transformers", "hf").AutoModelForMaskedLM.from_config(architecture))
+        return context_of_encoder(architecture)
     if (
         positions is None and config.hf
     ):  # T5's positions are relative, and its tokenizer knows what it was trained on

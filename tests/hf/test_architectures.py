@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from shardtrain.backends.objective import Objective
 from shardtrain.config.schema.backend import BackendConfig
-from shardtrain.hf.attention import MasklessAttention
+from shardtrain.hf.attention import MasklessAttention, masks_restored
 from shardtrain.losses import head_loss
 from shardtrain.ops.attention import sample_starts
 from shardtrain.preflight.packing import leaks_between_samples
@@ -88,6 +88,7 @@ ARCHITECTURES = {
     "starcoder2": WINDOW,
 }
 CANNOT_PACK = {"bamba", "bloom", "lfm2", "mamba"}
+NEED_A_MASK = {"bamba", "bloom", "falcon", "gemma2", "gpt_oss", "mamba", "qwen2_moe", "stablelm"}
 SAMPLES = [torch.randint(3, 37, (n,), generator=torch.Generator().manual_seed(n)) for n in (7, 4, 6)]
 
 
@@ -170,12 +171,21 @@ def test_a_model_that_attends_without_a_mask_sees_what_it_would_with_one(name):
     ids, positions = packed["input_ids"], packed["position_ids"]
     masked = model(ids, use_cache=False).logits, model(ids, position_ids=positions, use_cache=False).logits
     attention = MasklessAttention.of(model)
-    assert attention or name not in ("llama", "mistral", "qwen3", "qwen3_moe", "gemma3_text")
+    assert (attention is None) == (name in NEED_A_MASK)
     if attention:
         attention.use(True)
         starts = {"position_ids": positions, "sample_starts": sample_starts(positions, ids.shape)}
         torch.testing.assert_close(model(ids, use_cache=False).logits, masked[0])
         torch.testing.assert_close(model(ids, use_cache=False, **starts).logits, masked[1])
+
+
+def test_a_padding_mask_counts_again_after_a_pass_without_one():
+    model, ids = build("llama"), SAMPLES[0][None]
+    mask = (torch.arange(7) > 2)[None]
+    expected, attention = model(ids, attention_mask=mask).logits, MasklessAttention.of(model)
+    with masks_restored(model):
+        attention.use(True)
+    torch.testing.assert_close(model(ids, attention_mask=mask).logits, expected)
 
 
 def test_a_z_loss_is_kept():
