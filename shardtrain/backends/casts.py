@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardtrain.hf.internals import is_stacked_experts
-from shardtrain.hf.traits import runs_transformers_code
+from shardtrain.hf.traits import runs_transformers_code, stacked_weights
 from shardtrain.ops.autocast import COPY, autocast_dtype, copy_of
 from shardtrain.transforms import Transform, replace_forward
 
@@ -38,7 +38,7 @@ class WeightCopies:
         self._places: list[tuple[nn.Module, str]] = []
         for module in modules:
             if _has_grouped_products(module):
-                self._places += [(module, name) for name in _stacked_weights(module)]
+                self._places += [(module, name) for name in stacked_weights(module)]
             elif type(module) is nn.Linear:
                 self._places.append((module, "weight"))
                 if "forward" not in vars(module):  # the chunked head has its own, which looks for a copy
@@ -69,13 +69,6 @@ def _cast_by(function: Callable[..., Any], module: nn.Module) -> None:
     replace_forward(module, Transform.CAST, MethodType(function, module))
 
 
-def _stacked_weights(experts: nn.Module) -> dict[str, Tensor]:
-    return {
-        name: getattr(experts, name)
-        for name in ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")
-    }
-
-
 def _has_grouped_products(module: nn.Module) -> bool:
     if not (is_stacked_experts(module) and runs_transformers_code(module)):
         return False
@@ -87,7 +80,7 @@ def _has_grouped_products(module: nn.Module) -> bool:
 
 def _with_cast_weights(experts: nn.Module, hidden_states: Tensor, *choices: Any, **keywords: Any) -> Any:
     dtype = autocast_dtype(hidden_states)
-    weights = {name: _from_copy(weight).to(dtype) for name, weight in _stacked_weights(experts).items()}
+    weights = {name: _from_copy(weight).to(dtype) for name, weight in stacked_weights(experts).items()}
     seen: Any = _Overlay(experts, weights)
     return type(experts).forward(seen, hidden_states.to(dtype), *choices, **keywords)
 

@@ -21,6 +21,7 @@ from shardtrain.checkpoint.format import (
     Table,
     rank_file,
 )
+from shardtrain.hf.internals import is_in_adapter
 from shardtrain.weights.safetensors_file import read_header
 
 
@@ -38,7 +39,7 @@ def _manifest_from_1(old: Any) -> Any:
         "identity": old["identity"],
         "model": model,
         # Not recorded. Only an adapter's export asks, and nothing could be trained beside one.
-        "trained": [name for name in model["shapes"] if ".lora_" in name or not model["adapters"]],
+        "trained": [name for name in model["shapes"] if is_in_adapter(name) or not model["adapters"]],
         "world_size": old["world_size"],
         "unsaved": old["unsaved"],
         "files": {

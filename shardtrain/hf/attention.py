@@ -10,8 +10,16 @@ from torch import Tensor, nn
 
 from shardtrain.extras import require
 from shardtrain.hf import internals
+from shardtrain.hf.aux_loss import adds_only_the_usual_balance, has_extra_terms
 from shardtrain.hf.dry_run import behaviour_of
-from shardtrain.hf.traits import is_transformers_class, is_unaltered, text_config
+from shardtrain.hf.traits import (
+    argument_names,
+    is_no_causal_lm,
+    is_transformers_class,
+    is_unaltered,
+    runs_transformers_code,
+    text_config,
+)
 from shardtrain.ops.attention import causal_attention, dense_mask, has_kernel, heads_for_a_fused_kernel
 
 IMPLEMENTATION = "shardtrain"
@@ -80,6 +88,26 @@ def says_all_about_its_mask(model: Any) -> bool:
     if getattr(config, "use_bidirectional_attention", None) or not getattr(config, "is_causal", True):
         return False
     return internals.takes_attention_functions(model) and behaviour_of(model).describes_masks
+
+
+def why_not_splittable(model: Any) -> str | None:
+    """Why the model's sequences cannot be split between ranks, as far as that shows without weights."""
+    kind = type(model).__name__
+    if not runs_transformers_code(model) or is_no_causal_lm(model):
+        return f"it splits the built-in gpt and transformers' causal language models, not {kind}"
+    config, decoder = model.config.get_text_config(), model.get_decoder()
+    for name, module in decoder.named_modules():
+        if isinstance(module, nn.RNNBase) or (isinstance(module, nn.Conv1d) and module.kernel_size != (1,)):
+            return f"{kind} mixes tokens outside attention, in {name} ({type(module).__name__})"
+        if getattr(module, "layerdrop", 0):
+            return "each rank would drop other layers. Set the model's layerdrop to 0"
+    if not says_all_about_its_mask(model) or "position_ids" not in argument_names(model):
+        return f"{kind} attends in a way of its own, which cannot be split"
+    if getattr(config, "attn_logit_softcapping", None):
+        return f"{kind} caps its attention scores, which split attention does not"
+    if has_extra_terms(model) and not adds_only_the_usual_balance(model):
+        return f"{kind} adds a term to its loss that cannot be summed over slices. Turn it off"
+    return None
 
 
 def takes_any_mask(model: Any) -> bool:

@@ -1,13 +1,15 @@
-"""What can be told of a model from its classes."""
+"""What can be told of a model from its classes and its config. `dry_run` finds what they do not say."""
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from shardtrain.hf.internals import adapts_a_parameter
 
 _KNOWN_CODE = ("torch.nn.", "transformers.", "peft.tuners.lora.", "shardtrain.")
+_HAVE_SCORES = ("full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid")
 
 
 def without_peft(model: Any) -> Any:
@@ -49,6 +51,45 @@ def is_library_code(module: nn.Module) -> bool:
 
 def parameter_adapters(model: nn.Module) -> list[Any]:
     return list(filter(adapts_a_parameter, model.modules()))
+
+
+def stacked_weights(experts: nn.Module) -> dict[str, Tensor]:
+    names = "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+    return {name: getattr(experts, name) for name in names}
+
+
+def chosen_share(layer: nn.Module, experts: Any) -> float:
+    """Of its experts, for a token. The layer, its router or its config says how many."""
+    places = [
+        part for module in (layer, *layer.children()) for part in (module, getattr(module, "config", None))
+    ]
+    said = (getattr(place, key, None) for place in places for key in ("top_k", "num_experts_per_tok"))
+    chosen = next((count for count in said if isinstance(count, int)), None)
+    is_list = isinstance(experts, nn.ModuleList | nn.ModuleDict)
+    count = len(experts) if is_list else next((len(p) for p in experts.parameters() if p.ndim == 3), None)
+    return min(1.0, chosen / count) if chosen and count else 1.0
+
+
+def attention_widths(model: nn.Module) -> Iterator[tuple[int | None, int]]:
+    """For each layer that attends: its window, and the width of its queries plus that of its values."""
+    config = text_config(model)
+    if not isinstance(heads := getattr(config, "num_attention_heads", None), int) or not heads:
+        return
+    head = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads
+    queries, values = (getattr(config, key, None) or head for key in ("qk_head_dim", "v_head_dim"))
+    window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
+    for kind in kinds or ["sliding_attention"] * getattr(config, "num_hidden_layers", 0):
+        if kind in _HAVE_SCORES:
+            yield (
+                window if kind in ("sliding_attention", "chunked_attention") else None,
+                heads * (queries + values),
+            )
+
+
+def scales_with_length(module: nn.Module) -> bool:
+    """True for a rotary embedding that chooses its frequencies by the largest position that it is given."""
+    return any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope"))
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -12,8 +12,8 @@ from shardtrain.distributed.collectives import summed
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.hf import traits
-from shardtrain.hf.attention import attend_through_this_module, says_all_about_its_mask
-from shardtrain.hf.aux_loss import Sample, adds_only_the_usual_balance, find_samples, has_extra_terms
+from shardtrain.hf.attention import attend_through_this_module, why_not_splittable
+from shardtrain.hf.aux_loss import Sample, find_samples, has_extra_terms
 from shardtrain.losses.cross_entropy import IGNORED
 from shardtrain.models.gpt import GPT, Block
 from shardtrain.ops.split_attention import SplitAttention
@@ -32,7 +32,7 @@ class SequenceSplit:
         self._balances = has_extra_terms(model)
         attend_through_this_module(model)
         for module in model.modules():
-            if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope")):
+            if traits.scales_with_length(module):
                 replace_forward(module, Transform.SPLIT, self._at_whole_length(module.forward))
 
     def take_slice(
@@ -123,8 +123,6 @@ class SequenceSplit:
             torch.cuda.manual_seed(seed)
 
     def _at_whole_length(self, rotary: Callable[..., Any]) -> Callable[..., Any]:
-        """Some rotary embeddings choose their frequencies by the largest position that they are given."""
-
         def forward(hidden: Tensor, position_ids: Tensor, *others: Any, **options: Any) -> Any:
             longest = self.group.concatenate(position_ids.max()[None]).max()
             longest = longest.expand(*position_ids.shape[:-1], 1)
@@ -145,22 +143,9 @@ def require_splittable(model: Any, ranks: int, tensor_ranks: int) -> None:
     if type(model) is GPT:
         _require_whole_heads(cast(Block, model.blocks[0]).heads, ranks, 1)  # `tp` leaves it every head
         return
-    kind = type(model).__name__
-    if not traits.runs_transformers_code(model) or traits.is_no_causal_lm(model):
-        raise refusal(f"it splits the built-in gpt and transformers' causal language models, not {kind}")
-    config, decoder = model.config.get_text_config(), model.get_decoder()
-    for name, module in decoder.named_modules():
-        if isinstance(module, nn.RNNBase) or (isinstance(module, nn.Conv1d) and module.kernel_size != (1,)):
-            raise refusal(f"{kind} mixes tokens outside attention, in {name} ({type(module).__name__})")
-        if getattr(module, "layerdrop", 0):
-            raise refusal("each rank would drop other layers. Set the model's layerdrop to 0")
-    if not says_all_about_its_mask(model) or "position_ids" not in traits.argument_names(model):
-        raise refusal(f"{kind} attends in a way of its own, which cannot be split")
-    if getattr(config, "attn_logit_softcapping", None):
-        raise refusal(f"{kind} caps its attention scores, which split attention does not")
-    if has_extra_terms(model) and not adds_only_the_usual_balance(model):
-        raise refusal(f"{kind} adds a term to its loss that cannot be summed over slices. Turn it off")
-    _require_whole_heads(config.num_attention_heads, ranks, tensor_ranks)
+    if reason := why_not_splittable(model):
+        raise refusal(reason)
+    _require_whole_heads(traits.text_config(model).num_attention_heads, ranks, tensor_ranks)
 
 
 def _has_learnt_positions(model: nn.Module) -> bool:

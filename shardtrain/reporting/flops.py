@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 
 from shardtrain.data.feed import MicroBatch
+from shardtrain.hf.traits import attention_widths, chosen_share
 from shardtrain.models.gpt import Block
 from shardtrain.weights.blueprint import Blueprint
 
 FORWARD, FROZEN, TRAINED = 2, 4, 6  # for each weight. A frozen one passes a gradient on, and gets none
-_HAVE_SCORES = ("full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid")
 
 
 @dataclass(frozen=True)
@@ -63,36 +63,9 @@ def _used_weights(module: nn.Module, share: float = 1.0) -> Iterator[tuple[nn.Pa
     if not isinstance(module, nn.Embedding):  # a lookup; a head that is tied to it counts as the head
         yield from ((p, share * p.numel()) for p in module.parameters(recurse=False) if p.ndim > 1)
     for name, child in module.named_children():
-        yield from _used_weights(child, share * _chosen_share(module, child) if name == "experts" else share)
-
-
-def _chosen_share(layer: nn.Module, experts: Any) -> float:
-    """Of its experts, for a token. The layer, its router or its config says how many."""
-    places = [
-        part for module in (layer, *layer.children()) for part in (module, getattr(module, "config", None))
-    ]
-    said = (getattr(place, key, None) for place in places for key in ("top_k", "num_experts_per_tok"))
-    chosen = next((count for count in said if isinstance(count, int)), None)
-    is_list = isinstance(experts, nn.ModuleList | nn.ModuleDict)
-    count = len(experts) if is_list else next((len(p) for p in experts.parameters() if p.ndim == 3), None)
-    return min(1.0, chosen / count) if chosen and count else 1.0
+        yield from _used_weights(child, share * chosen_share(module, child) if name == "experts" else share)
 
 
 def _attention_widths(model: Any) -> Iterator[tuple[int | None, int]]:
-    """For each layer that attends: its window, and the width of its queries plus that of its values."""
     yield from ((None, 2 * block.qkv.in_features) for block in model.modules() if isinstance(block, Block))
-    if not hasattr(getattr(model, "config", None), "get_text_config"):
-        return
-    config = model.config.get_text_config()
-    if not isinstance(heads := getattr(config, "num_attention_heads", None), int) or not heads:
-        return
-    head = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads
-    queries, values = (getattr(config, key, None) or head for key in ("qk_head_dim", "v_head_dim"))
-    window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
-    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
-    for kind in kinds or ["sliding_attention"] * getattr(config, "num_hidden_layers", 0):
-        if kind in _HAVE_SCORES:
-            yield (
-                window if kind in ("sliding_attention", "chunked_attention") else None,
-                heads * (queries + values),
-            )
+    yield from attention_widths(model)

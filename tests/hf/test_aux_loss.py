@@ -47,8 +47,8 @@ def mean(losses):
 
 def test_predict_gets_the_models_whole_loss(train_here, recipe):
     recipe["model"] |= {"predict": f"{__file__}:own_loss", "score": f"{__file__}:mean"}
-    evaluated = next(row for row in train_here(recipe).metrics if "eval_own" in row)
-    assert evaluated["eval_own"] == pytest.approx(evaluated["eval_loss"], rel=0.01)
+    run = train_here(recipe)
+    assert run.column("eval_own") == pytest.approx(run.column("eval_loss"), rel=1e-4)
 
 
 def test_a_renamed_balancing_function_is_refused(train_here, recipe, monkeypatch):
