@@ -1,7 +1,7 @@
 """The module that an engine wraps: a model together with its task."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -90,15 +90,6 @@ class Objective(nn.Module):
         with self.guard(), self._autocast():
             loss = (function or self._loss)(batch, samples)
         return loss.total * weight, loss._replace(total=loss.total.detach())
-
-    @contextmanager
-    def running(self, function: Callable[[Any, int], Loss]) -> Iterator[None]:
-        """Inside, passes call `function` in place of the task's loss."""
-        usual, self._loss = self._loss, function
-        try:
-            yield
-        finally:
-            self._loss = usual
 
     def outside_blocks(self) -> dict[str, nn.Parameter]:
         inside = {id(parameter) for block in self.blocks for parameter in block.parameters()}

@@ -44,8 +44,5 @@ def include_frozen(objective: Objective, backend: BackendConfig) -> FrozenSize:
 class _NoEngine:
     objective: Objective
 
-    def eval_pass(self, batch: Any, samples: int) -> None:
-        self.objective(batch, samples, 0.0)
-
     def call(self, function: Any, batch: Any, samples: int) -> Any:
         return call_inside(self.objective, function, batch, samples)

@@ -29,8 +29,7 @@ from shardtrain.sizing.footprint import NoEstimate
 from shardtrain.sizing.peak import Peak, predict_peak
 from shardtrain.sizing.samples import largest_sample
 from shardtrain.sizing.traced_models import TracedModels
-from shardtrain.tasks.base import warn_once
-from shardtrain.terminal import log, quietly
+from shardtrain.terminal import log, quietly, warn_once
 from shardtrain.training.inputs import open_recipe_data, open_task
 from shardtrain.training.lifecycle import RunOptions, run_recipe
 from shardtrain.training.memory_advice import OutOfMemory
