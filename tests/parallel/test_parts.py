@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from shardtrain.checkpoint.format import StoredLossScale
 from shardtrain.config.schema.optimizer import AdamWConfig, MuonConfig, ShampooConfig
 from shardtrain.config.schema.recipe import ScheduleConfig
 from shardtrain.losses import cross_entropy
@@ -38,8 +37,8 @@ def test_schedules(config, expected):
     assert [lr_scale(ScheduleConfig(**config), step, 6) for step in range(1, 7)] == pytest.approx(expected)
 
 
-def test_the_loss_scale_saves_the_keys_that_the_format_lists():
-    assert LossScale().state_dict().keys() == StoredLossScale.__required_keys__
+def test_the_loss_scale_saves_the_keys_that_checkpoints_have():
+    assert LossScale().state_dict().keys() == {"value", "dynamic", "good_steps", "hopeless_steps"}
 
 
 def test_the_loss_scale_grows_back_after_an_overflow():
