@@ -83,16 +83,25 @@ class Data:
 
 
 def open_data(
-    config: DataConfig, model: ModelConfig, task: TaskConfig, *, seed: int, traits: ModelTraits | None = None
+    config: DataConfig,
+    model: ModelConfig,
+    task: TaskConfig,
+    *,
+    seed: int,
+    traits: ModelTraits | None = None,
+    reader: type[Format] | None = None,
 ) -> Data:
-    """Read, check and prepare the data. Any number of processes may call this at once."""
+    """Read, check and prepare the data. Any number of processes may call this at once.
+
+    `reader` is a task's own, in place of the format's usual one.
+    """
     tokenizer = open_tokenizer(config.tokenizer or model.hf, config.chat_template, model.trust_remote_code)
     if config.tokenizer:
         tokenizer.identity()  # a wrong name fails now, also where it is needed only to save the model
     if config.format is None:
         data = _open_factory(config, tokenizer, seed)
     else:
-        kind = FOR_TASKS.get((config.format, task.name)) or FORMATS[config.format]
+        kind = reader or FOR_TASKS.get((config.format, task.name)) or FORMATS[config.format]
         data = _open_files(config, kind(config, tokenizer, Purpose(model, task, traits or ModelTraits())))
     if config.collate:
         data = replace(data, collate=load_factory(config.collate, "data.collate"), eval_collate=None)
