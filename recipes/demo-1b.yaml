@@ -17,7 +17,7 @@ batch:
 
 backend:
   name: fsdp
-  replicas: auto  # one on each node
+  replicas: 4  # one on each node
   precision: bf16
   compile: true
 

@@ -2,6 +2,9 @@
 #   shardtrain run recipes/demo.yaml --nproc 2
 extends: default.yaml
 
+backend:
+  replicas: 2
+
 optimizer:
   name: demo
   lr: 2e-3

@@ -2,6 +2,9 @@
 #   shardtrain run recipes/diloco.yaml --nproc 2
 extends: default.yaml
 
+backend:
+  replicas: 2
+
 optimizer:
   name: muon
   lr: 0.015
