@@ -1,1 +1,0 @@
-from shardtrain.ops.autocast import autocast_dtype, cast  # noqa: F401
