@@ -1,13 +1,13 @@
 """Summed cross-entropy in fp32, over logits that exist already."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-IGNORED = -100
+from shardtrain.losses.chunks import Sweep
+from shardtrain.losses.logits import IGNORED, Logits
+
 LOGITS_IN_A_CHUNK = {"cpu": 2**21, "cuda": 2**26}  # to stay in the cache; to keep the GPU busy
 
 Totals = tuple[Tensor, Tensor]  # the cross-entropy plus the z-loss; and, for the log, the z-loss alone
@@ -38,24 +38,4 @@ def cross_entropy_sum(logits: Tensor, targets: Tensor) -> Tensor:
     logits_NV, targets_N, rows = logits.flatten(0, -2), targets.flatten(), _chunk_rows(logits)
     if len(logits_NV) <= rows:
         return F.cross_entropy(logits_NV.float(), targets_N, reduction="sum")
-    return _ChunkedCrossEntropy.apply(logits_NV, targets_N, rows)
-
-
-class _ChunkedCrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits_NV: Tensor, targets_N: Tensor, rows: int) -> Tensor:
-        ctx.save_for_backward(logits_NV, targets_N)
-        ctx.rows = rows
-        chunks = zip(logits_NV.split(rows), targets_N.split(rows), strict=True)
-        return torch.stack([F.cross_entropy(x.float(), y, reduction="sum") for x, y in chunks]).sum()
-
-    @staticmethod
-    def backward(ctx: Any, *grad_total: Tensor) -> tuple[Tensor, None, None]:
-        logits_NV, targets_N = ctx.saved_tensors
-        grad_NV = torch.empty_like(logits_NV)
-        weights_N1 = (targets_N != IGNORED)[:, None] * grad_total[0]
-        columns = (logits_NV, targets_N.clamp(min=0)[:, None], weights_N1, grad_NV)
-        for logits, targets, weights, grad in zip(*(x.split(ctx.rows) for x in columns), strict=True):
-            scaled = logits.softmax(-1, dtype=torch.float32).mul_(weights)
-            grad.copy_(scaled.scatter_add_(1, targets, -weights))
-        return grad_NV, None, None
+    return Sweep(targets_N, rows, is_summed=True).scores(Logits(logits_NV))[0]

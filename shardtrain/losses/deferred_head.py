@@ -13,28 +13,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from shardtrain.losses.head_loss import Squash, chunk_loss, head_loss
-from shardtrain.transforms import Compiler, Transform, patched, replace_forward
+from shardtrain.losses.logits import Logits, Squash
+from shardtrain.transforms import Transform, patched, replace_forward
 
 
 class DeferredHead:
-    def __init__(self, model: nn.Module, head: nn.Linear, compiler: Compiler) -> None:
+    def __init__(self, model: nn.Module, head: nn.Linear) -> None:
         path = next(name for name, module in model.named_modules() if module is head)
         parent, _, self._attribute = path.rpartition(".")
         self._parent, self._head = model.get_submodule(parent), head
-        kernel = compiler(chunk_loss)
 
         # The loss runs inside a call of the head, because that is when an engine has gathered its weights.
-        def forward(
-            hidden: Tensor,
-            targets: Tensor | None = None,
-            squash: Squash = Squash(),  # noqa: B008
-            score: Callable[..., Any] = head_loss,
-        ) -> Any:
-            if targets is None:
+        def forward(hidden: Tensor, use: Callable[[Logits], Any] | None = None) -> Any:
+            if use is None:
                 return nn.Linear.forward(head, hidden)
             parts = getattr(head, "output_parts", None)  # of a vocabulary that is split along `tp`
-            return score(hidden, head.weight, head.bias, targets, squash, kernel, parts)
+            return use(Logits(hidden, head.weight, head.bias, parts=parts))
 
         replace_forward(head, Transform.TASK, forward)
 
@@ -61,6 +55,14 @@ class DeferredLogits:
     def is_pending(self) -> bool:
         """Real logits may have been written to, so once they exist, they are the only truth."""
         return "real" not in vars(self)
+
+    def use(self, scored: Tensor | None, function: Callable[[Logits], Any]) -> Any:
+        """Calls it with the logits of the `scored` flat positions, while the head's weights are gathered."""
+        hidden = self.hidden.flatten(0, -2)
+        return self.head(
+            hidden if scored is None else hidden[scored],
+            lambda own: function(own._replace(squash=self.squash)),
+        )
 
     def __mul__(self, factor: Any) -> Any:
         if not (self.is_pending and isinstance(factor, int | float) and factor):

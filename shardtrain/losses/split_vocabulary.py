@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from shardtrain.distributed.collectives import Parts
-from shardtrain.losses.cross_entropy import IGNORED
+from shardtrain.losses.logits import IGNORED
 
 
 def log_softmax(logits_RV: Tensor, parts: Parts | None) -> Tensor:
@@ -12,10 +12,6 @@ def log_softmax(logits_RV: Tensor, parts: Parts | None) -> Tensor:
         return logits_RV.log_softmax(-1)
     by_rank = parts.group.concatenate(logits_RV.logsumexp(-1)).view(parts.group.size, -1)
     return logits_RV - by_rank.logsumexp(0)[:, None]
-
-
-def softmax(logits_RV: Tensor, parts: Parts | None) -> Tensor:
-    return logits_RV.softmax(-1) if parts is None else log_softmax(logits_RV, parts).exp_()
 
 
 def own_targets(targets: Tensor, parts: Parts | None) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from shardtrain.backends.base import Backend
 from shardtrain.errors import UserError
 from shardtrain.hf.traits import runs_transformers_code, without_peft
-from shardtrain.losses.cross_entropy import IGNORED
+from shardtrain.losses.logits import IGNORED
 from shardtrain.preflight.harness import Finding
 
 RunPass = Callable[[dict[str, Tensor]], object]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +15,12 @@ from shardtrain.hf.attention import MasklessAttention
 from shardtrain.hf.aux_loss import extra_terms_alone, find_samples, has_extra_terms
 from shardtrain.hf.blueprint import sees_later_tokens
 from shardtrain.hf.task_traits import chooses_modules, has_other_inputs
-from shardtrain.losses.cross_entropy import IGNORED, Totals, loss_of_logits
+from shardtrain.losses.chunks import chunk_loss
+from shardtrain.losses.cross_entropy import Totals, loss_of_logits
 from shardtrain.losses.deferred_head import DeferredHead, DeferredLogits
 from shardtrain.losses.head_loss import head_loss
-from shardtrain.losses.token_scores import Logits, Result, at_the_head
+from shardtrain.losses.logits import IGNORED, Logits
+from shardtrain.losses.token_scores import Result, at_the_head
 from shardtrain.models.attention_kernels import use_quickest_flash_attention
 from shardtrain.models.gpt import GPT
 from shardtrain.ops.attention import sample_starts
@@ -49,6 +50,7 @@ class CausalLM(Task):
         self._passed = (traits.argument_names(base) | _ALWAYS_PASSED) - _READ_HERE
         self._has_seen_a_batch = False
         self._head: DeferredHead | None = None
+        self._kernel: Callable[..., Any] = chunk_loss
         self._attention: MasklessAttention | None = None
         self._split: SequenceSplit | None = None
 
@@ -63,7 +65,8 @@ class CausalLM(Task):
             return Forward()
         is_unaltered, head = traits.is_unaltered(model), model.get_output_embeddings()
         if type(head) is nn.Linear and not traits.has_hooks(head):
-            self._head = DeferredHead(model, head, compiler)
+            self._head = DeferredHead(model, head)
+            self._kernel = compiler(chunk_loss)
         if not is_unaltered:
             return Forward()
         if device.type == "cuda":
@@ -110,7 +113,7 @@ class CausalLM(Task):
         targets, (logits, extra) = targets_of(batch).flatten(), self._forward(batch)
         # It steadies training, and says nothing of the model: `eval_loss` is without it.
         coefficient, count = self._z_loss * self.model.training, self.count_targets(batch)
-        total, z_loss = _loss(logits, targets, batch.get("scored"), coefficient)
+        total, z_loss = _loss(logits, targets, batch.get("scored"), coefficient, self._kernel)
         if not coefficient:
             return self.with_extra_terms(Loss(self.over_slices(total), count), extra)
         total, z_loss = self.over_slices(torch.stack([total, z_loss]))
@@ -168,16 +171,20 @@ class CausalLM(Task):
             )
 
 
-def _loss(logits: Tensor | DeferredLogits, targets: Tensor, scored: Tensor | None, z_loss: float) -> Totals:
+def _loss(
+    logits: Tensor | DeferredLogits,
+    targets: Tensor,
+    scored: Tensor | None,
+    z_loss: float,
+    kernel: Callable[..., Any],
+) -> Totals:
     if (
         isinstance(logits, DeferredLogits)
         and logits.is_pending
         and logits.hidden.shape[:-1].numel() == len(targets)
     ):
-        hidden = logits.hidden.flatten(0, -2)
-        if scored is not None:
-            hidden, targets = hidden[scored], targets[scored]
-        return logits.head(hidden, targets, logits.squash, partial(head_loss, z_loss=z_loss))
+        wanted = targets if scored is None else targets[scored]
+        return logits.use(scored, lambda own: head_loss(own, wanted, z_loss, kernel))
     logits = logits.real if isinstance(logits, DeferredLogits) else logits
     positions = logits.shape[:-1].numel()
     if positions == len(targets):

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from shardtrain.errors import UserError
-from shardtrain.losses.cross_entropy import IGNORED, cross_entropy_sum
+from shardtrain.losses.cross_entropy import cross_entropy_sum
+from shardtrain.losses.logits import IGNORED
 from shardtrain.tasks.base import Loss, Task, logits_of, warn_of_unused_losses
 
 

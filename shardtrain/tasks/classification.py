@@ -13,7 +13,7 @@ from shardtrain.errors import UserError
 from shardtrain.extras import install_command
 from shardtrain.hf.task_traits import reads_last_position, says_regression
 from shardtrain.hf.traits import runs_transformers_code, without_cache, without_peft
-from shardtrain.losses.cross_entropy import IGNORED
+from shardtrain.losses.logits import IGNORED
 from shardtrain.tasks.base import Loss, Task
 from shardtrain.tasks.class_ids import ClassIds
 from shardtrain.tasks.inferred import Inferred

@@ -9,7 +9,8 @@ from torch import nn
 
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.config.schema.task import TaskConfig
-from shardtrain.losses.token_scores import Teacher, token_scores
+from shardtrain.losses.logits import Teacher
+from shardtrain.losses.token_scores import token_scores
 from shardtrain.tasks.base import Loss, Task
 from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.tasks.reference_model import Frozen

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from shardtrain.data.formats.masked import MaskedTextFormat
 from shardtrain.errors import UserError
 from shardtrain.hf import traits
-from shardtrain.losses.cross_entropy import IGNORED, cross_entropy_sum
+from shardtrain.losses.cross_entropy import cross_entropy_sum
+from shardtrain.losses.logits import IGNORED
 from shardtrain.tasks.base import Forward, Loss, Task, logits_of, warn_of_unused_losses
 from shardtrain.tasks.causal_lm import head_on_scored_positions
 from shardtrain.transforms import Compiler

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from shardtrain.hf.traits import argument_names, is_no_causal_lm, without_peft
-from shardtrain.losses.cross_entropy import IGNORED
+from shardtrain.losses.logits import IGNORED
 from shardtrain.tasks.base import Loss, Task
 
 

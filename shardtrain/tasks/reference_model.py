@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from shardtrain.losses.token_scores import Logits, Result
+from shardtrain.losses.logits import Logits
+from shardtrain.losses.token_scores import Result
 from shardtrain.tasks.base import Caller
 from shardtrain.tasks.causal_lm import CausalLM
 from shardtrain.weights.blueprint import Blueprint

@@ -8,7 +8,7 @@ from torch import nn
 
 from shardtrain.errors import UserError
 from shardtrain.hf.traits import argument_names, runs_transformers_code, without_peft
-from shardtrain.losses.cross_entropy import IGNORED
+from shardtrain.losses.logits import IGNORED
 from shardtrain.tasks.base import Loss, Task
 
 

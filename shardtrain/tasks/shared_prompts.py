@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardtrain.hf.attention import takes_any_mask
-from shardtrain.losses.cross_entropy import IGNORED
+from shardtrain.losses.logits import IGNORED
 from shardtrain.ops.autocast import autocast_dtype
 
 _PROMPT, _CHOSEN, _REJECTED = range(3)

@@ -7,8 +7,10 @@ from torch import nn
 
 from shardtrain.losses import cross_entropy
 from shardtrain.losses import head_loss as chunks
+from shardtrain.losses.chunks import chunk_loss
 from shardtrain.losses.deferred_head import DeferredHead
-from shardtrain.losses.head_loss import Squash, chunk_loss, head_loss
+from shardtrain.losses.head_loss import head_loss
+from shardtrain.losses.logits import Logits, Squash
 
 
 @pytest.fixture(autouse=True)
@@ -40,20 +42,20 @@ def gradients(total, tensors):
 def test_has_torchs_value_and_gradients(squash, plainly, bias, frozen):
     *tensors, targets = inputs(bias)
     tensors[1].requires_grad_(not frozen)
-    ours, _ = head_loss(*tensors, targets, squash)
+    ours, _ = head_loss(Logits(*tensors, squash), targets)
     theirs = F.cross_entropy(plainly(F.linear(*tensors)), targets, reduction="sum")
-    assert "HeadLoss" in ours.grad_fn.name()
+    assert "Chunked" in ours.grad_fn.next_functions[0][0].name()
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(gradients(ours, tensors), gradients(theirs, tensors))
     with torch.no_grad():
-        torch.testing.assert_close(head_loss(*tensors, targets, squash)[0], theirs)
+        torch.testing.assert_close(head_loss(Logits(*tensors, squash), targets)[0], theirs)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1e-2), (torch.float16, 2e-3)])
 def test_in_16_bits_it_rounds_as_autocast_does(dtype, tolerance):
     *tensors, targets = inputs()
     with torch.autocast("cpu", dtype):
-        ours, _ = head_loss(*tensors, targets, Squash())
+        ours, _ = head_loss(Logits(*tensors), targets)
         theirs = F.cross_entropy(F.linear(*tensors).float(), targets, reduction="sum")
     torch.testing.assert_close(ours, theirs)
     for one, other in zip(gradients(ours, tensors), gradients(theirs, tensors), strict=True):
@@ -71,7 +73,7 @@ def test_the_z_loss_is_palms(path, monkeypatch):
         if path == "logits":
             ours = cross_entropy.loss_of_logits(Squash(0.5, 2.0)(F.linear(*tensors)), targets, 0.3)
         else:
-            ours = head_loss(*tensors, targets, Squash(0.5, 2.0), z_loss=0.3)
+            ours = head_loss(Logits(*tensors, Squash(0.5, 2.0)), targets, z_loss=0.3)
     close = {"atol": 3e-3, "rtol": 3e-3} if path == "fp16 chunks" else {}
     torch.testing.assert_close(ours, (theirs, z_loss), **close)
     torch.testing.assert_close(gradients(ours[0], tensors), gradients(theirs, tensors), **close)
@@ -80,9 +82,16 @@ def test_the_z_loss_is_palms(path, monkeypatch):
 @pytest.mark.slow
 def test_compiles_to_one_graph_and_ignores_the_padding_of_the_vocabulary():
     hidden, weight, bias, targets = (x.detach() for x in inputs())
-    squash, scale = Squash(0.5, 2.0), torch.tensor(0.3)
-    total, grad = chunk_loss(hidden, weight, bias, targets, 11, squash, scale, None, 0.1)
-    padded = hidden, F.pad(weight, (0, 0, 0, 5)), F.pad(bias, (0, 5)), targets, 11, squash, scale, None, 0.1
+    squash, scale = Squash(0.5, 2.0), torch.full((1, 37), 0.3)
+    total, grad = chunk_loss(Logits(hidden, weight, bias, squash), targets, scale, 0.1)
+    padded = (
+        Logits(hidden, F.pad(weight, (0, 0, 0, 5)), F.pad(bias, (0, 5)), squash),
+        targets,
+        scale,
+        0.1,
+        None,
+        5,
+    )
     for kernel in (chunk_loss, torch.compile(chunk_loss, backend="aot_eager", fullgraph=True)):
         torch.testing.assert_close(kernel(*padded), (total, F.pad(grad, (0, 5))))
 
@@ -109,7 +118,7 @@ def test_whatever_a_model_does_to_its_logits_is_done(tail, stays_deferred):
     model, hidden = nn.Sequential(), torch.randn(2, 3, 4)
     model.head = nn.Linear(4, 5)
     expected = tail(model.head(hidden))
-    with DeferredHead(model, model.head, lambda function: function).standing_in():
+    with DeferredHead(model, model.head).standing_in():
         logits = tail(model.head(hidden))
     assert isinstance(logits, torch.Tensor) != stays_deferred
     torch.testing.assert_close(logits.real if stays_deferred else logits, expected)

@@ -6,8 +6,7 @@ import torch.nn.functional as F
 
 from shardtrain.config.schema.task import TaskConfig
 from shardtrain.losses import head_loss, token_scores
-from shardtrain.losses.head_loss import Squash
-from shardtrain.losses.token_scores import Logits, Teacher
+from shardtrain.losses.logits import Logits, Squash, Teacher
 from shardtrain.tasks.distill import Distill
 from shardtrain.tasks.dpo import DPO
 from shardtrain.tasks.reference_model import Frozen

@@ -56,7 +56,7 @@ def test_chunked_cross_entropy_has_torchs_value_and_gradient(monkeypatch):
     targets = torch.tensor([[1, -100, 6, 0, -100]] * 3)
     ours = cross_entropy.cross_entropy_sum(logits, targets)
     theirs = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
-    assert "Chunked" in ours.grad_fn.name()
+    assert "Chunked" in ours.grad_fn.next_functions[0][0].name()
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(torch.autograd.grad(3 * ours, logits), torch.autograd.grad(3 * theirs, logits))
 
