@@ -65,9 +65,10 @@ def test_json_is_printed_on_failure_too(cli, arguments, key):
     assert (status, report["ok"], [error["key"] for error in report["errors"]]) == (2, False, [key])
 
 
-def test_nodes_decide_demos_replicas(cli):
-    arguments = "small.yaml optimizer.name=demo backend.name=fsdp --world-size 12 --nodes 3 --json"
-    assert json.loads(cli("check-config", *arguments.split()).out)["replicas"] == 3
+def test_demo_needs_its_replicas_stated_and_one_for_each_node_is_suggested(cli):
+    arguments = "check-config small.yaml optimizer.name=demo backend.name=fsdp --world-size 12 --nodes 3"
+    assert cli(*arguments.split()).err.rstrip().endswith("  replicas: 3")
+    assert json.loads(cli(*arguments.split(), "backend.replicas=3", "--json").out)["replicas"] == 3
 
 
 def test_gpu_memory_sizes_the_job_and_keeps_stdout_for_the_json(cli, monkeypatch):

@@ -56,7 +56,10 @@ def test_a_batch_that_leaves_a_replica_idle_is_pointed_out(plan):
 @pytest.mark.parametrize("bits", [None, 2])
 def test_verify_compares_syncs_with_simulated_replicas(tmp_path, bits):
     noisy = recipe(
-        DILOCO, model={"args": {"dropout": 0.1, "batch_norm": True}}, sync={"compression_bits": bits}
+        DILOCO,
+        model={"args": {"dropout": 0.1, "batch_norm": True}},
+        sync={"compression_bits": bits},
+        backend={"replicas": 2},
     )
     with warm_python() as warm:
         status, output = shardtrain(
@@ -71,7 +74,7 @@ def test_verify_compares_syncs_with_simulated_replicas(tmp_path, bits):
 @pytest.mark.slow
 def test_the_estimates_count_the_shared_weights_and_the_payload(tmp_path):
     def sizes(*overrides):
-        path = write_recipe(tmp_path, DILOCO)
+        path = write_recipe(tmp_path, recipe(DILOCO, backend={"replicas": 2}))
         status, output = shardtrain(
             "check-config", path, *overrides, "--world-size=2", "--deep", "--json", env=warm
         )

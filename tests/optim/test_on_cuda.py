@@ -26,7 +26,7 @@ STEPS = 4
 CASES = {
     name: recipe(
         optimizer=optimizer,
-        backend={"precision": "fp32"},
+        backend={"precision": "fp32", "replicas": 2},
         batch={"micro_batch_size": 6},
         train={"steps": STEPS},
     )

@@ -70,9 +70,9 @@ def test_a_device_that_really_runs_out_under_a_launcher_without_a_store(tmp_path
 
 
 def test_a_micro_batch_that_decides_the_result_is_kept_even_if_the_run_must_end(tmp_path, capsys):
-    content = recipe(RECIPE, model={"args": {"dropout": 0.1}}, backend={"activation_checkpointing": None})
+    content = recipe(RECIPE, model={"args": {"noisy": True}}, backend={"activation_checkpointing": None})
     with pytest.raises(RunError, match=r"(?s)no layout is leaner.*stayed at 32.*micro_batch_size=16"):
         api.run(content | {"output_dir": str(tmp_path / "run")}, nproc=1)
     output = capsys.readouterr().err
-    assert "32 was chosen to fit the memory, and the result depends on it" in output
+    assert "it is 32 on any number of ranks, because it draws random numbers" in output
     assert "activation_checkpointing=true" in output

@@ -7,8 +7,10 @@ from torch.nn.utils.rnn import pad_sequence
 SAMPLES, LATE, LONG = 320, 290, 400  # a choice looks at the first 256
 
 
-def model(dropout=0.0):
-    return nn.Sequential(nn.Linear(4, 256), nn.Tanh(), nn.Dropout(dropout), nn.Linear(256, 1))
+def model(noisy=False):
+    return nn.Sequential(
+        nn.Linear(4, 256), nn.Tanh(), nn.RReLU() if noisy else nn.Identity(), nn.Linear(256, 1)
+    )
 
 
 def dataset(split):
