@@ -22,6 +22,7 @@ from shardtrain.hf.sentence import retrieval_prompts
 from shardtrain.models.build import build_blueprint
 from shardtrain.models.input_traits import architecture_of, declared_context
 from shardtrain.models.reference_model import with_frozen_model
+from shardtrain.tasks import TASK_CLASSES
 from shardtrain.training.init_from.start import Start
 from shardtrain.training.resuming.identity import BATCH_SIZE, RAMP
 from shardtrain.weights.blueprint import Blueprint
@@ -39,7 +40,8 @@ def open_recipe_data(recipe: Recipe) -> Data:
         counts_end_tokens=getattr(architecture, "is_encoder_decoder", False),
         prompts=retrieval_prompts(model) if embeds else ("", ""),
     )
-    data = open_data(config, model, recipe.task, seed=recipe.seed, traits=traits)
+    reader = TASK_CLASSES[recipe.task_name].readers.get(config.format or "")
+    data = open_data(config, model, recipe.task, seed=recipe.seed, traits=traits, reader=reader)
     return replace(data, seq_len=inherited) if inherited else data
 
 

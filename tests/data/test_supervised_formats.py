@@ -14,6 +14,7 @@ from shardtrain.data.feed import BatchLayout, Feed
 from shardtrain.data.preview import previews
 from shardtrain.data.sources import open_data
 from shardtrain.errors import UserError
+from shardtrain.tasks import TASK_CLASSES
 from tests.data.support import config_of
 from tests.support import supervised as tiny
 
@@ -28,7 +29,9 @@ def opened(tmp_path):
                 keys[split] = tmp_path / f"{split}{suffix}"
                 keys[split].write_text(content, encoding="utf-8")
         config = config_of(format=data_format, **keys)
-        return open_data(config, ModelConfig(), TaskConfig(**task or {}), seed=0), config
+        task = TaskConfig(**task or {})
+        reader = TASK_CLASSES[task.name].readers.get(data_format)
+        return open_data(config, ModelConfig(), task, seed=0, reader=reader), config
 
     return open_files
 

@@ -14,9 +14,9 @@ from sklearn import metrics
 
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.data.feed import BatchLayout, Feed
-from shardtrain.data.sources import open_data
 from shardtrain.errors import UserError
 from shardtrain.tasks.classification import Classification
+from shardtrain.training.inputs import open_recipe_data
 from tests.support import supervised as tiny
 from tests.support.oracle import assert_matches
 from tests.support.ranks import BACKENDS, recipe, shardtrain, train_all, write_recipe
@@ -129,7 +129,7 @@ def masked_lm(folder):
     model = {"hf": saved(folder / "model", tiny.bert("MaskedLM"), tiny.tokenizer())}
     content = recipe_for(model, data, task={"name": "masked_lm", "mask_probability": 0.4})
     parsed = Recipe.model_validate(content | {"output_dir": "unused"})
-    samples = open_data(parsed.data, parsed.model, parsed.task, seed=0)
+    samples = open_recipe_data(parsed)
     feed = Feed(samples, parsed.data, BatchLayout(BATCH, 99, 0, 1), seed=0, device="cpu", epochs=2)
     batches = [step.micro_batches[0].data for step in feed.train()][: tiny.STEPS]
     auto = transformers.AutoModelForMaskedLM
