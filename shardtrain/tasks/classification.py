@@ -62,9 +62,7 @@ class Classification(ClassIds):
                 raise UserError("model.loss is needed: the labels are neither class ids nor one number each.")
             return self._models_own.loss(batch, samples)
         logits = self.logits(batch)
-        if logits.shape[1:] == (
-            1,
-        ):  # a reranker's one score. Beside a zero, it gives the binary cross-entropy
+        if logits.shape[1:] == (1,):  # a reranker's score. Beside a zero, its cross-entropy is the binary one
             logits = F.pad(logits, (1, 0))
         loss = self.cross_entropy(logits, labels)
         if self.model.training or not is_one_each:
