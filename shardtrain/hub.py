@@ -12,6 +12,12 @@ from filelock import FileLock
 from shardtrain.extras import require
 
 
+def split_revision(source: str) -> tuple[str, str | None]:
+    """`ID@REVISION` names a branch, a tag or a commit of a hub id. A folder has none."""
+    name, _, revision = source.partition("@")
+    return (source, None) if Path(source).is_absolute() or Path(source).is_dir() else (name, revision or None)
+
+
 @contextmanager
 def hub_turn(name: str, what: str) -> Iterator[bool]:
     """Yields `local_files_only`, for loading `what` of a hub id or a folder inside the block.
@@ -43,8 +49,9 @@ def hub_turn(name: str, what: str) -> Iterator[bool]:
     yield True
 
 
-def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
-    with hub_turn(name, "tokenizer") as local_files_only:
+def load_tokenizer(source: str, trust_remote_code: bool) -> Any:
+    name, revision = split_revision(source)
+    with hub_turn(source, "tokenizer") as local_files_only:
         return require("transformers", "hf").AutoTokenizer.from_pretrained(
-            name, trust_remote_code=trust_remote_code, local_files_only=local_files_only
+            name, revision=revision, trust_remote_code=trust_remote_code, local_files_only=local_files_only
         )

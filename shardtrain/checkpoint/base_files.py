@@ -25,10 +25,10 @@ def describe_base(source: str, ranks: Group | None = None) -> FrozenBase:
 
 
 def open_borrowed(base: FrozenBase, assets: Path) -> dict[str, LazyTensor]:
-    """By the names of a checkpoint's parameters. `assets` has the config of a transformers model."""
+    """By the names that a checkpoint has for them. `assets` has the config of a transformers model."""
     tensors = tensors_in(weight_files(base.folder))
     if (assets / "config.json").exists():
-        tensors, _ = locate(model_named_in(assets), tensors)
+        tensors |= locate(model_named_in(assets), tensors)[0]
     return {name: tensors[key] for name, key in base.borrowed.items()}
 
 

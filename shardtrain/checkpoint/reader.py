@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from shardtrain.checkpoint.base_files import open_borrowed, require_base
+from shardtrain.checkpoint.carried import read_carried
 from shardtrain.checkpoint.checksums import Damaged, share_of_blocks, verify_blocks
 from shardtrain.checkpoint.format import ASSETS, INDEX, MANIFEST, WEIGHT, rank_file
 from shardtrain.checkpoint.index import SectionIndex, StoredRange
@@ -115,6 +116,12 @@ class Checkpoint:
     def _read_into(self, target: memoryview, stored: StoredRange, key: str, skip: int = 0) -> None:
         offset = stored.holder["offset"] + stored.tensors[key]["offset"] + skip
         self._files.read_into(target, stored.holder["rank"], offset)
+
+    def carried(self) -> dict[str, LazyTensor]:
+        """The tensors of the source's files that the model does not hold, by their keys there."""
+        model = self.manifest.model
+        borrowed = {key: self._borrowed[key] for key in model.borrowed if key not in model.shapes}
+        return borrowed | read_carried(self.path / ASSETS)
 
     def find_base(self, moved_to: str | None = None, ranks: Group | None = None) -> FrozenBase | None:
         if self.base is None and (base := self.manifest.model.base) and base.borrowed:

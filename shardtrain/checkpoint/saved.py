@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardtrain.checkpoint.carried import read_carried
 from shardtrain.checkpoint.checksums import Damaged
 from shardtrain.checkpoint.export.adapters import (
     ADAPTER_CONFIG,
@@ -73,7 +74,7 @@ def open_saved(path: Path, ranks: Group | None = None) -> SavedWeights:
     if not path.is_dir():
         problem = "is not a folder" if path.exists() else "does not exist"
         raise UserError(f"{path} {problem}. Name a run, a checkpoint or an exported folder.")
-    if (path / ADAPTER_FILE).is_file():
+    if (path / ADAPTER_FILE).is_file() and not (path / "model.safetensors").is_file():
         return _from_adapter(path)
     if files := weight_files(str(path)):
         return _from_export(path, files)
@@ -117,7 +118,7 @@ def _from_checkpoint(path: Path, ranks: Group | None) -> SavedWeights:
         tensors = {plain_name(name): tensor for name, tensor in tensors.items() if is_in_plain_model(name)}
     return SavedWeights(
         path,
-        tensors,
+        read_carried(path / ASSETS) | tensors,
         assets=path / ASSETS,
         settings=describe(manifest, path, with_adapters=False)["settings"],
         configs=read_configs(path / ASSETS),
@@ -177,7 +178,7 @@ def _from_adapter(path: Path) -> SavedWeights:
         adapters=adapters,
         base=read_base(description["base"]),
         lacks_base=True,
-        base_name=config.get("base_model_name_or_path"),
+        base_name="@".join(filter(None, map(config.get, ("base_model_name_or_path", "revision")))) or None,
     )
 
 

@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset,
 from shardtrain.config.schema.data import DEFAULT_SEQ_LEN, DataConfig, Files
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.task import TaskConfig
-from shardtrain.data.formats import FOR_TASKS, FORMATS
+from shardtrain.data.formats import FORMATS
 from shardtrain.data.formats.base import Format, ModelTraits, Purpose, Split
 from shardtrain.data.loading import user
 from shardtrain.data.loading.stream_reader import StreamReader
@@ -95,13 +95,15 @@ def open_data(
 
     `reader` is a task's own, in place of the format's usual one.
     """
-    tokenizer = open_tokenizer(config.tokenizer or model.hf, config.chat_template, model.trust_remote_code)
+    tokenizer = open_tokenizer(
+        config.tokenizer or model.source, config.chat_template, model.trust_remote_code, config.special_tokens
+    )
     if config.tokenizer:
         tokenizer.identity()  # a wrong name fails now, also where it is needed only to save the model
     if config.format is None:
         data = _open_factory(config, tokenizer, seed)
     else:
-        kind = reader or FOR_TASKS.get((config.format, task.name)) or FORMATS[config.format]
+        kind = reader or FORMATS[config.format]
         data = _open_files(config, kind(config, tokenizer, Purpose(model, task, traits or ModelTraits())))
     if config.collate:
         data = replace(data, collate=load_factory(config.collate, "data.collate"), eval_collate=None)

@@ -1,6 +1,7 @@
 """Models from transformers, built without weights."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
 from shardtrain.extras import require
 from shardtrain.hf.byte_tokenizer import save_byte_tokenizer
+from shardtrain.hf.causality import sees_later_tokens
 from shardtrain.hf.config import (
     SPECIAL_TOKENS,
     fit_to_data,
@@ -21,43 +23,73 @@ from shardtrain.hf.config import (
 from shardtrain.hf.config_keys import require_known_keys
 from shardtrain.hf.data_shape import DataShape
 from shardtrain.hf.files import fetch
-from shardtrain.hf.heads import CAUSAL_LM, MASKED_LM, HeadKind, kind_for, require_fit
+from shardtrain.hf.heads import (
+    CAUSAL_LM,
+    MASKED_LM,
+    MULTIMODAL_LM,
+    HeadKind,
+    as_named,
+    kind_for,
+    require_fit,
+    scores_yes_or_no,
+)
 from shardtrain.hf.init import SeededWeights
 from shardtrain.hf.lora import add_lora
 from shardtrain.hf.pretrained import PretrainedWeights, token_rows
-from shardtrain.weights.blueprint import Blueprint, WeightSource
+from shardtrain.hf.towers import other_modalities, remove_towers
+from shardtrain.weights.blueprint import Blueprint, Carried, WeightSource
 from shardtrain.weights.weightless import without_weights
 
 _GENERATION_CONFIG = "generation_config.json"
 _MASKED_LM = "For masked-language modelling, set task.name: masked_lm."
 
 
-def hf_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: bool = False) -> Blueprint:
+def hf_blueprint(
+    config: ModelConfig, data: DataShape, seed: int, shapes_only: bool, as_recorded: bool = False
+) -> Blueprint:
+    """`as_recorded`: for an older checkpoint, of the task's auto class with its towers, and a new head."""
     architecture = stored_config(config) if config.hf else new_config(config, data)
-    kind = kind_for(data, architecture)
+    kind, is_pretrained = kind_for(data, architecture), bool(config.hf and config.pretrained)
+    if is_pretrained and not as_recorded:
+        _require_no_encoder(kind, architecture, config)
+        kind = as_named(kind, architecture)
     _require_fit(kind, architecture, config)
     grows = config.hf is not None and resize_vocabulary(architecture, config, data)
+    if is_pretrained and not as_recorded and not config.has_own_loss and scores_yes_or_no(architecture, data):
+        architecture.problem_type = (
+            "multi_label_classification"  # transformers' name for a binary cross-entropy
+        )
+        data = replace(data, classes=())
     class_order = fit_to_data(architecture, config, data)
     model = _weightless_model(kind, architecture, config)
+    architecture = model.config  # which may be only the text's part
+    is_for_text = data.vocab_size is not None and not config.has_own_loss and not as_recorded
+    unadapted = other_modalities(model) if is_for_text else []
+    if is_for_text and is_pretrained:
+        remove_towers(model)
     require_known_keys(config, model)
-    if kind == CAUSAL_LM and not config.has_own_loss and sees_later_tokens(model):
-        switch = "Set model.args.is_decoder: true to train it left to right. "
+    if kind in (CAUSAL_LM, MULTIMODAL_LM) and not config.has_own_loss and sees_later_tokens(model):
+        switch = (
+            ""
+            if getattr(architecture, "is_decoder", True)
+            else "Set model.args.is_decoder: true to train it left to right. "
+        )
         raise UserError(
             f"{_named(config)} is an encoder: each token sees those after it, so predicting the next one "
-            f"would teach it nothing. {switch if hasattr(architecture, 'is_decoder') else ''}{_MASKED_LM}"
+            f"would teach it nothing. {switch}{_MASKED_LM}"
         )
 
     weights: WeightSource
     generation: dict[str, Any] = {}
     new: list[str] = []
-    if config.hf and config.pretrained:
-        weights = pretrained = PretrainedWeights(
-            model, config.hf, seed, kind.outputs == "classes", class_order, is_altered=bool(config.args)
-        )
-        if not shapes_only or Path(config.hf).is_dir():  # an estimate is not worth a download
+    carried: Carried = dict
+    if config.source and is_pretrained:
+        weights = pretrained = PretrainedWeights(model, config, seed, kind.outputs == "classes", class_order)
+        carried = pretrained.carried
+        if not shapes_only or Path(config.source).is_dir():  # an estimate is not worth a download
             pretrained.untie_what_differs(model)
             new = pretrained.new_modules() if config.lora else []
-        path = fetch(config.hf, _GENERATION_CONFIG)
+        path = fetch(config.source, _GENERATION_CONFIG)
         generation = json.loads(path.read_bytes()) if path and model.can_generate() else {}
     else:
         weights = SeededWeights(model, seed)
@@ -71,10 +103,20 @@ def hf_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: b
         if generation:
             (folder / _GENERATION_CONFIG).write_text(json.dumps(generation, indent=2), encoding="utf-8")
 
-    blueprint = Blueprint(model, weights, save_config=save_config)
+    blueprint = Blueprint(model, weights, save_config=save_config, carried=carried)
     if config.lora is None:
         return blueprint
-    return add_lora(blueprint, config, seed, kind, new, list(token_rows(model).values()) if grows else [])
+    rows = list(token_rows(model).values()) if grows or data.added_tokens else []
+    return add_lora(blueprint, config, seed, kind, new, rows, unadapted)
+
+
+def _require_no_encoder(kind: HeadKind, architecture: Any, config: ModelConfig) -> None:
+    """transformers would make a causal model of the decoder alone."""
+    if kind == CAUSAL_LM and getattr(architecture, "is_encoder_decoder", False) and kind.takes(architecture):
+        raise UserError(
+            f"{_named(config)} is an encoder-decoder, and as a causal language model it would lose its "
+            "encoder. Use data.format: pairs, or with data of your own, task.name: seq2seq."
+        )
 
 
 def _require_fit(kind: HeadKind, architecture: Any, config: ModelConfig) -> None:
@@ -95,22 +137,13 @@ def _weightless_model(kind: HeadKind, architecture: Any, config: ModelConfig) ->
         raise
     except Exception as error:  # a layer rejects sizes that do not fit in any way that it likes
         raise unusable(config, error) from error
+    if type(model).forward is torch.nn.Module.forward:
+        raise UserError(
+            f"{_named(config)} is several models in one, with no single loss. Name one of its parts."
+        )
     model.tie_weights()
-    architecture.architectures = [type(model).__name__]
+    model.config.architectures = [type(model).__name__]
     return model
-
-
-def sees_later_tokens(model: Any) -> bool:
-    """By what its attention layers declare. Older encoders declare nothing, and have a masked-LM head."""
-    text = model.config.get_text_config()
-    if getattr(text, "is_causal", True) is False or text.model_type == "cpmant":  # all its input is a prefix
-        return True
-    if getattr(text, "is_decoder", False) or getattr(text, "causal", False):
-        return False
-    layers = [layer for layer in model.modules() if getattr(layer, "config", text) is text]
-    if declared := [layer.is_causal for layer in layers if hasattr(layer, "is_causal")]:
-        return not any(declared)
-    return type(model.config) in require("transformers", "hf").MODEL_FOR_MASKED_LM_MAPPING
 
 
 def _stopping_at(tokens: tuple[int, ...], generation: dict[str, Any], architecture: Any) -> dict[str, Any]:

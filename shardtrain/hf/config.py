@@ -13,7 +13,7 @@ from shardtrain.extras import require
 from shardtrain.hf.config_keys import declared_keys
 from shardtrain.hf.data_shape import DataShape
 from shardtrain.hf.heads import name_classes
-from shardtrain.hub import hub_turn, load_tokenizer
+from shardtrain.hub import hub_turn, load_tokenizer, split_revision
 from shardtrain.terminal import log
 
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -45,11 +45,13 @@ def new_config(config: ModelConfig, data: DataShape) -> Any:
 def stored_config(config: ModelConfig) -> Any:
     """The config of `model.hf`, with `model.args` in place of its own values."""
     transformers = require("transformers", "hf")
-    assert config.hf is not None
+    assert config.source is not None
+    name, revision = split_revision(config.source)
     try:
-        with hub_turn(config.hf, "config") as local_files_only:
+        with hub_turn(config.source, "config") as local_files_only:
             architecture, unknown = transformers.AutoConfig.from_pretrained(
-                config.hf,
+                name,
+                revision=revision,
                 trust_remote_code=config.trust_remote_code,
                 local_files_only=local_files_only,
                 return_unused_kwargs=True,
@@ -68,15 +70,17 @@ def stored_config(config: ModelConfig) -> Any:
 def resize_vocabulary(architecture: Any, config: ModelConfig, data: DataShape) -> bool:
     """Makes room for a tokenizer's added tokens. Returns whether the model now has more rows than its files.
 
-    Only the data can call for it: many tokenizers have a few tokens beyond the rows that no text produces.
+    Only the data or the recipe can call for it:
+    many tokenizers have a few tokens beyond the rows that no text produces.
     """
     text = architecture.get_text_config()
     if "vocab_size" in config.args.get("text_config", config.args):
         as_stored = stored_config(config.model_copy(update={"args": {}}))
         return text.vocab_size > as_stored.get_text_config().vocab_size
-    if data.largest_token is None or data.largest_token < getattr(text, "vocab_size", math.inf):
+    largest = max((data.largest_token or 0, *data.added_tokens))
+    if largest < getattr(text, "vocab_size", math.inf):
         return False
-    if data.largest_token >= (size := _tokenizer_size(config, data)):  # no tokenizer gave these ids
+    if largest >= (size := _tokenizer_size(config, data)):  # no tokenizer gave these ids
         return False
     if config.pretrained and not _extends_the_models_tokenizer(config, data):
         raise UserError(
@@ -86,7 +90,11 @@ def resize_vocabulary(architecture: Any, config: ModelConfig, data: DataShape) -
     log.info(
         f"The tokenizer has {size:,} tokens and {config.hf} has {text.vocab_size:,}, so its embeddings grow."
     )
-    text.vocab_size = size
+    before = text.vocab_size
+    for part in (architecture, text, *(getattr(architecture, name) for name in architecture.sub_configs)):
+        for key in ("vocab_size", "decoder_vocab_size"):  # an encoder and a decoder may each have their own
+            if getattr(part, key, None) == before:
+                setattr(part, key, size)
     return True
 
 
@@ -133,7 +141,7 @@ def unusable(config: ModelConfig, error: Exception) -> UserError:
     reason = first_line(error)
     if config.architecture:
         return UserError(f"model.architecture: cannot build {config.architecture} from model.args: {reason}")
-    return UserError(f"model.hf: cannot open {config.hf}: {reason}")
+    return UserError(f"model.hf: cannot open {config.source}: {reason}")
 
 
 def _as_text(value: Any) -> Any:
@@ -151,7 +159,7 @@ def _token_settings(config: ModelConfig, data: DataShape) -> dict[str, Any]:
         ids = {key: getattr(tokenizer, key) for key in SPECIAL_TOKENS}
         if ids["pad_token_id"] in (ids["bos_token_id"], ids["eos_token_id"]):
             ids["pad_token_id"] = None  # the padding row is never trained, and this token is in the data
-        return ids | {"vocab_size": max(_size(tokenizer), data.vocab_size or 0)}
+        return ids | {"vocab_size": max(_size(tokenizer, data), data.vocab_size or 0)}
     if vocab_size := 256 if data.tokenizer else data.vocab_size:
         return dict.fromkeys(SPECIAL_TOKENS) | {"vocab_size": max(vocab_size, data.vocab_size or 0)}
     return {}
@@ -164,14 +172,14 @@ def _load_tokenizer(config: ModelConfig, data: DataShape) -> Any:
 
 def _tokenizer_size(config: ModelConfig, data: DataShape) -> int:
     try:
-        return 256 if data.tokenizer == "bytes" else _size(_load_tokenizer(config, data))
+        return 256 if data.tokenizer == "bytes" else _size(_load_tokenizer(config, data), data)
     except (OSError, ValueError):  # a model that is fed ids may have no tokenizer
         return 0
 
 
 def _extends_the_models_tokenizer(config: ModelConfig, data: DataShape) -> bool:
     try:
-        own = _load_tokenizer(config, replace(data, tokenizer=config.hf))
+        own = _load_tokenizer(config, replace(data, tokenizer=config.source))
     except (OSError, ValueError):  # it comes without one
         return True
     ordinary = own.get_vocab().items() - own.get_added_vocab().items()
@@ -180,5 +188,5 @@ def _extends_the_models_tokenizer(config: ModelConfig, data: DataShape) -> bool:
     )
 
 
-def _size(tokenizer: Any) -> int:
-    return max(tokenizer.get_vocab().values()) + 1
+def _size(tokenizer: Any, data: DataShape) -> int:
+    return max(*tokenizer.get_vocab().values(), *data.added_tokens) + 1

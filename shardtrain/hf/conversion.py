@@ -4,7 +4,7 @@ import copy
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,20 +18,20 @@ from shardtrain.hf.internals import never_loaded, private_module
 from shardtrain.weights.lazy import LazyTensor, computed, joined
 
 Sources = dict[str, list[LazyTensor]]  # a converter's inputs, by the pattern that their keys matched
-_ONCE_SAVED = (r"\.(inv_freq|position_ids|masked_bias)$", r"\.(attn|attention)\.bias$")  # now computed
+ONCE_SAVED = (r"\.(inv_freq|position_ids|masked_bias)$", r"\.(attn|attention)\.bias$")  # now computed
 
 
 def renamed_for(model: Any, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """As `from_pretrained` would convert them. Those that it would call unexpected keep their names."""
     found, left = locate(model, tensors)
-    patterns = [*never_loaded(model), *_ONCE_SAVED]
+    patterns = [*never_loaded(model), *ONCE_SAVED]
     return {key: tensors[key] for key in left if not any(re.search(p, key) for p in patterns)} | found
 
 
-def plain_twin(model: Any) -> Any:
-    """A weightless model of its class and config, with no adapters, whose names conversions go by."""
+def plain_twin(model: Any, config: Any = None) -> Any:
+    """A weightless model of its class, with all its towers and no adapters. `config` replaces its own."""
     with torch.device("meta"):
-        return type(model)(copy.deepcopy(model.config))
+        return type(model)(copy.deepcopy(config or model.config))
 
 
 def model_named_in(folder: Path) -> Any:
@@ -42,36 +42,46 @@ def model_named_in(folder: Path) -> Any:
         return getattr(transformers, config.architectures[0])(config)
 
 
+def names_in(model: Any, keys: Iterable[str]) -> dict[str, str]:
+    """What the model calls the tensor that each key of its files goes into, or would if it had one."""
+    return {key: name for key, name, _, _ in _renamed(model, keys)}
+
+
 def locate(model: Any, tensors: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], list[str]]:
     """What the files hold of the model's `state_dict`, and their other keys. No value is read."""
+    found: dict[str, LazyTensor] = {}
+    wanted, left = model.state_dict(), []
+    to_convert: dict[str, tuple[Any, Sources]] = {}
+    for key, name, pattern, converter in _renamed(model, tensors):
+        if name not in wanted:
+            left.append(key)
+        elif pattern is None:
+            found[name] = tensors[key]
+        else:
+            to_convert.setdefault(name, (converter, defaultdict(list)))[1][pattern].append(tensors[key])
+    for name, (converter, sources) in to_convert.items():
+        try:
+            found |= _converted(model, name, converter, sources)
+        except (ValueError, RuntimeError) as error:
+            raise UserError(
+                f"Cannot convert the saved tensors for a {type(model).__name__}: {error}"
+            ) from error
+    return found, left
+
+
+def _renamed(model: Any, keys: Iterable[str]) -> Iterator[tuple[str, str, str | None, Any]]:
+    """Each key and its name; and if it is converted, the pattern that it matches and that one's converter."""
     loading = private_module("transformers.core_model_loading")
     mapping = private_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
     renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
     converters = [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     wanted, prefix = model.state_dict(), model.base_model_prefix
-
-    found: dict[str, LazyTensor] = {}
-    left = []
-    to_convert: dict[str, Sources] = defaultdict(lambda: defaultdict(list))
-    for key in sorted(tensors, key=loading.dot_natural_key):  # so that expert 10 follows expert 9
+    for key in sorted(keys, key=loading.dot_natural_key):  # so that expert 10 follows expert 9
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
         if name not in wanted and key in wanted:
             name, pattern = key, None
-        if name not in wanted:
-            left.append(key)
-        elif pattern is None:
-            found[name] = tensors[key]
-        else:
-            to_convert[name][pattern].append(tensors[key])
-    for name, sources in to_convert.items():
-        try:
-            found |= _converted(model, name, by_pattern[next(iter(sources))], sources)
-        except (ValueError, RuntimeError) as error:
-            raise UserError(
-                f"Cannot convert the saved tensors for a {type(model).__name__}: {error}"
-            ) from error
-    return found, left
+        yield key, name, pattern, by_pattern.get(pattern)
 
 
 def _converted(model: Any, name: str, converter: Any, sources: Sources) -> dict[str, LazyTensor]:

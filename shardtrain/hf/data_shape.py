@@ -14,6 +14,7 @@ class DataShape:
     tokenizer: str | None = None  # `bytes`, a hub id or a folder
     chat_template: str | None = None  # of the `bytes` tokenizer; any other saves its own
     stop_tokens: tuple[int, ...] = ()  # those that the model learns to end a reply with
+    added_tokens: tuple[int, ...] = ()  # those that the recipe adds to the tokenizer
     task: str | None = None
     regression: bool = False
     special_tokens: dict[str, int | None] = field(default_factory=dict)  # where they frame and pad a text

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from shardtrain.errors import UserError, first_line
 from shardtrain.hf.internals import cached_file, private_module
-from shardtrain.hub import hub_turn
+from shardtrain.hub import hub_turn, split_revision
 
 
 def fetch(source: str, name: str) -> Path | None:
@@ -13,12 +13,19 @@ def fetch(source: str, name: str) -> Path | None:
     if Path(source).is_dir():
         return file if (file := Path(source, name)).is_file() else None
     hub = private_module("transformers.utils.hub")
+    repository, asked = split_revision(source)
     # As the config and the tokenizer do. Otherwise their commit and this file's could differ.
     with hub_turn(source, "revision") as is_known:
-        revision = hub.resolve_revision(source, local_files_only=is_known)
+        revision = hub.resolve_revision(repository, asked, local_files_only=is_known)
     with hub_turn(source, name) as local_files_only:
-        path = cached_file(source, name, revision, local_files_only)
+        path = cached_file(repository, name, revision, local_files_only)
     return None if path is None else Path(path)
+
+
+def commit_of(source: str) -> str | None:
+    """The commit that a hub id stands for. None for a folder."""
+    config = None if Path(source).is_dir() else fetch(source, "config.json")
+    return config.parent.name if config else None  # the cache has a folder for each commit
 
 
 def weight_files(source: str) -> list[Path]:

@@ -29,6 +29,17 @@ class HeadKind(Head):
 CAUSAL_LM, MASKED_LM, SEQ2SEQ = (
     HeadKind(*TASKS[name].head) for name in ("causal_lm", "masked_lm", "seq2seq")
 )
+# peft's class for a task would load the language model alone, where the adapter's names match nothing.
+MULTIMODAL_LM = CAUSAL_LM._replace(
+    auto_class="AutoModelForMultimodalLM", mapping="FOR_MULTIMODAL_LM_", peft_task=None
+)
+_NO_AND_YES = (
+    ["0", "1"],
+    ["false", "true"],
+    ["no", "yes"],
+    ["negative", "positive"],
+    ["irrelevant", "relevant"],
+)
 _HEADS = dict.fromkeys(head for spec in TASKS.values() for head in (spec.head, spec.image_head))
 _WITH_HEADS = [HeadKind(*head) for head in _HEADS if head and head.outputs != "embeddings"]
 
@@ -41,6 +52,33 @@ def kind_for(data: DataShape, architecture: Any) -> HeadKind:
             return kind
     has_decoder = getattr(architecture, "is_encoder_decoder", False)
     return HeadKind(*(spec.encoder_decoder_head if has_decoder and spec.encoder_decoder_head else spec.head))
+
+
+def as_named(kind: HeadKind, architecture: Any) -> HeadKind:
+    """A multimodal checkpoint keeps its class, of which transformers' causal class may be only a part."""
+    if (
+        kind != CAUSAL_LM
+        or getattr(architecture, "is_encoder_decoder", False)
+        or not MULTIMODAL_LM.takes(architecture)
+    ):
+        return kind
+    causal = CAUSAL_LM.classes().get(type(architecture), None)
+    is_whole = causal is MULTIMODAL_LM.classes()[type(architecture)]
+    return (
+        kind
+        if is_whole or (causal and causal.__name__ in (architecture.architectures or ()))
+        else MULTIMODAL_LM
+    )
+
+
+def scores_yes_or_no(architecture: Any, data: DataShape) -> bool:
+    """Whether it is a classifier with one output, as a reranker is, which two such classes can train."""
+    is_classifier = any(name.endswith("Classification") for name in architecture.architectures or ())
+    return (
+        is_classifier
+        and architecture.num_labels == 1
+        and [name.casefold() for name in data.classes] in _NO_AND_YES
+    )
 
 
 def kind_of(model: nn.Module) -> HeadKind | None:

@@ -14,7 +14,9 @@ from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
 from shardtrain.extras import require
 from shardtrain.hf import internals
+from shardtrain.hf.files import commit_of
 from shardtrain.hf.heads import HeadKind, head_modules
+from shardtrain.hub import split_revision
 from shardtrain.weights.blueprint import Adapter, Blueprint
 from shardtrain.weights.recording import writes_of
 from shardtrain.weights.seeded import draw_range
@@ -27,21 +29,30 @@ def add_lora(
     kind: HeadKind | None,
     new_modules: Sequence[str] = (),
     also_trained: Sequence[nn.Parameter] = (),
+    unadapted: Sequence[str] = (),
 ) -> Blueprint:
-    """A classifier's head, and modules that have no pretrained weights, are trained whole."""
+    """A classifier's head, and modules that have no pretrained weights, are trained whole.
+
+    `unadapted` modules get no adapter, here or where peft loads it into a model that has all its towers.
+    """
     peft, conv1d = require("peft", "hf"), require("transformers.pytorch_utils", "hf").Conv1D
     assert config.lora is not None
     model = base.module
     heads = head_modules(model) if kind and kind.outputs == "classes" else []
     whole = _outermost([*heads, *new_modules, *_named_modules(model, config.lora.modules_to_save)])
+    excluded = [
+        *map(re.escape, _not_adapted(model, whole)),
+        *(rf"{re.escape(path)}(\..*)?" for path in unadapted),
+    ]
     settings = peft.LoraConfig(
         task_type=kind and kind.peft_task,
-        base_model_name_or_path=config.hf,
+        base_model_name_or_path=config.hf and split_revision(config.hf)[0],
+        revision=config.source and commit_of(config.source),
         r=config.lora.r,
         lora_alpha=config.lora.alpha,
         lora_dropout=config.lora.dropout,
         target_modules=config.lora.target_modules,
-        exclude_modules="|".join(map(re.escape, _not_adapted(model, whole))) or None,
+        exclude_modules="|".join(excluded) or None,
         fan_in_fan_out=any(isinstance(module, conv1d) for module in model.modules()),
     )
     try:
@@ -91,7 +102,7 @@ def add_lora(
             save_base_config(folder)
         settings.save_pretrained(str(folder))
 
-    return Blueprint(model, read_range, adapters=adapters, save_config=save_config)
+    return Blueprint(model, read_range, adapters=adapters, save_config=save_config, carried=base.carried)
 
 
 def _named_modules(model: nn.Module, names: list[str]) -> Iterator[str]:

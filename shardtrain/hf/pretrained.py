@@ -9,13 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from shardtrain.config.problems import counted, listed
+from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
-from shardtrain.hf.conversion import locate
+from shardtrain.hf.config import stored_config
+from shardtrain.hf.conversion import locate, plain_twin
 from shardtrain.hf.files import weight_files
 from shardtrain.hf.heads import class_parameters, head_modules
 from shardtrain.hf.init import SeededWeights
 from shardtrain.hf.internals import never_saved
 from shardtrain.hf.token_limits import vocabulary_of
+from shardtrain.hf.towers import absent_towers
+from shardtrain.hf.unused import Unused, sort_unused
 from shardtrain.terminal import log
 from shardtrain.weights.files import tensors_in
 from shardtrain.weights.lazy import LazyTensor, joined
@@ -26,35 +30,29 @@ class PretrainedWeights:
     """Nothing is downloaded until a weight is asked for.
 
     A classifier gets a new head where the files have none that fits. `class_order` gives each of its
-    classes' places in the stored one. `is_altered`: the recipe changes the config, and so may add layers.
+    classes' places in the stored one.
     """
 
     def __init__(
-        self,
-        model: Any,
-        source: str,
-        seed: int,
-        classifies: bool,
-        class_order: list[int] | None,
-        is_altered: bool,
+        self, model: Any, config: ModelConfig, seed: int, classifies: bool, class_order: list[int] | None
     ) -> None:
+        assert config.source is not None
         self._twin = copy.deepcopy(model)  # it stays weightless and unwrapped when an engine takes the model
-        self._source, self._seed = source, seed
+        self._config, self._source, self._seed = config, config.source, seed
         persistent = model.state_dict().keys()
         self._buffers = {name: buffer for name, buffer in model.named_buffers() if name in persistent}
         self._heads = tuple(f"{name}." for name in head_modules(model)) if classifies else ()
-        self._class_order, self._is_altered = class_order, is_altered
+        self._class_order = class_order
         self._wanted = parameters_of(model)
 
     def __call__(self, name: str, start: int, stop: int) -> Tensor:
-        if self._gaps:
-            raise UserError(
-                f"model.hf: {self._source} lacks {counted(len(self._gaps), 'weight')} of the model's body, "
-                f"such as {self._gaps[0]}. To start them from random values, set model.pretrained: false, "
-                "name its folder in model.init_from, and list them in model.init_except."
-            )
+        if self._refusal:
+            raise UserError(f"model.hf: {self._source} {self._refusal}")
         stored = self._match.found.get(name)
         return stored.read(start, stop) if stored else self._new_weights(name, start, stop)
+
+    def carried(self) -> dict[str, LazyTensor]:
+        return {key: self._files[key] for key in self._unused.carried}
 
     def new_modules(self) -> list[str]:
         """Those that the files have no weights for."""
@@ -77,11 +75,34 @@ class PretrainedWeights:
         self._wanted = parameters_of(model)
 
     @cached_property
-    def _stored(self) -> dict[str, LazyTensor]:
+    def _files(self) -> dict[str, LazyTensor]:
         try:
-            return locate(self._twin, tensors_in(weight_files(self._source)))[0]
+            return tensors_in(weight_files(self._source))
         except UserError as error:
             raise UserError(f"model.hf: cannot load the weights. {error}") from error
+
+    @cached_property
+    def _located(self) -> tuple[dict[str, LazyTensor], list[str]]:
+        return locate(self._twin, self._files)
+
+    @property
+    def _stored(self) -> dict[str, LazyTensor]:
+        return self._located[0]
+
+    @cached_property
+    def _as_stored(self) -> tuple[Any, bool]:
+        """The model with its files' own config, and whether that names this class."""
+        config = stored_config(self._config.model_copy(update={"args": {}}))
+        is_named = type(self._twin).__name__ in (config.architectures or ())
+        own = config if type(config) is type(self._twin.config) else config.get_text_config()
+        return plain_twin(self._twin, own), is_named
+
+    @cached_property
+    def _unused(self) -> Unused:
+        if not (left := self._located[1]):
+            return Unused()
+        as_stored, is_named = self._as_stored
+        return sort_unused(self._files, left, as_stored, absent_towers(self._twin), is_named)
 
     @cached_property
     def _match(self) -> Match:
@@ -92,9 +113,10 @@ class PretrainedWeights:
                 "pytorch_model.bin for this model. Set model.pretrained: false to start from random weights."
             )
         replaced = self._fit_head(tensors) if self._heads else ""
-        for name, parameter in token_rows(self._twin).items():
-            if name in tensors:
-                tensors[name] = _grown(tensors[name], parameter.shape)
+        if vocabulary := getattr(self._twin.config.get_text_config(), "vocab_size", None):
+            for name, wanted in self._twin.state_dict().items():
+                if name in tensors and vocabulary in wanted.shape:
+                    tensors[name] = _grown(tensors[name], wanted.shape, vocabulary)
         computed = {*never_saved(self._twin), *self._buffers} - tensors.keys()
         result = match(
             [*self._wanted, *(([name], x.shape) for name, x in self._buffers.items())], tensors, computed
@@ -112,17 +134,43 @@ class PretrainedWeights:
                 f"{self._source} lacks {counted(len(missing), 'parameter')}, such as {missing[0]}. "
                 "They start from random values."
             )
+        for keys, fate in (
+            (self._unused.carried, "go to the export as they are"),
+            (self._unused.replaced, "are left out"),
+        ):
+            if keys:
+                log.info(
+                    f"model: {counted(len(keys), 'tensor')} of {self._source}, such as {keys[0]}, {fate}."
+                )
         for name in self._buffers.keys() & result.found.keys():
             self._buffers[name].copy_(result.found[name].whole())
         return result
 
     @cached_property
+    def _refusal(self) -> str | None:
+        if unapplied := self._unused.unapplied:
+            return (
+                f"has {counted(len(unapplied), 'tensor')} that its layers would ignore, such as "
+                f"{unapplied[0]}. If it is quantized, name the unquantized model."
+            )
+        if gaps := self._gaps():
+            return (
+                f"lacks {counted(len(gaps), 'weight')} of the model's body, such as {gaps[0]}. "
+                "To start them from random values, set model.pretrained: false, "
+                "name its folder in model.init_from, and list them in model.init_except."
+            )
+        return None
+
     def _gaps(self) -> list[str]:
-        """Matrices that the files' own config calls for, and that they lack. A head may well be new."""
-        lacking, model = self._match.missing, self._twin
-        body = {id(weight) for name, weight in model.base_model.named_parameters() if "pooler" not in name}
-        weights = {} if self._is_altered else {name: model.get_parameter(name) for name in lacking}
-        return [name for name, weight in weights.items() if weight.dim() == 2 and id(weight) in body]
+        """Parameters that the files' own config calls for, and that they lack. A new head is none."""
+        if not (lacking := [name for name in self._match.missing if not name.startswith(self._heads)]):
+            return []
+        model, is_named = self._as_stored
+        own = set((model if is_named else model.base_model).parameters())
+        called_for = {
+            name for name, weight in model.named_parameters() if weight in own and "pooler" not in name
+        }
+        return [name for name in lacking if name in called_for]
 
     def _fit_head(self, tensors: dict[str, LazyTensor]) -> str:
         """Says what was replaced, if anything."""
@@ -149,16 +197,18 @@ def token_rows(model: Any) -> dict[str, nn.Parameter]:
     return {name: p for name, p in model.named_parameters(remove_duplicate=False) if id(p) in own}
 
 
-def _grown(stored: LazyTensor, shape: torch.Size) -> LazyTensor:
+def _grown(stored: LazyTensor, shape: torch.Size, vocabulary: int) -> LazyTensor:
     """A new token starts as the average one, so no prediction changes much."""
-    if stored.shape[1:] != shape[1:] or stored.shape[0] >= shape[0]:
+    axis = shape.index(vocabulary)  # a bias may be a matrix of one row
+    row, width = shape[axis + 1 :], shape[axis + 1 :].numel()
+    tokens = stored.shape.numel() // width
+    if tokens >= vocabulary or stored.shape != (*[1] * axis, tokens, *row) or shape[:axis].numel() != 1:
         return stored
-    width = shape[1:].numel()
 
     @cache
     def mean() -> Tensor:
         sums = [piece.view(-1, width).sum(0, dtype=torch.float64) for piece in stored.pieces(width)]
-        return (torch.stack(sums).sum(0) / stored.shape[0]).float()
+        return (torch.stack(sums).sum(0) / tokens).float()
 
     added = torch.Size([shape.numel() - stored.shape.numel()])
     return joined(

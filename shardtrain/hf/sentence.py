@@ -76,8 +76,8 @@ def sentence_modules(config: ModelConfig, model: Any) -> SentenceModules:
     """The model's own. Without any: the mean over the tokens, or for a decoder the last one, normalised."""
     if type(model).__module__.startswith("sentence_transformers."):
         raise UserError("model.factory: for contrastive, name a sentence-transformers model in model.hf.")
-    if config.hf and (modules := _read(config.hf, _MODULES)):
-        return _stored(config.hf, modules)
+    if config.source and (modules := _read(config.source, _MODULES)):
+        return _stored(config.source, modules)
     mode, width = "mean", None
     if is_from_transformers(model):
         width = model.config.get_text_config().hidden_size
@@ -89,7 +89,7 @@ def sentence_modules(config: ModelConfig, model: Any) -> SentenceModules:
 
 def retrieval_prompts(config: ModelConfig) -> tuple[str, str]:
     """What sentence-transformers' `encode_query` and `encode_document` put before a text."""
-    settings = _read(config.hf, _SETTINGS) if config.hf and not config.has_own_loss else None
+    settings = _read(config.source, _SETTINGS) if config.source and not config.has_own_loss else None
     prompts = (settings or {}).get("prompts") or {}
     document = next(filter(None, map(prompts.get, ("document", "passage", "corpus"))), "")
     return prompts.get("query") or "", document

@@ -1,5 +1,6 @@
 """From a recipe's `model` section to a blueprint and a loss."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -14,12 +15,14 @@ from shardtrain.config.schema.task import task_spec
 from shardtrain.errors import UserError
 from shardtrain.factories import blame, load_factory
 from shardtrain.hf.blueprint import hf_blueprint
+from shardtrain.hf.conversion import plain_twin
 from shardtrain.hf.data_shape import DataShape
 from shardtrain.hf.factory import adopt, is_from_transformers, require_task_fit
 from shardtrain.hf.heads import kind_of
 from shardtrain.hf.lora import add_lora
 from shardtrain.hf.sentence import as_sentence_model
 from shardtrain.hf.token_limits import context_of, vocabulary_of
+from shardtrain.hf.towers import absent_towers
 from shardtrain.models.convnet import ConvNet
 from shardtrain.models.gpt import GPT
 from shardtrain.seeds import seed_host
@@ -27,11 +30,16 @@ from shardtrain.weights.blueprint import Blueprint, sliced
 from shardtrain.weights.recording import writes_of
 from shardtrain.weights.seeded import draw_range
 
+Shapes = Mapping[str, Sequence[int]]
 
-def build_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only: bool = False) -> Blueprint:
+
+def build_blueprint(
+    config: ModelConfig, data: DataShape, seed: int, shapes_only: bool = False, resumed: Shapes | None = None
+) -> Blueprint:
+    """`resumed` has the shapes of a checkpoint's parameters."""
     seed_host(seed)
     if config.hf or config.architecture:
-        blueprint = hf_blueprint(config, data, seed, shapes_only)
+        blueprint = _from_transformers(config, data, seed, shapes_only, resumed)
     elif config.name == "gpt":
         blueprint = _gpt(GptArgs(**config.args), data, seed)
     elif config.name == "convnet":
@@ -49,6 +57,19 @@ def build_blueprint(config: ModelConfig, data: DataShape, seed: int, shapes_only
 def matches(name: str, pattern: str) -> bool:
     """Whether a shell pattern names this parameter, or a module that holds it."""
     return fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
+
+
+def _from_transformers(
+    config: ModelConfig, data: DataShape, seed: int, shapes_only: bool, resumed: Shapes | None
+) -> Blueprint:
+    """A run goes on with the parameters that it began with, though a new one would be built otherwise."""
+    build = partial(hf_blueprint, config, data, seed, shapes_only)
+    recorded = {name: torch.Size(shape) for name, shape in (resumed or {}).items()}
+    for as_recorded in (False, True) if recorded else ():
+        with suppress(UserError):
+            if (blueprint := build(as_recorded)).shapes == recorded:
+                return blueprint
+    return build()
 
 
 def _gpt(args: GptArgs, data: DataShape, seed: int) -> Blueprint:
@@ -140,9 +161,14 @@ def _from_module(model: nn.Module) -> Blueprint:
 
 def _freeze(model: nn.Module, patterns: list[str]) -> None:
     named = list(model.named_parameters(remove_duplicate=False))
+    absent = (
+        [name for name, _ in plain_twin(model).named_parameters()]
+        if patterns and absent_towers(model)
+        else []
+    )
     for pattern in patterns:
         found = [parameter for name, parameter in named if matches(name, pattern)]
-        if not found:
+        if not found and not any(matches(name, pattern) for name in absent):
             examples = ", ".join(name for name, _ in named[:3])
             raise UserError(f"model.freeze: '{pattern}' matches no parameter. Names look like: {examples}.")
         for parameter in found:

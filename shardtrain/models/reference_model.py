@@ -36,7 +36,7 @@ def with_frozen_model(
     else:
         return blueprint
     frozen.module.requires_grad_(False).eval()
-    return replace(blueprint, frozen=frozen)
+    return replace(blueprint, frozen=replace(frozen, carried=dict))
 
 
 def fingerprint(blueprint: Blueprint, readers: Group) -> str:
@@ -64,7 +64,9 @@ def _teacher(recipe: Recipe, data: DataShape, student: Any, shapes_only: bool) -
     assert source is not None
     config = ModelConfig(hf=source, trust_remote_code=trusted)
     try:  # told nothing of the tokens, its embeddings do not grow to suit them
-        teacher = build_blueprint(config, replace(data, largest_token=None), recipe.seed, shapes_only)
+        teacher = build_blueprint(
+            config, replace(data, largest_token=None, added_tokens=()), recipe.seed, shapes_only
+        )
         if not shapes_only or Path(source).is_dir():  # its files are opened by the first read
             teacher.read_range(next(iter(teacher.shapes)), 0, 0)
     except UserError as error:

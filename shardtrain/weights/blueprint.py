@@ -11,10 +11,12 @@ from torch import nn
 from shardtrain.distributed.shard import even_range
 from shardtrain.distributed.world import Group
 from shardtrain.weights.frozen_base import FrozenBase
+from shardtrain.weights.lazy import LazyTensor
 from shardtrain.weights.match import parameters_of
 
 # (a parameter's name, start, stop) -> that range of its flattened elements, on the host, as they are stored
 WeightSource = Callable[[str, int, int], torch.Tensor]
+Carried = Callable[[], dict[str, LazyTensor]]  # by their keys in the model's files
 WORTH_SHARING = 2**16  # elements; fewer are read sooner than a collective returns
 
 
@@ -45,6 +47,9 @@ class Blueprint:
     save_config: Callable[[Path], None] | None = None
     base: FrozenBase | None = None  # the files of the weights under the adapters
     frozen: "Blueprint | None" = None  # a reference or a teacher, which the task consults
+    carried: Carried = (
+        dict  # tensors that the module does not hold and its export does, such as a vision tower
+    )
 
     # Noted at once, because an engine replaces the parameters.
     shapes: dict[str, torch.Size] = field(init=False, default_factory=dict)

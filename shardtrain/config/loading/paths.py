@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from shardtrain.config.chat_templates import STANDARD_TEMPLATES
 from shardtrain.config.files.document import Document, dotted
 from shardtrain.config.problems import Problem, did_you_mean, shown, warning
 from shardtrain.config.schema.data import is_jinja
@@ -83,7 +84,10 @@ def _path_keys(document: Document) -> Iterator[tuple[str, Callable[[str, Path], 
     yield "data.image_processor", _folder_or_hub_id
     if document.get("data.tokenizer") != "bytes":
         yield "data.tokenizer", _folder_or_hub_id
-    if not is_jinja(str(document.get("data.chat_template"))):
+    if (
+        not is_jinja(template := str(document.get("data.chat_template")))
+        and template not in STANDARD_TEMPLATES
+    ):
         yield "data.chat_template", _file
     yield "data.cache_dir", _absolute
     yield "output_dir", lambda written, _: written
@@ -132,7 +136,7 @@ def _reference(written: str, folder: Path) -> str:
 def _folder_or_hub_id(written: str, folder: Path) -> str:
     if is_dir(path := _absolute(written, folder)):
         return path
-    if written.startswith((".", "/", "~")) or written.count("/") > 1:
+    if written.startswith((".", "/", "~")) or written.partition("@")[0].count("/") > 1:
         raise _no_such("folder", path)
     return written
 

@@ -66,7 +66,7 @@ class DataConfig(Section):
     format: Annotated[Format | None, AnyCase] = None
     """How to read `train` and `eval`."""
     train: Files | None = None
-    """A path, a glob or a list; `hf:ID[[:SUBSET]:SPLIT]` for `datasets`; or `builtin:python-stdlib`."""
+    """Paths or globs; `hf:ID[@REVISION][[:SUBSET]:SPLIT]` of the hub; or `builtin:python-stdlib`."""
     mixture: Annotated[list[MixtureSource], Field(min_length=1)] | None = None
     """Weighted sources, in place of `train`."""
     eval: Files | None = None
@@ -81,6 +81,8 @@ class DataConfig(Section):
     """Of the text files, such as `cp1250`. Default: detected."""
     tokenizer: str | None = None
     """`bytes`, a hub id or a folder. Default: the `hf` model's own, else `bytes`."""
+    special_tokens: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    """Tokens to add to the tokenizer, such as `<tool>`. They get rows in the model, which LoRA trains too."""
     text_field: str = "text"
     """`text` and `labelled` only. The column or key that holds the text, in files of rows."""
     text_pair_field: str | None = None
@@ -104,7 +106,7 @@ class DataConfig(Section):
     token_dtype: Annotated[Literal["uint16", "uint32"], AnyCase] = "uint16"
     """`tokens` only. The type of an id in a .bin file."""
     chat_template: str | None = None
-    """`chat` and `preferences`. A Jinja template, or the path of one. Default: the tokenizer's own."""
+    """`chat` and `preferences`. `chatml`, `llama3`, Jinja, or a file of it. Default: the tokenizer's."""
     split_chats: bool = True
     """`chat` only. If the template drops earlier replies' reasoning, learn those in further samples."""
     pack: bool = False

@@ -1,13 +1,20 @@
 """The `model` section."""
 
 from contextlib import suppress
+from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError, ValidationInfo, field_validator
+from pydantic_core import PydanticCustomError
 
 from shardtrain.config.schema.base import AnyCase, Count, Fraction, Positive, Reference, Section
 
 CODE_KEYS = tuple(f"model.{name}" for name in ("factory", "loss", "encode", "batch_loss", "predict", "score"))
+# `from_pretrained` takes these for itself, and they would apply to the config alone.
+_LOADING_ARGUMENTS = (
+    *("revision", "code_revision", "subfolder", "gguf_file", "trust_remote_code"),
+    *("token", "cache_dir", "force_download", "local_files_only", "proxies"),
+)
 
 
 class GptArgs(Section):
@@ -69,6 +76,8 @@ class ModelConfig(Section):
     """A transformers model type, such as `qwen3` or `llama`, with new weights. Nothing is downloaded."""
     hf: str | None = None
     """A Hugging Face hub id or a folder. It is loaded with the head that the task needs."""
+    revision: str | None = None
+    """`hf` only. The branch, tag or commit of its weights, config and tokenizer. A resume keeps it."""
     factory: Reference | None = None
     """Your own model: `build(**args) -> nn.Module`, as `file.py:build` or `package.module:build`."""
     args: dict[str, Any] = Field(default_factory=dict)
@@ -98,8 +107,30 @@ class ModelConfig(Section):
     """Parameters to leave untrained, as shell patterns of their names."""
 
     @property
+    def source(self) -> str | None:
+        """`hf` with its revision, as `ID@REVISION`."""
+        return f"{self.hf.partition('@')[0]}@{self.revision}" if self.hf and self.revision else self.hf
+
+    @property
     def has_own_loss(self) -> bool:
         return bool(self.loss or self.encode)
+
+    @field_validator("revision")
+    @classmethod
+    def _require_hub_id(cls, revision: str | None, info: ValidationInfo) -> str | None:
+        if revision and PurePath(info.data.get("hf") or "/").is_absolute():
+            raise PydanticCustomError("revision", "expected only with a hub id in model.hf")
+        return revision
+
+    @field_validator("args")
+    @classmethod
+    def _refuse_loading_arguments(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        for key in filter(args.__contains__, _LOADING_ARGUMENTS if info.data.get("hf") else ()):
+            instead = f" (use model.{key})" if key in cls.model_fields else ""
+            raise PydanticCustomError(
+                "loading", f"expected keys of the model's config, and {key} is for loading{instead}"
+            )
+        return args
 
     @field_validator("args")
     @classmethod

@@ -166,7 +166,7 @@ class ImageFormat(Format):
 
     def _open_processor(self) -> Any:
         config, model = self.config, self.purpose.model
-        if not (name := config.image_processor or model.hf):
+        if not (name := config.image_processor or model.source):
             return None
         if not config.image_processor and not pictures.has_processor(name):
             log.warning(

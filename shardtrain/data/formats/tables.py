@@ -31,8 +31,8 @@ class FramedFormat(Format):
 
     def __init__(self, config: DataConfig, tokenizer: Tokenizer, purpose: Purpose) -> None:
         languages = config.model_dump(include={"src_lang", "tgt_lang"}, exclude_none=True)
-        name, trusted = config.tokenizer or purpose.model.hf, purpose.model.trust_remote_code
-        super().__init__(config, FramingTokenizer(name, trusted, languages), purpose)
+        name, trusted = config.tokenizer or purpose.model.source, purpose.model.trust_remote_code
+        super().__init__(config, FramingTokenizer(name, trusted, languages, config.special_tokens), purpose)
 
     @property
     def special_tokens(self) -> dict[str, int | None]:

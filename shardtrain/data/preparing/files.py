@@ -31,7 +31,7 @@ _CLUTTER = {"__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini"}
 
 @dataclass(frozen=True)
 class HubDataset:
-    """What follows `hf:`: ID, ID:SPLIT or ID:SUBSET:SPLIT."""
+    """What follows `hf:`: ID, ID:SPLIT or ID:SUBSET:SPLIT. An ID may end in @REVISION."""
 
     name: str
     held_out: bool

@@ -1,5 +1,6 @@
 """Texts as whole inputs: between the special tokens that their model expects, and cut to fit."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -25,10 +26,14 @@ class FramingTokenizer(PretrainedTokenizer):
     """It always has a padding token. Here `bytes` has special tokens too, after its 256."""
 
     def __init__(
-        self, name: str | None, trust_remote_code: bool, languages: dict[str, str] | None = None
+        self,
+        name: str | None,
+        trust_remote_code: bool,
+        languages: dict[str, str] | None = None,
+        added: Sequence[str] = (),
     ) -> None:
         """`languages` has the recipe's `src_lang` and `tgt_lang`, if it gives them."""
-        super().__init__(name or "bytes", None, trust_remote_code)
+        super().__init__(name or "bytes", None, trust_remote_code, added)
         self._languages = languages or {}
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardtrain.errors import UserError
 from shardtrain.extras import require
-from shardtrain.hub import hub_turn
+from shardtrain.hub import hub_turn, split_revision
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _SMALLEST_CROP = 0.5  # of the area
@@ -58,9 +58,14 @@ def open_processor(name: str, key: str, trust_remote_code: bool) -> Any:
     """Always Pillow's, so that the pixels do not depend on whether torchvision is installed."""
     transformers, _ = require("transformers", "hf"), require("PIL", "vision")
     try:
+        repository, revision = split_revision(name)
         with hub_turn(name, "image processor") as local:
             return transformers.AutoImageProcessor.from_pretrained(
-                name, backend="pil", trust_remote_code=trust_remote_code, local_files_only=local
+                repository,
+                revision=revision,
+                backend="pil",
+                trust_remote_code=trust_remote_code,
+                local_files_only=local,
             )
     except Exception as error:  # the hub client and the processors each have their own types
         raise UserError(

@@ -13,6 +13,7 @@ from shardtrain.data.preparing.spreadsheets import delimited_rows, workbook_rows
 from shardtrain.data.preparing.text_files import Reading, open_text
 from shardtrain.errors import ShardtrainError, UserError
 from shardtrain.extras import require
+from shardtrain.hub import split_revision
 
 SPREADSHEET_SUFFIXES = (".csv", ".tsv", ".xlsx")
 ROW_SUFFIXES = (*JSON_SUFFIXES, *SPREADSHEET_SUFFIXES, ".parquet")
@@ -115,9 +116,10 @@ def _parquet_rows(path: Path, columns: Columns, reading: Reading) -> Iterator[Ro
 def _hub_rows(source: HubDataset, columns: Columns, reading: Reading) -> Iterator[Row]:
     datasets, where = require("datasets", "hf"), f"hf:{source.name}"
     name, _, choice = source.name.partition(":")
+    name, revision = split_revision(name)
     subset, _, split = choice.rpartition(":")
     try:
-        splits = datasets.load_dataset(name, subset or None, streaming=True)
+        splits = datasets.load_dataset(name, subset or None, revision=revision, streaming=True)
         wanted = [split] if split else ["validation", "test"] if source.held_out else ["train"]
         dataset = next((splits[split] for split in wanted if split in splits), None)
         if dataset is None:

@@ -3,6 +3,7 @@
 import json
 import re
 import textwrap
+from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,12 +11,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from shardtrain.config.chat_templates import STANDARD_TEMPLATES
 from shardtrain.config.schema.data import is_jinja
 from shardtrain.data.preparing.files import signature
 from shardtrain.data.preparing.text_files import open_text
 from shardtrain.errors import UserError
 from shardtrain.extras import require
-from shardtrain.hub import load_tokenizer
+from shardtrain.hub import load_tokenizer, split_revision
 
 CHAT_TEMPLATE_FILE = "chat_template.jinja"  # as transformers names it
 GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(?:end)?generation\s*([-+]?)%\}")
@@ -54,6 +56,10 @@ class Tokenizer(Protocol):
     def added_tokens(self) -> list[str]: ...
 
     @property
+    def new_ids(self) -> tuple[int, ...]:
+        """Of the tokens that the recipe adds."""
+
+    @property
     def recipe_template(self) -> str | None:
         """The text of `data.chat_template`."""
 
@@ -83,13 +89,19 @@ class Tokenizer(Protocol):
     def save(self, folder: Path) -> None: ...
 
 
-def open_tokenizer(name: str | None, chat_template: str | None, trust_remote_code: bool) -> Tokenizer:
+def open_tokenizer(
+    name: str | None, chat_template: str | None, trust_remote_code: bool, special_tokens: Sequence[str] = ()
+) -> Tokenizer:
+    if special_tokens and name in (None, "bytes"):
+        raise UserError("data.special_tokens: `bytes` takes none. Name a tokenizer in data.tokenizer.")
+    if standard := STANDARD_TEMPLATES.get(chat_template or ""):
+        chat_template, special_tokens = standard.jinja, [*standard.special_tokens, *special_tokens]
     if chat_template and not is_jinja(chat_template):
         with open_text(Path(chat_template)) as file:
             chat_template = file.read()
     if name is None or name == "bytes":
         return ByteTokenizer(chat_template)
-    return PretrainedTokenizer(name, chat_template, trust_remote_code)
+    return PretrainedTokenizer(name, chat_template, trust_remote_code, special_tokens)
 
 
 def enough_of(text: str, tokens: int, tokenizer: Tokenizer, from_end: bool = False) -> str:
@@ -108,6 +120,7 @@ class ByteTokenizer:
     vocab_size = 256
     separator = np.frombuffer(b"\n", np.uint8)
     bos_token, eos_token, adds_bos = "", "\n", False
+    new_ids = ()
 
     def __init__(self, chat_template: str | None = None) -> None:
         self.recipe_template = chat_template
@@ -145,8 +158,22 @@ class ByteTokenizer:
 
 
 class PretrainedTokenizer:
-    def __init__(self, name: str, chat_template: str | None, trust_remote_code: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        chat_template: str | None,
+        trust_remote_code: bool,
+        special_tokens: Sequence[str] = (),
+    ) -> None:
         self._name, self.recipe_template, self._trust_remote_code = name, chat_template, trust_remote_code
+        self._special_tokens = list(special_tokens)
+
+    @property
+    def new_ids(self) -> tuple[int, ...]:
+        if not self._special_tokens:
+            return ()
+        ids = self._loaded.convert_tokens_to_ids(self._special_tokens)
+        return tuple(index for index in ids if index > self._largest_stored_id)
 
     @cached_property
     def vocab_size(self) -> int:
@@ -190,12 +217,17 @@ class PretrainedTokenizer:
         return self._loaded.decode(ids, clean_up_tokenization_spaces=False)
 
     def identity(self) -> Any:
+        return (
+            [self._files_identity(), self._special_tokens] if self._special_tokens else self._files_identity()
+        )
+
+    def _files_identity(self) -> Any:
         if (folder := Path(self._name)).is_dir():
             files = [path for path in sorted(folder.iterdir()) if path.is_file()]
             return signature(path for path in files if path.suffix not in _WEIGHT_SUFFIXES)
         if self._downloaded_commit() is None:
             _ = self._loaded
-        return [self._name, self._downloaded_commit()]
+        return [split_revision(self._name)[0], self._downloaded_commit()]
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         return [self._array(ids) for ids in self._encode(texts)["input_ids"]]
@@ -234,6 +266,11 @@ class PretrainedTokenizer:
         # From a folder with only a model in it, transformers makes a tokenizer that knows no word.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UserError(f"data.tokenizer: {self._name} has no tokenizer files. {advice}")
+        if self._special_tokens:
+            self._largest_stored_id = max(tokenizer.get_vocab().values())
+            tokenizer.add_special_tokens(
+                {"extra_special_tokens": self._special_tokens}, replace_extra_special_tokens=False
+            )
         if self.recipe_template:
             tokenizer.chat_template = self.recipe_template
         return tokenizer
@@ -245,9 +282,10 @@ class PretrainedTokenizer:
 
     def _downloaded_commit(self) -> str | None:
         hub = require("huggingface_hub", "hf")
+        name, revision = split_revision(self._name)
         for file in ("tokenizer_config.json", "tokenizer.json", "config.json"):
             try:
-                path = hub.try_to_load_from_cache(self._name, file)
+                path = hub.try_to_load_from_cache(name, file, revision=revision)
             except ValueError:  # not an id at all, which loading reports
                 return None
             if isinstance(path, str):

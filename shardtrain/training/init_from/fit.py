@@ -7,6 +7,7 @@ from shardtrain.config.schema.model import GptArgs, ModelConfig
 from shardtrain.errors import UserError
 from shardtrain.hf.factory import is_from_transformers
 from shardtrain.hf.heads import class_parameters
+from shardtrain.hf.traits import text_config
 from shardtrain.terminal import log
 from shardtrain.weights.blueprint import Blueprint
 from shardtrain.weights.match import Match, in_words
@@ -59,10 +60,10 @@ def require_same_heads(blueprint: Blueprint, saved: SavedWeights, config: ModelC
     if config.name == "gpt" and saved.settings.get("model.name") == "gpt":
         before, now = GptArgs(**saved.settings["model.args"]).heads, GptArgs(**config.args).heads
     elif not (config.name or config.factory) and "config.json" in saved.configs:
-        architecture: Any = blueprint.module.config
+        architecture, stored = text_config(blueprint.module), saved.configs["config.json"]
         key = architecture.attribute_map.get("num_attention_heads", "num_attention_heads")
         now = getattr(architecture, key, 0)
-        before = saved.configs["config.json"].get(key, now)
+        before = (stored.get("text_config") or stored).get(key, now)
     else:
         return
     if before != now:

@@ -1,6 +1,6 @@
 """Pointing a blueprint at saved weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import isclose
@@ -15,12 +15,14 @@ from shardtrain.checkpoint.saved import SavedWeights, open_saved
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
-from shardtrain.hf.conversion import plain_twin, renamed_for
+from shardtrain.hf.conversion import names_in, plain_twin, renamed_for
 from shardtrain.hf.factory import is_from_transformers
 from shardtrain.hf.files import weight_files
 from shardtrain.hf.heads import class_parameters
 from shardtrain.hf.internals import ORIGINAL, factor_names, is_in_adapter, plain_name
+from shardtrain.hf.towers import absent_towers, language_model_path
 from shardtrain.hf.traits import is_transformers_class
+from shardtrain.hub import split_revision
 from shardtrain.models.buffers import load_buffers, saved_buffers, with_extra_state
 from shardtrain.models.build import matches
 from shardtrain.terminal import log
@@ -55,7 +57,16 @@ def load_weights(
         return plain_name(name) if blueprint.adapters else name
 
     require_same_heads(blueprint, saved, config)
-    tensors, base, in_base = _whole_model(blueprint, saved, config, ranks)
+    saved = _for_text(saved, blueprint.module)
+    plain_model = _plain_model(blueprint, config)
+    towers: dict[str, LazyTensor] = {}
+
+    def renamed(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+        towers.update(_of_towers(blueprint.module, tensors))
+        rest = {key: tensor for key, tensor in tensors.items() if key not in towers}
+        return rest if plain_model is None else renamed_for(plain_model, rest)
+
+    tensors, base, in_base = _whole_model(blueprint, saved, config, ranks, renamed)
     factors = _same_adapters(blueprint, saved) if blueprint.adapters and saved.adapters else {}
 
     wanted = list(_wanted(blueprint))
@@ -63,6 +74,9 @@ def load_weights(
     known = {*tensors, *states, *saved.extra_state, *(name for names, _ in wanted for name in names)}
     skipped = _excepted(config.init_except if as_start else [], known)
     result = match(wanted, tensors, skipped)
+    if result.extra:  # an export has what its run carried there
+        own_extras = blueprint.carried()
+        result.extra[:] = [name for name in result.extra if name not in own_extras]
     result.missing.extend(states.keys() - saved.extra_state.keys() - skipped)
     result.extra.extend(saved.extra_state.keys() - states.keys() - skipped)
     review_match(result, blueprint.module, saved, config, as_start)
@@ -83,21 +97,25 @@ def load_weights(
     def read_range(name: str, start: int, stop: int) -> torch.Tensor:
         return parameters[name].read(start, stop) if name in parameters else own(name, start, stop)
 
+    def carried() -> dict[str, LazyTensor]:
+        own = blueprint.carried()
+        replaced = _of_towers(blueprint.module, own) if towers else {}
+        return {key: tensor for key, tensor in own.items() if key not in replaced} | towers
+
     names_in_base = {id(tensor): name for name, tensor in in_base.items()}
     from_base = {name: names_in_base[id(x)] for name, x in parameters.items() if id(x) in names_in_base}
     from_base = {name: key for name, key in from_base.items() if ORIGINAL not in name}
-    return Loaded(replace(blueprint, weights=read_range), base, from_base)
+    return Loaded(replace(blueprint, weights=read_range, carried=carried), base, from_base)
 
 
 def _whole_model(
-    blueprint: Blueprint, saved: SavedWeights, config: ModelConfig, ranks: Group | None
+    blueprint: Blueprint,
+    saved: SavedWeights,
+    config: ModelConfig,
+    ranks: Group | None,
+    renamed: Callable[[dict[str, LazyTensor]], dict[str, LazyTensor]],
 ) -> tuple[dict[str, LazyTensor], FrozenBase | None, dict[str, LazyTensor]]:
     """The saved tensors under the model's names; their base; and the tensors of that, if it has files."""
-    plain_model = _plain_model(blueprint, config)
-
-    def renamed(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-        return tensors if plain_model is None else renamed_for(plain_model, tensors)
-
     base, tensors = saved.base, saved.tensors
     if saved.adapters and not blueprint.adapters and not saved.lacks_base:
         return renamed(_folded(tensors, saved)), base, {}
@@ -108,7 +126,7 @@ def _whole_model(
     if base is None:
         frozen = _own_weights(blueprint, saved, config)
     else:
-        base = require_base(base, saved.path, config.hf, ranks)
+        base = require_base(base, saved.path, config.source, ranks)
         if files := weight_files(base.folder):
             frozen = in_base = renamed(tensors_in(files))
         else:
@@ -121,6 +139,34 @@ def _whole_model(
     unused = saved.base.borrowed.values() if saved.base else ()
     tensors |= {name: frozen[name] for name in unused if name in frozen and name not in tensors}
     return tensors if blueprint.adapters else _folded(tensors, saved), base, in_base
+
+
+def _of_towers(model: Any, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+    if not (absent := absent_towers(model)):
+        return {}
+    return {
+        key: tensors[key]
+        for key, name in names_in(plain_twin(model), tensors).items()
+        if name.startswith(absent)
+    }
+
+
+def _for_text(saved: SavedWeights, model: Any) -> SavedWeights:
+    """Older runs of a multimodal model had adapters on its towers, or held its language model alone."""
+    if not (absent := absent_towers(model)):
+        return saved
+    body, inside = f"{model.base_model_prefix}.", f"{language_model_path(model)}."
+    named = saved.configs.get("config.json", {}).get("architectures") or [type(model).__name__]
+    is_alone = named != [type(model).__name__] and not any(
+        key.startswith(inside) for key in (*saved.tensors, *saved.adapters)
+    )
+
+    def whole(name: str) -> str:
+        return inside + name.removeprefix(body) if is_alone and name.startswith(body) else name
+
+    tensors = {whole(name): tensor for name, tensor in saved.tensors.items()}
+    adapters = {whole(name): each for name, each in saved.adapters.items() if not name.startswith(absent)}
+    return replace(saved, tensors=tensors, adapters=adapters)
 
 
 def _plain_model(blueprint: Blueprint, config: ModelConfig) -> Any:
@@ -140,7 +186,7 @@ def _own_weights(blueprint: Blueprint, saved: SavedWeights, config: ModelConfig)
         )
     if not config.hf or not config.pretrained:
         raise UserError(f"{saved.path} is an adapter for {saved.base_name}. Name that model in model.hf.")
-    if Path(saved.base_name or "").name != Path(config.hf).name:
+    if len({Path(split_revision(source)[0]).name for source in (saved.base_name or "", config.hf)}) > 1:
         log.warning(f"{saved.path} is an adapter for {saved.base_name}, and is used on {config.hf}.")
     own = {
         name: LazyTensor(x, torch.float32, partial(blueprint.read_range, name))

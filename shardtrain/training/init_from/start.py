@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from shardtrain.checkpoint.base_files import describe_base, find_base
+from shardtrain.checkpoint.carried import saving_carried
 from shardtrain.checkpoint.export.adapters import ADAPTER_CONFIG, is_in_plain_model
 from shardtrain.checkpoint.folder import CheckpointFolder
 from shardtrain.checkpoint.reader import Checkpoint
@@ -18,8 +19,9 @@ from shardtrain.config.schema.task import task_spec
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.hf.conversion import locate, plain_twin
-from shardtrain.hf.files import weight_files
+from shardtrain.hf.files import commit_of, weight_files
 from shardtrain.hf.internals import plain_name
+from shardtrain.hub import split_revision
 from shardtrain.training.init_from.loading import Loaded, load_weights
 from shardtrain.training.resuming.output_dir import WEIGHT_FOLDERS
 from shardtrain.weights.blueprint import Blueprint
@@ -34,7 +36,15 @@ class Start:
     config: ModelConfig
     ranks: Group | None = None
 
+    @property
+    def resumed_shapes(self) -> dict[str, list[int]] | None:
+        return None
+
     def apply(self, blueprint: Blueprint) -> Blueprint:
+        blueprint = self._with_first_weights(blueprint)
+        return saving_carried(blueprint, blueprint.carried())
+
+    def _with_first_weights(self, blueprint: Blueprint) -> Blueprint:
         config = self.config
         if config.init_from:
             _require_finished(Path(config.init_from))
@@ -43,8 +53,9 @@ class Start:
                 return loaded.blueprint
             base = loaded.base if self._saved.adapters else describe_base(str(self._saved.path), self.ranks)
             return self._refer_to(base, loaded.from_base, loaded.blueprint)
-        if blueprint.adapters and config.hf and config.pretrained and weight_files(config.hf):
-            base = describe_base(config.hf, self.ranks)
+        if blueprint.adapters and config.source and config.pretrained and weight_files(config.source):
+            name, commit = split_revision(config.source)[0], commit_of(config.source)
+            base = describe_base(f"{name}@{commit}" if commit else name, self.ranks)
             return self._refer_to(base, _found_in(base, blueprint), blueprint)
         return blueprint
 
@@ -70,13 +81,19 @@ class Start:
         )
         frozen = {name for name, weight in blueprint.module.named_parameters() if not weight.requires_grad}
         borrowed = {name: key for name, key in in_base.items() if can_borrow and name in frozen}
+        if can_borrow and (carried := blueprint.carried()):
+            stored = tensors_in(weight_files(base.folder))
+            borrowed |= {key: key for key in carried if key in stored}
         save_config = blueprint.save_config
 
         def name_the_base(folder: Path) -> None:
             assert save_config is not None
             save_config(folder)
             settings = json.loads((path := folder / ADAPTER_CONFIG).read_bytes())
-            path.write_text(json.dumps(settings | {"base_model_name_or_path": base.source}, indent=2))
+            name, revision = split_revision(base.source)
+            path.write_text(
+                json.dumps(settings | {"base_model_name_or_path": name, "revision": revision}, indent=2)
+            )
 
         save = save_config if base.source == self.config.hf else name_the_base
         return replace(blueprint, base=replace(base, borrowed=borrowed), save_config=save)
@@ -89,10 +106,17 @@ class PastStart(Start):
     resumed: Checkpoint | None = None
     may_be_read: bool = True
 
-    def apply(self, blueprint: Blueprint) -> Blueprint:
+    @property
+    def resumed_shapes(self) -> dict[str, list[int]] | None:
+        return self.resumed.manifest.model.shapes if self.resumed else None
+
+    def _with_first_weights(self, blueprint: Blueprint) -> Blueprint:
         if self.config.init_from and self.may_be_read:
             blueprint = self._load_or_refuse_later(blueprint)
-        if self.resumed and blueprint.adapters and (base := self.resumed.manifest.model.base):
+        if self.resumed is None:
+            return blueprint
+        blueprint = replace(blueprint, carried=self.resumed.carried)
+        if blueprint.adapters and (base := self.resumed.manifest.model.base):
             if base.borrowed:
                 base = self.resumed.base = self._find_again(base, self.resumed.path)
             return self._refer_to(base, base.borrowed, blueprint)
@@ -110,7 +134,7 @@ class PastStart(Start):
             return replace(blueprint, weights=refuse)
 
     def _find_again(self, base: FrozenBase, checkpoint: Path) -> FrozenBase:
-        hf, start = self.config.hf, self.config.init_from
+        hf, start = self.config.source, self.config.init_from
         # A start may be a run, or an adapter on other files.
         places = [start, f"{start}/final", base.folder, hf, base.source] if start else [hf]
         if (found := find_base(base, places, self.ranks)) is not None:

@@ -87,6 +87,7 @@ def with_defaults(saved: Identity, recipe: Recipe) -> Identity:
         for name, value in getattr(recipe, section)
         if isinstance(value, BaseModel) and isinstance(saved.get(key := f"{section}.{name}"), dict)
     }
+    del defaults["model.revision"]  # it had some commit, and does not say which
     return defaults | saved | inner
 
 

@@ -81,7 +81,7 @@ def _comparable(sources: dict[str, str]) -> Identity:
 
 def _is_same_kind(section: str, saved: Identity, today: Identity) -> bool:
     """The defaults of one optimizer, task or format say nothing about another."""
-    switches = (dotted(section, name) for name in ("name", "format", "factory"))
+    switches = (dotted(section, name) for name in ("name", "format", "factory", "hf"))
     return all(saved.get(key) == today.get(key) for key in switches)
 
 

@@ -17,7 +17,7 @@ from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.files.document import dotted
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.distributed.world import World
-from shardtrain.hf.files import fetch
+from shardtrain.hf.files import commit_of, fetch
 from shardtrain.redaction import without_secrets
 from shardtrain.training.resuming.fingerprints.code import code_digest, users_code
 from shardtrain.training.resuming.fingerprints.files import files_digest, named_files, of_collection
@@ -65,7 +65,7 @@ def _of_arguments(settings: dict[str, str], recipe: Recipe, resumed: Checkpoint 
 
 def _of_models(recipe: Recipe) -> Identity:
     model, identity = recipe.model, dict[str, Any]()
-    for key, source in {"model.hf": model.hf, "task.teacher": recipe.task.teacher}.items():
+    for key, source in {"model.hf": model.source, "task.teacher": recipe.task.teacher}.items():
         if source is None:
             continue
         identity[f"the config of {key}"] = _settings_in(fetch(source, "config.json"))
@@ -75,6 +75,8 @@ def _of_models(recipe: Recipe) -> Identity:
             identity[f"the pooling of {key}"] = _settings_in(path)
         for path in sorted(folder.glob("*.py")) if model.trust_remote_code else ():
             identity[f"the code in {path.name} of {key}"] = code_digest(path)
+    if model.source:
+        identity["model.revision"] = commit_of(model.source)
     if model.init_from:
         identity |= _of_weights("model.init_from", Path(model.init_from))
     elif model.hf and model.pretrained:
