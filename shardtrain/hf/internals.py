@@ -128,6 +128,31 @@ def cached_file(repository: str, name: str, revision: str | None, local_files_on
     )
 
 
+def kept_in_fp32(model: Any, dtype: Any) -> Collection[str]:
+    """Shell patterns, found anywhere in a name, for the tensors that are never loaded in this dtype."""
+    return _private(model, "_get_dtype_plan")(dtype).keys()
+
+
+def on_meta(kind: Any, config: Any, dtype: Any) -> Any:
+    """A model of this very class, with no storage, and with an attention that needs no other package."""
+    with require("torch", "hf").device("meta"):
+        return _private(kind, "_from_config")(config, dtype=dtype, attn_implementation="eager")
+
+
+def revert_conversions(model: Any, source_keys: Collection[str] | None, state: dict[str, Any]) -> Any:
+    """As `save_pretrained` does after loading files with such keys, or with None, for a new model."""
+    loading, used = private_module("transformers.core_model_loading"), None
+    if source_keys is not None:
+        mapping = private_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
+        renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
+        converters = [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
+        for key in source_keys:
+            loading.rename_source_key(key, renamings, converters)
+        used = [entry for entry in mapping if entry.was_used()]
+    with patched(model, "_weight_conversions", used):
+        return _private(loading, "revert_weight_conversion")(model, state)
+
+
 def with_cross_entropy(model: Any, function: Callable[..., Any]) -> AbstractContextManager[Any]:
     """Inside, the model's `loss_function` is this one."""
     return patched(model, "_loss_function", function)
