@@ -29,11 +29,11 @@ def declared_context(config: ModelConfig) -> int | None:
     if (positions := positions_of(architecture)) and MASKED_LM.takes(architecture):
         return context_of_encoder(architecture)
     if (
-        positions is None and config.hf
+        positions is None and config.source
     ):  # T5's positions are relative, and its tokenizer knows what it was trained on
         with suppress(OSError, ValueError):
             if (
-                length := load_tokenizer(config.hf, config.trust_remote_code).model_max_length
+                length := load_tokenizer(config.source, config.trust_remote_code).model_max_length
             ) < _UNSET_LENGTH:
                 return length
     return positions
