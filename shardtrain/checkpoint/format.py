@@ -39,6 +39,7 @@ SKIP_STEPS = "skip_steps"
 BEST = "best"
 CALLBACKS = "callbacks"
 LEFT_OUT = "left_out"  # the keys of the identity that the recipe did not state
+ORIGIN = "origin"  # what an export needs to know of the run's inputs
 RUIN = "ruin"  # the first and the latest losses, the weights' first size, and the last good step
 SOURCES = "sources"  # earlier releases' fingerprints of code and files, which are now in the identity
 
@@ -89,6 +90,13 @@ class StoredDescription(TypedDict):
     configs: NotRequired[dict[str, Any]]  # transformers', by the name of their file
 
 
+class StoredOrigin(TypedDict):
+    dtype: str  # of most of the weights that the model started from, as a recipe names it
+    keys: list[str] | None  # typical ones of their files
+    data: list[str]  # the sources' names, without their folders
+    peft_keys: dict[str, str]  # for a factory's peft model: the tensor behind each key of its adapter's file
+
+
 class StoredManifest(TypedDict):
     progress: StoredProgress
     values: dict[str, Any]
@@ -98,13 +106,6 @@ class StoredManifest(TypedDict):
     world_size: int
     unsaved: str | None
     files: dict[str, StoredFile]
-
-
-class StoredLossScale(TypedDict):
-    value: float
-    dynamic: bool
-    good_steps: int
-    hopeless_steps: int
 
 
 class StoredHealth(TypedDict):

@@ -13,7 +13,8 @@ from shardtrain.checkpoint.checksums import block_size_for, checksums
 from shardtrain.checkpoint.format import Holder, Record, StoredFile, StoredTensor, Table
 from shardtrain.checkpoint.trees import encode, tensor_keys
 from shardtrain.distributed.shard import Range, Shard
-from shardtrain.weights.safetensors_file import CODES, TensorEntry, TensorFile
+from shardtrain.weights.lazy import LazyTensor
+from shardtrain.weights.safetensors_file import CODES, TensorFile
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Snapshot:
             torch.cuda.synchronize()
 
     def file(self) -> TensorFile:
-        return TensorFile({key: TensorEntry.of(tensor) for key, tensor in self.tensors.items()})
+        return TensorFile({key: _in_place(tensor) for key, tensor in self.tensors.items()})
 
     def write(self, path: Path) -> StoredFile:
         file = self.file()
@@ -112,3 +113,8 @@ class Snapshot:
             )
             found[section] = holder, Table(records=records, tensors=stored)
         return found
+
+
+def _in_place(tensor: Tensor) -> LazyTensor:
+    """Its ranges are only written out, so they need not be copies."""
+    return LazyTensor(tensor.shape, tensor.dtype, lambda start, stop: tensor.reshape(-1)[start:stop])

@@ -15,6 +15,7 @@ class Dtype(StrEnum):
     fp32 = "fp32"
     bf16 = "bf16"
     fp16 = "fp16"
+    source = "source"
 
 
 def export(
@@ -23,7 +24,7 @@ def export(
     dtype: Annotated[Dtype, typer.Option(case_sensitive=False, help="Of the written weights.")] = Dtype.fp32,
     merge: Annotated[bool, typer.Option("--merge", help="Fold LoRA adapters into the model.")] = False,
     ema: Annotated[bool, typer.Option("--ema", help="Write the average that train.ema kept.")] = False,
-    max_file_size: Annotated[str, typer.Option(help="Split the weights into files of this size.")] = "5GB",
+    max_file_size: Annotated[str, typer.Option(help="Split the weights into files of this size.")] = "50GB",
     base: Base = None,
 ) -> None:
     """Write a checkpoint's weights as safetensors, in one process."""
@@ -33,15 +34,20 @@ def export(
         raise UserError(f"{output} exists already. Name a new or empty folder.")
     from shardtrain.backends.precision import DTYPES
     from shardtrain.checkpoint.averaged import AveragedCheckpoint
-    from shardtrain.checkpoint.export.weights import Export, needs_whole_model
+    from shardtrain.checkpoint.export.contents import needs_whole_model
+    from shardtrain.checkpoint.export.weights import Export
     from shardtrain.checkpoint.folder import locate_checkpoint
-    from shardtrain.checkpoint.format import EMA
+    from shardtrain.checkpoint.format import EMA, ORIGIN
     from shardtrain.checkpoint.reader import Checkpoint
 
     source = (AveragedCheckpoint if ema else Checkpoint)(locate_checkpoint(checkpoint))
     source.verify()
     if ema and not source.replicas(EMA):
         raise UserError(f"--ema: {source.path} has no average, since its recipe had no train.ema.")
+    if dtype is Dtype.source:
+        if ORIGIN not in source.manifest.values:
+            raise UserError(f"--dtype: {source.path} does not record its source's. Name bf16, fp16 or fp32.")
+        dtype = Dtype(source.manifest.values[ORIGIN]["dtype"])
     if merge or needs_whole_model(source):
         source.find_base(base)
     Export(source, DTYPES[dtype], merge, file_bytes).write(output.absolute())

@@ -15,9 +15,9 @@ from shardtrain.checkpoint.saved import SavedWeights, open_saved
 from shardtrain.config.schema.model import GptArgs, ModelConfig
 from shardtrain.distributed.device import choose_device
 from shardtrain.errors import UserError
-from shardtrain.extras import require
 from shardtrain.hf.config import stored_config
-from shardtrain.hf.heads import CAUSAL_LM, SEQ2SEQ
+from shardtrain.hf.generating import silence_warnings, weightless_writer
+from shardtrain.hf.saving import config_from
 from shardtrain.models.gpt import GPT
 from shardtrain.terminal import log
 from shardtrain.training.init_from.loading import load_weights
@@ -70,12 +70,9 @@ def open_language_model(path: Path, base: str | None) -> LanguageModel:
         config = stored_config(ModelConfig(hf=source))
         return _FromTransformers(replace(saved, base=describe_base(source)), config, source)
     if values := saved.configs.get("config.json"):
-        transformers = require("transformers", "hf")
-        if values.get("model_type") not in transformers.CONFIG_MAPPING:
+        if (config := config_from(values)) is None:
             raise UserError(f"{saved.path} needs Python code of its own. Generate with transformers instead.")
-        return _FromTransformers(
-            saved, transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values), base
-        )
+        return _FromTransformers(saved, config, base)
     if not saved.settings:
         raise UserError(f"{saved.path} does not say what model it is. Name its run, or export it again.")
     raise UserError(
@@ -104,18 +101,10 @@ class _BuiltIn(LanguageModel):
 
 class _FromTransformers(LanguageModel):
     def __init__(self, saved: SavedWeights, config: Any, base: str | None) -> None:
-        transformers, accelerate = require("transformers", "hf"), require("accelerate", "hf")
         self.has_encoder = bool(getattr(config, "is_encoder_decoder", False))
-        kind = SEQ2SEQ if self.has_encoder else CAUSAL_LM
-        module, (name, *_) = None, config.architectures or [config.model_type]
-        if kind.takes(config):
-            with accelerate.init_empty_weights():
-                module = getattr(transformers, kind.auto_class).from_config(config, dtype=torch.float32)
-        if module is None or not getattr(transformers, name, type(module)).can_generate():
+        if (module := weightless_writer(config, saved.configs.get("generation_config.json"))) is None:
+            name = (config.architectures or [config.model_type])[0]
             raise UserError(f"{saved.path} holds a {name}, which writes no text. Try shardtrain eval.")
-        module.tie_weights()
-        if generation := saved.configs.get("generation_config.json"):
-            module.generation_config = transformers.GenerationConfig.from_dict(generation)
         ends = module.generation_config.eos_token_id
         self.end_tokens = (ends,) if isinstance(ends, int) else tuple(ends or ())
         super().__init__(saved, module, ModelConfig(architecture=config.model_type, hf=base))
@@ -125,7 +114,7 @@ class _FromTransformers(LanguageModel):
             return torch.tensor([listener(int(so_far_1T[0, -1]))], device=so_far_1T.device)
 
         draws = {"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": 1.0}
-        require("transformers", "hf").logging.set_verbosity_error()  # of the settings that these replace
+        silence_warnings()  # of the settings that these replace
         self.module.generate(
             ids_1T,
             attention_mask=torch.ones_like(ids_1T),

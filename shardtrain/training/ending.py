@@ -7,7 +7,7 @@ from pathlib import Path
 from shardtrain.checkpoint.export.all_ranks import SharedExport
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.terminal import log
-from shardtrain.training.resuming.saving import open_export
+from shardtrain.training.exporting import open_export
 from shardtrain.training.run import Run
 
 Exports = dict[Path, SharedExport]

@@ -26,6 +26,7 @@ from shardtrain.terminal import quietly
 from shardtrain.training.inputs import open_feed, open_task
 from shardtrain.training.lifecycle import RunOptions, run_recipe
 from shardtrain.training.micro_batch import settle_micro_batch
+from shardtrain.verify.export import Reloaded, reload_export
 from shardtrain.verify.gaps import Gap
 from shardtrain.verify.plain_loop import Trajectory
 from shardtrain.verify.reference import Reference, reference_batches
@@ -66,6 +67,9 @@ class Comparison:
             batches = reference_batches(plan, data.with_held_out_limit(HELD_OUT), feed, steps, world)
             self._reference = Reference(plan, batches, total_steps, world.device) if world.is_first else None
         self.steps = len(batches.steps)
+        passes = (micro for step in batches.steps for replica in step for micro in replica)
+        self._sample = next((micro.data for micro in passes), None)
+        self.reloaded: Reloaded | None = None  # on the first rank, once a check has loaded its export
         self._eval_every = self.steps if batches.held_out else None
         self.notes = self._reference.notes if self._reference else []
         if data.eval is not None and not batches.held_out:
@@ -86,7 +90,7 @@ class Comparison:
         if left_out := [key for key, value in steering.items() if value]:
             self.notes.append(f"These steps run without {listed(left_out, 'and')}.")
 
-    def check(self, *backends: str) -> Finding:
+    def check(self, *backends: str, with_export: bool = False) -> Finding:
         """Train on a backend. Several share the steps, and each resumes the one before."""
         if any(BACKENDS[label][0] == "deepspeed" for label in backends) and find_spec("deepspeed") is None:
             return Finding(Verdict.NOT_CHECKED, reason=install_command("deepspeed"))
@@ -97,6 +101,10 @@ class Comparison:
                 free_the_device()
                 run_recipe(plan, self._world, options)
             finding = _judge(self._reference, _read_run(folder)) if self._reference else None
+            if with_export and self._reference and self._sample is not None:
+                self.reloaded = reload_export(
+                    self._plan.recipe, locate_checkpoint(folder), self._sample, folder
+                )
         first_ranks = self._world.everyone.gather(finding)[0]
         assert first_ranks is not None
         return first_ranks
@@ -111,12 +119,16 @@ def verify_backends(
     _say(world, "backend        loss  grad norm  held-out   buffers  any weight  movement   allowed")
     mismatch = False
     for label in backends:
-        finding = _TOO_LARGE if label in too_large else comparison.check(label)
+        finding = (
+            _TOO_LARGE if label in too_large else comparison.check(label, with_export=not comparison.reloaded)
+        )
         mismatch |= finding.verdict is Verdict.MISMATCH
         _say(world, f"{label:<9}{_row(finding)}")
     legend = "movement: the distance from the plain loop's weights, as a share of how far they moved."
     _say(world, "\n".join(["", legend, *comparison.notes, *([_causes(plan)] if mismatch else [])]))
-    return not mismatch
+    if reloaded := comparison.reloaded:
+        _say(world, f"\nexport: {reloaded.in_words}")
+    return not mismatch and world.everyone.gather(not reloaded or reloaded.is_sound)[0]
 
 
 def _judge(reference: Reference, run: Trajectory) -> Finding:

@@ -6,15 +6,15 @@ whole header. Here many ranks write one file, and a reader goes straight to the 
 
 import json
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
-from math import prod
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from shardtrain.weights.lazy import LazyTensor
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -41,34 +41,19 @@ CODES = {dtype: code for code, dtype in DTYPES.items()}
 _CHUNK_BYTES = 2**26
 
 
-@dataclass(frozen=True)
-class TensorEntry:
-    """A tensor that is read only as it is written."""
-
-    shape: list[int]
-    dtype: torch.dtype
-    read_range: Callable[[int, int], Tensor]  # of its flattened elements, in any dtype and on any device
-
-    @classmethod
-    def of(cls, tensor: Tensor, dtype: torch.dtype | None = None) -> "TensorEntry":
-        return cls(
-            list(tensor.shape), dtype or tensor.dtype, lambda start, stop: tensor.reshape(-1)[start:stop]
-        )
-
-    @property
-    def size(self) -> int:
-        return prod(self.shape) * self.dtype.itemsize
+def size_of(tensor: LazyTensor) -> int:
+    return tensor.shape.numel() * tensor.dtype.itemsize
 
 
 class TensorFile:
-    def __init__(self, entries: Mapping[str, TensorEntry], metadata: Mapping[str, str] | None = None) -> None:
+    def __init__(self, entries: Mapping[str, LazyTensor], metadata: Mapping[str, str] | None = None) -> None:
         keys = sorted(entries, key=lambda key: -entries[key].dtype.itemsize)  # keeps every tensor aligned
         self._entries = [entries[key] for key in keys]
-        bounds = list(accumulate((entry.size for entry in self._entries), initial=0))
+        bounds = list(accumulate((size_of(entry) for entry in self._entries), initial=0))
         header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
         for key, entry, offset in zip(keys, self._entries, bounds, strict=False):
-            offsets = [offset, offset + entry.size]
-            header[key] = {"dtype": CODES[entry.dtype], "shape": entry.shape, "data_offsets": offsets}
+            offsets = [offset, offset + size_of(entry)]
+            header[key] = {"dtype": CODES[entry.dtype], "shape": list(entry.shape), "data_offsets": offsets}
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         self.header = len(text).to_bytes(8, "little") + text
@@ -84,8 +69,8 @@ class TensorFile:
             else:
                 index = bisect_right(self._starts, start) - 1
                 entry, inside = self._entries[index], start - self._starts[index]
-                end = min(inside + stop - start, inside + _CHUNK_BYTES, entry.size)
-                values = entry.read_range(inside // entry.dtype.itemsize, end // entry.dtype.itemsize)
+                end = min(inside + stop - start, inside + _CHUNK_BYTES, size_of(entry))
+                values = entry.read(inside // entry.dtype.itemsize, end // entry.dtype.itemsize)
                 chunk = bytes_of(values.to("cpu", entry.dtype))
             start += len(chunk)
             yield chunk

@@ -20,7 +20,8 @@ from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.snapshot import Placement, Snapshot
 from shardtrain.checkpoint.writer import Receipt, complete
 from shardtrain.distributed.shard import Range, Shard, even_range
-from shardtrain.weights.safetensors_file import DTYPES, TensorEntry, TensorFile
+from shardtrain.weights.lazy import LazyTensor
+from shardtrain.weights.safetensors_file import DTYPES, TensorFile
 
 
 def save(folder, weights, ranks, add, adapters=None):
@@ -163,7 +164,7 @@ def test_more_files_than_may_be_open_are_still_read(tmp_path, monkeypatch):
 def test_the_library_reads_every_kind_of_tensor_that_is_written_in_pieces(tmp_path):
     tensors = {code: torch.arange(15).view(3, 5).to(dtype).T for code, dtype in DTYPES.items()}
     tensors |= {"scalar": torch.tensor(2.0), "empty": torch.ones(0, 3), "spread": torch.ones(1).expand(3)}
-    file = TensorFile({key: TensorEntry.of(tensor) for key, tensor in tensors.items()})
+    file = TensorFile({key: LazyTensor.of(tensor) for key, tensor in tensors.items()})
     pieces = (chunk for start in range(0, file.size, 24) for chunk in file.chunks(start, start + 24))
     (path := tmp_path / "all.safetensors").write_bytes(b"".join(pieces))
     found = load_file(path)

@@ -262,7 +262,7 @@ def test_where_a_file_system_loses_a_ranks_writes_one_rank_writes_final(train_he
 
     def write_and_lose(export, wants_stop):
         sample = write_rounds(export, wants_stop)
-        export._create_draft()
+        export._export.begin(export._target)
         return sample
 
     monkeypatch.setattr(all_ranks.SharedExport, "_write_rounds", write_and_lose)

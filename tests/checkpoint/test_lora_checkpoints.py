@@ -8,10 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from shardtrain.checkpoint.folder import locate_checkpoint
 from shardtrain.cli.export import export
 from shardtrain.errors import UserError
 from tests.support.oracle import largest_gap
-from tests.support.ranks import BACKENDS, recipe, train_all
+from tests.support.ranks import BACKENDS, recipe, train_all, weights_in
 
 peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
@@ -86,7 +87,7 @@ def test_a_merged_export_reads_the_base_wherever_it_is(lora, train_here, tmp_pat
     with pytest.raises(UserError, match=r"gone or have changed.*--base"):
         export(run.folder, tmp_path / "merged", merge=True)
     export(run.folder, tmp_path / "merged", merge=True, base=str(moved))
-    assert largest_gap(load_file(tmp_path / "merged" / "model.safetensors"), expected) < 1e-6
+    assert largest_gap(weights_in(tmp_path / "merged"), expected) < 1e-6
 
 
 @pytest.mark.parametrize("part", [".", "final", "checkpoints/step-00000003", "by-peft"])
@@ -131,7 +132,7 @@ def test_a_classifier_starts_from_a_language_model_and_names_the_head(lora, trai
     rows = [json.dumps({"text": text, "label": len(text) % 2}) for text in ("a", "bc", "def", "ghij")]
     (texts := tmp_path / "texts.jsonl").write_text("\n".join(rows))
     content = lora | {"data": {"format": "labelled", "train": str(texts), "seq_len": 6, "tokenizer": "bytes"}}
-    run = train_here(starting_from(first.folder, content, lora=None))
+    run = train_here(starting_from(locate_checkpoint(first.folder), content, lora=None))
     assert "missing: score.weight" in run.log and "extra: lm_head.weight" in run.log
     assert torch.equal(run.weights["model.norm.weight"], first.weights["model.norm.weight"])
 
@@ -165,7 +166,7 @@ def test_a_base_whose_files_need_converting_is_read_as_the_run_read_it(lora, tra
     first = train_here(content, "first")
     expected = merged_by_peft(first.folder / "final")
     export(first.folder, tmp_path / "merged", merge=True)
-    assert largest_gap(load_file(tmp_path / "merged" / "model.safetensors"), expected) < 1e-6
+    assert largest_gap(weights_in(tmp_path / "merged"), expected) < 1e-6
     for name, source in {"a": first.folder, "b": first.folder / "final"}.items():
         assert (
             largest_gap(train_here(starting_from(source, content, lora=None), name).weights, expected) < 1e-6

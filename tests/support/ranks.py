@@ -50,6 +50,19 @@ def write_recipe(folder, content, name="run"):
     return path
 
 
+def weights_in(folder):
+    """An export's, under the names that they have in memory: transformers' own, if it can load them."""
+    stored = load_file(folder / "model.safetensors")
+    if not (config := folder / "config.json").exists():
+        return stored
+    import transformers
+
+    if (kind := getattr(transformers, json.loads(config.read_text())["architectures"][0], None)) is None:
+        return stored
+    model, report = kind.from_pretrained(folder, output_loading_info=True, ignore_mismatched_sizes=True)
+    return stored if any(report.values()) else model.state_dict()
+
+
 @dataclass(frozen=True)
 class Run:
     folder: Path
@@ -59,7 +72,7 @@ class Run:
     @property
     def weights(self):
         assert self.error is None, self.error
-        return load_file(self.folder / "final" / "model.safetensors")
+        return weights_in(self.folder / "final")
 
     def column(self, key):
         lines = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())

@@ -5,26 +5,14 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from shardtrain.checkpoint.manifest import AdapterRecord
+from shardtrain.hf.internals import ORIGINAL, is_in_adapter
 
 ADAPTER_FILE, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 ADAPTER_PREFIX = "base_model.model."  # of every key in that file
 
-# peft keeps a module that it trains whole beside the frozen original, under these names.
-TRAINED_COPY, ORIGINAL = ".modules_to_save.default.", ".original_module."
-
-
-def plain_name(name: str) -> str:
-    """What a tensor is called in the model without adapters."""
-    return name.replace(".base_layer", "").replace(TRAINED_COPY, ".").replace(ORIGINAL, ".")
-
 
 def is_in_plain_model(name: str) -> bool:
-    return ".lora_" not in name and ORIGINAL not in name
-
-
-def factor_names(layer: str) -> tuple[str, str]:
-    """Up, then down."""
-    return f"{layer}.lora_B.default.weight", f"{layer}.lora_A.default.weight"
+    return not is_in_adapter(name) and ORIGINAL not in name
 
 
 def fold_(

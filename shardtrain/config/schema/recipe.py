@@ -91,6 +91,13 @@ class LoggingConfig(Section):
     """One device's peak, for FLOPs utilisation. Default: known for common GPUs."""
 
 
+class ExportConfig(Section):
+    """The folders of trained weights: `final/`, `best/` and `ema/`."""
+
+    dtype: Annotated[Literal["fp32", "bf16", "fp16", "source"], AnyCase] = "fp32"
+    """Of their weights. `source`: as in the files that the model started from, or fp32 without any."""
+
+
 class RunConfig(Section):
     """The keys outside any section."""
 
@@ -115,6 +122,7 @@ class Recipe(RunConfig):
     schedule: ScheduleConfig = ScheduleConfig()
     train: TrainConfig
     logging: LoggingConfig = LoggingConfig()
+    export: ExportConfig = ExportConfig()
 
     def steering_code(self) -> dict[str, str]:
         """References to the user's schedules, callbacks and optimizer's arguments, by their keys."""
@@ -144,4 +152,5 @@ SECTIONS: dict[str, type[Section]] = {
     "schedule": ScheduleConfig,
     "train": TrainConfig,
     "logging": LoggingConfig,
+    "export": ExportConfig,
 }

@@ -23,10 +23,10 @@ from shardtrain.errors import UserError
 from shardtrain.metric_names import EMA_PREFIX
 from shardtrain.reporting.metrics import Metrics
 from shardtrain.terminal import log
+from shardtrain.training.exporting import open_export
 from shardtrain.training.hooks.base import Hook
 from shardtrain.training.resuming.notes import BEST_NOTE, read_note, write_note
 from shardtrain.training.resuming.output_dir import set_aside
-from shardtrain.training.resuming.saving import open_export
 from shardtrain.training.run import Run
 
 

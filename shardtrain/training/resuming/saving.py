@@ -1,8 +1,6 @@
 """When a run saves."""
 
-import os
 import shutil
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,16 +11,16 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from shardtrain.checkpoint.export.all_ranks import SharedExport
-from shardtrain.checkpoint.export.weights import Export, needs_whole_model
 from shardtrain.checkpoint.folder import AUTOMATIC, CheckpointFolder
-from shardtrain.checkpoint.format import LEFT_OUT
+from shardtrain.checkpoint.format import LEFT_OUT, ORIGIN
 from shardtrain.checkpoint.manifest import Manifest, Progress
-from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.checkpoint.writer import CheckpointWriter
 from shardtrain.errors import UserError
+from shardtrain.preflight.harness import Finding, agreed, enforce
+from shardtrain.preflight.saveable import check_room
 from shardtrain.terminal import format_bytes, log
+from shardtrain.training.exporting import check_export, describe_origin, save_assets
 from shardtrain.training.health import Diverged
 from shardtrain.training.hooks.base import Hook
 from shardtrain.training.job import Job
@@ -34,8 +32,8 @@ from shardtrain.training.resuming.state import ExtraState, components
 
 def open_checkpoints(job: Job, identity: Identity, output_dir: Path) -> "Checkpoints":
     train, folder = job.plan.recipe.train, CheckpointFolder(output_dir)
-    writer = CheckpointWriter(folder, job.world, train.keep_checkpoints, partial(_save_assets, job))
-    values = {LEFT_OUT: left_out(job.plan.recipe)}
+    writer = CheckpointWriter(folder, job.world, train.keep_checkpoints, partial(save_assets, job))
+    values = {LEFT_OUT: left_out(job.plan.recipe), ORIGIN: describe_origin(job)}
     manifest = Manifest(identity, job.record, list(job.options), job.world.size, values=values)
     saved_step = None  # whatever else the folder has is yet to be set aside
     if job.world.is_first and job.resumed is not None and folder.holds(job.resumed.path):
@@ -46,48 +44,22 @@ def open_checkpoints(job: Job, identity: Identity, output_dir: Path) -> "Checkpo
 def require_saveable(job: Job, output_dir: Path) -> None:
     """What a save needs, tried before the first step. The optimizer has state only after it."""
     ExtraState(job.backend.objective.model, job.world).save(Snapshot(job.world.rank, job.world.size))
-    if not job.world.is_first:
-        return
-    folder = CheckpointFolder(output_dir).path
-    folder = folder if os.path.lexists(folder) else output_dir
-    try:
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as trial:
-            _save_assets(job, Path(trial, "assets"))
-        room = shutil.disk_usage(folder)
-    except OSError as error:
-        raise UserError(f"output_dir: cannot write checkpoints in {folder}: {error.strerror}.") from error
-    weights = _weight_bytes(job)
-    if room.free < weights and room.total:  # some file systems report nothing
-        raise UserError(
-            f"output_dir: {folder} has {format_bytes(room.free)} free, and the weights in one checkpoint "
-            f"alone take {format_bytes(weights)}. Free some space, or choose another folder."
-        )
+    of_room = of_export = Finding()
+
+    def try_assets(assets: Path) -> None:
+        nonlocal of_export
+        save_assets(job, assets)
+        of_export = check_export(job, assets)
+
+    if job.world.is_first:
+        of_room = check_room(output_dir, _weight_bytes(job), try_assets)
+    enforce(agreed(of_room if of_room.problem else of_export, job.world.everyone))
 
 
 def _weight_bytes(job: Job) -> int:
     return 4 * sum(
         prod(shape) for name, shape in job.record.shapes.items() if name not in job.record.borrowed
     )
-
-
-def open_export(job: Job, checkpoint: Checkpoint, folder: Path) -> SharedExport:
-    """All ranks ask. LoRA's base may have moved since the checkpoint, or changed since the start."""
-    if job.record.base is not None and needs_whole_model(checkpoint):
-        checkpoint.find_base(job.record.base.folder, job.world.everyone)
-    return SharedExport(Export(checkpoint), folder, job.world.everyone)
-
-
-def _save_assets(job: Job, assets: Path) -> None:
-    assets.mkdir(exist_ok=True)
-    if job.blueprint.save_config is not None:
-        job.blueprint.save_config(assets)
-    job.data.save_tokenizer(assets)
-    if job.data.files_format:
-        job.data.files_format.save_preprocessing(assets)
-    if job.data.classes:
-        (assets / "classes.txt").write_text("\n".join(job.data.classes) + "\n", encoding="utf-8")
-    if not any(assets.iterdir()):
-        assets.rmdir()
 
 
 class Checkpoints:

@@ -1,0 +1,79 @@
+"""The small files beside a model's weights, which loaders need to compute what training did."""
+
+import json
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardtrain.hf.files import fetch
+
+GENERATION_CONFIG = "generation_config.json"
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+# transformers no longer saves these, and converters such as llama.cpp's still read them.
+_VOCABULARIES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.txt")
+_CUTS_OR_PADS = re.compile(rb'"(truncation|padding)": ?\{')  # they come first, and the rest is slow to parse
+_LOADING_ARGUMENTS = ("local_files_only", "is_local", "name_or_path", "revision", "trust_remote_code")
+
+
+def copy_processor(source: str, folder: Path) -> None:
+    """Unless the data's own has been saved, since the model was then trained with that."""
+    if not any((folder / name).exists() for name in _PROCESSOR_FILES):
+        _copy(source, _PROCESSOR_FILES, folder)
+    if not (folder / "chat_template.jinja").exists():
+        _copy(source, ["chat_template.json"], folder)
+
+
+def complete_tokenizer(source: str, folder: Path) -> None:
+    """Adds what saving it left out, and takes out how it was loaded and last called."""
+    if not (path := folder / "tokenizer_config.json").exists():
+        return
+    _copy(source, _VOCABULARIES, folder)
+    _write(path, {key: value for key, value in _read(path).items() if key not in _LOADING_ARGUMENTS})
+    if (path := folder / "tokenizer.json").exists() and _CUTS_OR_PADS.search(path.read_bytes(), endpos=512):
+        as_it_came = _read(original) if (original := fetch(source, path.name)) else {}
+        _write(path, _read(path) | {key: as_it_came.get(key) for key in ("truncation", "padding")})
+
+
+def start_as_trained(model: Any, folder: Path, empty_target: Sequence[int]) -> None:
+    """Has `generate` begin as the decoder's inputs did. `empty_target` is the framing around no text."""
+    if not empty_target or not model.can_generate():
+        return
+    wanted = {}
+    if shift := getattr(model, "prepare_decoder_input_ids_from_labels", None):  # mBART's takes the last token
+        wanted["decoder_start_token_id"] = int(shift(torch.tensor([empty_target]))[0, 0])
+    if _read(folder / "tokenizer_config.json").get("tgt_lang"):
+        has_prefix = empty_target[0] != model.config.eos_token_id
+        wanted["forced_bos_token_id"] = empty_target[0] if has_prefix else None
+    path = folder / GENERATION_CONFIG
+    settings = _read(path) if path.exists() else model.generation_config.to_diff_dict()
+    if any(settings.get(key) != value for key, value in wanted.items()):
+        settings.pop("_from_model_config", None)
+        _write(path, settings | wanted)
+
+
+def with_dtype(config: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """In its parts' configs too, where they state one."""
+    parts = {
+        key: with_dtype(part, dtype)
+        for key, part in config.items()
+        if isinstance(part, Mapping) and part.get("dtype") and key.endswith("config")
+    }
+    return {**config, **parts, "dtype": str(dtype).removeprefix("torch.")}
+
+
+def _copy(source: str, names: Sequence[str], folder: Path) -> None:
+    for name in names:
+        if not (folder / name).exists() and (path := fetch(source, name)):
+            shutil.copyfile(path, folder / name)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes())
+
+
+def _write(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
