@@ -10,13 +10,48 @@ from typing import Any
 import torch
 
 from shardtrain.hf.files import fetch
+from shardtrain.hf.saving import config_from
 
 GENERATION_CONFIG = "generation_config.json"
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_TOKENIZER_FILES = (
+    *("tokenizer_config.json", "tokenizer.json"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+)
 # transformers no longer saves these, and converters such as llama.cpp's still read them.
 _VOCABULARIES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.txt")
 _CUTS_OR_PADS = re.compile(rb'"(truncation|padding)": ?\{')  # they come first, and the rest is slow to parse
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 _LOADING_ARGUMENTS = ("local_files_only", "is_local", "name_or_path", "revision", "trust_remote_code")
+
+
+def spell_config_as_source(source: str, folder: Path) -> None:
+    """Makes the config the source's own file with our changes, where that means the same.
+
+    transformers renames keys as it loads them, and other tools would miss a `rope_theta` without a word.
+    """
+    if not (path := folder / "config.json").exists() or not (original := fetch(source, path.name)):
+        return
+    ours, theirs = _read(path), _read(original)
+    if (as_loaded := config_from(theirs)) is None:
+        return
+    patched = _with_changes(theirs, json.loads(as_loaded.to_json_string()), ours)
+    if patched is not None and config_from(patched).to_dict() == config_from(ours).to_dict():
+        _write(path, patched)
+
+
+def _with_changes(spelt: Mapping[str, Any], before: Mapping[str, Any], after: Mapping[str, Any]) -> Any:
+    """None if a setting has changed that `spelt` has under other keys, which would then be stale."""
+    patched = dict(spelt)
+    for key in [key for key in after if after[key] != before.get(key)]:
+        if key == "rope_parameters" and key not in spelt:
+            return None
+        patched[key] = after[key]
+        if key.endswith("config") and all(
+            isinstance(each.get(key), Mapping) for each in (spelt, before, after)
+        ):
+            patched[key] = _with_changes(spelt[key], before[key], after[key]) or after[key]
+    return patched
 
 
 def copy_processor(source: str, folder: Path) -> None:
@@ -27,11 +62,19 @@ def copy_processor(source: str, folder: Path) -> None:
         _copy(source, ["chat_template.json"], folder)
 
 
-def complete_tokenizer(source: str, folder: Path) -> None:
-    """Adds what saving it left out, and takes out how it was loaded and last called."""
+def complete_tokenizer(source: str, folder: Path, is_altered: bool) -> None:
+    """Puts the source's own files in place of the saved ones, unless it was altered or given a padding token.
+
+    Otherwise it adds what saving left out, and takes out how the tokenizer was loaded and last called.
+    """
     if not (path := folder / "tokenizer_config.json").exists():
         return
     _copy(source, _VOCABULARIES, folder)
+    own = {name: file for name in _TOKENIZER_FILES if not is_altered and (file := fetch(source, name))}
+    if own.keys() >= set(_TOKENIZER_FILES[:2]) and _padding(own[path.name]) == _padding(path):
+        for name, file in own.items():
+            shutil.copyfile(file, folder / name)
+        return
     _write(path, {key: value for key, value in _read(path).items() if key not in _LOADING_ARGUMENTS})
     if (path := folder / "tokenizer.json").exists() and _CUTS_OR_PADS.search(path.read_bytes(), endpos=512):
         as_it_came = _read(original) if (original := fetch(source, path.name)) else {}
@@ -60,9 +103,15 @@ def with_dtype(config: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
     parts = {
         key: with_dtype(part, dtype)
         for key, part in config.items()
-        if isinstance(part, Mapping) and part.get("dtype") and key.endswith("config")
+        if isinstance(part, Mapping) and key.endswith("config") and any(map(part.get, _DTYPE_KEYS))
     }
-    return {**config, **parts, "dtype": str(dtype).removeprefix("torch.")}
+    keys = [key for key in _DTYPE_KEYS if key in config] or ["dtype"]
+    return {**config, **parts, **dict.fromkeys(keys, str(dtype).removeprefix("torch."))}
+
+
+def _padding(tokenizer_config: Path) -> str | None:
+    token = _read(tokenizer_config).get("pad_token")
+    return token.get("content") if isinstance(token, Mapping) else token
 
 
 def _copy(source: str, names: Sequence[str], folder: Path) -> None:

@@ -24,6 +24,8 @@ from shardtrain.training.job import Job
 from shardtrain.training.resuming.identity import deciding_keys
 from shardtrain.weights.files import tensors_in
 
+_TOKENIZER_KEYS = ("chat_template", "src_lang", "tgt_lang")  # of `data`, which alter it
+
 
 def open_export(job: Job, checkpoint: Checkpoint, folder: Path) -> SharedExport:
     """All ranks ask. LoRA's base may have moved since the checkpoint, or changed since the start."""
@@ -85,8 +87,10 @@ def save_assets(job: Job, assets: Path) -> None:
     if files:
         files.save_preprocessing(assets)
     if (tokenizer := recipe.data.tokenizer or recipe.model.hf) not in (None, "bytes"):
-        companions.complete_tokenizer(str(tokenizer), assets)
+        is_altered = any(getattr(recipe.data, key) for key in _TOKENIZER_KEYS)
+        companions.complete_tokenizer(str(tokenizer), assets, is_altered)
     if recipe.model.hf:
+        companions.spell_config_as_source(recipe.model.hf, assets)
         companions.copy_processor(recipe.model.hf, assets)
     has_decoder = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
     if has_decoder and (assets / "config.json").exists() and isinstance(job.data.tokenizer, FramingTokenizer):

@@ -11,10 +11,10 @@ import yaml
 import shardtrain
 from shardtrain.checkpoint.format import ORIGIN
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.config.schema.task import default_task
+from shardtrain.config.schema.task import TASKS, default_task
 from shardtrain.redaction import redact
 
-_SETTINGS = ("model.lora", "task.", "batch.", "optimizer.", "schedule.", "sync.", "train.", "seed")
+_SETTINGS = ("model.lora", "batch.", "optimizer.", "schedule.", "sync.", "train.", "seed")
 _DATA_SETTINGS = ("data.format", "data.seq_len", "data.source_prefix", "data.src_lang", "data.tgt_lang")
 
 
@@ -24,18 +24,20 @@ def model_card(checkpoint: Checkpoint, library: str, is_adapter: bool) -> str:
     header: dict[str, Any] = {"library_name": library, "tags": ["shardtrain"]}
     if commit and not identity.get("model.init_from"):  # the hub refuses a base that is not one of its own
         header |= {"base_model": base, "base_model_relation": "adapter" if is_adapter else "finetune"}
+    task = identity.get("task.name") or default_task(identity.get("data.format"))
+    of_task = tuple(f"task.{key}" for key in TASKS[task].keys) if task in TASKS else ()
     facts = {
         "base": base or identity.get("model.architecture") or identity.get("model.factory"),
         "commit": commit,
         "started from": identity.get("model.init_from"),
-        "task": identity.get("task.name") or default_task(identity.get("data.format")),
+        "task": task,
         "data": manifest.values.get(ORIGIN, {}).get("data"),
         "steps": manifest.progress.step,
     }
     settings = {
         key: value
         for key, value in identity.items()
-        if key.startswith(_SETTINGS + _DATA_SETTINGS)
+        if key.startswith(_SETTINGS + _DATA_SETTINGS + of_task)
         and not key.endswith(".args")  # what the user's code is called with may be private
         and (identity.get("sync.name") or not key.startswith("sync."))
     }
