@@ -24,7 +24,7 @@ from shardtrain.training.job import Job
 from shardtrain.training.resuming.identity import deciding_keys
 from shardtrain.weights.files import tensors_in
 
-_TOKENIZER_KEYS = ("chat_template", "src_lang", "tgt_lang")  # of `data`, which alter it
+_TOKENIZER_KEYS = ("chat_template", "special_tokens", "src_lang", "tgt_lang")  # of `data`, which alter it
 
 
 def open_export(job: Job, checkpoint: Checkpoint, folder: Path) -> SharedExport:
@@ -44,7 +44,7 @@ def check_export(job: Job, assets: Path) -> Finding:
     tensors = stored_tensors(record, lambda *_: torch.empty(0), saved_buffers(blueprint.module))
     identity, keys = deciding_keys(job.plan.recipe), describe_origin(job)["keys"]
     try:
-        whole_model(record, tensors, {}, assets, identity, keys, torch.float32)
+        whole_model(record, tensors, blueprint.carried(), assets, identity, keys, torch.float32)
     except RunError as error:
         return Finding(f"model: {error} To train it all the same, build it in model.factory.")
     return Finding()
@@ -58,7 +58,13 @@ def describe_origin(job: Job) -> StoredOrigin:
         origin |= job.resumed.manifest.values[ORIGIN]
     else:
         start = model.init_from
-        places = [start, f"{start}/final"] if start else [model.hf] if model.hf and model.pretrained else []
+        places = (
+            [start, f"{start}/final"]
+            if start
+            else [model.source]
+            if model.source and model.pretrained
+            else []
+        )
         files = (
             path for place in places if Path(place).is_dir() or not start for path in weight_files(place)
         )
@@ -86,12 +92,12 @@ def save_assets(job: Job, assets: Path) -> None:
     job.data.save_tokenizer(assets)
     if files:
         files.save_preprocessing(assets)
-    if (tokenizer := recipe.data.tokenizer or recipe.model.hf) not in (None, "bytes"):
+    if (tokenizer := recipe.data.tokenizer or recipe.model.source) not in (None, "bytes"):
         is_altered = any(getattr(recipe.data, key) for key in _TOKENIZER_KEYS)
         companions.complete_tokenizer(str(tokenizer), assets, is_altered)
-    if recipe.model.hf:
-        companions.spell_config_as_source(recipe.model.hf, assets)
-        companions.copy_processor(recipe.model.hf, assets)
+    if recipe.model.source:
+        companions.spell_config_as_source(recipe.model.source, assets)
+        companions.copy_processor(recipe.model.source, assets)
     has_decoder = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
     if has_decoder and (assets / "config.json").exists() and isinstance(job.data.tokenizer, FramingTokenizer):
         companions.start_as_trained(

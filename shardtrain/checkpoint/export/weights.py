@@ -57,7 +57,9 @@ class Export:
         if not self._adapter_only:
             tensors = stored_tensors(manifest.model, checkpoint.read_range, checkpoint.read_tensors(BUFFER))
             keys = origin.get("keys")
-            tensors = whole_model(manifest.model, tensors, {}, self._assets, manifest.identity, keys, dtype)
+            tensors = whole_model(
+                manifest.model, tensors, checkpoint.carried(), self._assets, manifest.identity, keys, dtype
+            )
             tensors |= {name: LazyTensor.of(x) for name, x in self._extra.items() if isinstance(x, Tensor)}
             self._add_model(tensors, file_bytes or FILE_BYTES)
         if keeps_adapter:
