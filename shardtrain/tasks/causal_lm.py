@@ -13,7 +13,7 @@ from shardtrain.errors import UserError
 from shardtrain.hf import traits
 from shardtrain.hf.attention import MasklessAttention
 from shardtrain.hf.aux_loss import extra_terms_alone, find_samples, has_extra_terms
-from shardtrain.hf.blueprint import sees_later_tokens
+from shardtrain.hf.causality import sees_later_tokens
 from shardtrain.hf.task_traits import chooses_modules, has_other_inputs
 from shardtrain.losses.chunks import chunk_loss
 from shardtrain.losses.cross_entropy import Totals, loss_of_logits

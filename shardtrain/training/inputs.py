@@ -60,7 +60,7 @@ def open_task(
     shape, start = shape_of(data, recipe), start or Start(recipe.model)
 
     def build() -> Blueprint:
-        blueprint = build_blueprint(recipe.model, shape, recipe.seed, shapes_only)
+        blueprint = build_blueprint(recipe.model, shape, recipe.seed, shapes_only, start.resumed_shapes)
         return blueprint if shapes_only else start.apply(blueprint)
 
     return data, with_frozen_model(recipe, shape, build, shapes_only)
@@ -69,7 +69,7 @@ def open_task(
 def shape_of(data: Data, recipe: Recipe) -> DataShape:
     files = data.files_format
     special_tokens = files.special_tokens if files else {}
-    tokenizer = recipe.data.tokenizer or recipe.model.hf or ("bytes" if data.tokenized else None)
+    tokenizer = recipe.data.tokenizer or recipe.model.source or ("bytes" if data.tokenized else None)
     chats_in_bytes = data.tokenizer if tokenizer == "bytes" and not special_tokens else None
     return DataShape(
         data.seq_len,
@@ -79,6 +79,7 @@ def shape_of(data: Data, recipe: Recipe) -> DataShape:
         tokenizer,
         chats_in_bytes.chat_template if chats_in_bytes else None,
         stop_tokens=data.stop_tokens,
+        added_tokens=data.tokenizer.new_ids if data.tokenizer else (),
         task=recipe.task_name,
         regression=files.regression if files else bool(recipe.task.regression),
         special_tokens=special_tokens,

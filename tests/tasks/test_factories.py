@@ -10,7 +10,7 @@ from torch import nn
 from shardtrain.config.schema.optimizer import MuonConfig
 from shardtrain.errors import UserError
 from shardtrain.hf.attention import MasklessAttention
-from shardtrain.hf.blueprint import sees_later_tokens
+from shardtrain.hf.causality import sees_later_tokens
 from shardtrain.models.gpt import GPT
 from shardtrain.preflight.packing import leaks_between_samples
 from shardtrain.terminal import log, warn_once
