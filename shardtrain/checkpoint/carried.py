@@ -3,11 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
-from safetensors.torch import save_file
-
 from shardtrain.weights.blueprint import Blueprint
 from shardtrain.weights.files import tensors_in
 from shardtrain.weights.lazy import LazyTensor
+from shardtrain.weights.safetensors_file import TensorFile
 
 _FILE = "carried.safetensors"  # among the assets. Those in the files of LoRA's base are borrowed instead
 
@@ -20,7 +19,8 @@ def saving_carried(blueprint: Blueprint, carried: dict[str, LazyTensor]) -> Blue
     def save(assets: Path) -> None:
         assert save_config is not None
         save_config(assets)
-        save_file({key: tensor.whole() for key, tensor in own.items()}, assets / _FILE)
+        with (assets / _FILE).open("wb") as file:
+            file.writelines(TensorFile(own).chunks())
 
     return replace(blueprint, save_config=save if own else save_config, carried=carried.copy)
 

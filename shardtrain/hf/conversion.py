@@ -37,9 +37,10 @@ def plain_twin(model: Any, config: Any = None) -> Any:
 def model_named_in(folder: Path) -> Any:
     """A weightless one of the class that the folder's config names."""
     transformers = require("transformers", "hf")
-    config = transformers.AutoConfig.from_pretrained(folder)
-    with torch.device("meta"):
-        return getattr(transformers, config.architectures[0])(config)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    kind = getattr(transformers, config.architectures[0])
+    with torch.device("meta"):  # older runs saved a multimodal config beside its language model's class
+        return kind(config if isinstance(config, kind.config_class) else config.get_text_config())
 
 
 def names_in(model: Any, keys: Iterable[str]) -> dict[str, str]:

@@ -135,12 +135,12 @@ class PretrainedWeights:
                 "They start from random values."
             )
         for keys, fate in (
-            (self._unused.carried, "go to the export as they are"),
-            (self._unused.replaced, "are left out"),
+            (self._unused.carried, "carried to the export"),
+            (self._unused.replaced, "left out"),
         ):
             if keys:
                 log.info(
-                    f"model: {counted(len(keys), 'tensor')} of {self._source}, such as {keys[0]}, {fate}."
+                    f"model: {counted(len(keys), 'tensor')} of {self._source}, such as {keys[0]}: {fate}."
                 )
         for name in self._buffers.keys() & result.found.keys():
             self._buffers[name].copy_(result.found[name].whole())

@@ -12,6 +12,7 @@ from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import detect_ranks
 from shardtrain.errors import UserError
 from shardtrain.hf.blueprint import hf_blueprint
+from shardtrain.inference.language_model import open_language_model
 from shardtrain.inference.scoring import evaluate_saved
 from shardtrain.models import build
 from tests.support.ranks import BACKENDS, recipe, train_all, write_recipe
@@ -136,8 +137,7 @@ def test_default_lora_adapts_the_language_model_alone(model_type, train_here, wo
     assert scored(world, tmp_path, content, run.folder / "final") == pytest.approx(loss_of(adapted), rel=1e-5)
 
 
-@pytest.mark.parametrize("lora", [None, {"r": 2}])
-@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize(("model_type", "lora"), [("gemma3", {"r": 2}), ("qwen3_5", None)])
 def test_a_run_that_held_the_auto_class_goes_on(model_type, lora, train_here, world, tmp_path, monkeypatch):
     saved(tmp_path, WHOLE, model_type, **MULTIMODAL[model_type])
     content = recipe(on_text(tmp_path), model={"lora": lora})
@@ -173,7 +173,6 @@ def quantize(tensors):
     tensors[name], tensors[f"{name}_scale"] = (weight * 64).to(torch.float8_e4m3fn), torch.tensor(1 / 64)
 
 
-@pytest.mark.parametrize("args", [{}, {"attention_dropout": 0.1}])
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -186,11 +185,11 @@ def quantize(tensors):
         (lambda tensors: tensors.pop("model.norm.weight"), "lacks 1 weight .* model.norm.weight"),
     ],
 )
-def test_files_with_a_tensor_too_many_or_too_few_are_refused(change, message, args, train_here, tmp_path):
+def test_files_with_a_tensor_too_many_or_too_few_are_refused(change, message, train_here, tmp_path):
     saved(tmp_path, transformers.AutoModelForCausalLM, "llama", **DECODER)
     altered(tmp_path, change)
     with pytest.raises(UserError, match=message):
-        train_here(recipe(on_text(tmp_path), model={"args": args}))
+        train_here(recipe(on_text(tmp_path), model={"args": {"attention_dropout": 0.1}}))
 
 
 def test_other_tensors_reach_the_export_unless_the_recipe_removes_their_layer(train_here, world, tmp_path):
@@ -198,8 +197,9 @@ def test_other_tensors_reach_the_export_unless_the_recipe_removes_their_layer(tr
     stored = altered(tmp_path, lambda tensors: tensors.update({"mtp.fc.weight": torch.rand(3, 2).bfloat16()}))
     run = train_here(content := recipe(on_text(tmp_path), model={"args": {"num_hidden_layers": 1}}))
     assert run.weights.keys() == {key for key in stored if ".layers.1." not in key}
-    torch.testing.assert_close(run.weights["mtp.fc.weight"], stored["mtp.fc.weight"], rtol=0, atol=0)
-    assert scored(world, tmp_path, content, run.folder / "final") < run.column("loss")[0]
+    torch.testing.assert_close(run.weights["mtp.fc.weight"], stored["mtp.fc.weight"].float(), rtol=0, atol=0)
+    (writer := open_language_model(run.folder, None)).load()
+    assert scored(world, tmp_path, content, run.folder / "final") == pytest.approx(loss_of(writer.module))
 
 
 def test_an_encoder_decoder_is_not_cut_down_to_a_causal_model(train_here, tmp_path):

@@ -1,6 +1,7 @@
 """Pointing a blueprint at saved weights."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from math import isclose
@@ -15,7 +16,7 @@ from shardtrain.checkpoint.saved import SavedWeights, open_saved
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
-from shardtrain.hf.conversion import names_in, plain_twin, renamed_for
+from shardtrain.hf.conversion import locate, model_named_in, names_in, plain_twin, renamed_for
 from shardtrain.hf.factory import is_from_transformers
 from shardtrain.hf.files import weight_files
 from shardtrain.hf.heads import class_parameters
@@ -74,9 +75,9 @@ def load_weights(
     known = {*tensors, *states, *saved.extra_state, *(name for names, _ in wanted for name in names)}
     skipped = _excepted(config.init_except if as_start else [], known)
     result = match(wanted, tensors, skipped)
-    if result.extra:  # an export has what its run carried there
-        own_extras = blueprint.carried()
-        result.extra[:] = [name for name in result.extra if name not in own_extras]
+    if result.extra:
+        in_passing = _carried_by(saved, blueprint)
+        result.extra[:] = [name for name in result.extra if name not in in_passing]
     result.missing.extend(states.keys() - saved.extra_state.keys() - skipped)
     result.extra.extend(saved.extra_state.keys() - states.keys() - skipped)
     review_match(result, blueprint.module, saved, config, as_start)
@@ -139,6 +140,15 @@ def _whole_model(
     unused = saved.base.borrowed.values() if saved.base else ()
     tensors |= {name: frozen[name] for name in unused if name in frozen and name not in tensors}
     return tensors if blueprint.adapters else _folded(tensors, saved), base, in_base
+
+
+def _carried_by(saved: SavedWeights, blueprint: Blueprint) -> set[str]:
+    """The tensors that a run took from its source to its export, with no part in its model."""
+    keys = set(blueprint.carried())
+    if is_transformers_class(blueprint.module) and saved.settings and (saved.assets / "config.json").exists():
+        with suppress(AttributeError, ValueError, TypeError):  # its class is not transformers'
+            keys.update(locate(model_named_in(saved.assets), saved.tensors)[1])
+    return keys
 
 
 def _of_towers(model: Any, tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
