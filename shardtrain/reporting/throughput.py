@@ -18,7 +18,7 @@ PEAK_TFLOPS = {
     "A100": 312,
     "L40S": 362,
 }
-PHASES = ("data", "passes", "exchange", "optimizer")
+PHASES = ("data", "passes", "exchange", "optimizer", "hooks")
 
 
 class Throughput:

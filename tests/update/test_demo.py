@@ -48,7 +48,14 @@ def reference_case(case, backend):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    by_ranks = {2: {"two-ranks": DEMO, "one-replica": recipe(DEMO, backend=BACKENDS["fsdp"])}, 3: {}, 4: {}}
+    by_ranks = {
+        2: {
+            "two-ranks": recipe(DEMO, backend={"replicas": 2}),
+            "one-replica": recipe(DEMO, backend=BACKENDS["fsdp"] | {"replicas": 1}),
+        },
+        3: {},
+        4: {},
+    }
     for label, backend in BACKENDS.items():
         backend = backend | {"replicas": 2}
         by_ranks[4][label] = recipe(

@@ -192,6 +192,7 @@ def runs_on_four(tmp_path_factory):
         for label in ("ddp", "zero2")
     }
     mixtures = {f"fused-{name}": mixture(name, True) for name in FUSED} | {"apart": mixture("demo", False)}
+    mixtures |= {name: recipe(mixtures[name], backend={"replicas": 4}) for name in ("fused-demo", "apart")}
     return train_all(tmp_path_factory.mktemp("four"), 4, hybrid | balanced | mixtures)
 
 

@@ -43,7 +43,10 @@ def test_an_optimizer_that_needs_more_than_it_is_given_fails(tmp_path):
 
 def test_demo_on_a_stream_is_compared_with_simulated_replicas(tmp_path):
     demo = recipe(
-        NOISY, optimizer={"name": "demo", "compression_topk": 4}, data={"factory": f"{TASKS}:stream"}
+        NOISY,
+        optimizer={"name": "demo", "compression_topk": 4},
+        backend={"replicas": 2},
+        data={"factory": f"{TASKS}:stream"},
     )
     status, verdicts, output = verify(tmp_path, demo, "--backend=ddp", "--backend=fsdp")
     assert (status, verdicts) == (0, {"ddp": "ok", "fsdp": "ok"}), output
