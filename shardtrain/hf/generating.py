@@ -6,19 +6,21 @@ from typing import Any
 import torch
 
 from shardtrain.extras import require
-from shardtrain.hf.heads import CAUSAL_LM, SEQ2SEQ
+from shardtrain.hf.heads import CAUSAL_LM, SEQ2SEQ, as_named
+from shardtrain.hf.towers import remove_towers
 
 
 def weightless_writer(config: Any, generation: Mapping[str, Any] | None) -> Any:
     """None, if the config is of a model that writes no text."""
     transformers = require("transformers", "hf")
-    kind = SEQ2SEQ if getattr(config, "is_encoder_decoder", False) else CAUSAL_LM
+    kind = SEQ2SEQ if getattr(config, "is_encoder_decoder", False) else as_named(CAUSAL_LM, config)
     named = getattr(transformers, (config.architectures or [config.model_type])[0], None)
     if not kind.takes(config) or (named and not named.can_generate()):
         return None
     with require("accelerate", "hf").init_empty_weights():
         model = getattr(transformers, kind.auto_class).from_config(config, dtype=torch.float32)
     model.tie_weights()
+    remove_towers(model)
     if generation:
         model.generation_config = transformers.GenerationConfig.from_dict(generation)
     return model
