@@ -72,7 +72,11 @@ def reload_export(recipe: Recipe, path: Path, batch: Any, scratch: Path) -> Relo
     if process.returncode:
         reason = (process.stderr.strip().splitlines() or [f"status {process.returncode}"])[-1]
         return Reloaded(f"MISMATCH; a fresh process cannot load it: {reason}", is_sound=False)
-    return _judged(expected, **torch.load(scratch / "result.pt", weights_only=True))
+    result = torch.load(scratch / "result.pt", weights_only=True)
+    # The source had these to spare too. transformers may report them under another prefix.
+    spare = tuple(f"{'.'.join(key.split('.')[-2:])} is unexpected" for key in checkpoint.carried())
+    problems = [problem for problem in result["problems"] if not problem.endswith(spare)]
+    return _judged(expected, result["loader"], result["output"], problems)
 
 
 def _judged(expected: Tensor, loader: str, output: Tensor, problems: list[str]) -> Reloaded:
