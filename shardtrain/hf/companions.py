@@ -85,7 +85,7 @@ def start_as_trained(model: Any, folder: Path, empty_target: Sequence[int]) -> N
     """Has `generate` begin as the decoder's inputs did. `empty_target` is the framing around no text."""
     if not empty_target or not model.can_generate():
         return
-    wanted = {}
+    wanted: dict[str, int | None] = {}
     if shift := getattr(model, "prepare_decoder_input_ids_from_labels", None):  # mBART's takes the last token
         wanted["decoder_start_token_id"] = int(shift(torch.tensor([empty_target]))[0, 0])
     if _read(folder / "tokenizer_config.json").get("tgt_lang"):

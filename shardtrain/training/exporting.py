@@ -31,7 +31,8 @@ def open_export(job: Job, checkpoint: Checkpoint, folder: Path) -> SharedExport:
     """All ranks ask. LoRA's base may have moved since the checkpoint, or changed since the start."""
     if job.record.base is not None and needs_whole_model(checkpoint):
         checkpoint.find_base(job.record.base.folder, job.world.everyone)
-    if (dtype := job.plan.recipe.export.dtype) == "source":
+    dtype: str = job.plan.recipe.export.dtype
+    if dtype == "source":
         dtype = (checkpoint.manifest.values.get(ORIGIN) or describe_origin(job))["dtype"]
     return SharedExport(Export(checkpoint, DTYPES[dtype]), folder, job.world.everyone)
 
