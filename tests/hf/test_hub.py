@@ -1,14 +1,13 @@
 """The ranks of a node ask the hub for a model once between them."""
 
-import hashlib
 import os
 import subprocess
 import sys
-import threading
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+
+from tests.support.hub import serving
 
 transformers = pytest.importorskip("transformers")
 
@@ -47,40 +46,22 @@ def test_three_ranks_ask_no_more_than_one(tmp_path):
     model.save_pretrained(repository := tmp_path / "tiny", max_shard_size="1KB")
     jobs = [Counter()]
 
-    class Hub(BaseHTTPRequestHandler):
-        def answer(self):
-            jobs[-1][self.command, self.path] += 1
-            file = repository / self.path.rpartition("/")[2]
-            status, body = (200, file.read_bytes()) if file.is_file() else (404, b"")
-            if self.path.startswith("/api/models/org/tiny"):
-                status, body = 200, b'{"id": "org/tiny", "sha": "%b"}' % (b"a" * 40)
-            elif self.path == "/next-job":
-                status = 200
-                jobs.append(Counter())
-            self.send_response(status)
-            # A mirror's files may be ahead of its description of the repository.
-            self.send_header("X-Repo-Commit", ("b" if "/main/" in self.path else "a") * 40)
-            self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-            self.send_header("Content-Length", str(len(body)))
-            if status == 404:
-                self.send_header("X-Error-Code", "EntryNotFound")
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
+    def answer(method, path):
+        jobs[-1][method, path] += 1
+        file = repository / path.rpartition("/")[2]
+        body = file.read_bytes() if file.is_file() else None
+        if path.startswith("/api/models/org/tiny"):
+            body = b'{"id": "org/tiny", "sha": "%b"}' % (b"a" * 40)
+        elif path == "/next-job":
+            body = b""
+            jobs.append(Counter())
+        # A mirror's files may be ahead of its description of the repository.
+        return ("b" if "/main/" in path else "a") * 40, body
 
-        do_GET = do_HEAD = answer
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        environment |= {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "home"), "no_proxy": "127.0.0.1"}
-        environment["HF_HUB_DISABLE_TELEMETRY"] = "1"
-        command = [sys.executable, "-c", NODES, address]
+    with serving(answer, tmp_path / "home") as hub:
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | hub
+        command = [sys.executable, "-c", NODES, hub["HF_ENDPOINT"]]
         result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=180)
-        server.shutdown()
     assert result.returncode == 0, result.stderr
     _, one_rank, three_ranks, _ = jobs
     assert three_ranks == one_rank

@@ -1,15 +1,13 @@
 """A revision pins a model's weights, config and tokenizer, and a dataset's rows."""
 
-import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 
 import pytest
 
 from shardtrain.checkpoint.reader import Checkpoint
 from tests.hf.test_loading import DECODER, TEXT, loss_of, newest, on, on_text, saved
+from tests.support.hub import serving
 from tests.support.ranks import recipe, train_all
 
 transformers = pytest.importorskip("transformers")
@@ -22,38 +20,16 @@ def hub(tmp_path):
     """Serves `tmp_path/COMMIT/` on loopback. Yields its branches, and an environment that points to it."""
     branches = {"main": NEW, "v1": OLD}
 
-    class Hub(BaseHTTPRequestHandler):
-        def answer(self):
-            parts = self.path.partition("?")[0].split("/")
-            asked = next((b for a, b in pairwise(parts) if a in ("resolve", "revision")), "main")
-            commit = branches.get(asked, asked)
-            file = tmp_path / commit / parts[-1]
-            status, body = (200, file.read_bytes()) if file.is_file() else (404, b"")
-            if parts[1] == "api":
-                status, body = (
-                    200,
-                    json.dumps([] if "tree" in parts else {"id": "org/tiny", "sha": commit}).encode(),
-                )
-            self.send_response(status)
-            self.send_header("X-Repo-Commit", commit)
-            self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-            self.send_header("Content-Length", str(len(body)))
-            if status == 404:
-                self.send_header("X-Error-Code", "EntryNotFound")
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
+    def answer(_method, path):
+        parts = path.partition("?")[0].split("/")
+        asked = next((b for a, b in pairwise(parts) if a in ("resolve", "revision")), "main")
+        file = tmp_path / (commit := branches.get(asked, asked)) / parts[-1]
+        if parts[1] == "api":
+            return commit, json.dumps([] if "tree" in parts else {"id": "org/tiny", "sha": commit}).encode()
+        return commit, file.read_bytes() if file.is_file() else None
 
-        do_GET = do_HEAD = answer
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        environment = {"HF_ENDPOINT": address, "HF_HOME": tmp_path / "home", "no_proxy": "127.0.0.1"}
-        yield branches, environment | {"HF_HUB_DISABLE_TELEMETRY": 1, "HF_HUB_DISABLE_IMPLICIT_TOKEN": 1}
-        server.shutdown()
+    with serving(answer, tmp_path / "home") as environment:
+        yield branches, environment
 
 
 @pytest.mark.slow
