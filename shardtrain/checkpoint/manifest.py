@@ -10,14 +10,8 @@ from shardtrain.checkpoint.checksums import Damaged
 from shardtrain.checkpoint.format import MANIFEST, VERSION, StoredBase, StoredFile, StoredManifest
 from shardtrain.checkpoint.upgrades import upgrade_manifest
 from shardtrain.errors import UserError
+from shardtrain.weights.blueprint import AdapterRecord as AdapterRecord
 from shardtrain.weights.frozen_base import FrozenBase
-
-
-@dataclass(frozen=True)
-class AdapterRecord:
-    scale: float
-    transposed: bool
-    weight: str  # the name of the parameter that it adapts
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from shardtrain.hf import internals
 from shardtrain.hf.files import commit_of
 from shardtrain.hf.heads import HeadKind, head_modules
 from shardtrain.hub import split_revision
-from shardtrain.weights.blueprint import Adapter, Blueprint
+from shardtrain.weights.blueprint import AdapterRecord, Blueprint
 from shardtrain.weights.recording import writes_of
 from shardtrain.weights.seeded import draw_range
 
@@ -84,7 +84,7 @@ def add_lora(
                 )
             takes_rows = weight.dim() == 3 and not internals.swaps_features(layer)
             transposed = takes_rows or isinstance(inner, conv1d)
-            adapters[name] = Adapter(layer.scaling["default"], transposed, names[id(weight)])
+            adapters[name] = AdapterRecord(layer.scaling["default"], transposed, names[id(weight)])
     shapes = {name: parameter.shape for name, parameter in parameters.items()}
 
     def read_range(name: str, start: int, stop: int) -> torch.Tensor:

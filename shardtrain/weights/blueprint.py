@@ -26,7 +26,7 @@ def sliced(read_whole: Callable[[str], torch.Tensor]) -> WeightSource:
 
 
 @dataclass(frozen=True)
-class Adapter:
+class AdapterRecord:
     """How to fold one LoRA layer into its base weight."""
 
     scale: float
@@ -43,7 +43,7 @@ class Blueprint:
 
     module: nn.Module
     weights: WeightSource
-    adapters: dict[str, Adapter] = field(default_factory=dict)
+    adapters: dict[str, AdapterRecord] = field(default_factory=dict)
     save_config: Callable[[Path], None] | None = None
     base: FrozenBase | None = None  # the files of the weights under the adapters
     frozen: "Blueprint | None" = None  # a reference or a teacher, which the task consults
