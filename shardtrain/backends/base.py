@@ -38,8 +38,6 @@ class Backend(Caller, Protocol):
         `function` takes the place of the task's loss.
         """
 
-    def eval_pass(self, batch: Any, samples: int) -> Loss: ...
-
     def gradients(self) -> list[Shard]:
         """After a step's last pass: the trainable shards, with their gradients."""
 
@@ -108,9 +106,6 @@ class Engine(ABC):
         if last:
             self.objective.copies.drop()
         return loss, unused
-
-    def eval_pass(self, batch: Any, samples: int) -> Loss:
-        return self.call(self.objective.task.loss, batch, samples)
 
     def call(self, function: Callable[[Any, int], Result], batch: Any, samples: int) -> Result:
         with masks_restored(self.objective.model), self._lengths.choosing_for(batch):

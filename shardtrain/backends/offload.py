@@ -34,9 +34,6 @@ class HostShards:
     def call(self, function: Callable[[Any, int], Result], batch: Any, samples: int) -> Result:
         return self._inner.call(function, batch, samples)
 
-    def eval_pass(self, batch: Any, samples: int) -> Loss:
-        return self._inner.eval_pass(batch, samples)
-
     def gradients(self) -> list[Shard]:
         self._inner.gradients()
         for (host, device), grad in zip(self._pairs, self._grads, strict=True):

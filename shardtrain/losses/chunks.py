@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shardtrain.losses.logits import IGNORED, Logits, Teacher
-from shardtrain.losses.split_vocabulary import log_softmax, own_targets, sum_over_vocabulary_
+from shardtrain.losses.split_vocabulary import log_softmax, own_targets, softmax, sum_over_vocabulary_
 from shardtrain.ops.autocast import autocast_dtype, cast
 
 ALIGNMENT = 64  # a GPU's quick kernels need the vocabulary to be a multiple of this
@@ -30,12 +30,18 @@ def chunk_loss(
     """
     logits_RV, parts, (scale, cap) = logits.computed(), logits.parts, logits.squash
     is_scored_R, targets_R = targets_R != IGNORED, own_targets(targets_R, parts)
-    width, device = logits_RV.shape[1], targets_R.device
+    if grad_KR is not None and logits.weight_VD is None:
+        # The backward pass of `cross_entropy_sum`: it needs no scores, and saves a pass over the logits.
+        grad_RV = _less_targets_(logits_RV.softmax(-1), targets_R).mul_((grad_KR[0] * is_scored_R)[:, None])
+        return grad_KR[:0], grad_RV
     slopes_RV = None if cap is None or grad_KR is None else cap - logits_RV.square() / cap
     if padding:
-        logits_RV.masked_fill_(torch.arange(width, device=device) >= width - padding, -torch.inf)
+        logits_RV.masked_fill_(
+            torch.arange(-logits_RV.shape[1], 0, device=targets_R.device) >= -padding, -torch.inf
+        )
     largest_R = logits_RV.amax(-1) if z_loss else None
-    softened_RV = None if teacher is None else log_softmax(logits_RV / teacher.temperature, parts)
+    normalised = log_softmax if grad_KR is None else softmax  # as the divergence and its gradient need
+    softened_RV = None if teacher is None else normalised(logits_RV / teacher.temperature, parts)
     logits_RV = log_softmax(logits_RV, parts)
     scores = [F.nll_loss(logits_RV, targets_R, reduction="none")]
     if largest_R is not None:
@@ -44,26 +50,29 @@ def chunk_loss(
         term_R = log_z_R.square() * z_loss / (parts.group.size if parts else 1)
         scores = [scores[0] + term_R, term_R]
     if teacher is not None and softened_RV is not None:
-        taught_RV = log_softmax(teacher.softened(logits), parts)
+        taught_RV = normalised(teacher.softened(logits), parts)
         if grad_KR is None:
             divergence_R = F.kl_div(softened_RV, taught_RV, reduction="none", log_target=True).sum(-1)
             scores.append(divergence_R * is_scored_R)
     if grad_KR is None:
         return torch.stack(scores), None
 
-    grad_RV, targets_R1 = logits_RV.exp_(), targets_R[:, None]
-    weights_KR1 = (grad_KR * scale * is_scored_R)[..., None]
+    grad_RV, weights_KR1 = logits_RV.exp_(), (grad_KR * scale * is_scored_R)[..., None]
     if largest_R is not None:
         grad_RV.mul_(1 + 2 * z_loss * log_z_R[:, None])
-    if torch.compiler.is_compiling():  # this fuses with its neighbours, and a scatter does not
-        grad_RV = grad_RV - (torch.arange(width, device=device) == targets_R1).float()
-    else:
-        grad_RV.scatter_add_(1, targets_R1.clamp(min=0), -(targets_R1 != IGNORED).float())
-    grad_RV.mul_(weights_KR1[0])
+    grad_RV = _less_targets_(grad_RV, targets_R).mul_(weights_KR1[0])
     if teacher is not None and softened_RV is not None:
-        grad_RV.addcmul_(softened_RV.exp_().sub_(taught_RV.exp_()), weights_KR1[1] / teacher.temperature)
+        grad_RV.addcmul_(softened_RV.sub_(taught_RV), weights_KR1[1] / teacher.temperature)
     grad_RV = grad_RV if slopes_RV is None else grad_RV.mul_(slopes_RV)
     return torch.stack(scores), grad_RV.to(logits.hidden_ND.dtype)
+
+
+def _less_targets_(probabilities_RV: Tensor, targets_R: Tensor) -> Tensor:
+    """The cross-entropy's gradient by the logits."""
+    targets_R1, width = targets_R[:, None], probabilities_RV.shape[1]
+    if torch.compiler.is_compiling():  # this fuses with its neighbours, and a scatter does not
+        return probabilities_RV - (torch.arange(width, device=targets_R.device) == targets_R1).float()
+    return probabilities_RV.scatter_add_(1, targets_R1.clamp(min=0), -(targets_R1 != IGNORED).float())
 
 
 class Sweep(NamedTuple):

@@ -14,6 +14,10 @@ def log_softmax(logits_RV: Tensor, parts: Parts | None) -> Tensor:
     return logits_RV - by_rank.logsumexp(0)[:, None]
 
 
+def softmax(logits_RV: Tensor, parts: Parts | None) -> Tensor:
+    return logits_RV.softmax(-1) if parts is None else log_softmax(logits_RV, parts).exp_()
+
+
 def own_targets(targets: Tensor, parts: Parts | None) -> Tensor:
     """As columns of this rank's logits. One beyond the vocabulary stays with the last, and is an error."""
     if parts is None:

@@ -27,7 +27,7 @@ def check_slices(model: nn.Module, backend: Backend) -> Finding:
     ids = torch.full((2, PROBED_TOKENS * backend.mesh.cp.size), 2)  # two rows, as a pair of replies needs
     batch, task = {"input_ids": ids, "targets": ids.clone()}, backend.objective.task
     reason = _why_slices_differ(
-        model, lambda: backend.eval_pass(task.to_device(batch, backend.mesh.world.device), 1)
+        model, lambda: backend.call(task.loss, task.to_device(batch, backend.mesh.world.device), 1)
     )
     return Finding(reason and str(refusal(reason)))
 

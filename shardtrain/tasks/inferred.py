@@ -1,6 +1,5 @@
 """Without `model.loss`, the form of a batch says what is to be learnt."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -26,18 +25,13 @@ class Inferred(Task):
         super().__init__(model)
         others = [] if z_loss else [ClassIds(model), ModelsOwnLoss(model)]  # they would leave the term out
         self._candidates: list[Task] = [*others, CausalLM(model, z_loss)]
-        self._latest = self._candidates[0]
 
     @classmethod
     def of(cls, recipe: Recipe, model: nn.Module, frozen: Frozen | None) -> Task:
         return cls(model, recipe.task.z_loss)
 
     def loss(self, batch: Any, samples: int) -> Loss:
-        self._latest = self._task_for(batch)
-        return self._latest.loss(batch, samples)
-
-    def score(self, *rows: torch.Tensor) -> Mapping[str, float]:
-        return self._latest.score(*rows)
+        return self._task_for(batch).loss(batch, samples)
 
     def tune(self, device: torch.device, compiler: Compiler) -> Forward:
         tuned = [task.tune(device, compiler) for task in self._candidates]

@@ -37,7 +37,7 @@ def evaluate(job: Job) -> Metrics:
                 rows = backend.call(users.predict, copied(micro.data, world.device), micro.samples)
                 of_user.add(rows, micro.offset, micro.samples)
             seed_pass(world.device, job.plan.recipe.seed, 0, micro.offset)
-            loss = backend.eval_pass(task.to_device(micro.data, world.device), micro.samples)
+            loss = backend.call(task.loss, task.to_device(micro.data, world.device), micro.samples)
             world.tick()
             tally.add(loss.total.double(), loss.units, loss.metrics, micro.samples)
             of_task.add(loss.rows, micro.offset, micro.samples)
