@@ -119,7 +119,7 @@ TEXT = {
 
 def test_metrics_split_the_step_and_give_throughput(train_here):
     run = train_here(recipe(TEXT, logging={"peak_tflops": 1e-3}))
-    parts = [run.column(f"{phase}_time_s") for phase in ("data", "passes", "exchange", "optimizer")]
+    parts = [run.column(f"{phase}_time_s") for phase in ("data", "passes", "exchange", "optimizer", "hooks")]
     seconds = run.column("step_time_s")
     assert list(map(sum, zip(*parts, strict=True))) == pytest.approx(seconds, abs=1e-5)
     assert run.column("tokens_per_s") == pytest.approx([32 / step for step in seconds])
