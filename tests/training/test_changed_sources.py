@@ -190,3 +190,15 @@ def test_code_that_changes_the_working_folder_does_not_move_the_run(
         run = train_here(content, **options)
     assert "Resuming after step 2" in run.log and run.column("step") == [1, 2, 3, 4]
     assert list(labels.parent.iterdir()) == [labels]
+
+
+def test_a_package_installed_outside_site_packages_is_not_the_users_code(tmp_path, monkeypatch):
+    for name in ("vendored/library/__init__.py", "vendored/own_helper.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (record := tmp_path / "vendored" / "library-1.0.dist-info" / "RECORD").parent.mkdir()
+    record.write_text("library/__init__.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path / "vendored")
+    (task := tmp_path / "project" / "task.py").parent.mkdir()
+    task.write_text("import library, own_helper\n")
+    assert list(users_code([f"{task}:model"], [])) == ["the code in own_helper", "the code in task.py"]

@@ -7,10 +7,11 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-import shardtrain
+_RUN_BY_US = ("shardtrain", "torch", "transformers", "deepspeed")
 
 
 def users_code(references: Iterable[str], observers: Iterable[str]) -> dict[str, str]:
@@ -100,14 +101,24 @@ def _file_of(module: object) -> Path | None:
     return Path(file) if isinstance(file, str) else None
 
 
-_NOT_THE_USERS = (f"{sysconfig.get_path('stdlib')}/", f"{Path(shardtrain.__file__).parent}/")
-
-
 def _is_users(path: Path) -> bool:
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     return (
         path.suffix == ".py"
         and not is_installed
-        and not str(path).startswith(_NOT_THE_USERS)
+        and not str(path).startswith(_libraries(tuple(sys.path)))
         and path.is_file()
     )
+
+
+@cache
+def _libraries(search_path: tuple[str, ...]) -> tuple[str, ...]:
+    """Packages outside site-packages that are not the user's: from `pip --target`, or a checkout of torch."""
+    folders = [Path(sysconfig.get_path("stdlib"))]
+    for spec in map(importlib.util.find_spec, _RUN_BY_US):
+        folders += map(Path, (spec and spec.submodule_search_locations) or ())
+    for entry in (entry for entry in search_path if not entry.endswith("-packages")):
+        for record in Path(entry).absolute().glob("*.dist-info/RECORD"):
+            tops = {line.partition("/")[0] for line in record.read_text(errors="replace").splitlines()}
+            folders += (record.parents[1] / top for top in tops if top.isidentifier())
+    return tuple(f"{folder}/" for folder in folders)
