@@ -8,7 +8,7 @@ SCHEDULED = "optimizer/"  # before the key of an option's schedule
 OF_A_STEP = frozenset(
     {"step", "epoch", "loss", "grad_norm", "lr", "samples", "sync_bytes", "loss_scale", "skipped"}
     | {"skipped_replicas", "spike", "passed_over", "samples_per_s", "tokens_per_s", "mfu", "peak_memory_mb"}
-    | {f"{phase}_time_s" for phase in ("step", "data", "passes", "exchange", "optimizer")}
+    | {f"{phase}_time_s" for phase in ("step", "data", "passes", "exchange", "optimizer", "hooks")}
 )
 OF_AN_EVALUATION = frozenset({"eval_loss", "eval_samples"})
 _PREFIXES = (SCHEDULED, *(f"{kind}/" for kind in LAYER_NORMS))
