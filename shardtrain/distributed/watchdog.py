@@ -32,6 +32,7 @@ from shardtrain.terminal import printable, report_failure
 
 POLL_INTERVAL_S = 0.5
 ANSWER_TIMEOUT_S = 3.0
+_LOST_CONTACT = "Lost contact with rank 0 or its launcher."
 
 
 class Watchdog:
@@ -70,7 +71,8 @@ class Watchdog:
                 message = self._name_the_silent(self._call_roll()) or message
             self._end_job(status, message)
         except dist.DistError:
-            self._exit(status, message)
+            is_an_echo = isinstance(error, RuntimeError) and not isinstance(error, ShardtrainError)
+            self._exit(status, _LOST_CONTACT if is_an_echo else message)
 
     def _watch(self) -> None:
         try:
@@ -83,7 +85,7 @@ class Watchdog:
                 self._check_pulse()
                 self._check_progress()
         except dist.DistError:
-            self._exit(1, "Lost contact with rank 0 or its launcher." if local_rank() == 0 else "")
+            self._exit(1, _LOST_CONTACT if local_rank() == 0 else "")
 
     def _check_progress(self) -> None:
         timeout_s = self._world.stall_timeout_s

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from logging import getLogger
@@ -40,8 +41,15 @@ def behaviour_of(model: Any) -> Behaviour:
     key = kind, repr((model.config.to_dict(), numbers))
     if key not in _seen:
         try:
-            with torch.random.fork_rng(devices=[]), torch.no_grad(), quietly(getLogger("transformers")):
-                _seen[key] = _observe(_weightless_copy(kind, model.config, numbers))
+            # In a thread, which is free of the caller's autocast and modes, such as those of a trace.
+            with (
+                torch.random.fork_rng(devices=[]),
+                quietly(getLogger("transformers")),
+                ThreadPoolExecutor(1) as apart,
+            ):
+                _seen[key] = apart.submit(
+                    lambda: _observe(_weightless_copy(kind, model.config, numbers))
+                ).result()
         except ShardtrainError:
             raise
         except Exception:  # its code may need real values, in any way. Assume what leads to the plain path
@@ -74,6 +82,7 @@ def _is_recurrent(module: nn.Module) -> bool:
     return convolves and any(name.endswith("A_log") for name, _ in module.named_parameters())
 
 
+@torch.no_grad()
 def _observe(model: Any) -> Behaviour:
     calls, ids = _Calls(), torch.zeros(1, _TOKENS, dtype=torch.long)
     keywords: dict[str, Any] = {"labels": ids, "use_cache": False}

@@ -50,7 +50,7 @@ class Renderer:
             # A reply that is whole only while it is the last is learnt in a chat that ends with it.
             shortened = {omission for omission in omitted if self._is_shown_when_last(chat, omission)}
             later = {index for index, _ in shortened if index in to_learn and self._split_chats}
-            for index, what in omitted:
+            for index, what in sorted(omitted):
                 if (index, what) not in shortened:
                     left_out.add(_describe(chat, index, what))
                 elif index in to_learn and index not in later:
