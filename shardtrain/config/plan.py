@@ -71,6 +71,12 @@ class Plan:
                 f"  replicas: {self.replicas}"
             )
 
+    def with_keys(self, section: str, **values: object) -> "Plan":
+        """Resolved again with these keys of one section. The global batch and the warnings stay."""
+        changed = getattr(self.recipe, section).model_copy(update=values)
+        recipe = self.recipe.model_copy(update={section: changed})
+        return replace(resolve(recipe, self.ranks, self.train_batch_size), warnings=self.warnings)
+
     def resolved_recipe(self) -> Recipe:
         """The recipe with its batch pinned. Accumulation stays auto, to absorb a change in the ranks."""
         batch = BatchConfig(

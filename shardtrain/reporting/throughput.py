@@ -5,6 +5,7 @@ import sys
 
 import torch
 
+from shardtrain.metric_names import PHASES
 from shardtrain.reporting.flops import TokenFlops
 from shardtrain.reporting.metrics import Metrics
 
@@ -18,7 +19,6 @@ PEAK_TFLOPS = {
     "A100": 312,
     "L40S": 362,
 }
-PHASES = ("data", "passes", "exchange", "optimizer", "hooks")
 
 
 class Throughput:

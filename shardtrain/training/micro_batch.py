@@ -1,11 +1,8 @@
 """Settling the micro-batch and dropout's masks so that the result follows from the recipe alone."""
 
-from dataclasses import replace
-from typing import Any
-
 from shardtrain.checkpoint.format import BATCH_CUT
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.config.plan import Plan, resolve
+from shardtrain.config.plan import Plan
 from shardtrain.data.feed import with_first_epoch
 from shardtrain.data.sources import Data
 from shardtrain.distributed.world import World
@@ -54,7 +51,7 @@ def settle_micro_batch(
     if finding.problem or (finding.draws and wanted == "micro_batch"):
         cause = finding.problem or "dropout is drawn for each micro-batch"
         return (_kept(plan, stored["micro_batch_size"]) if stored else _from_the_recipe(plan, cause)), data
-    return (_with(plan, "batch", dropout_per="sample") if finding.draws else plan), data
+    return (plan.with_keys("batch", dropout_per="sample") if finding.draws else plan), data
 
 
 def micro_batch_changes(plan: Plan, checkpoint: Checkpoint) -> dict[str, str]:
@@ -99,7 +96,7 @@ def _kept(plan: Plan, micro: int) -> Plan:
 
 def _pinned(plan: Plan, micro: int) -> Plan:
     sizes = {"train_batch_size": plan.train_batch_size, "micro_batch_size": micro, "grad_accum_steps": None}
-    return _with(plan, "batch", **sizes, uneven=True)
+    return plan.with_keys("batch", **sizes, uneven=True)
 
 
 def _unsplit(plan: Plan, refuses: bool) -> Plan:
@@ -111,9 +108,4 @@ def _unsplit(plan: Plan, refuses: bool) -> Plan:
             "that depends on the split."
         )
     left_open = [key for key in _SPLITS if key not in backend.model_fields_set]
-    return _with(plan, "backend", **dict.fromkeys(left_open, 1)) if backend.name == "auto" else plan
-
-
-def _with(plan: Plan, section: str, **values: Any) -> Plan:
-    recipe = plan.recipe.model_copy(update={section: getattr(plan.recipe, section).model_copy(update=values)})
-    return replace(resolve(recipe, plan.ranks, plan.train_batch_size), warnings=plan.warnings)
+    return plan.with_keys("backend", **dict.fromkeys(left_open, 1)) if backend.name == "auto" else plan

@@ -12,7 +12,7 @@ from shardtrain.config.files.document import dotted
 from shardtrain.config.problems import Problem, did_you_mean, listed, nearest, warning
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.config.schema.base import Section
-from shardtrain.config.schema.data import DataConfig
+from shardtrain.config.schema.data import DEFAULT_SEQ_LEN, DataConfig
 from shardtrain.config.schema.model import BUILT_IN_ARGS, GptArgs, ModelConfig
 from shardtrain.config.schema.optimizer import BaseOptimizerConfig, DeMoConfig, FactoryConfig, SGDConfig
 from shardtrain.config.schema.recipe import ScheduleConfig, TrainConfig
@@ -83,7 +83,7 @@ def _architecture(name: str) -> Iterator[Problem]:
 
 def _data(data: DataConfig, train: TrainConfig | None) -> Iterator[Problem]:
     for name in ("seq_len", "tokenizer") if data.format == "images" else ():
-        if getattr(data, name) not in (None, 128):  # the recipe.yaml of a run has the default
+        if getattr(data, name) not in (None, DEFAULT_SEQ_LEN):  # the recipe.yaml of a run has the default
             yield Problem(f"data.{name}", f"has no effect on {data.format}. Remove it.")
     if train and train.eval_every and data.format and not (data.eval or data.eval_fraction):
         message = "there is no held-out data to evaluate on. Give data.eval or data.eval_fraction."

@@ -13,7 +13,7 @@ from shardtrain.backends.variants import on_backend
 from shardtrain.checkpoint.folder import CheckpointFolder
 from shardtrain.checkpoint.format import BATCH_CUT
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.config.plan import Plan, aligned, resolve
+from shardtrain.config.plan import Plan, aligned
 from shardtrain.data.sources import Data
 from shardtrain.distributed import recovery
 from shardtrain.distributed.world import World
@@ -177,9 +177,7 @@ def _keeping_splits(plan: Plan, splits: dict[str, int]) -> Plan:
     """A result that depends on the micro-batch depends on the splits too, so they are open no more."""
     backend = plan.recipe.backend
     free = set(SPLITS) - backend.model_fields_set if backend.name == "auto" else set()
-    backend = backend.model_copy(update={key: splits.get(key, 1) for key in free})
-    recipe = plan.recipe.model_copy(update={"backend": backend})
-    return replace(resolve(recipe, plan.ranks, plan.train_batch_size), warnings=plan.warnings)
+    return plan.with_keys("backend", **{key: splits.get(key, 1) for key in free})
 
 
 def _none_left(last: Shortage, is_pinned: bool) -> str:
