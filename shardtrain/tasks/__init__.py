@@ -37,7 +37,3 @@ def choose_task(recipe: Recipe, model: nn.Module, frozen: Blueprint | None = Non
         return UsersBatchLoss(model, recipe.model.encode, recipe.model.batch_loss)
     role = task_spec(recipe.task_name).consults
     return TASK_CLASSES[recipe.task_name].of(recipe, model, Frozen(frozen, role) if frozen and role else None)
-
-
-def inferred_task(model: nn.Module) -> Task:
-    return Inferred(model)

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardtrain.backends.objective import Objective
 from shardtrain.config.schema.backend import BackendConfig
-from shardtrain.tasks import inferred_task
+from shardtrain.tasks.inferred import Inferred
 from tests.hf.test_architectures import ARCHITECTURES, CPU, SAMPLES, batch_of, build, gradients
 
 pytestmark = pytest.mark.slow
@@ -30,7 +30,7 @@ class Operators(TorchDispatchMode):
 
 
 def objective_of(model, **backend):
-    return Objective(inferred_task(copy.deepcopy(model)), BackendConfig(**backend), CPU)
+    return Objective(Inferred(copy.deepcopy(model)), BackendConfig(**backend), CPU)
 
 
 def one_pass(objective):

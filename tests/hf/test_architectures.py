@@ -12,7 +12,7 @@ from shardtrain.hf.attention import MasklessAttention, masks_restored
 from shardtrain.losses import head_loss
 from shardtrain.ops.attention import sample_starts
 from shardtrain.preflight.packing import leaks_between_samples
-from shardtrain.tasks import inferred_task
+from shardtrain.tasks.inferred import Inferred
 
 transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
 pytestmark = pytest.mark.slow
@@ -127,7 +127,7 @@ def by_transformers(model, samples):
 
 def tuned(model, **backend):
     model = copy.deepcopy(model)
-    return Objective(inferred_task(model), BackendConfig(**backend), CPU)
+    return Objective(Inferred(model), BackendConfig(**backend), CPU)
 
 
 def total_of(objective, batch):

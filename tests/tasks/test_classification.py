@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardtrain.errors import UserError
-from shardtrain.tasks import inferred_task
+from shardtrain.tasks.inferred import Inferred
 
 
 class Echo(nn.Module):
@@ -15,7 +15,7 @@ class Echo(nn.Module):
 
 
 def mean_loss(batch):
-    loss = inferred_task(Echo()).loss(batch, 2)
+    loss = Inferred(Echo()).loss(batch, 2)
     return loss.total / loss.units
 
 
