@@ -6,6 +6,7 @@ stack, and are read from it a range at a time. The others are computed from the 
 
 import copy
 import re
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache, partial
 from typing import Any
@@ -62,13 +63,7 @@ class StockClass:
 
     def strangers(self, tensors: Tensors) -> list[str]:
         """In words: those that the class does not have, or has in another shape. Names are as in memory."""
-        return [
-            f"{name} is {list(tensor.shape)}, not {list(self._state[name].shape)}"
-            if name in self._state
-            else f"{name} is unexpected"
-            for name, tensor in tensors.items()
-            if name not in self._state or tensor.shape != self._state[name].shape
-        ]
+        return _strangers(tensors, self._state)
 
     def misfits(self, stored: Tensors) -> list[str]:
         """In words: what `from_pretrained` would not find in files that hold these."""
@@ -81,6 +76,16 @@ class StockClass:
             spared |= {target, source} if target in found or source in found else set()
         missing = [name for name in self._state if name not in found and name not in spared]
         return self.strangers(found) + [f"{name} is missing" for name in missing]
+
+    def adapter_misfits(self, settings: Mapping[str, Any], stored: Tensors) -> list[str]:
+        """In words: what peft would miss or pass over in an adapter's file that holds these."""
+        peft = require("peft", "hf")
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            settings = peft.PeftConfig.from_peft_type(**copy.deepcopy(settings))
+            adapted = peft.get_peft_model(copy.deepcopy(self._model), settings)
+            needed = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        missing = [f"{key} is missing" for key in needed if key not in stored]
+        return _strangers(stored, adapted.state_dict() | needed) + missing
 
     def as_saved(
         self, tensors: Tensors, aliases: Mapping[str, str], carried: Tensors, like: Collection[str] | None
@@ -110,6 +115,16 @@ class StockClass:
     def _dtype_of(self, name: str) -> torch.dtype:
         stays = self._state[name].is_floating_point() and self._stays_in_fp32(name)
         return torch.float32 if stays else self._state[name].dtype
+
+
+def _strangers(tensors: Tensors, known: Mapping[str, Tensor]) -> list[str]:
+    return [
+        f"{name} is {list(tensor.shape)}, not {list(known[name].shape)}"
+        if name in known
+        else f"{name} is unexpected"
+        for name, tensor in tensors.items()
+        if name not in known or tensor.shape != known[name].shape
+    ]
 
 
 class _Ancestry(TorchFunctionMode):

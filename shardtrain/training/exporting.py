@@ -8,7 +8,7 @@ import torch
 
 from shardtrain.backends.precision import DTYPES
 from shardtrain.checkpoint.export.all_ranks import SharedExport
-from shardtrain.checkpoint.export.contents import needs_whole_model, stored_tensors, whole_model
+from shardtrain.checkpoint.export.contents import adapter_of, needs_whole_model, stored_tensors, whole_model
 from shardtrain.checkpoint.export.weights import Export
 from shardtrain.checkpoint.format import ORIGIN, StoredOrigin
 from shardtrain.checkpoint.reader import Checkpoint
@@ -46,6 +46,9 @@ def check_export(job: Job, assets: Path) -> Finding:
     identity, keys = deciding_keys(job.plan.recipe), describe_origin(job)["keys"]
     try:
         whole_model(record, tensors, blueprint.carried(), assets, identity, keys, torch.float32)
+        if record.adapters:
+            trained = {shard.name for shard in job.backend.shards if shard.trainable}
+            adapter_of(record, tensors, trained, assets, identity, torch.float32)
     except RunError as error:
         return Finding(f"model: {error} To train it all the same, build it in model.factory.")
     return Finding()

@@ -16,7 +16,7 @@ from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.cli import main
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import detect_ranks
-from shardtrain.errors import UserError
+from shardtrain.errors import RunError, UserError
 from shardtrain.hf.saving import StockClass
 from shardtrain.inference.language_model import Sampling, open_language_model
 from shardtrain.inference.scoring import evaluate_saved
@@ -88,6 +88,29 @@ def test_a_model_that_its_class_cannot_load_is_reported_before_step_1(train_here
     with pytest.raises(UserError, match=r"LlamaForCausalLM: model\.embed_tokens\.weight is missing"):
         train_here(content, "refused")
     assert not (tmp_path / "refused" / "metrics.jsonl").exists()
+
+
+def test_an_adapter_that_peft_cannot_load_is_not_written(train_here, tmp_path, monkeypatch):
+    content = recipe(save_source(tmp_path, "llama"), model={"lora": {"r": 2}})
+    checkpoint = Checkpoint(locate_checkpoint(train_here(content).folder))
+    monkeypatch.setattr(contents, "ADAPTER_PREFIX", "base_model.")
+    with pytest.raises(RunError, match=r"peft would not load .*lora_A\.weight is unexpected"):
+        Export(checkpoint)
+    with pytest.raises(UserError, match="peft would not load"):
+        train_here(content, "refused")
+    assert not (tmp_path / "refused" / "metrics.jsonl").exists()
+
+
+def test_a_weight_that_fp16_cannot_hold_is_not_written_as_infinity(train_here, tmp_path):
+    content, file = save_source(tmp_path, "qwen3"), tmp_path / "qwen3" / "model.safetensors"
+    weights = load_file(file)
+    weights["model.layers.0.input_layernorm.weight"][3] = 1e5
+    save_file(weights, file)
+    with pytest.raises(RunError, match=r"input_layernorm\.weight reaches 1e\+05.*bf16"):
+        train_here(recipe(content, export={"dtype": "fp16"}))
+    assert not list((tmp_path / "run").glob("*final"))
+    final = train_here(recipe(content, export={"dtype": "bf16"})).folder / "final"
+    assert all(x.isfinite().all() for x in load_file(final / "model.safetensors").values())
 
 
 @pytest.mark.parametrize("kind", ["MBartTokenizer", "MBart50Tokenizer"])
@@ -231,6 +254,24 @@ def test_an_export_of_the_last_release_still_opens(train_here, world, tmp_path, 
     writer.write([5, 6], Sampling(3), lambda token: bool(written.append(token)))
     theirs = load("llama", folder).generate(torch.tensor([[5, 6]]), max_new_tokens=3, do_sample=False)
     assert written == theirs[0, 2:].tolist()
+
+
+def test_an_adapter_of_the_last_release_still_opens(train_here, world, tmp_path):
+    folder, tokens = FIXTURES / "export-1" / "adapter", str(FIXTURES / "format-1" / "tokens.npy")
+    loss = json.loads((folder.parent / "eval-losses.json").read_text())["adapter"]
+    content = {
+        "model": {"hf": str(FIXTURES / "format-1" / "llama")},
+        "data": {"format": "tokens", "train": tokens, "eval": tokens, "seq_len": 6, "tokenizer": "bytes"},
+        "batch": {"train_batch_size": 4},
+        "optimizer": {"name": "sgd", "lr": 1e-12},
+        "train": {"steps": 1},
+    }
+    merged = train_here(recipe(content, model={"init_from": str(folder)}), "merged")
+    assert merged.column("eval_loss") == pytest.approx([loss], abs=1e-5)
+    content["model"]["lora"] = {"r": 2, "target_modules": ["q_proj", "down_proj"]}
+    plan = plan_recipe(write_recipe(tmp_path, content), [], detect_ranks(1))
+    assert evaluate_saved(plan, world, folder)["eval_loss"] == pytest.approx(loss, abs=1e-5)
+    assert train_here(content).column("eval_loss") != pytest.approx([loss], abs=1e-3)
 
 
 def test_a_checkpoint_of_an_earlier_release_is_exported_with_the_usual_names(tmp_path):

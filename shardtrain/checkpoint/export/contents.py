@@ -16,7 +16,7 @@ from shardtrain.checkpoint.export.adapters import (
     is_in_plain_model,
 )
 from shardtrain.checkpoint.export.description import read_configs, read_json
-from shardtrain.checkpoint.format import ASSETS, BUFFER, ORIGIN
+from shardtrain.checkpoint.format import ASSETS
 from shardtrain.checkpoint.manifest import ModelRecord
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.errors import RunError
@@ -78,46 +78,77 @@ def whole_model(
     dtype: torch.dtype,
 ) -> Tensors:
     """As `save_pretrained` would write it, and checked against its class. Other models keep their names."""
-    tensors, config = merged(model, tensors), read_configs(assets).get("config.json", {})
-    has_own_code = identity.get("model.trust_remote_code") and "auto_map" in config
-    if has_own_code or (stock := StockClass.named_in(config, dtype)) is None:
+    tensors = merged(model, tensors)
+    if (stock := _stock_class(assets, identity, dtype)) is None:
         return in_dtype(tensors, dtype) | carried
     if not (problems := stock.strangers(tensors)):
         aliases = {plain_name(name): plain_name(first) for name, first in model.aliases.items()}
         saved = stock.as_saved(tensors, aliases, carried, source_keys)
         if not (problems := stock.misfits(saved)):
             return saved
-    more = f", and {len(problems) - _NAMED} more" if len(problems) > _NAMED else ""
-    named = "; ".join(problems[:_NAMED])
-    message = f"transformers would not load the export as a {stock.name}: {named}{more}."
+    message = f"transformers would not load the export as a {stock.name}: {_first_few(problems)}."
     if not identity.get("model.factory"):
         raise RunError(message)
     log.warning(f"model.factory: {message} It keeps the names of the factory's own model.")
     return in_dtype(tensors, dtype) | carried
 
 
-def adapter_of(checkpoint: Checkpoint, dtype: torch.dtype) -> tuple[Tensors, dict[str, Any]]:
+def adapter_of(
+    model: ModelRecord,
+    tensors: Tensors,
+    trained: Collection[str],
+    assets: Path,
+    identity: Mapping[str, Any],
+    dtype: torch.dtype,
+) -> tuple[Tensors, dict[str, Any]]:
     """The adapters with whatever else was trained, such as a head; and peft's config for them."""
-    model, buffers = checkpoint.manifest.model, checkpoint.read_tensors(BUFFER)
-    tensors = stored_tensors(model, checkpoint.read_range, buffers)
-    config = read_json(checkpoint.path / ASSETS / ADAPTER_CONFIG)
-    if keys := checkpoint.manifest.values.get(ORIGIN, {}).get("peft_keys"):
-        return in_dtype({key: tensors[name] for key, name in keys.items()}, dtype), config
-
-    trained = set(checkpoint.manifest.trained)
+    config = read_json(assets / ADAPTER_CONFIG)
     names = [name for name in model.shapes if is_in_adapter(name) or name in trained]
     # peft trains a copy of a whole module, which is tied to nothing. So each name gets the tensor.
     whole = config.get("modules_to_save") or []
-    for first in trained.intersection(model.aliases.values()):
+    for first in set(trained).intersection(model.aliases.values()):
         tied = [name for name, stored in model.stored_as.items() if stored == first]
         if any(f".{module}." in f".{name}" for module in whole for name in tied):
             names += tied
             modules = (plain_name(name).rpartition(".")[0] for name in tied)
             config["modules_to_save"] = sorted({*config["modules_to_save"], *modules})
     saved = in_dtype({name: tensors[name] for name in names}, dtype)
-    saved |= {name: tensors[name] for name in buffers if name.endswith(_RUNNING_STATISTICS)}
-    keys = {name: name.replace(TRAINED_COPY, ".").replace(".default.", ".") for name in saved}
-    return {ADAPTER_PREFIX + keys[name]: tensor for name, tensor in saved.items()}, config
+    saved |= {name: x for name, x in tensors.items() if name.endswith(_RUNNING_STATISTICS)}
+    saved = {
+        ADAPTER_PREFIX + name.replace(TRAINED_COPY, ".").replace(".default.", "."): tensor
+        for name, tensor in saved.items()
+    }
+    stock = None if identity.get("model.factory") else _stock_class(assets, identity, dtype)
+    if stock and (problems := stock.adapter_misfits(config, saved)):
+        raise RunError(f"peft would not load the adapter into a {stock.name}: {_first_few(problems)}.")
+    return saved, config
+
+
+def within_fp16(model: ModelRecord, tensors: Tensors) -> Tensors:
+    """The same tensors, which refuse to give a weight or a statistic that fp16 would make infinite."""
+
+    def read(name: str, start: int, stop: int) -> Tensor:
+        if ((values := tensors[name].read(start, stop)).abs() > torch.finfo(torch.float16).max).any():
+            raise RunError(
+                f"{name} reaches {values.abs().max():.3g}, which fp16 cannot hold. The checkpoint is whole: "
+                "export it in bf16 or fp32."
+            )
+        return values
+
+    learnt = {*model.stored_as, *(name for name in tensors if name.endswith(_RUNNING_STATISTICS))}
+    return tensors | {name: replace(tensors[name], read=partial(read, name)) for name in learnt}
+
+
+def _stock_class(assets: Path, identity: Mapping[str, Any], dtype: torch.dtype) -> StockClass | None:
+    """None for a model with code of its own: its class is the very one whose names the run has."""
+    config = read_configs(assets).get("config.json", {})
+    has_own_code = identity.get("model.trust_remote_code") and "auto_map" in config
+    return None if has_own_code else StockClass.named_in(config, dtype)
+
+
+def _first_few(problems: list[str]) -> str:
+    more = f", and {len(problems) - _NAMED} more" if len(problems) > _NAMED else ""
+    return "; ".join(problems[:_NAMED]) + more
 
 
 def needs_whole_model(checkpoint: Checkpoint) -> bool:

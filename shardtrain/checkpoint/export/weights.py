@@ -15,9 +15,11 @@ from shardtrain.checkpoint.export.card import model_card
 from shardtrain.checkpoint.export.contents import (
     Tensors,
     adapter_of,
+    in_dtype,
     needs_whole_model,
     stored_tensors,
     whole_model,
+    within_fp16,
 )
 from shardtrain.checkpoint.export.description import HF_CONFIGS, as_metadata, describe, read_json
 from shardtrain.checkpoint.folder import publish
@@ -46,26 +48,29 @@ class Export:
         file_bytes: int | None = None,
     ) -> None:
         self.checkpoint, self._dtype, manifest = checkpoint, dtype, checkpoint.manifest
-        if merge and not manifest.model.adapters:
+        model, identity, trained = manifest.model, manifest.identity, set(manifest.trained)
+        if merge and not model.adapters:
             raise UserError(f"--merge: {checkpoint.path} has no LoRA adapters.")
         self._assets, origin = checkpoint.path / ASSETS, manifest.values.get(ORIGIN, {})
         self._extra = checkpoint.read_tensors(EXTRA_STATE)
-        keeps_adapter = bool(manifest.model.adapters) and not merge
+        keeps_adapter = bool(model.adapters) and not merge
         self._adapter_only = keeps_adapter and not needs_whole_model(checkpoint)
         self._json: dict[str, Any] = {}  # these two by their paths in the folder
         self.files: dict[str, TensorFile] = {}
+        stored = stored_tensors(model, checkpoint.read_range, checkpoint.read_tensors(BUFFER))
+        if dtype == torch.float16:
+            stored = within_fp16(model, stored)
         if not self._adapter_only:
-            tensors = stored_tensors(manifest.model, checkpoint.read_range, checkpoint.read_tensors(BUFFER))
             keys = origin.get("keys")
-            tensors = whole_model(
-                manifest.model, tensors, checkpoint.carried(), self._assets, manifest.identity, keys, dtype
-            )
+            tensors = whole_model(model, stored, checkpoint.carried(), self._assets, identity, keys, dtype)
             tensors |= {name: LazyTensor.of(x) for name, x in self._extra.items() if isinstance(x, Tensor)}
             self._add_model(tensors, file_bytes or FILE_BYTES)
-        if keeps_adapter:
-            self._add_adapter("" if self._adapter_only else f"{ADAPTER_FOLDER}/")
-        elif origin.get("peft_keys"):
-            self._add_adapter("")
+        folder = f"{ADAPTER_FOLDER}/" if keeps_adapter and not self._adapter_only else ""
+        if peft_keys := origin.get("peft_keys"):  # of a model that a factory wrapped
+            tensors = in_dtype({key: stored[name] for key, name in peft_keys.items()}, dtype)
+            self._add_adapter(folder, tensors, read_json(self._assets / ADAPTER_CONFIG))
+        elif keeps_adapter:
+            self._add_adapter(folder, *adapter_of(model, stored, trained, self._assets, identity, dtype))
 
     def write(self, target: Path) -> None:
         """Create the folder `target`, in this process alone."""
@@ -117,8 +122,8 @@ class Export:
         if (path := self._assets / "config.json").exists():
             self._json[path.name] = with_dtype(read_json(path), self._dtype)
 
-    def _add_adapter(self, folder: str) -> None:
-        tensors, self._json[folder + ADAPTER_CONFIG] = adapter_of(self.checkpoint, self._dtype)
+    def _add_adapter(self, folder: str, tensors: Tensors, config: dict[str, Any]) -> None:
+        self._json[folder + ADAPTER_CONFIG] = config
         metadata = as_metadata(describe(self.checkpoint.manifest, self.checkpoint.path, with_adapters=True))
         self.files[folder + ADAPTER_FILE] = TensorFile(tensors, metadata)
 
@@ -131,7 +136,7 @@ def draft_of(target: Path) -> Path:
 def removed_on_failure(target: Path) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except (OSError, RunError) as error:
         shutil.rmtree(draft_of(target), ignore_errors=True)
         raise RunError(f"Cannot write {target}: {error}") from error
 
