@@ -11,9 +11,9 @@ from shardtrain.config.schema.base import AnyCase, Auto, Count, Natural, Number,
 # A path or glob; `hf:ID`, `hf:ID:SPLIT` or `hf:ID:SUBSET:SPLIT` for `datasets`; `builtin:python-stdlib`.
 Files = str | Annotated[list[str], Field(min_length=1)]
 
-Format = Literal["text", "chat", "tokens", "images", "labelled", "pairs", "preferences"]
+Format = Literal["text", "chat", "tokens", "images", "labelled", "pairs", "preferences", "tagged"]
 
-ROW_FORMATS = ("chat", "labelled", "pairs", "preferences")
+ROW_FORMATS = ("chat", "labelled", "pairs", "preferences", "tagged")
 DEFAULT_SEQ_LEN = 128  # of a window of `text` or `tokens`
 
 # The keys that have an effect in only some formats.
@@ -24,6 +24,7 @@ FORMAT_KEYS = {
     "tokens": ("token_dtype",),
     "images": ("image_size", "image_processor", "augment"),
     "labelled": ("text_field", "text_pair_field", "label_field", "encoding"),
+    "tagged": ("tokens_field", "tags_field", "encoding"),
     "pairs": (
         "source_field",
         "target_field",
@@ -88,7 +89,11 @@ class DataConfig(Section):
     text_pair_field: str | None = None
     """`labelled` only. The column of a second text. Default: `text_pair`, where there is one."""
     label_field: str = "label"
-    """`labelled` only. The column that holds the class, or the number to predict."""
+    """`labelled` only. The column of the class, a list of classes, or the number to predict."""
+    tokens_field: str | None = None
+    """`tagged` only. The column of a row's words. Default: `tokens` or `words`."""
+    tags_field: str | Count | None = None
+    """`tagged` only. Default: `tags`, `ner_tags` or `labels`. In a CoNLL file a column's number, from 1."""
     source_field: str | None = None
     """`pairs` only. Default: `source`, `anchor`, `prompt`, or a question with its `input` and `context`."""
     target_field: str | None = None
