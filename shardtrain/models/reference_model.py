@@ -9,7 +9,7 @@ import torch
 
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.recipe import Recipe
-from shardtrain.config.schema.task import task_spec
+from shardtrain.config.schema.task import consulted_model
 from shardtrain.distributed.shard import even_range
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
@@ -28,7 +28,7 @@ def with_frozen_model(
     recipe: Recipe, data: DataShape, build: Callable[[], Blueprint], shapes_only: bool
 ) -> Blueprint:
     """`build` gives the trained model with its starting weights, which a resume later replaces."""
-    blueprint, consults = build(), task_spec(recipe.task_name).consults
+    blueprint, consults = build(), consulted_model(recipe.task_name, recipe.task)
     if consults == "teacher":
         frozen = _teacher(recipe, data, blueprint.module, shapes_only)
     elif consults == "reference" and not recipe.model.has_own_loss and not _starts_as_its_base(blueprint):

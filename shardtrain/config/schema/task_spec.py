@@ -29,6 +29,7 @@ class TaskSpec:
     image_head: Head | None = None  # in place of `head`, for images
     encoder_decoder_head: Head | None = None  # and for such a model
     consults: Literal["reference", "teacher"] | None = None  # a frozen model: its own start, or task.teacher
+    needs_frozen_model: Callable[..., bool] = lambda task: True  # given the `task` section
     splits_sequences: bool = False  # whether it takes backend.context_parallel
     takes_built_in_models: bool = False
     rules: Callable[..., Iterable[Problem]] = lambda task, model, data: ()  # its own checks of these sections
