@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
@@ -131,6 +131,10 @@ class Task(ABC):
                 with step.autocast():
                     loss = self.loss(self.to_device(micro.data, step.device), micro.samples)
                 yield loss, 1.0
+
+    def held_out_passes(self, micro_batches: Iterable[MicroBatch], engine: Any) -> Iterable[MicroBatch]:
+        """What an evaluation gives to `loss`, one for each of these. All ranks ask together."""
+        return micro_batches
 
     def sum_over_samples(self, batch: Any, samples: int) -> Tensor:
         """A scalar to which each sample should add its own part, whatever else is in the micro-batch."""

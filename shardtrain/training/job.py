@@ -9,7 +9,7 @@ from shardtrain.backends.other_weights import computing_with
 from shardtrain.checkpoint.manifest import ModelRecord
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.plan import Plan
-from shardtrain.config.schema.task import task_spec
+from shardtrain.config.schema.task import consulted_model
 from shardtrain.data.feed import Feed
 from shardtrain.data.sources import Data
 from shardtrain.distributed.mesh import Mesh
@@ -81,7 +81,7 @@ def build_job(
     record = describe_model(blueprint)
     options = group_options(blueprint.module, recipe.optimizer)
     token_flops = TokenFlops.of(
-        blueprint, is_own_reference=task_spec(recipe.task_name).consults == "reference"
+        blueprint, is_own_reference=consulted_model(recipe.task_name, recipe.task) == "reference"
     )
 
     task, cut = choose_task(recipe, blueprint.module, blueprint.frozen), BatchCut(plan.batch)
