@@ -116,6 +116,7 @@ class StoredBatchCut(TypedDict):
     micro_batch_size: int
     matters: bool  # the result depends on it
     per_sample: NotRequired[bool]  # dropout's masks are drawn for each sample
+    by_length: NotRequired[bool]  # a step's samples are dealt to its passes by their length
 
 
 class StoredBest(TypedDict):
