@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from shardtrain.errors import RunError, Stopped, UserError
+from shardtrain.storage import as_path
 from shardtrain.terminal import FAILURE_FILE
 
 _POLL_INTERVAL_S = 0.1
@@ -58,7 +59,7 @@ def run(
     """
     from shardtrain.config.loading.from_python import as_arguments  # pydantic is slow to import
 
-    flags = [f"--resume={os.fspath(resume)}", *(["--allow-changes"] if allow_changes else [])]
+    flags = [f"--resume={as_path(resume)}", *(["--allow-changes"] if allow_changes else [])]
     for name, value in {"nproc": nproc, "stop_after": stop_after}.items():
         if value is not None and (type(value) is not int or value < 1):
             raise UserError(f"{name} must be a whole number from 1 on, not {value!r}.")

@@ -83,8 +83,9 @@ def with_placeholders(values: Any, found: dict[str, str] | None = None) -> Any:
             }
         if isinstance(value, list | tuple):
             return [hidden(item, name, is_free_form) for item in value]
-        if not is_free_form:
-            return value
+        if not is_free_form:  # only a URL can hold one
+            is_url = isinstance(value, str) and re.match(r"[\w+]+://", value)
+            return _replace_inside(value, placeholder) if is_url else value
         value = _as_written.get(value, value) if isinstance(value, str) else value
         if is_secret(name, value) and not _refers_to_environment(str(value)):
             return placeholder(name, str(value))

@@ -6,6 +6,7 @@ from pathlib import Path
 from scripts.benchmarks.common import Figures, Ratio, Settings, gpt_recipe, on_ranks
 from scripts.benchmarks.stepping import OurLoop
 from shardtrain.distributed.world import World
+from shardtrain.storage.mirror import Mirror
 from shardtrain.training.resuming.saving import open_checkpoints
 
 RATIOS = [Ratio("pause / blocking", "pause, ms", "blocking, ms", at_most=0.3)]
@@ -22,7 +23,8 @@ def on_rank(world: World, folder: Path, toy: bool) -> Figures:
     figures: Figures = {"blocking, ms": [], "pause, ms": []}
     loop(1)
     for _ in range(1 if toy else 5):
-        checkpoints = open_checkpoints(loop.job, {}, folder / "run")  # anew, to time a run's first pause
+        run = folder / "run"
+        checkpoints = open_checkpoints(loop.job, {}, run, Mirror(run))  # anew, to time a run's first pause
         checkpoints.save_if_due(loop.progress)
         time.sleep(0 if toy else 1)  # in place of the steps up to the first checkpoint
         for name, save in {

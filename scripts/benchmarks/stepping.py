@@ -12,6 +12,7 @@ from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import Ranks
 from shardtrain.distributed.session import rank_session
 from shardtrain.distributed.world import World
+from shardtrain.storage.mirror import Mirror
 from shardtrain.training.hooks.choose import choose_hooks
 from shardtrain.training.lifecycle import RunOptions, prepare
 from shardtrain.training.loop import train_steps
@@ -33,9 +34,11 @@ class OurLoop:
             output_dir.with_name(f"{output_dir.name}.yaml"), [], Ranks(world.size, "benchmark")
         )
         self.job, identity, self.progress = prepare(plan, world, RunOptions(), output_dir)
-        self.checkpoints = open_checkpoints(self.job, identity, output_dir)
+        self.checkpoints = open_checkpoints(self.job, identity, output_dir, mirror := Mirror(output_dir))
         reporter = Reporter(self.job, output_dir, 0)
-        self._run = Run(self.job, self.progress, output_dir, reporter, self.checkpoints, StopRequest(None))
+        self._run = Run(
+            self.job, self.progress, output_dir, mirror, reporter, self.checkpoints, StopRequest(None)
+        )
         self._run.start(choose_hooks(self._run))
 
     def __call__(self, steps: int) -> None:

@@ -10,6 +10,7 @@ from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.hf.conversion import locate, model_named_in
 from shardtrain.hf.files import weight_files
+from shardtrain.storage import as_path, is_remote
 from shardtrain.terminal import log
 from shardtrain.weights.files import tensors_in
 from shardtrain.weights.frozen_base import FrozenBase, hash_files
@@ -18,7 +19,7 @@ from shardtrain.weights.lazy import LazyTensor
 
 def describe_base(source: str, ranks: Group | None = None) -> FrozenBase:
     """`source` is a hub id, a folder of weights, or a checkpoint, whose manifest stands for all of it."""
-    manifest = Path(source, MANIFEST)
+    manifest = as_path(source) / MANIFEST
     if not (files := weight_files(source) or ([manifest] if manifest.is_file() else [])):
         raise UserError(f"{source} has no weights.")
     return FrozenBase(source, str(files[0].parent.absolute()), hash_files(files, ranks))
@@ -35,7 +36,7 @@ def open_borrowed(base: FrozenBase, assets: Path) -> dict[str, LazyTensor]:
 def find_base(base: FrozenBase, places: Iterable[str | None], ranks: Group | None) -> FrozenBase | None:
     """The first of these folders and hub ids that has the very same files, or where its run has put them."""
     named = list(dict.fromkeys(filter(None, places)))
-    for place in (*named, *(aside for each in named for aside in _set_aside(Path(each)))):
+    for place in (*named, *(aside for each in named for aside in _set_aside(as_path(each)))):
         with suppress(UserError):
             if (found := describe_base(place, ranks)).sha256 != base.sha256:
                 continue
@@ -52,6 +53,9 @@ def find_base(base: FrozenBase, places: Iterable[str | None], ranks: Group | Non
 def _set_aside(folder: Path) -> list[str]:
     """A run that goes on, or starts again, moves its `final/`, `best/` and checkpoints to `earlier-N/`."""
     runs = folder.parents[:2] if folder.is_absolute() else ()
+    runs = [
+        run for run in runs if (run / "earlier-1").is_dir() or not is_remote(run)
+    ]  # spares a bucket's listing
     moved = (earlier / folder.relative_to(run) for run in runs for earlier in sorted(run.glob("earlier-*")))
     return [str(path) for path in moved if path.is_dir()]
 

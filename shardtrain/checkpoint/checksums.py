@@ -6,6 +6,7 @@ from pathlib import Path
 
 from shardtrain.checkpoint.format import StoredFile
 from shardtrain.errors import UserError
+from shardtrain.storage import is_remote
 
 BLOCKS = 2**14  # in a large checkpoint: many for each rank, yet a megabyte of checksums
 SMALLEST_BLOCK = 2**18
@@ -54,6 +55,7 @@ def share_of_blocks(files: Mapping[str, StoredFile], rank: int, ranks: int) -> d
 def verify_blocks(path: Path, file: StoredFile, blocks: range) -> None:
     if not path.is_file():
         raise Damaged.at(path, "is missing")
+    path = path.with_status() if is_remote(path) else path
     if (size := path.stat().st_size) != file["size"]:
         raise Damaged.at(path, f"has {size} bytes instead of {file['size']}")
     block_size = file["block_size"]

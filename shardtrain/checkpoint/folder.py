@@ -1,12 +1,18 @@
-"""A run's `checkpoints/`. A checkpoint enters and leaves by a rename, so it is whole or absent."""
+"""A run's `checkpoints/`. A checkpoint is whole or absent.
+
+On a disk, it enters and leaves by a rename. In a store, its manifest comes last and goes first.
+"""
 
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from shardtrain.checkpoint.format import MANIFEST
 from shardtrain.errors import UserError
+from shardtrain.storage import is_remote, remove_tree
+from shardtrain.storage.path import INCOMPLETE
 from shardtrain.terminal import log
 
 AUTOMATIC = ".automatic"  # an empty file in a checkpoint that nobody asked for
@@ -22,7 +28,11 @@ class CheckpointFolder:
 
     def published(self) -> dict[int, Path]:
         """By step, oldest first."""
-        matches = (_PUBLISHED.fullmatch(entry.name) for entry in self.path.glob("step-*"))
+        if is_remote(self.path):
+            entries = [file.parent for file in self.path.glob(f"step-*/{MANIFEST}")]
+        else:
+            entries = [*self.path.glob("step-*")]
+        matches = (_PUBLISHED.fullmatch(entry.name) for entry in entries)
         return dict(sorted((int(match[1]), self.path / match[0]) for match in matches if match))
 
     def at(self, step: int) -> Path:
@@ -31,13 +41,16 @@ class CheckpointFolder:
     def holds(self, checkpoint: Path) -> bool:
         """Also if its entry here is a link to another place."""
         place = checkpoint.resolve()
-        return place.parent == self.path.resolve() or place in map(Path.resolve, self.published().values())
+        return place.parent == self.path.resolve() or any(
+            place == p.resolve() for p in self.published().values()
+        )
 
     def draft(self, step: int) -> Path:
-        return self.path / f".writing-{step:08d}"
+        return self.at(step) if is_remote(self.path) else self.path / f".writing-{step:08d}"
 
     def publish(self, step: int) -> None:
-        publish(self.draft(step), self.at(step))
+        if not is_remote(self.path):
+            publish(self.draft(step), self.at(step))
 
     def is_automatic(self, step: int) -> bool:
         return (self.at(step) / AUTOMATIC).exists()
@@ -62,14 +75,23 @@ class CheckpointFolder:
         try:
             if path.is_symlink():  # what it leads to is the user's
                 path.unlink()
+            elif is_remote(path):
+                (path / MANIFEST).unlink()
+                path.remove_tree()
             elif path.exists():
                 shutil.rmtree(path.rename(self.draft(step)))
         except OSError as error:
             log.warning(f"Cannot remove the old checkpoint {path}: {error.strerror}.")
 
     def clear_drafts(self) -> None:
-        for draft in self.path.glob(".writing-*"):
-            shutil.rmtree(draft, ignore_errors=True)
+        if is_remote(self.path):
+            self.path.remove_incomplete()
+            steps = {entry for entry in self.path.glob("step-*") if _PUBLISHED.fullmatch(entry.name)}
+            drafts: Iterable[Path] = steps - set(self.published().values())
+        else:
+            drafts = self.path.glob(".writing-*")
+        for draft in drafts:
+            remove_tree(draft)
 
 
 def locate_checkpoint(path: Path) -> Path:
@@ -84,6 +106,9 @@ def locate_checkpoint(path: Path) -> Path:
 
 def publish(draft: Path, target: Path) -> None:
     """Rename a folder into place, once all of it would survive a power cut."""
+    if is_remote(target):  # it was written in place
+        (target / INCOMPLETE).unlink()
+        return
     for path in (*draft.rglob("*"), draft):
         flush_to_disk(path)
     draft.rename(target)
@@ -91,6 +116,8 @@ def publish(draft: Path, target: Path) -> None:
 
 
 def flush_to_disk(path: Path) -> None:
+    if is_remote(path):
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

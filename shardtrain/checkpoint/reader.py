@@ -4,10 +4,10 @@ import json
 import os
 import resource
 import weakref
-from functools import cached_property
+from functools import cache, cached_property
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,9 +22,12 @@ from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.checkpoint.trees import decode, tensor_keys
 from shardtrain.checkpoint.upgrades import index_of_format_1
 from shardtrain.distributed.world import Group
+from shardtrain.storage import RemotePath, concurrently, is_remote, local_copy
 from shardtrain.weights.frozen_base import FrozenBase
 from shardtrain.weights.lazy import LazyTensor
 from shardtrain.weights.safetensors_file import DTYPES, bytes_of
+
+_PIECE_BYTES = 2**23
 
 
 class Checkpoint:
@@ -32,7 +35,12 @@ class Checkpoint:
         self.path = path
         self.manifest = Manifest.read(path)
         self.base: FrozenBase | None = None  # once the files that it refers to are found, and checked
-        self._files = _RankFiles(path)
+        self._files = _RemoteRankFiles(path) if is_remote(path) else _RankFiles(path)
+
+    @cached_property
+    def assets(self) -> Path:
+        """A local folder with its config and tokenizer, if it has any."""
+        return local_copy(self.path / ASSETS, without=["carried.*"])
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Checks this rank's share of the bytes. Reading checks nothing, so all ranks do this first."""
@@ -96,11 +104,12 @@ class Checkpoint:
             if any(stored.tensors[key]["shape"] != [stored.stop - stored.start] for stored, key in sources):
                 return self._read_tensor(found[0], first_key)
             joined = torch.empty(stop - start, dtype=DTYPES[found[0].tensors[first_key]["dtype"]])
-            memory, width = bytes_of(joined), joined.itemsize
+            memory, width, reads = bytes_of(joined), joined.itemsize, []
             for stored, key in sources:
                 first, last = max(start, stored.start), min(stop, stored.stop)
                 target = memory[(first - start) * width : (last - start) * width]
-                self._read_into(target, stored, key, skip=(first - stored.start) * width)
+                reads.append(_Read.of(target, stored, key, skip=(first - stored.start) * width))
+            self._files.read(reads)
             return joined
 
         return decode(found[0].tree, join)
@@ -110,12 +119,8 @@ class Checkpoint:
 
     def _read_tensor(self, stored: StoredRange, key: str) -> Tensor:
         tensor = torch.empty(stored.tensors[key]["shape"], dtype=DTYPES[stored.tensors[key]["dtype"]])
-        self._read_into(bytes_of(tensor), stored, key)
+        self._files.read([_Read.of(bytes_of(tensor), stored, key)])
         return tensor
-
-    def _read_into(self, target: memoryview, stored: StoredRange, key: str, skip: int = 0) -> None:
-        offset = stored.holder["offset"] + stored.tensors[key]["offset"] + skip
-        self._files.read_into(target, stored.holder["rank"], offset)
 
     def carried(self) -> dict[str, LazyTensor]:
         """The tensors of the source's files that the model does not hold, by their keys there."""
@@ -131,7 +136,7 @@ class Checkpoint:
     @cached_property
     def _borrowed(self) -> dict[str, LazyTensor]:
         base = self.find_base()
-        return open_borrowed(base, self.path / ASSETS) if base else {}
+        return open_borrowed(base, self.assets) if base else {}
 
     @cached_property
     def _index(self) -> dict[str, SectionIndex]:
@@ -140,6 +145,42 @@ class Checkpoint:
         else:
             stored = json.loads((self.path / INDEX).read_bytes())
         return {name: SectionIndex(section) for name, section in stored.items()}
+
+
+class _Read(NamedTuple):
+    target: memoryview
+    rank: int
+    offset: int
+
+    @classmethod
+    def of(cls, target: memoryview, stored: StoredRange, key: str, skip: int = 0) -> "_Read":
+        return cls(
+            target, stored.holder["rank"], stored.holder["offset"] + stored.tensors[key]["offset"] + skip
+        )
+
+
+class _RemoteRankFiles:
+    """Asks for many pieces at once, since a store is slow to answer each."""
+
+    def __init__(self, folder: RemotePath) -> None:
+        self._file = cache(lambda rank: (folder / rank_file(rank)).with_status())
+
+    def read(self, reads: list[_Read]) -> None:
+        pieces = (
+            _Read(target[start : start + _PIECE_BYTES], rank, offset + start)
+            for target, rank, offset in reads
+            for start in range(0, len(target), _PIECE_BYTES)
+        )
+        concurrently(self._read_piece, pieces)
+
+    def _read_piece(self, read: _Read) -> None:
+        content = (file := self._file(read.rank)).read_range(read.offset, read.offset + len(read.target))
+        if len(content) < len(read.target):
+            raise Damaged.at(file, "ends too soon")
+        read.target[:] = content
+
+    def close(self) -> None:
+        self._file.cache_clear()
 
 
 class _RankFiles:
@@ -151,7 +192,11 @@ class _RankFiles:
         self._most = max(1, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4)
         weakref.finalize(self, _close_all, self._descriptors)
 
-    def read_into(self, target: memoryview, rank: int, offset: int) -> None:
+    def read(self, reads: list[_Read]) -> None:
+        for read in reads:
+            self._read_into(*read)
+
+    def _read_into(self, target: memoryview, rank: int, offset: int) -> None:
         if rank not in self._descriptors:
             if len(self._descriptors) >= self._most:
                 os.close(self._descriptors.popitem()[1])  # reads go round the files, so the newest can wait

@@ -23,9 +23,10 @@ from shardtrain.checkpoint.format import ASSETS, BUFFER, EXTRA_STATE, INDEX, MAN
 from shardtrain.checkpoint.manifest import AdapterRecord, read_base
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.distributed.world import Group
-from shardtrain.errors import UserError
+from shardtrain.errors import ShardtrainError, UserError
 from shardtrain.hf.files import weight_files
 from shardtrain.hf.internals import LORA_DOWN, factor_names, plain_name
+from shardtrain.storage import as_path, local_copy, path_or_file
 from shardtrain.terminal import log
 from shardtrain.weights.files import tensors_in
 from shardtrain.weights.frozen_base import FrozenBase
@@ -36,6 +37,7 @@ _BEYOND_PLAIN_LORA = """alora_invocation_tokens alpha_pattern arrow_config kasa_
     use_qalora use_rslora"""
 # peft's other ways to start an adapter, such as PiSSA, also change the weights under it at every load.
 _PLAIN_STARTS = (True, False, "eva", "gaussian", "mica", "nora", "orthogonal")
+_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx*")
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class SavedWeights:
 
     path: Path
     tensors: dict[str, LazyTensor]
-    assets: Path  # the folder with the tokenizer and the classes
+    assets: Path  # a local folder with the tokenizer and the classes
     settings: dict[str, Any]  # a few keys of the recipe that trained it, if they are known
     configs: dict[str, Any]  # transformers', by the name of their file
     step: int | None = None
@@ -71,6 +73,7 @@ class SavedWeights:
 
 def open_saved(path: Path, ranks: Group | None = None) -> SavedWeights:
     """`ranks`, which all call this, share the checking of a checkpoint."""
+    path = as_path(path)
     if not path.is_dir():
         problem = "is not a folder" if path.exists() else "does not exist"
         raise UserError(f"{path} {problem}. Name a run, a checkpoint or an exported folder.")
@@ -119,9 +122,9 @@ def _from_checkpoint(path: Path, ranks: Group | None) -> SavedWeights:
     return SavedWeights(
         path,
         read_carried(path / ASSETS) | tensors,
-        assets=path / ASSETS,
+        assets=checkpoint.assets,
         settings=describe(manifest, path, with_adapters=False)["settings"],
-        configs=read_configs(path / ASSETS),
+        configs=read_configs(checkpoint.assets),
         step=manifest.progress.step,
         extra_state=checkpoint.read_tensors(EXTRA_STATE),
         adapters=adapters,
@@ -150,13 +153,17 @@ def _from_export(path: Path, files: list[Path]) -> SavedWeights:
     }
     if (others := path / "extra_state.pt").exists():
         try:
-            extra_state |= torch.load(others, map_location="cpu", weights_only=True)
+            with path_or_file(others) as file:
+                extra_state |= torch.load(file, map_location="cpu", weights_only=True)
+        except ShardtrainError:
+            raise
         except Exception as error:  # torch's reader and its unpickler each have their own types
             raise UserError(
                 f"{others} holds more than tensors and plain values. Name a checkpoint."
             ) from error
     settings, step = (description["settings"], description.get("step")) if description else ({}, None)
-    return SavedWeights(path, tensors, path, settings, read_configs(path), step, extra_state)
+    assets = local_copy(path, without=_WEIGHTS)
+    return SavedWeights(path, tensors, assets, settings, read_configs(assets), step, extra_state)
 
 
 def _from_adapter(path: Path) -> SavedWeights:
@@ -171,7 +178,7 @@ def _from_adapter(path: Path) -> SavedWeights:
     return SavedWeights(
         path,
         {plain_name(name): tensor for name, tensor in tensors.items()},
-        assets=path,
+        assets=local_copy(path, without=_WEIGHTS),
         settings=description["settings"],
         configs=description["configs"],
         step=description.get("step"),

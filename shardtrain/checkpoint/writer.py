@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from uuid import uuid4
@@ -23,11 +24,21 @@ from torch import Tensor
 from shardtrain.backends.pinned import host_tensors_like
 from shardtrain.checkpoint.checksums import checksums_of_file
 from shardtrain.checkpoint.folder import AUTOMATIC, AUTOMATIC_KEPT, CheckpointFolder, flush_to_disk
-from shardtrain.checkpoint.format import ASSETS, INDEX, Holder, StoredFile, StoredIndex, Table, rank_file
+from shardtrain.checkpoint.format import (
+    ASSETS,
+    INDEX,
+    MANIFEST,
+    Holder,
+    StoredFile,
+    StoredIndex,
+    Table,
+    rank_file,
+)
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.distributed.world import World
-from shardtrain.errors import RunError
+from shardtrain.errors import RunError, ShardtrainError, first_line
+from shardtrain.storage import is_remote, staged
 
 _STORE_VALUE_BYTES = 2**22  # a TCPStore refuses values of over 8 MiB
 _NO_ROOM = re.compile(
@@ -72,6 +83,8 @@ def complete(folder: Path, manifest: Manifest, receipts: Sequence[Receipt]) -> N
 
 
 def _cause(error: Exception) -> str:
+    if isinstance(error, ShardtrainError):
+        return first_line(error)
     return str(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
 
 
@@ -91,8 +104,15 @@ def _merged(receipts: Sequence[Receipt]) -> StoredIndex:
 
 class CheckpointWriter:
     def __init__(
-        self, folder: CheckpointFolder, world: World, keep: int | None, save_assets: Callable[[Path], None]
+        self,
+        folder: CheckpointFolder,
+        world: World,
+        keep: int | None,
+        save_assets: Callable[[Path], None],
+        save_logs: Callable[[], None] = lambda: None,
     ) -> None:
+        """`save_logs` runs before a checkpoint is published, so that no resumed run's log has a gap."""
+        self._save_logs, self._saves = save_logs, 0
         self.folder, self._world, self._keep, self._save_assets = folder, world, keep, save_assets
         self._store = dist.PrefixStore(f"receipts-{world.everyone.gather(uuid4().hex)[0]}", world.store)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
@@ -107,6 +127,7 @@ class CheckpointWriter:
             self._host_memory = snapshot.tensors
         elif not automatic:
             self._host_memory = {}
+        self._saves += 1
         self._writing = self._thread.submit(self._write, snapshot, manifest, automatic)
         if wait:
             self.wait()
@@ -134,13 +155,14 @@ class CheckpointWriter:
 
         self._writing = self._thread.submit(after_the_save)
 
-    def let_finish(self, step: int, patience_s: float) -> None:
+    def let_finish(self, patience_s: float) -> None:
         """For a rank that is about to fail, and would take the others' writers down with it."""
         if self._writing is not None:
             futures.wait([self._writing], patience_s)
         deadline = time.monotonic() + patience_s
-        while self.folder.draft(step).exists() and time.monotonic() < deadline:
-            time.sleep(0.05)
+        with suppress(dist.DistError):  # the first rank is gone
+            while self._store.add("settled", 0) < self._saves and time.monotonic() < deadline:
+                time.sleep(0.05)
 
     def raise_if_failed(self) -> None:
         if self._writing is not None and self._writing.done():
@@ -158,6 +180,7 @@ class CheckpointWriter:
             draft.mkdir(parents=True, exist_ok=True)
             file = snapshot.write(path := draft / rank_file(self._world.rank))
             flush_to_disk(path)
+            self._save_logs()
             receipt = Receipt.of(snapshot, file, lambda digest: self._store.add(f"{step}/{digest}", 1) == 1)
         except Exception as error:  # without a receipt, the first rank would wait for ever
             receipt = Receipt(error=_cause(error))
@@ -168,12 +191,15 @@ class CheckpointWriter:
             receipts = [self._receive(f"{step}/{rank}") for rank in range(self._world.size)]
             self._publish(manifest, receipts, automatic)
         except Exception as error:  # tokenizers, for one, raises no OSError for a full disk
-            shutil.rmtree(draft, ignore_errors=True)
+            if not is_remote(draft):  # which the next run clears, if the store is back by then
+                shutil.rmtree(draft, ignore_errors=True)
             remedy = "Free some space" if _NO_ROOM.search(str(error)) else "Put that right"
             raise RunError(
                 f"Cannot write the checkpoint of step {step} in {self.folder.path}: {_cause(error)}\n"
                 f"Earlier checkpoints are whole. {remedy}, and run the same command to resume."
             ) from error
+        finally:
+            self._store.add("settled", 1)
 
     def _send(self, key: str, receipt: Receipt) -> None:
         text = json.dumps(vars(receipt))
@@ -194,12 +220,13 @@ class CheckpointWriter:
         return value
 
     def _publish(self, manifest: Manifest, receipts: list[Receipt], automatic: bool) -> None:
-        draft = self.folder.draft(step := manifest.progress.step)
+        step = manifest.progress.step
         for receipt in receipts:
             for digest in receipt.tables:
                 self._store.delete_key(f"{step}/{digest}")
-        self._save_assets(draft / ASSETS)
-        complete(draft, manifest, receipts)
-        if automatic:
-            (draft / AUTOMATIC).touch()
+        with staged(self.folder.draft(step), last=MANIFEST) as draft:
+            self._save_assets(draft / ASSETS)
+            complete(draft, manifest, receipts)
+            if automatic:
+                (draft / AUTOMATIC).touch()
         self.folder.publish(step)

@@ -1,12 +1,10 @@
 """Arguments that several commands share."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from shardtrain.config.loading.paths import remote_problem
 from shardtrain.errors import UserError
 
 Base = Annotated[
@@ -19,11 +17,6 @@ Overrides = Annotated[
         metavar="[KEY=VALUE]...", help="Keys to override, such as optimizer.lr=3e-4.", show_default=False
     ),
 ]
-
-
-def require_local(path: Path | str, name: str) -> None:
-    if problem := remote_problem(str(path)):
-        raise UserError(f"{name}: {problem}")
 
 
 def size_in_bytes(text: str, flag: str) -> int:

@@ -21,6 +21,7 @@ from shardtrain.config.plan import plan_recipe
 from shardtrain.config.problems import InvalidConfig, Problem, counted
 from shardtrain.config.ranks import Ranks, detect_ranks
 from shardtrain.errors import UserError
+from shardtrain.storage import as_path
 from shardtrain.terminal import log, printable
 
 
@@ -83,7 +84,7 @@ def _check_recipe(
     file: Path, overrides: Sequence[str], ranks: Ranks, deep: bool, memory: int | None
 ) -> _Findings:
     plan = plan_recipe(file, overrides, ranks)
-    if not CheckpointFolder(Path(plan.recipe.output_dir).expanduser()).published():
+    if not CheckpointFolder(as_path(plan.recipe.output_dir).expanduser()).published():
         plan.require_stated_replicas()
     findings = _Findings(plan.describe(), _numbers("recipe", ranks, plan.batch, plan.replicas), plan.warnings)
     dims = plan.dims

@@ -14,6 +14,7 @@ from shardtrain.cli.arguments import Overrides
 from shardtrain.cli.ranks import NprocOption, cluster_to_start, plan_quietly
 from shardtrain.config.plan import aligned
 from shardtrain.config.ranks import detect_ranks
+from shardtrain.storage import as_path
 from shardtrain.terminal import printable
 
 # What only a step needs of the ranks.
@@ -39,7 +40,9 @@ def eval(
         raise typer.Exit(launch(sys.argv[1:], cluster))
 
     plan = plan_quietly(recipe, overrides, detect_ranks(None if "RANK" in os.environ else nproc, "--nproc"))
-    weights = (weights or Path(plan.recipe.output_dir).expanduser()).absolute()  # a factory may change folder
+    weights = as_path(
+        weights or as_path(plan.recipe.output_dir).expanduser()
+    ).absolute()  # a factory may change folder
     from shardtrain.distributed.session import rank_session
     from shardtrain.inference.scoring import evaluate_saved
     from shardtrain.sizing.choice.for_ranks import settled

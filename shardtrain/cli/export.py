@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from shardtrain.cli.arguments import Base, require_local, size_in_bytes
+from shardtrain.cli.arguments import Base, size_in_bytes
 from shardtrain.errors import UserError
+from shardtrain.storage import as_path, is_url
 from shardtrain.terminal import log
 
 
@@ -29,7 +30,7 @@ def export(
 ) -> None:
     """Write a checkpoint's weights as safetensors, in one process."""
     file_bytes = size_in_bytes(max_file_size, "--max-file-size")
-    require_local(output, "OUTPUT")
+    checkpoint, output = as_path(checkpoint), as_path(output)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{output} exists already. Name a new or empty folder.")
     from shardtrain.backends.precision import DTYPES
@@ -49,6 +50,6 @@ def export(
             raise UserError(f"--dtype: {source.path} does not record its source's. Name bf16, fp16 or fp32.")
         dtype = Dtype(source.manifest.values[ORIGIN]["dtype"])
     if merge or needs_whole_model(source):
-        source.find_base(base)
+        source.find_base(base and (str(as_path(base)) if is_url(base) else base))
     Export(source, DTYPES[dtype], merge, file_bytes).write(output.absolute())
     log.info(f"Wrote the weights of step {source.manifest.progress.step} to {output}.")

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from shardtrain.cli.arguments import require_local
 from shardtrain.errors import UserError
 from shardtrain.reporting.report import read_run, render_report
+from shardtrain.storage import as_path
 from shardtrain.terminal import printable
 
 _TITLE = b"<title>shardtrain report</title>"
@@ -18,8 +18,8 @@ def report(
     output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
 ) -> None:
     """Write one self-contained HTML page that compares runs."""
-    require_local(output, "--output")
-    page = render_report([read_run(run) for run in dict.fromkeys(runs)])
+    output = as_path(output)
+    page = render_report([read_run(run) for run in dict.fromkeys(map(as_path, runs))])
     try:
         if output.is_file() and output.stat().st_size and _TITLE not in _beginning(output):
             raise UserError(f"{output} exists, and is not a report. Name another file with -o.")

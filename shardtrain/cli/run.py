@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardtrain.cli.arguments import Overrides, require_local
+from shardtrain.cli.arguments import Overrides
 from shardtrain.cli.ranks import NprocOption, cluster_to_start, parse_nodes, plan_quietly
 from shardtrain.config.elastic import plan_elastic
 from shardtrain.config.plan import Plan
@@ -19,6 +19,7 @@ from shardtrain.config.ranks import Cluster, detect_ranks, local_rank
 from shardtrain.distributed import recovery, stopped_in_set_up
 from shardtrain.distributed.recovery import Restart
 from shardtrain.errors import RunError, ShardtrainError, Stopped
+from shardtrain.storage import as_path
 
 if TYPE_CHECKING:
     from shardtrain.distributed.world import World
@@ -56,7 +57,7 @@ def run(
     """Train from a recipe, or resume its run."""
     gc.set_threshold(20_000)  # at Python's 700, collecting takes a good part of the time of the imports
     overrides = overrides or []
-    require_local(resume, "--resume")
+    resume = str(as_path(resume))  # without a URL's credentials
     if recovery.findings():
         recovery.take_held_signals()
     elif "SHARDTRAIN_LAUNCHER" not in os.environ:  # which speaks for its ranks

@@ -6,12 +6,13 @@ from pathlib import Path
 from shardtrain.errors import UserError, first_line
 from shardtrain.hf.internals import cached_file, private_module
 from shardtrain.hub import hub_turn, split_revision
+from shardtrain.storage import as_path, is_url
 
 
 def fetch(source: str, name: str) -> Path | None:
     """A file of a folder or a hub id, or None if it has none. A folder's are found without transformers."""
-    if Path(source).is_dir():
-        return file if (file := Path(source, name)).is_file() else None
+    if is_url(source) or Path(source).is_dir():
+        return file if (file := as_path(source) / name).is_file() else None
     hub = private_module("transformers.utils.hub")
     repository, asked = split_revision(source)
     # As the config and the tokenizer do. Otherwise their commit and this file's could differ.
@@ -24,7 +25,7 @@ def fetch(source: str, name: str) -> Path | None:
 
 def commit_of(source: str) -> str | None:
     """The commit that a hub id stands for. None for a folder."""
-    config = None if Path(source).is_dir() else fetch(source, "config.json")
+    config = None if is_url(source) or Path(source).is_dir() else fetch(source, "config.json")
     return config.parent.name if config else None  # the cache has a folder for each commit
 
 

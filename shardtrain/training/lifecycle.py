@@ -15,6 +15,9 @@ from shardtrain.config.plan import Plan
 from shardtrain.data.sources import Data
 from shardtrain.distributed.world import World
 from shardtrain.errors import RunError
+from shardtrain.storage import as_path
+from shardtrain.storage.mirror import Mirror
+from shardtrain.storage.store import set_patience
 from shardtrain.terminal import log
 from shardtrain.training import ending
 from shardtrain.training.diloco.sync_points import choose_sync_points
@@ -61,12 +64,13 @@ class RunOptions:
 def run_recipe(plan: Plan, world: World, options: RunOptions) -> bool:
     """Returns False if a signal or the time limit stopped the run early."""
     plan = anchored(plan)
-    output_dir = Path(plan.recipe.output_dir)
-    with claim(output_dir, world), advise_on_memory(plan):
+    output_dir = as_path(plan.recipe.output_dir)
+    set_patience(plan.recipe.backend.timeout_s / 2)  # the watchdog could not say what the run was waiting for
+    with claim(output_dir, world) as mirror, advise_on_memory(plan):
         job, identity, progress = prepare(plan, world, options, output_dir)
         stop = StopRequest(job.plan.recipe.train.time_limit_s)
         with stop.listening():
-            return _train(job, identity, progress, options, output_dir, stop)
+            return _train(job, identity, progress, options, output_dir, mirror, stop)
 
 
 def prepare(
@@ -122,11 +126,12 @@ def prepare(
     return job, identity, progress
 
 
-def _take_over(output_dir: Path, job: Job, chooser: LayoutChooser | None) -> None:
+def _take_over(output_dir: Path, mirror: Mirror, job: Job, chooser: LayoutChooser | None) -> None:
     """As late as can be: a run that is refused in its first step must not move an earlier one's files."""
     try:
         recipe = recipe_file(output_dir)
         resume.make_room(output_dir, job.resumed, job.steps)
+        mirror.download(resume.is_continued_log)
         write_recipe(recipe, dump_recipe(job.plan.resolved_recipe()))
         if chooser is not None:
             write_note(output_dir / LAYOUT_NOTE, chooser.record)
@@ -135,19 +140,28 @@ def _take_over(output_dir: Path, job: Job, chooser: LayoutChooser | None) -> Non
 
 
 def _train(
-    job: Job, identity: Identity, progress: Progress, options: RunOptions, output_dir: Path, stop: StopRequest
+    job: Job,
+    identity: Identity,
+    progress: Progress,
+    options: RunOptions,
+    output_dir: Path,
+    mirror: Mirror,
+    stop: StopRequest,
 ) -> bool:
-    checkpoints, first_step = open_checkpoints(job, identity, output_dir), progress.step
-    take_over = partial(_take_over, output_dir, job, options.chooser)
+    checkpoints, first_step = open_checkpoints(job, identity, output_dir, mirror), progress.step
+    take_over = partial(_take_over, output_dir, mirror, job, options.chooser)
+    if job.plan.recipe.callbacks:
+        mirror.download(resume.may_be_a_callbacks)
     with (
         checkpoints.kept_through_failure(job.plan.recipe.backend.timeout_s),
-        closing(Reporter(job, output_dir, first_step, take_over)) as reporter,
+        closing(Reporter(job, mirror.local, first_step, take_over)) as reporter,
     ):
-        run = Run(job, progress, output_dir, reporter, checkpoints, stop)
+        run = Run(job, progress, output_dir, mirror, reporter, checkpoints, stop)
         run.sync_points = choose_sync_points(run)
         run.start([*choose_hooks(run), *run.sync_points.hooks])
         halt = _take_steps(run, options)
         exports = ending.wind_up(run, halt)
+    mirror.upload()  # an export's card quotes the log
     return ending.leave(run, halt, exports, options.resume)
 
 
@@ -157,7 +171,7 @@ def _take_steps(run: Run, options: RunOptions) -> Halt:
     ticking: AbstractContextManager[Callable[[], None]] = nullcontext(world.tick)
     if options.profile:
         steps_left = last_step and last_step - run.progress.step
-        ticking = profile_steps(run.output_dir / "profile", world.rank, steps_left)
+        ticking = profile_steps(run.mirror.local / "profile", world.rank, steps_left)
     with ticking as tick, run.sync_points.kept(), world.expect_progress(job.plan.recipe.backend.timeout_s):
         is_due = run.evaluation_is_due and not run.is_over
         if is_due and (run.hooks_await_evaluation or run.reporter.lacks_evaluation()):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from shardtrain.checkpoint.manifest import Progress
 from shardtrain.reporting.metrics import Metrics
+from shardtrain.storage.mirror import Mirror
 from shardtrain.terminal import log
 from shardtrain.training.evaluation import evaluate
 from shardtrain.training.hooks.base import Hook
@@ -21,6 +22,7 @@ class Run:
     job: Job
     progress: Progress
     output_dir: Path
+    mirror: Mirror  # of `output_dir`, for what needs a local folder
     reporter: Reporter
     checkpoints: Checkpoints
     stop: StopRequest

@@ -59,11 +59,8 @@ def test_lora_on_earlier_weights_is_not_said_to_be_on_random_ones(cli):
 @pytest.mark.parametrize(
     "arguments",
     [
-        "run small.yaml output_dir=s3://bucket/run",
         "check-config small.yaml data.cache_dir=s3://bucket/cache",
-        "check-config small.yaml model.init_from=s3://bucket/run",
-        "export run s3://bucket/weights",
-        "report run -o s3://bucket/report.html",
+        "check-config small.yaml model.hf=s3://bucket/model",
     ],
 )
 def test_a_url_is_refused_and_makes_no_folder(cli, arguments):

@@ -2,10 +2,10 @@
 
 The ranks write each in rounds, a stripe each. For the sake of shared file systems, the first rank sets its
 size beforehand, no two ranks touch one page, and each closes the file before the first one reads it again.
+In a store, a file has one writer, so the ranks take whole files in turn.
 """
 
 import os
-import shutil
 from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
@@ -14,6 +14,7 @@ import torch
 
 from shardtrain.checkpoint.export.weights import Export, draft_of, removed_on_failure
 from shardtrain.distributed.world import Group
+from shardtrain.storage import is_remote, remove_tree, write_file
 from shardtrain.terminal import log
 
 STRIPE_BYTES = 2**24
@@ -36,7 +37,8 @@ class SharedExport:
             if self._ranks.index == 0:
                 self._export.begin(self._target)
             self._ranks.barrier()
-            samples = self._ranks.gather(self._write_rounds(wants_stop))
+            write = self._upload_files if is_remote(self._target) else self._write_rounds
+            samples = self._ranks.gather(write(wants_stop))
             if self._ranks.index == 0:
                 self._conclude(samples)
         self._export.checkpoint.close()
@@ -62,9 +64,18 @@ class SharedExport:
                 os.fsync(output.fileno())
         return samples
 
+    def _upload_files(self, wants_stop: Callable[[], bool]) -> Samples | None:
+        ranks, files = self._ranks, list(self._export.files.items())
+        for first in range(0, len(files), ranks.size):
+            if first and ranks.sum_(torch.tensor(int(wants_stop()))):
+                return None
+            for name, file in files[first + ranks.index :][:1]:
+                write_file(draft_of(self._target) / name, file.chunks)
+        return {}
+
     def _conclude(self, of_ranks: list[Samples | None]) -> None:
         if None in of_ranks:
-            shutil.rmtree(draft_of(self._target))
+            remove_tree(draft_of(self._target))
         elif all(_holds(path, *sample) for path, sample in chain(*(s.items() for s in of_ranks if s))):
             self._export.finish(self._target)
         else:  # as where an object store is mounted: the last rank to close the file wins

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import yaml
@@ -13,6 +13,7 @@ from shardtrain.checkpoint.format import ORIGIN
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.schema.task import TASKS, default_task
 from shardtrain.redaction import redact
+from shardtrain.storage import is_url
 
 _SETTINGS = ("model.lora", "batch.", "optimizer.", "schedule.", "sync.", "train.", "seed")
 _DATA_SETTINGS = ("data.format", "data.seq_len", "data.source_prefix", "data.src_lang", "data.tgt_lang")
@@ -61,7 +62,7 @@ def _metrics(checkpoint: Checkpoint) -> dict[str, Any]:
     found: dict[str, Any] = {}
     with (
         suppress(OSError),
-        Path(checkpoint.path.absolute().parent.parent, "metrics.jsonl").open("rb") as file,
+        (checkpoint.path.absolute().parent.parent / "metrics.jsonl").open("rb") as file,
     ):
         for line in file:
             with suppress(ValueError, TypeError, KeyError):  # half a line, or one that the user added
@@ -80,5 +81,7 @@ def _public(value: Any) -> Any:
     if isinstance(value, list):
         return [*map(_public, value)]
     if isinstance(value, str):
-        return redact(PurePath(value).name if value.startswith(("/", "~", "./", "../")) else value)
+        return redact(
+            PurePath(value).name if value.startswith(("/", "~", "./", "../")) or is_url(value) else value
+        )
     return float(f"{value:.6g}") if isinstance(value, float) else value

@@ -12,6 +12,7 @@ from shardtrain.config.loading.environment import overrides_with_placeholders
 from shardtrain.config.problems import Origin
 from shardtrain.errors import UserError
 from shardtrain.redaction import with_placeholders
+from shardtrain.storage import as_path
 from shardtrain.terminal import log
 
 _MAPPING = Path("recipe")  # stands for a file in the working folder, in messages and for relative paths
@@ -38,7 +39,7 @@ def as_arguments(
         if isinstance(value, str) and value.startswith("__main__:"):
             raise UserError(f"{key}: {value} is in the calling script or notebook. {_IN_A_FILE}")
     resolved = draft.finish()
-    output_dir = Path(resolved.output_dir).expanduser().absolute()
+    output_dir = as_path(resolved.output_dir).expanduser().absolute()
     secrets: dict[str, str] = {}
     if not isinstance(recipe, Mapping):
         return [os.fspath(recipe), *overrides_with_placeholders(overrides, secrets)], secrets, output_dir

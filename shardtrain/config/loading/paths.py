@@ -12,6 +12,9 @@ from shardtrain.config.problems import Problem, did_you_mean, shown, warning
 from shardtrain.config.schema.data import is_jinja
 from shardtrain.config.schema.model import CODE_KEYS
 from shardtrain.config.schema.optimizer import nested_references
+from shardtrain.errors import UserError
+from shardtrain.storage import as_path, is_remote, is_url
+from shardtrain.storage.store import require_client
 
 BUILT_IN_DATA = "builtin:python-stdlib"
 _DATASETS_ID = re.compile(r"\w[\w-]*/\w[\w-]*")
@@ -33,16 +36,15 @@ def anchor_paths(document: Document) -> Iterator[Problem]:
         if not written.strip() or "\0" in written:
             yield Problem(key, f"expected a path, not {shown(written)}.")
             continue
-        if (
-            anchor is not _reference
-            and not written.startswith("hf:")
-            and (problem := remote_problem(written))
-        ):
-            yield Problem(key, problem)
-            continue
         try:
+            if anchor is not _reference and "://" in written:
+                document.set(
+                    key, written := _url(written, may_be_remote=anchor in (_data, _earlier_run, _as_written))
+                )
+                if is_url(written):
+                    continue
             anchored = anchor(written, origin.folder)
-        except _Missing as missing:
+        except (_Missing, UserError) as missing:
             yield Problem(key, str(missing))
             continue
         document.set(key, anchored)
@@ -52,13 +54,6 @@ def anchor_paths(document: Document) -> Iterator[Problem]:
             yield Problem(
                 key, f"there is no {origin.folder / written}. For a datasets id, write hf:{written}."
             )
-
-
-def remote_problem(written: str) -> str | None:
-    """As a path, `s3://bucket/run` would be a local folder named `s3:`. pathlib leaves it one slash."""
-    if not (url := re.match(r"([a-z][a-z0-9+]+):/", written, re.IGNORECASE)):
-        return None
-    return f"{url[1]}:// is not supported. Name a local path, or one on a mounted file system."
 
 
 def any_case_extension(pattern: str) -> str:
@@ -71,7 +66,13 @@ def _path_keys(document: Document) -> Iterator[tuple[str, Callable[[str, Path], 
         value = document.get(key)
         return [dotted(key, index) for index in range(len(value))] if isinstance(value, list) else [key]
 
-    for files in ["data.train", "data.eval", *(f"{source}.train" for source in items("data.mixture"))]:
+    named = document.section("data.eval").items()
+    held_out = [f"data.eval.{name}" + ".files" * isinstance(value, dict) for name, value in named]
+    for files in [
+        "data.train",
+        *(held_out or ["data.eval"]),
+        *(f"{source}.train" for source in items("data.mixture")),
+    ]:
         yield from ((key, _data) for key in items(files))
     for key in (*CODE_KEYS, "data.factory", "data.collate", "optimizer.factory"):
         yield key, _reference
@@ -90,7 +91,24 @@ def _path_keys(document: Document) -> Iterator[tuple[str, Callable[[str, Path], 
     ):
         yield "data.chat_template", _file
     yield "data.cache_dir", _absolute
-    yield "output_dir", lambda written, _: written
+    yield "output_dir", _as_written
+
+
+def _url(written: str, may_be_remote: bool) -> str:
+    """Without its credentials, so that no recipe holds any. The store is not asked until it is needed."""
+    if not is_url(written):
+        raise _Missing("expected a path or one URL, such as s3://BUCKET/KEY.")
+    if is_remote(path := as_path(written)):
+        if not may_be_remote:
+            raise _Missing(
+                f"{path.scheme}:// is not supported here. Only data, output_dir and init_from may be URLs."
+            )
+        require_client(path.scheme)
+    return str(path)
+
+
+def _as_written(written: str, _folder: Path) -> str:
+    return written
 
 
 def _absolute(written: str, folder: Path) -> str:

@@ -33,6 +33,7 @@ from shardtrain.data.preparing.tokenizer import Tokenizer
 from shardtrain.data.samples import Collate, Corpus, Samples, content_hash
 from shardtrain.errors import UserError
 from shardtrain.extras import require
+from shardtrain.storage import is_url
 from shardtrain.terminal import log
 
 _JPEG_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
@@ -114,7 +115,7 @@ class ImageFormat(Format):
         selection = Selection(key)
         class_of = self._class_of[key] = {}
         for entry in entries(files):
-            if entry.startswith(("hf:", "builtin:")):
+            if entry.startswith(("hf:", "builtin:")) and not is_url(entry):
                 raise UserError(f"{key}: the `images` format reads folders, not {entry}.")
             for match in matches(entry, key):
                 class_of |= _images_in(match, selection)

@@ -13,6 +13,7 @@ from typing import Any
 from shardtrain.config.loading.paths import any_case_extension
 from shardtrain.config.schema.data import Files
 from shardtrain.errors import UserError
+from shardtrain.storage import as_path, is_remote
 
 OTHER_KIND = "of a kind that this format does not read"
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".ldjson", ".json")
@@ -35,6 +36,8 @@ class HubDataset:
 
     name: str
     held_out: bool
+    commits: list[str] = field(default_factory=list, compare=False)
+    """Reading it from the hub adds the commit that was read."""
 
 
 Source = Path | HubDataset
@@ -54,7 +57,7 @@ class Selection:
 
     @property
     def paths(self) -> list[Path]:
-        return [source for source in self.sources if isinstance(source, Path)]
+        return [source for source in self.sources if not isinstance(source, HubDataset)]
 
     def skip(self, paths: Iterable[Path], reason: str) -> None:
         self.skipped |= dict.fromkeys(paths, reason)
@@ -78,11 +81,13 @@ def select(files: Files, key: str, suffixes: Collection[str]) -> Selection:
             selection.sources += sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
         elif entry.startswith("builtin:"):
             raise UserError(f"{key}: there is no {entry}. The built-in corpus is {_STANDARD_LIBRARY}.")
-        elif entry.startswith("hf:") or (_BARE_DATASET_ID.fullmatch(entry) and not Path(entry).exists()):
-            selection.sources.append(HubDataset(entry.removeprefix("hf:"), held_out=key == "data.eval"))
-        elif Path(entry).is_file():
-            selection.sources.append(Path(entry))
-            selection.named.add(Path(entry))
+        elif _is_dataset_id(entry):
+            selection.sources.append(
+                HubDataset(entry.removeprefix("hf:"), held_out=key.startswith("data.eval"))
+            )
+        elif (path := as_path(entry)).is_file():
+            selection.sources.append(path.with_status() if is_remote(path) else path)
+            selection.named.add(path)
         else:
             wanted, rest = _find_files(entry, key, suffixes)
             selection.sources += wanted
@@ -103,12 +108,18 @@ def select(files: Files, key: str, suffixes: Collection[str]) -> Selection:
 
 def matches(entry: str, key: str) -> list[Path]:
     """The files and folders that a path or glob names. In a glob, the extension matches in any case."""
-    if Path(entry).exists():
-        return [Path(entry)]
+    if (path := as_path(entry)).exists():
+        return [path]
     if not _is_glob(entry):
         raise UserError(f"{key}: {entry} does not exist.")
     any_case = any_case_extension(entry)
-    found = sorted(map(Path, glob.glob(any_case, recursive=True)))  # noqa: PTH207 (the pattern is absolute)
+    if is_remote(path):
+        folder = next(
+            parent for parent in path.parents if not _is_glob(str(parent)) or parent == parent.parent
+        )
+        found: list[Path] = [*folder.glob(any_case.removeprefix(f"{folder}/"))]
+    else:
+        found = sorted(map(Path, glob.glob(any_case, recursive=True)))  # noqa: PTH207 (the pattern is absolute)
     if not found:
         raise UserError(f"{key}: nothing matches {entry}.")
     return [path for path in found if _CLUTTER.isdisjoint(path.parts)]
@@ -116,6 +127,8 @@ def matches(entry: str, key: str) -> list[Path]:
 
 def files_under(folder: Path) -> list[Path]:
     """At any depth, without the hidden files and other clutter that tools leave behind."""
+    if is_remote(folder):
+        return [file for file in folder.files() if not any(map(is_clutter, file.relative_to(folder).parts))]
     found = []
     for parent, folders, names in os.walk(folder, followlinks=True, onerror=_refuse_unreadable):
         folders[:] = [name for name in folders if not is_clutter(name)]
@@ -134,6 +147,8 @@ def signature(sources: Iterable[Source]) -> list[Any]:
         if isinstance(source, HubDataset):
             folder = Path(source.name.partition(":")[0]).absolute()
             parts.append([source.name, source.held_out, folder.is_dir() and signature(files_under(folder))])
+        elif is_remote(source):
+            parts.append([str(source), source.stat().st_size, source.stat().etag])
         else:
             status = _status(source)
             # ctime too, since `cp -p` and `rsync` can put new content under an old mtime.
@@ -142,17 +157,22 @@ def signature(sources: Iterable[Source]) -> list[Any]:
 
 
 def total_bytes(sources: Iterable[Source]) -> int:
-    return sum(_status(source).st_size for source in sources if isinstance(source, Path))
+    return sum(_status(source).st_size for source in sources if not isinstance(source, HubDataset))
 
 
 def bytes_to_read(sources: Collection[Source]) -> int:
     """0 where that cannot be known beforehand."""
-    compressed = any(isinstance(source, Path) and source != _uncompressed(source) for source in sources)
+    compressed = any(not isinstance(each, HubDataset) and each != _uncompressed(each) for each in sources)
     return 0 if compressed else total_bytes(sources)
 
 
 def unreadable(error: OSError, path: Path) -> UserError:
     return UserError(f"{path}: cannot be read: {error.strerror or error}.")
+
+
+def _is_dataset_id(entry: str) -> bool:
+    is_bare = _BARE_DATASET_ID.fullmatch(entry) and not Path(entry).exists()
+    return bool(is_bare) or (entry.startswith("hf:") and not entry.startswith("hf://"))
 
 
 def _find_files(entry: str, key: str, suffixes: Collection[str]) -> tuple[list[Path], list[Path]]:

@@ -12,6 +12,7 @@ import numpy as np
 from shardtrain.errors import UserError
 from shardtrain.extras import require
 from shardtrain.hub import hub_turn, split_revision
+from shardtrain.storage import path_or_file
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _SMALLEST_CROP = 0.5  # of the area
@@ -22,7 +23,7 @@ def decode(path: Path) -> Any:
     """An upright Pillow image in RGB."""
     pillow, operations = require("PIL.Image", "vision"), require("PIL.ImageOps", "vision")
     try:
-        with pillow.open(path) as stored:
+        with path_or_file(path) as source, pillow.open(source) as stored:
             image = operations.exif_transpose(stored)
         if image.mode.startswith("I;16"):  # converting would clip it to white
             image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))

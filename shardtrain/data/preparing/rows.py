@@ -14,6 +14,7 @@ from shardtrain.data.preparing.text_files import Reading, open_text
 from shardtrain.errors import ShardtrainError, UserError
 from shardtrain.extras import require
 from shardtrain.hub import split_revision
+from shardtrain.storage import path_or_file
 
 SPREADSHEET_SUFFIXES = (".csv", ".tsv", ".xlsx")
 ROW_SUFFIXES = (*JSON_SUFFIXES, *SPREADSHEET_SUFFIXES, ".parquet")
@@ -100,7 +101,7 @@ def _json_rows(path: Path, columns: Columns, reading: Reading) -> Iterator[Row]:
 def _parquet_rows(path: Path, columns: Columns, reading: Reading) -> Iterator[Row]:
     arrow, parquet = require("pyarrow", "hf"), require("pyarrow.parquet", "hf")
     try:
-        with parquet.ParquetFile(path, pre_buffer=False) as file:
+        with path_or_file(path) as source, parquet.ParquetFile(source, pre_buffer=False) as file:
             wanted, unread = _columns_of(str(path), file.schema_arrow.names, columns)
             bytes_per_row = path.stat().st_size // max(1, file.metadata.num_rows)
             described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
@@ -147,9 +148,15 @@ def _table_row(
 
 
 def _class_names(features: dict[str, Any]) -> dict[str, list[str]]:
+    # A list of labels is `[label]`, or a mapping with it as its `feature`.
+    items = {
+        column: each[0] if isinstance(each, list) else each.get("feature", each)
+        for column, each in features.items()
+        if isinstance(each, list | dict)
+    }
     return {
         column: feature["names"]
-        for column, feature in features.items()
+        for column, feature in items.items()
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and feature.get("names")
     }
 

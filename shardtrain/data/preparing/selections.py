@@ -1,9 +1,9 @@
 """Keeping held-out files out of training, and telling the user which files are read."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from shardtrain.config.problems import counted
@@ -69,23 +69,25 @@ def leave_out_other_splits(training: Selection, held_out: Selection | None) -> N
     training.skip(others, "named as a held-out split, which data.eval can name")
     if held_out:
         evaluated = _by_target(held_out)
-        training.skip(
-            (p for p in others if os.path.realpath(p) in evaluated), f"that {held_out.key} holds out"
-        )
+        training.skip((p for p in others if p.resolve() in evaluated), f"that {held_out.key} holds out")
 
 
 def _words(path: Path) -> frozenset[str]:
     return frozenset(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", path.name).lower()))
 
 
-def _by_target(selection: Selection) -> dict[str, Path]:
-    return {os.path.realpath(path): path for path in selection.paths}
+def _by_target(selection: Selection) -> dict[Path, Path]:
+    return {path.resolve(): path for path in selection.paths}
 
 
 def _some(paths: Sequence[Path]) -> str:
     if len(paths) == 1:
         return str(paths[0])
-    folder = Path(os.path.commonpath([path.absolute().parent for path in paths]))
-    names = ", ".join(str(path.absolute().relative_to(folder)) for path in paths[:_FILES_NAMED])
+    levels = zip(*(path.absolute().parent.parts for path in paths), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    first = paths[0].absolute()
+    names = ", ".join(
+        str(Path(*path.absolute().parts[shared:]) if shared else path) for path in paths[:_FILES_NAMED]
+    )
     more = f" and {len(paths) - _FILES_NAMED:,} more" if len(paths) > _FILES_NAMED else ""
-    return f"{names}{more} in {folder}"
+    return f"{names}{more}" + (f" in {first.parents[-shared]}" if shared else "")  # they may be in two stores

@@ -11,6 +11,7 @@ from shardtrain.data.preparing.files import kind_of
 from shardtrain.data.preparing.row import LONGEST_ROW, Columns, Row, lines_of, too_long
 from shardtrain.data.preparing.text_files import Reading, open_text
 from shardtrain.errors import UserError
+from shardtrain.storage import path_or_file
 
 Record = tuple[str, list[str]]  # where it stands, and its cells
 
@@ -64,7 +65,7 @@ def workbook_rows(path: Path, columns: Columns, reading: Reading) -> Iterator[Ro
     import python_calamine
 
     try:
-        with python_calamine.CalamineWorkbook.from_path(path) as book:
+        with path_or_file(path) as source, python_calamine.CalamineWorkbook.from_object(source) as book:
             sheets = {
                 sheet.name: book.get_sheet_by_name(sheet.name, load_merged_cells=False).to_python(
                     skip_empty_area=False

@@ -1,6 +1,7 @@
 """Opening a user's text file."""
 
 import importlib
+import io
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from shardtrain.data.preparing.files import COMPRESSIONS, JSON_SUFFIXES, kind_of, unreadable
-from shardtrain.errors import UserError
+from shardtrain.errors import ShardtrainError, UserError
 
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
 # Excel's, one for each script: among the Latin ones, a file with few accents would be a toss-up.
@@ -47,7 +48,7 @@ def open_text(path: Path, reading: Reading | None = None) -> Iterator[TextIO]:
     """Decompressed, decoded, and with every kind of line ending read as a newline."""
     reading = reading or Reading()
     try:
-        encoding = reading.encoding or _encoding_of(path)
+        encoding = reading.encoding or encoding_of(path)
         if not reading.encoding and encoding in _CODE_PAGES:
             reading.notes.add(f"read as {encoding}. If it is not, name it in data.encoding.", str(path))
         with _open(path, "rt", encoding="utf-8-sig" if encoding == "utf-8" else encoding) as file:
@@ -59,7 +60,7 @@ def open_text(path: Path, reading: Reading | None = None) -> Iterator[TextIO]:
         ) from None
     except OSError as error:
         raise unreadable(error, path) from error
-    except UserError:
+    except ShardtrainError:
         raise
     except Exception as error:  # each decompressor has errors of its own
         if path.suffix.lower() not in COMPRESSIONS:
@@ -67,7 +68,7 @@ def open_text(path: Path, reading: Reading | None = None) -> Iterator[TextIO]:
         raise UserError(f"{path}: cannot be decompressed: {error}. Fetch or compress it again.") from error
 
 
-def _encoding_of(path: Path) -> str:
+def encoding_of(path: Path) -> str:
     import chardet
 
     with _open(path, "rb") as file:
@@ -79,9 +80,15 @@ def _encoding_of(path: Path) -> str:
     return "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
 
 
-def _open(path: Path, mode: str, **options: str) -> Any:
-    module = importlib.import_module(COMPRESSIONS.get(path.suffix.lower(), "io"))
-    return module.open(path, mode, **options)
+@contextmanager
+def _open(path: Path, mode: str, **options: Any) -> Iterator[Any]:
+    with path.open("rb") as file:
+        if module := COMPRESSIONS.get(path.suffix.lower()):
+            with importlib.import_module(module).open(file, mode, **options) as decompressed:
+                yield decompressed
+        else:
+            with file if mode == "rb" else io.TextIOWrapper(file, **options) as plain:
+                yield plain
 
 
 def _undecodable_line(path: Path, encoding: str) -> int:

@@ -5,7 +5,6 @@ interrupts can be done again.
 """
 
 import math
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from shardtrain.data.sources import held_out_fingerprint
 from shardtrain.errors import UserError
 from shardtrain.metric_names import EMA_PREFIX
 from shardtrain.reporting.metrics import Metrics
+from shardtrain.storage import remove_tree
 from shardtrain.terminal import log
 from shardtrain.training.exporting import open_export
 from shardtrain.training.hooks.base import Hook
@@ -189,7 +189,8 @@ class Best(Hook):
             return False
 
         for left_by_a_kill in (new, old) if world.is_first else ():
-            shutil.rmtree(left_by_a_kill, ignore_errors=True)
+            remove_tree(left_by_a_kill)
+        self._run.mirror.upload()  # the card quotes the log
         source = (AveragedCheckpoint if self._metric.startswith(EMA_PREFIX) else Checkpoint)(checkpoint)
         open_export(self._run.job, source, new).write(wants_stop=never)
         self._spare_an_earlier_search()
@@ -199,7 +200,7 @@ class Best(Hook):
                 best.rename(old)
             new.rename(best)
             write_note(output_dir / BEST_NOTE, self._note(self._state["step"], self._state["value"]))
-            shutil.rmtree(old, ignore_errors=True)
+            remove_tree(old)
 
     def _spare_an_earlier_search(self) -> None:
         """`best/` is replaced only by weights that are known to be as good."""

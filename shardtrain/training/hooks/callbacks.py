@@ -128,7 +128,7 @@ class Callbacks(Hook):
                 run.job.steps,
                 world.rank,
                 world.size,
-                run.output_dir,
+                run.mirror.local,
                 known,
                 checkpoint,
                 finished,

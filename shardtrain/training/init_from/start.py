@@ -22,6 +22,7 @@ from shardtrain.hf.conversion import locate, plain_twin
 from shardtrain.hf.files import commit_of, weight_files
 from shardtrain.hf.internals import plain_name
 from shardtrain.hub import split_revision
+from shardtrain.storage import as_path, is_url
 from shardtrain.training.init_from.loading import Loaded, load_weights
 from shardtrain.training.resuming.output_dir import WEIGHT_FOLDERS
 from shardtrain.weights.blueprint import Blueprint
@@ -47,7 +48,7 @@ class Start:
     def _with_first_weights(self, blueprint: Blueprint) -> Blueprint:
         config = self.config
         if config.init_from:
-            _require_finished(Path(config.init_from))
+            _require_finished(as_path(config.init_from))
             loaded = self._load(blueprint)
             if not blueprint.adapters:
                 return loaded.blueprint
@@ -62,7 +63,7 @@ class Start:
     @cached_property
     def _saved(self) -> SavedWeights:
         assert self.config.init_from is not None
-        return open_saved(Path(self.config.init_from), self.ranks)
+        return open_saved(as_path(self.config.init_from), self.ranks)
 
     def _load(self, blueprint: Blueprint) -> Loaded:
         try:
@@ -77,7 +78,7 @@ class Start:
             return blueprint
         # A checkpoint may be pruned, and a model with code of its own could not be read without running it.
         can_borrow = (
-            not self.config.trust_remote_code and Path(base.folder).is_dir() and weight_files(base.folder)
+            not self.config.trust_remote_code and as_path(base.folder).is_dir() and weight_files(base.folder)
         )
         frozen = {name for name, weight in blueprint.module.named_parameters() if not weight.requires_grad}
         borrowed = {name: key for name, key in in_base.items() if can_borrow and name in frozen}
@@ -90,7 +91,7 @@ class Start:
             assert save_config is not None
             save_config(folder)
             settings = json.loads((path := folder / ADAPTER_CONFIG).read_bytes())
-            name, revision = split_revision(base.source)
+            name, revision = (base.source, None) if is_url(base.source) else split_revision(base.source)
             path.write_text(
                 json.dumps(settings | {"base_model_name_or_path": name, "revision": revision}, indent=2)
             )
@@ -164,7 +165,7 @@ def _require_finished(run: Path) -> None:
 
 
 def _require_inputs_to_stay(recipe: Recipe, is_resumed: bool) -> None:
-    output_dir, data = Path(recipe.output_dir).expanduser().resolve(), recipe.data
+    output_dir, data = as_path(recipe.output_dir).expanduser().resolve(), recipe.data
     inputs = {
         "model.init_from": None if is_resumed else recipe.model.init_from,
         "model.hf": recipe.model.hf,
@@ -173,9 +174,9 @@ def _require_inputs_to_stay(recipe: Recipe, is_resumed: bool) -> None:
         "data.image_processor": data.image_processor,
     }
     for key, source in inputs.items():
-        if source is None or not Path(source).is_absolute():  # a hub id
+        if source is None or not as_path(source).is_absolute():  # a hub id
             continue
-        place = Path(source).resolve()
+        place = as_path(source).resolve()
         is_the_run = key == "model.init_from" and place == output_dir
         if is_the_run or any(place.is_relative_to(output_dir / name) for name in WEIGHT_FOLDERS):
             raise UserError(

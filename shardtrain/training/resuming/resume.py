@@ -1,7 +1,6 @@
 """Choosing a checkpoint, and carrying on from it."""
 
 import os
-import shutil
 import socket
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +15,8 @@ from shardtrain.config.schema.recipe import Recipe
 from shardtrain.distributed import recovery
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
+from shardtrain.storage import as_path
+from shardtrain.storage.operations import copy_file
 from shardtrain.terminal import log
 from shardtrain.training.resuming.identity import BATCH_SIZE, Identity, changes, with_defaults
 from shardtrain.training.resuming.notes import BEST_NOTE, EARLY_STOP_NOTE, LAYOUT_NOTE
@@ -50,7 +51,8 @@ def find_checkpoint(resume: str, restarted: bool, output_dir: Path, world: World
     started |= bool(recovery.findings()) and command in starters
     # Once an attempt has made the folder its own, `--resume` must not send the next one back to the start.
     if resume == "auto" or world.everyone.gather(started)[0]:
-        for path in reversed(world.everyone.gather(CheckpointFolder(output_dir).published())[0].values()):
+        published = CheckpointFolder(output_dir).published() if world.is_first else {}
+        for path in reversed(world.everyone.gather(published)[0].values()):
             try:
                 return open_verified(path, world.everyone)
             except Damaged as damage:
@@ -58,7 +60,7 @@ def find_checkpoint(resume: str, restarted: bool, output_dir: Path, world: World
     return (
         None
         if resume in ("auto", "never")
-        else open_verified(locate_checkpoint(Path(resume).absolute()), world.everyone)
+        else open_verified(locate_checkpoint(as_path(resume).absolute()), world.everyone)
     )
 
 
@@ -137,10 +139,21 @@ def make_room(output_dir: Path, checkpoint: Checkpoint | None, steps: int | None
         in_the_way = [folder.path, *(output_dir / name for name in OF_THE_END + OF_THE_BEST + LOGS), recipe]
     aside = set_aside(output_dir, in_the_way)
     if aside is not None and later and (output_dir / "metrics.jsonl").exists():
-        shutil.copy(output_dir / "metrics.jsonl", aside)
+        copy_file(output_dir / "metrics.jsonl", aside / "metrics.jsonl")
     (output_dir / STARTED).write_text("\n".join(_launch_ids()))
     if aside is not None:
         log.info(f"Moved earlier results that this run would overwrite to {aside}.")
+
+
+def is_continued_log(name: str) -> bool:
+    """Whether the first rank adds to this file or folder of `output_dir`."""
+    return name in ("metrics.jsonl", "trackers.json", "mlflow")
+
+
+def may_be_a_callbacks(name: str) -> bool:
+    """Whether a run does not itself write this file or folder of `output_dir`."""
+    own = (*LOGS, *OF_THE_END, *OF_THE_BEST, "checkpoints", "mlflow", "profile", "tensorboard", "wandb")
+    return name not in own and not name.startswith((".", "earlier-", "recipe."))
 
 
 def _launch_ids() -> tuple[str, str, str]:

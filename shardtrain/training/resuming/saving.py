@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from math import prod
+from math import inf, prod
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch.distributed as dist
 
@@ -19,6 +20,8 @@ from shardtrain.checkpoint.writer import CheckpointWriter
 from shardtrain.errors import UserError
 from shardtrain.preflight.harness import Finding, agreed, enforce
 from shardtrain.preflight.saveable import check_room
+from shardtrain.storage import is_remote
+from shardtrain.storage.mirror import Mirror
 from shardtrain.terminal import format_bytes, log
 from shardtrain.training.exporting import check_export, describe_origin, save_assets
 from shardtrain.training.health import Diverged
@@ -30,9 +33,11 @@ from shardtrain.training.resuming.save_timer import SaveTimer, first_interval_s,
 from shardtrain.training.resuming.state import ExtraState, components
 
 
-def open_checkpoints(job: Job, identity: Identity, output_dir: Path) -> "Checkpoints":
+def open_checkpoints(job: Job, identity: Identity, output_dir: Path, mirror: Mirror) -> "Checkpoints":
     train, folder = job.plan.recipe.train, CheckpointFolder(output_dir)
-    writer = CheckpointWriter(folder, job.world, train.keep_checkpoints, partial(save_assets, job))
+    writer = CheckpointWriter(
+        folder, job.world, train.keep_checkpoints, partial(save_assets, job), mirror.upload
+    )
     values = {LEFT_OUT: left_out(job.plan.recipe), ORIGIN: describe_origin(job)}
     manifest = Manifest(identity, job.record, list(job.options), job.world.size, values=values)
     saved_step = None  # whatever else the folder has is yet to be set aside
@@ -51,7 +56,10 @@ def require_saveable(job: Job, output_dir: Path) -> None:
         save_assets(job, assets)
         of_export = check_export(job, assets)
 
-    if job.world.is_first:
+    if job.world.is_first and is_remote(output_dir):  # which has room, and has taken the run's lock
+        with TemporaryDirectory(prefix="shardtrain-") as trial:
+            try_assets(Path(trial, "assets"))
+    elif job.world.is_first:
         of_room = check_room(output_dir, _weight_bytes(job), try_assets)
     enforce(agreed(of_room if of_room.problem else of_export, job.world.everyone))
 
@@ -60,6 +68,13 @@ def _weight_bytes(job: Job) -> int:
     return 4 * sum(
         prod(shape) for name, shape in job.record.shapes.items() if name not in job.record.borrowed
     )
+
+
+def _free_bytes(folder: Path) -> float:
+    if is_remote(folder):
+        return inf
+    room = shutil.disk_usage(folder if folder.exists() else folder.parent)
+    return room.free if room.total else inf  # some file systems report nothing
 
 
 class Checkpoints:
@@ -77,7 +92,9 @@ class Checkpoints:
             every_s or first_interval_s(self._usual_bytes), job.world.everyone, job.resumed_step
         )
         self._has_own_clock = every_s is not None  # if not, what the clock saves is automatic
-        self._is_automatic = job.world.everyone.gather(self.folder.is_automatic(saved_step or 0))[0]
+        self._is_automatic = job.world.everyone.gather(
+            job.world.is_first and self.folder.is_automatic(saved_step or 0)
+        )[0]
         self._lacks_room = False
         self._rehearsed = False
         self._saved_step = saved_step
@@ -153,7 +170,7 @@ class Checkpoints:
             yield
         except Exception as error:
             if not isinstance(error, dist.DistError) and "gloo" not in str(error):  # or a writer is dead
-                self._writer.let_finish(self._saved_step or 0, patience_s)
+                self._writer.let_finish(patience_s)
             if not isinstance(error, Diverged):
                 raise
             last_good = min(step for step in (self._good_step, self.folder.sound_step) if step is not None)
@@ -164,15 +181,15 @@ class Checkpoints:
     def _save_automatic(self, progress: Progress) -> None:
         """Training waits for it, so it takes no host memory. It leaves the room that the end needs."""
         started = time.monotonic()
-        room = shutil.disk_usage(self.folder.path if self.folder.path.exists() else self.folder.path.parent)
+        free = _free_bytes(self.folder.path)
         needed = 2.5 * self._usual_bytes  # this one, the last one and final/
-        if self._world.everyone.gather(room.free >= needed or not room.total)[0]:
+        if self._world.everyone.gather(free >= needed)[0]:
             with self._world.waiting():
                 self._save(self._snapshot(), progress, wait=True, automatic=True)
         elif not self._lacks_room:
             self._lacks_room = True
             log.warning(
-                f"{self.folder.path} has {format_bytes(room.free)} free, and automatic checkpoints pause "
+                f"{self.folder.path} has {format_bytes(free)} free, and automatic checkpoints pause "
                 f"below {format_bytes(needed)}."
             )
         self._timer.every_s = next_interval_s(self._timer.every_s, time.monotonic() - started)

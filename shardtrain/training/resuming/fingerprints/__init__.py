@@ -19,6 +19,7 @@ from shardtrain.config.schema.recipe import Recipe
 from shardtrain.distributed.world import World
 from shardtrain.hf.files import commit_of, fetch
 from shardtrain.redaction import without_secrets
+from shardtrain.storage import as_path
 from shardtrain.training.resuming.fingerprints.code import code_digest, users_code
 from shardtrain.training.resuming.fingerprints.files import files_digest, named_files, of_collection
 from shardtrain.training.resuming.identity import Identity
@@ -58,7 +59,7 @@ def _of_arguments(settings: dict[str, str], recipe: Recipe, resumed: Checkpoint 
         words = f"what {key} names"
         if os.path.isfile(path := os.path.expanduser(value)):  # noqa: PTH111, PTH113  these take any text
             identity[words] = files_digest({"": Path(path)})
-        elif (files := named_files(name, path, Path(recipe.output_dir).expanduser())) is not None:
+        elif (files := named_files(name, path, as_path(recipe.output_dir).expanduser())) is not None:
             identity[words] = of_collection(files, words, resumed)
     return identity
 
@@ -78,7 +79,7 @@ def _of_models(recipe: Recipe) -> Identity:
     if model.source:
         identity["model.revision"] = commit_of(model.source)
     if model.init_from:
-        identity |= _of_weights("model.init_from", Path(model.init_from))
+        identity |= _of_weights("model.init_from", as_path(model.init_from))
     elif model.hf and model.pretrained:
         identity |= _of_weights("model.hf", Path(model.hf))
     return identity

@@ -12,6 +12,8 @@ from pathlib import Path
 
 from shardtrain.checkpoint.format import MANIFEST
 from shardtrain.checkpoint.reader import Checkpoint
+from shardtrain.storage import concurrently, read_range
+from shardtrain.storage.store import REQUESTS_AT_ONCE
 from shardtrain.training.resuming.output_dir import STARTED
 
 # For each kind of file, so that a million images do not crowd out the table of their labels.
@@ -85,9 +87,9 @@ def _pieces(path: Path, size: int, wanted: int) -> Iterator[bytes]:
     length = min(wanted, _PIECE_BYTES)
     count = -(-wanted // _PIECE_BYTES)
     stride = length if wanted == size else (size - length) // max(count - 1, 1)
-    with path.open("rb", buffering=0) as file:
-        for index in range(count):
-            yield os.pread(file.fileno(), length, index * stride)
+    for first in range(0, count, REQUESTS_AT_ONCE):
+        starts = (index * stride for index in range(first, min(count, first + REQUESTS_AT_ONCE)))
+        yield from concurrently(lambda start: read_range(path, start, start + length), starts)
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

@@ -1,0 +1,77 @@
+"""A local folder whose files are copied to a remote one. A store cannot append, as logs do."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from shardtrain.errors import ShardtrainError
+from shardtrain.storage.operations import copy_file
+from shardtrain.storage.path import is_remote
+from shardtrain.storage.store import concurrently
+
+UPLOAD_EVERY_S = 30.0
+
+
+class Mirror:
+    """Of a local folder, it is that folder, and does nothing."""
+
+    def __init__(self, folder: Path, local: Path | None = None) -> None:
+        self._folder, self.local = folder, local or folder
+        self._uploaded: dict[Path, tuple[int, int]] = {}
+        self._lock = threading.Lock()
+
+    def download(self, is_wanted: Callable[[str], bool]) -> None:
+        """The files and folders with these names, which are to be continued."""
+
+        def fetch(name: Path) -> None:
+            copy_file(self._folder / name, local := self.local / name)
+            self._uploaded[local] = _stamp(local)
+
+        if is_remote(self._folder):
+            names = (file.relative_to(self._folder) for file in self._folder.files())
+            with self._lock:
+                concurrently(fetch, (name for name in names if is_wanted(name.parts[0])))
+
+    def upload(self) -> None:
+        """What has changed."""
+
+        def send(local: Path) -> None:
+            with suppress(FileNotFoundError):  # its writer has just renamed it
+                if local.is_file() and (stamp := _stamp(local)) != self._uploaded.get(local):
+                    copy_file(local, self._folder / local.relative_to(self.local))
+                    self._uploaded[local] = stamp
+
+        if is_remote(self._folder):
+            with self._lock:
+                concurrently(send, self.local.rglob("*"))
+
+    @contextmanager
+    def kept_current(self) -> Iterator[None]:
+        closed = threading.Event()
+
+        def keep_uploading() -> None:
+            took_s = 0.0
+            while not closed.wait(max(UPLOAD_EVERY_S, 20 * took_s)):  # a long run's log is large
+                started, took_s = time.monotonic(), 0.0
+                with suppress(ShardtrainError, OSError):  # the next checkpoint says so
+                    self.upload()
+                    took_s = time.monotonic() - started
+
+        threading.Thread(target=keep_uploading, name="mirror", daemon=True).start()
+        try:
+            yield
+        except Exception:
+            with suppress(ShardtrainError, OSError):
+                self.upload()
+            raise
+        else:
+            self.upload()
+        finally:
+            closed.set()
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
