@@ -13,6 +13,7 @@ from shardtrain.checkpoint.checksums import block_size_for, checksums
 from shardtrain.checkpoint.format import Holder, Record, StoredFile, StoredTensor, Table
 from shardtrain.checkpoint.trees import encode, tensor_keys
 from shardtrain.distributed.shard import Range, Shard
+from shardtrain.storage import is_remote
 from shardtrain.weights.lazy import LazyTensor
 from shardtrain.weights.safetensors_file import CODES, TensorFile
 
@@ -89,6 +90,10 @@ class Snapshot:
 
     def write(self, path: Path) -> StoredFile:
         file = self.file()
+        block_size = block_size_for(file.size, self._world_size)
+        if is_remote(path):  # an upload may have to start again
+            path.upload(file.chunks)
+            return checksums(file.chunks(), block_size)
 
         def written() -> Iterator[memoryview]:
             with path.open("wb") as output:
@@ -96,7 +101,7 @@ class Snapshot:
                     output.write(chunk)
                     yield chunk
 
-        return checksums(written(), block_size_for(file.size, self._world_size))
+        return checksums(written(), block_size)
 
     def tables(self) -> dict[str, tuple[Holder, Table]]:
         """Its part of each section of the index. The tables get their numbers when all ranks' are merged."""

@@ -9,7 +9,7 @@ import torch
 from shardtrain.backends.precision import DTYPES
 from shardtrain.checkpoint.export.all_ranks import SharedExport
 from shardtrain.checkpoint.export.contents import adapter_of, needs_whole_model, stored_tensors, whole_model
-from shardtrain.checkpoint.export.weights import Export
+from shardtrain.checkpoint.export.weights import REMOTE_FILE_BYTES, Export
 from shardtrain.checkpoint.format import ORIGIN, StoredOrigin
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.schema.data import DataConfig
@@ -20,6 +20,7 @@ from shardtrain.hf.files import weight_files
 from shardtrain.hf.saving import typical_keys
 from shardtrain.models.buffers import saved_buffers
 from shardtrain.preflight.harness import Finding
+from shardtrain.storage import as_path, is_remote
 from shardtrain.training.job import Job
 from shardtrain.training.resuming.identity import deciding_keys
 from shardtrain.weights.files import tensors_in
@@ -34,7 +35,8 @@ def open_export(job: Job, checkpoint: Checkpoint, folder: Path) -> SharedExport:
     dtype: str = job.plan.recipe.export.dtype
     if dtype == "source":
         dtype = (checkpoint.manifest.values.get(ORIGIN) or describe_origin(job))["dtype"]
-    return SharedExport(Export(checkpoint, DTYPES[dtype]), folder, job.world.everyone)
+    file_bytes = REMOTE_FILE_BYTES if is_remote(folder) else None
+    return SharedExport(Export(checkpoint, DTYPES[dtype], file_bytes=file_bytes), folder, job.world.everyone)
 
 
 def check_export(job: Job, assets: Path) -> Finding:
@@ -70,7 +72,7 @@ def describe_origin(job: Job) -> StoredOrigin:
             else []
         )
         files = (
-            path for place in places if Path(place).is_dir() or not start for path in weight_files(place)
+            path for place in places if as_path(place).is_dir() or not start for path in weight_files(place)
         )
         tensors, elements = tensors_in(files), Counter[str]()
         for name, dtype in DTYPES.items():

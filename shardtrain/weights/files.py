@@ -4,6 +4,7 @@ import pickle
 import weakref
 import zipfile
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from shardtrain.errors import UserError, first_line
+from shardtrain.storage import is_remote
 from shardtrain.terminal import log
 from shardtrain.weights.lazy import LazyTensor
 from shardtrain.weights.safetensors_file import DTYPES, bytes_of, read_header
@@ -27,6 +29,8 @@ def tensors_in(files: Iterable[Path]) -> dict[str, LazyTensor]:
 
 
 def _open_pickle(path: Path) -> dict[str, LazyTensor]:
+    if is_remote(path):
+        raise UserError(f"{path}: only safetensors files are read from a URL. Download its folder.")
     if not (mappable := zipfile.is_zipfile(path)):
         log.warning(f"{path} is in the format of torch 1.5, which each rank has to read whole.")
     mapped = torch.load(path, map_location="cpu", mmap=mappable, weights_only=True)
@@ -35,8 +39,10 @@ def _open_pickle(path: Path) -> dict[str, LazyTensor]:
 
 def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
     """The library maps a file, and the kernel then reads megabytes around the few rows that a rank wants."""
-    with safe_open(path, "pt"):  # checks the header against the file's length
-        (header, data), file = read_header(path), path.open("rb")
+    if is_remote(path) and int.from_bytes(path.read_range(0, 8), "little") > path.stat().st_size:
+        raise ValueError("it is no safetensors file.")
+    with nullcontext() if is_remote(path) else safe_open(path, "pt"):  # checks the header and the length
+        (header, data), file = read_header(path), path.open("rb", buffering=0 if is_remote(path) else -1)
 
     def read(offset: int, dtype: torch.dtype, start: int, stop: int) -> torch.Tensor:
         values = torch.empty(stop - start, dtype=dtype)

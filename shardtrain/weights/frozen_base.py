@@ -1,7 +1,6 @@
 """The files that a LoRA run's frozen weights came from, which its checkpoints refer to and do not copy."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +30,7 @@ def hash_files(files: Sequence[Path], ranks: Group | None = None) -> str:
 def _hash_block(path: Path, start: int) -> bytes:
     digest, piece = hashlib.sha256(), 2**22
     with path.open("rb", buffering=0) as file:
-        for offset in range(start, start + BLOCK_BYTES, piece):
-            digest.update(os.pread(file.fileno(), piece, offset))
+        file.seek(start)
+        for _ in range(BLOCK_BYTES // piece):
+            digest.update(file.read(piece))
     return digest.digest()

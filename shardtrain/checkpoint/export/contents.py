@@ -22,6 +22,7 @@ from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.errors import RunError
 from shardtrain.hf.internals import TRAINED_COPY, factor_names, is_in_adapter, plain_name
 from shardtrain.hf.saving import StockClass
+from shardtrain.storage import as_path
 from shardtrain.terminal import log
 from shardtrain.weights.lazy import LazyTensor
 
@@ -161,7 +162,7 @@ def needs_whole_model(checkpoint: Checkpoint) -> bool:
         return True
     changed = identity.get("model.args") or {}
     if identity.get("model.init_from") and model.base:
-        of_base = read_configs(Path(model.base.folder)).get("config.json", config)
+        of_base = read_configs(as_path(model.base.folder)).get("config.json", config)
         changed = {key: None for key in config.keys() & of_base.keys() if config[key] != of_base[key]}
     elif not identity.get("model.hf"):
         return False

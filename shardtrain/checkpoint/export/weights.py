@@ -23,15 +23,18 @@ from shardtrain.checkpoint.export.contents import (
 )
 from shardtrain.checkpoint.export.description import HF_CONFIGS, as_metadata, describe, read_json
 from shardtrain.checkpoint.folder import publish
-from shardtrain.checkpoint.format import ASSETS, BUFFER, EXTRA_STATE, ORIGIN
+from shardtrain.checkpoint.format import BUFFER, EXTRA_STATE, ORIGIN
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.errors import RunError, UserError
 from shardtrain.hf.companions import with_dtype
+from shardtrain.storage import is_remote, remove_tree, staged, write_file
+from shardtrain.storage.path import INCOMPLETE
 from shardtrain.weights.lazy import LazyTensor
 from shardtrain.weights.safetensors_file import TensorFile, size_of
 
 ADAPTER_FOLDER = "adapter"
 FILE_BYTES = 50 * 10**9  # as in `save_pretrained`
+REMOTE_FILE_BYTES = 5 * 10**9  # of a run's exports, since one rank uploads each
 
 
 class Export:
@@ -51,7 +54,7 @@ class Export:
         model, identity, trained = manifest.model, manifest.identity, set(manifest.trained)
         if merge and not model.adapters:
             raise UserError(f"--merge: {checkpoint.path} has no LoRA adapters.")
-        self._assets, origin = checkpoint.path / ASSETS, manifest.values.get(ORIGIN, {})
+        self._assets, origin = checkpoint.assets, manifest.values.get(ORIGIN, {})
         self._extra = checkpoint.read_tensors(EXTRA_STATE)
         keeps_adapter = bool(model.adapters) and not merge
         self._adapter_only = keeps_adapter and not needs_whole_model(checkpoint)
@@ -77,13 +80,15 @@ class Export:
         with removed_on_failure(target):
             self.begin(target)
             for name, file in self.files.items():
-                with (draft_of(target) / name).open("wb") as output:
-                    output.writelines(file.chunks())
+                write_file(draft_of(target) / name, file.chunks)
             self.finish(target)
 
     def begin(self, target: Path) -> None:
         """Make a draft in which the files of weights have their sizes."""
-        shutil.rmtree(draft := draft_of(target), ignore_errors=True)
+        remove_tree(draft := draft_of(target))
+        if is_remote(draft):
+            (draft / INCOMPLETE).touch()
+            return
         for name, file in self.files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             with (draft / name).open("wb") as output:
@@ -91,7 +96,11 @@ class Export:
 
     def finish(self, target: Path) -> None:
         """Once the draft has the weights: add the small files, and give it its name."""
-        draft = draft_of(target)
+        with staged(draft_of(target)) as draft:
+            self._write_small_files(draft)
+        publish(draft_of(target), target)
+
+    def _write_small_files(self, draft: Path) -> None:
         if others := {name: state for name, state in self._extra.items() if not isinstance(state, Tensor)}:
             torch.save(others, draft / "extra_state.pt")  # safetensors holds only tensors
         if self._assets.is_dir():
@@ -102,13 +111,13 @@ class Export:
         for name in HF_CONFIGS if self._adapter_only else [ADAPTER_CONFIG]:
             (draft / name).unlink(missing_ok=True)
         for name, content in self._json.items():
+            (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
         if self._json.keys() & {"config.json", ADAPTER_CONFIG}:
             is_adapter = ADAPTER_CONFIG in self._json
             library = "sentence-transformers" if (draft / "modules.json").exists() else "transformers"
             card = model_card(self.checkpoint, "peft" if is_adapter else library, is_adapter)
             (draft / "README.md").write_text(card, encoding="utf-8")
-        publish(draft, target)
 
     def _add_model(self, tensors: Tensors, file_bytes: int) -> None:
         parts = _split(tensors, file_bytes)
@@ -129,7 +138,8 @@ class Export:
 
 
 def draft_of(target: Path) -> Path:
-    return target.with_name(f".writing-{target.name}")
+    """A store cannot rename, so there it is the target itself, marked as incomplete."""
+    return target if is_remote(target) else target.with_name(f".writing-{target.name}")
 
 
 @contextmanager
@@ -137,7 +147,8 @@ def removed_on_failure(target: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, RunError) as error:
-        shutil.rmtree(draft_of(target), ignore_errors=True)
+        if not is_remote(target):  # the store may be what failed. The next attempt clears it
+            remove_tree(draft_of(target))
         raise RunError(f"Cannot write {target}: {error}") from error
 
 
