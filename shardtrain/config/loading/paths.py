@@ -82,6 +82,8 @@ def _path_keys(document: Document) -> Iterator[tuple[str, Callable[[str, Path], 
     yield "model.hf", _folder_or_hub_id
     yield "model.init_from", _earlier_run
     yield "task.teacher", _folder_or_hub_id
+    for key in (*items("task.rewards"), *items("task.tools")):
+        yield from ((key, _reference), (f"{key}.function", _reference), (f"{key}.model", _run_or_hub_id))
     yield "data.image_processor", _folder_or_hub_id
     if document.get("data.tokenizer") != "bytes":
         yield "data.tokenizer", _folder_or_hub_id
@@ -157,6 +159,10 @@ def _folder_or_hub_id(written: str, folder: Path) -> str:
     if written.startswith((".", "/", "~")) or written.partition("@")[0].count("/") > 1:
         raise _no_such("folder", path)
     return written
+
+
+def _run_or_hub_id(written: str, folder: Path) -> str:
+    return run if is_dir(run := _earlier_run(written, folder)) else _folder_or_hub_id(written, folder)
 
 
 def _no_such(thing: str, path: str) -> _Missing:

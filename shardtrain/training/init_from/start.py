@@ -15,7 +15,7 @@ from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.saved import SavedWeights, open_saved
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.recipe import Recipe
-from shardtrain.config.schema.task import task_spec
+from shardtrain.config.schema.task import consulted_model
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.hf.conversion import locate, plain_twin
@@ -150,7 +150,7 @@ class PastStart(Start):
 def start_of(recipe: Recipe, ranks: Group, resumed: Checkpoint | None) -> Start:
     _require_inputs_to_stay(recipe, is_resumed=resumed is not None)
     if resumed is not None:
-        is_reference = task_spec(recipe.task_name).consults == "reference"
+        is_reference = consulted_model(recipe.task_name, recipe.task) == "reference"
         return PastStart(recipe.model, ranks, resumed, may_be_read=is_reference)
     return Start(recipe.model, ranks)
 

@@ -30,7 +30,7 @@ from shardtrain.training.resuming.output_dir import (
 from shardtrain.training.resuming.recorded import recorded_identity, with_recorded_values
 from shardtrain.training.resuming.state import Component
 
-LOGS = ("metrics.jsonl", "trackers.json", LAYOUT_NOTE)
+LOGS = ("metrics.jsonl", "completions.jsonl", "trackers.json", LAYOUT_NOTE)
 OF_THE_END = ("final", "ema", EARLY_STOP_NOTE)
 OF_THE_BEST = ("best", BEST_NOTE)
 
@@ -147,7 +147,7 @@ def make_room(output_dir: Path, checkpoint: Checkpoint | None, steps: int | None
 
 def is_continued_log(name: str) -> bool:
     """Whether the first rank adds to this file or folder of `output_dir`."""
-    return name in ("metrics.jsonl", "trackers.json", "mlflow")
+    return name in (*LOGS, "mlflow") and name != LAYOUT_NOTE
 
 
 def may_be_a_callbacks(name: str) -> bool:

@@ -25,7 +25,9 @@ from shardtrain.training.resuming.fingerprints.files import files_digest, named_
 from shardtrain.training.resuming.identity import Identity
 
 _SECTIONS = {"model", "task", "data", "optimizer", "schedule"}
-_CODE = re.compile(r"(?!model\.(predict|score)$)[\w.]*\.(factory|loss|encode|batch_loss|collate)")
+_CODE = re.compile(
+    r"(?!model\.(predict|score)$)[\w.]*\.(factory|loss|encode|batch_loss|collate|function|tools\.\d+)"
+)
 _WRITTEN_TO = re.compile(
     r"(^|_)(cache|logs?|out|outputs?|save|scratch|te?mp)(_|$)|^(cache|log|out|tmp)[a-z]*(dir|file)$"
 )
@@ -78,6 +80,8 @@ def _of_models(recipe: Recipe) -> Identity:
             identity[f"the code in {path.name} of {key}"] = code_digest(path)
     if model.source:
         identity["model.revision"] = commit_of(model.source)
+    for index, reward in enumerate(recipe.task.rewards):
+        identity |= _of_weights(f"task.rewards.{index}.model", Path(reward.model)) if reward.model else {}
     if model.init_from:
         identity |= _of_weights("model.init_from", as_path(model.init_from))
     elif model.hf and model.pretrained:
