@@ -1,24 +1,33 @@
-"""What the optimizers share: checked options, full-precision state and the `step` protocol."""
+"""What the optimizers share: checked options, full-precision state, the `step` protocol and Adam's step."""
 
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from torch.utils._pytree import tree_map_only
 
-from shardtrain.optim.options import Options, Rule
+from shardtrain.config.checks.validation import validate
+from shardtrain.config.schema.base import Section
 
 Group = dict[str, Any]
+Options = Mapping[str, Any]
 Shape = tuple[int, ...]
 
 
 class BaseOptimizer(torch.optim.Optimizer):
     """`state[param]` is a flat dict that describes that parameter alone. It is empty until a step."""
 
-    rules: ClassVar[Mapping[str, Rule]]
+    schema: ClassVar[type[Section]] = Section  # its section of a recipe, which says what each option may be
     needs: ClassVar[Literal["elements", "tensors", "model"]] = "tensors"  # what it must see at once
+
+    def __init__(self, params: ParamsT, arguments: Options) -> None:
+        """`arguments` may be a constructor's `locals()`: those that the schema names are the defaults."""
+        super().__init__(params, {k: v for k, v in arguments.items() if k in self.schema.model_fields})
 
     @classmethod
     def state_shapes(cls, shape: Sequence[int], options: Options) -> dict[str, Shape]:
@@ -72,9 +81,12 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     def check_group(self, group: Group) -> None:
         name = type(self).__name__
-        for key, rule in self.rules.items():
-            if not rule.accepts(group[key]):
-                raise ValueError(f"{name}: {key} must be {rule.wanted}, not {group[key]!r}.")
+        options = tree_map_only(np.generic, np.generic.item, {key: group[key] for key in self.defaults})
+        checked, problems = validate(self.schema, options, "")
+        for problem in problems:
+            key = problem.key.partition(".")[0]
+            raise ValueError(f"{name}: {key} {problem.message.replace('expected', 'must be', 1)}")
+        group.update({key: getattr(checked, key) for key in options})
         for param in group["params"]:
             if not param.is_floating_point():
                 raise ValueError(f"{name} optimizes real floating-point tensors, not {param.dtype}.")
@@ -115,6 +127,11 @@ class BaseOptimizer(torch.optim.Optimizer):
                     self.state[param][key] = value.to(param.device, state_dtype(param), copy=True)
 
 
+def is_stack(shape: Sequence[int], options: Options) -> bool:
+    """Whether a tensor's leading dimensions count separate matrices. Older saved groups lack the option."""
+    return len(shape) > 2 and bool(options.get("stacked"))
+
+
 def state_dtype(param: Tensor) -> torch.dtype:
     return torch.promote_types(param.dtype, torch.float32)
 
@@ -130,6 +147,18 @@ def descend(weight: Tensor, direction: Tensor, options: Options, scale: float = 
     if options["weight_decay"]:
         weight.mul_(1 - options["lr"] * options["weight_decay"])
     weight.add_(direction, alpha=-options["lr"] * scale)
+
+
+def adam_direction(
+    state: Mapping[str, Tensor], grad: Tensor, step: int, betas: tuple[float, float], eps: float
+) -> Tensor:
+    """Advances `momentum` and `second_moment` in `state`, and returns their bias-corrected quotient."""
+    beta1, beta2 = betas
+    momentum = state["momentum"].lerp_(grad, 1 - beta1)
+    second_moment = state["second_moment"].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+    correction1, correction2 = 1 - beta1**step, math.sqrt(1 - beta2**step)
+    denominator = second_moment.sqrt().add_(eps * correction2).mul_(correction1 / correction2)
+    return torch.div(momentum, denominator, out=denominator)
 
 
 def _members(groups: list[Group]) -> Iterator[Any]:

@@ -13,7 +13,7 @@ def batch_elements(device: torch.device) -> int:
     return 2**18 if device.type == "cpu" else 2**26
 
 
-def pack(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+def pack(items: Iterable[T], size: Callable[[T], int], limit: float) -> Iterator[list[T]]:
     """Consecutive items in batches of at most `limit`. A larger item is a batch of its own."""
     batch: list[T] = []
     total = 0

@@ -1,14 +1,14 @@
-"""The part of Shampoo and SOAP that is not arithmetic: from parameters to batches of blocks, and back."""
+"""What Shampoo and SOAP share: batches of blocks (along the first dimension) and their factors."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from shardtrain.optim.base import BaseOptimizer, Group, Shape
+from shardtrain.optim.base import BaseOptimizer, Group, Options, Shape, is_stack
 from shardtrain.optim.blocks import Grid, cut
-from shardtrain.optim.options import Options, is_stack
 from shardtrain.optim.refresh import Refresher
 from shardtrain.optim.stacks import Batch, Slot, Stack, stackable, state_key
 
@@ -83,6 +83,22 @@ class BlockwiseOptimizer(BaseOptimizer):
         return [
             Stack(alike, self.slots(alike[0][1].block, options), self.state) for alike in stackable(grids)
         ]
+
+
+def accumulate(factors: Sequence[Tensor], grads: Tensor, decay: float) -> None:
+    """Averages in `U Uᵀ`, for the gradient U unfolded along each factor's dimension. A decay of 1 sums."""
+    for dim, factor in enumerate(factors, start=1):
+        unfolded = grads.movedim(dim, 1).reshape(len(grads), grads.shape[dim], -1)
+        factor.baddbmm_(unfolded, unfolded.mT, beta=decay, alpha=1 - decay or 1)
+
+
+def transform(blocks: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+    """Contracts each dimension of the blocks with the rows of its matrix: `Aᵀ X B` for blocks of order 2."""
+    result = blocks
+    for matrix in matrices:
+        # Each product moves the leading dimension to the end, so no transpose is ever copied.
+        result = torch.bmm(result.reshape(len(blocks), matrix.shape[1], -1).mT, matrix)
+    return result.view(blocks.shape)
 
 
 def _grids(shape: Sequence[int], options: Options) -> list[Grid]:

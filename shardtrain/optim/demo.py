@@ -1,18 +1,28 @@
 """DeMo: decoupled momentum (Peng et al. 2024, arXiv 2411.19870)."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from shardtrain.optim.base import BaseOptimizer, Shape, descend, gradient, state_dtype
-from shardtrain.optim.compression import decode, take_largest
-from shardtrain.optim.dct import Tiling, add_dct
-from shardtrain.optim.options import COUNT, FRACTION, NON_NEGATIVE, SWITCH, Options, is_stack, whole
-from shardtrain.optim.payload import Payload
+from shardtrain.config.schema.optimizer import DeMoConfig
+from shardtrain.optim.base import (
+    BaseOptimizer,
+    Options,
+    Shape,
+    descend,
+    gradient,
+    is_stack,
+    state_dtype,
+)
+from shardtrain.optim.dct import Tiling, add_dct, decode, take_largest
+
+VALUE_BYTES, INDEX_BYTES, FLAG_BYTES = 4, 2, 1
 
 
 class DeMo(BaseOptimizer):
@@ -38,14 +48,7 @@ class DeMo(BaseOptimizer):
         bytes_sent: The size of this replica's buffer in the last step; 0 when it is alone.
     """
 
-    rules: ClassVar = {
-        "lr": NON_NEGATIVE,
-        "weight_decay": NON_NEGATIVE,
-        "compression_decay": FRACTION,
-        "compression_topk": COUNT,
-        "compression_chunk": whole(1, 256),  # An index into a tile has 16 bits.
-        "stacked": SWITCH,
-    }
+    schema = DeMoConfig
 
     def __init__(
         self,
@@ -59,15 +62,7 @@ class DeMo(BaseOptimizer):
         stacked: bool | None = None,
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "weight_decay": weight_decay,
-            "compression_decay": compression_decay,
-            "compression_topk": compression_topk,
-            "compression_chunk": compression_chunk,
-            "stacked": stacked,
-        }
-        super().__init__(params, defaults)
+        super().__init__(params, locals())
         self.process_group = process_group
         self.bytes_sent = 0
 
@@ -118,6 +113,56 @@ class DeMo(BaseOptimizer):
         tiles = _tiling(param.shape, options).split(gradient(param))
         add_dct(residual, tiles, beta=options["compression_decay"], alpha=options["lr"])
         return take_largest(residual.view(len(tiles), -1), options["compression_topk"])
+
+
+class Payload:
+    """What the replicas send each other in a step, as one buffer of bytes.
+
+    Each has a row: every fp32 value, every 16-bit index, then a flag for each tensor written.
+    """
+
+    def __init__(self, counts: Sequence[int], device: torch.device) -> None:
+        """`counts` is the number of coefficients of each tensor."""
+        self._bounds = [0, *itertools.accumulate(counts)]
+        self.nbytes = sum(map(self.bytes_for, counts))
+        # Rows must start on a multiple of four bytes to be read as floats. The padding is not sent.
+        padded = self.nbytes + -self.nbytes % VALUE_BYTES
+        self._hold(torch.zeros(1, padded, dtype=torch.uint8, device=device))
+
+    @staticmethod
+    def bytes_for(coefficients: int) -> int:
+        return coefficients * (VALUE_BYTES + INDEX_BYTES) + FLAG_BYTES
+
+    def write(self, position: int, values: Tensor, indices: Tensor) -> None:
+        span = self._span(position)
+        self._values[0, span] = values.flatten()
+        self._indices[0, span] = indices.flatten()
+        self._flags[0, position].fill_(1)
+
+    def all_gather(self, group: dist.ProcessGroup | None) -> None:
+        rows = self._rows.new_empty(dist.get_world_size(group), self._rows.shape[1])
+        dist.all_gather(list(rows[:, : self.nbytes]), self._rows[0, : self.nbytes], group)
+        self._hold(rows)
+
+    def written(self, position: int) -> Tensor:
+        """Whether any replica wrote this tensor."""
+        return self._flags[:, position].bool().any()
+
+    def read(self, position: int) -> tuple[Tensor, Tensor]:
+        """A tensor's values and uint16 indices, as views of (replicas, count). Zeros if unwritten."""
+        span = self._span(position)
+        return self._values[:, span], self._indices[:, span]
+
+    def _span(self, position: int) -> slice:
+        return slice(self._bounds[position], self._bounds[position + 1])
+
+    def _hold(self, rows: Tensor) -> None:
+        values_end = self._bounds[-1] * VALUE_BYTES
+        indices_end = values_end + self._bounds[-1] * INDEX_BYTES
+        self._rows = rows
+        self._values = rows[:, :values_end].view(torch.float32)
+        self._indices = rows[:, values_end:indices_end].view(torch.uint16)
+        self._flags = rows[:, indices_end : self.nbytes]
 
 
 def _follow(weight: Tensor, values: Tensor, indices: Tensor, options: Options) -> None:

@@ -3,27 +3,24 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from shardtrain.optim.adam import adam_direction
-from shardtrain.optim.base import BaseOptimizer, Group, Shape, descend, gradient, state_dtype
-from shardtrain.optim.batching import batch_elements, pack
-from shardtrain.optim.options import (
-    BETAS,
-    DECAY,
-    NON_NEGATIVE,
-    POSITIVE,
-    SWITCH,
+from shardtrain.config.schema.optimizer import MuonConfig
+from shardtrain.optim.base import (
+    BaseOptimizer,
+    Group,
     Options,
+    Shape,
+    adam_direction,
+    descend,
+    gradient,
     is_stack,
-    one_of,
-    optional,
-    whole,
+    state_dtype,
 )
+from shardtrain.optim.batching import batch_elements, pack
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
 MIN_NORM = 1e-7
@@ -52,20 +49,7 @@ class Muon(BaseOptimizer):
         stacked: Treat a tensor of (..., rows, columns) as separate matrices, as fused experts are.
     """
 
-    rules: ClassVar = {
-        "lr": NON_NEGATIVE,
-        "weight_decay": NON_NEGATIVE,
-        "momentum": DECAY,
-        "nesterov": one_of(True, False),
-        "ns_steps": whole(1, 99),
-        "ns_precision": one_of("auto", "fp32", "bf16"),
-        "adjust_lr_fn": one_of(*DEFAULT_ADAMW_LR_RATIO),
-        "use_muon": SWITCH,
-        "adamw_lr_ratio": optional(NON_NEGATIVE),
-        "adamw_betas": BETAS,
-        "adamw_eps": POSITIVE,
-        "stacked": SWITCH,
-    }
+    schema = MuonConfig
 
     def __init__(
         self,
@@ -84,21 +68,7 @@ class Muon(BaseOptimizer):
         adamw_eps: float = 1e-8,
         stacked: bool | None = None,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "weight_decay": weight_decay,
-            "momentum": momentum,
-            "nesterov": nesterov,
-            "ns_steps": ns_steps,
-            "ns_precision": ns_precision,
-            "adjust_lr_fn": adjust_lr_fn,
-            "use_muon": use_muon,
-            "adamw_lr_ratio": adamw_lr_ratio,
-            "adamw_betas": adamw_betas,
-            "adamw_eps": adamw_eps,
-            "stacked": stacked,
-        }
-        super().__init__(params, defaults)
+        super().__init__(params, locals())
 
     @classmethod
     def state_shapes(cls, shape: Sequence[int], options: Options) -> dict[str, Shape]:

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -11,9 +10,8 @@ from torch.nn.functional import pad
 from torch.optim.optimizer import ParamsT
 
 from shardtrain.distributed.world import Group
-from shardtrain.optim.base import BaseOptimizer, Shape, gradient
+from shardtrain.optim.base import BaseOptimizer, Options, Shape, gradient
 from shardtrain.optim.dct import Tiling, add_dct, inverse_dct
-from shardtrain.optim.options import Options
 
 TILE_SIDE = 64
 SCALE_BYTES = 4
@@ -28,8 +26,6 @@ class QuantizedSum(BaseOptimizer):
     That is DeMo's: a `residual` of DCT coefficients, which holds what is yet to be sent. But DeMo sends a few
     coefficients exactly, and this sends all of them roughly, which loses less when messages are rare.
     """
-
-    rules: ClassVar = {}
 
     def __init__(self, params: ParamsT, *, bits: int, replicas: Group) -> None:
         super().__init__(params, {})

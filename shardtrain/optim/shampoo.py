@@ -2,26 +2,17 @@
 
 import math
 from functools import partial
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from shardtrain.optim.base import Shape
-from shardtrain.optim.blockwise import BlockwiseOptimizer
-from shardtrain.optim.factors import accumulate, transform
-from shardtrain.optim.options import (
-    COUNT,
-    DECAY,
-    NON_NEGATIVE,
-    POSITIVE,
-    SWITCH,
+from shardtrain.config.schema.optimizer import ShampooConfig
+from shardtrain.optim.base import (
     Options,
-    number,
-    one_of,
-    pair,
+    Shape,
 )
+from shardtrain.optim.blockwise import BlockwiseOptimizer, accumulate, transform
 from shardtrain.optim.roots import root_by_eigh, root_by_products
 from shardtrain.optim.stacks import Batch, Slot
 
@@ -46,19 +37,7 @@ class Shampoo(BlockwiseOptimizer):
         stacked: Treat a tensor of (..., rows, columns) as separate matrices, as fused experts are.
     """
 
-    rules: ClassVar = {
-        "lr": NON_NEGATIVE,
-        "betas": pair(DECAY, number("a number in (0, 1]", lambda value: 0 < value <= 1)),
-        "eps": POSITIVE,
-        "weight_decay": NON_NEGATIVE,
-        "max_preconditioner_dim": COUNT,
-        "precondition_frequency": COUNT,
-        "start_preconditioning_step": COUNT,
-        "grafting": one_of("adam", "adagrad", "sgd", "none"),
-        "grafting_beta2": DECAY,
-        "grafting_eps": POSITIVE,
-        "stacked": SWITCH,
-    }
+    schema = ShampooConfig
 
     def __init__(
         self,
@@ -76,20 +55,7 @@ class Shampoo(BlockwiseOptimizer):
         grafting_eps: float = 1e-8,
         stacked: bool | None = None,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "max_preconditioner_dim": max_preconditioner_dim,
-            "precondition_frequency": precondition_frequency,
-            "start_preconditioning_step": start_preconditioning_step,
-            "grafting": grafting,
-            "grafting_beta2": grafting_beta2,
-            "grafting_eps": grafting_eps,
-            "stacked": stacked,
-        }
-        super().__init__(params, defaults)
+        super().__init__(params, locals())
 
     @staticmethod
     def slots(block: Shape, options: Options) -> dict[str, Slot]:

@@ -1,16 +1,12 @@
 """SOAP (Vyas et al. 2024, arXiv 2409.11321)."""
 
-from typing import ClassVar
-
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from shardtrain.optim.adam import adam_direction
-from shardtrain.optim.base import Shape
-from shardtrain.optim.blockwise import BlockwiseOptimizer
-from shardtrain.optim.factors import accumulate, transform
-from shardtrain.optim.options import BETAS, COUNT, NON_NEGATIVE, POSITIVE, SWITCH, Options
+from shardtrain.config.schema.optimizer import SOAPConfig
+from shardtrain.optim.base import Options, Shape, adam_direction
+from shardtrain.optim.blockwise import BlockwiseOptimizer, accumulate, transform
 from shardtrain.optim.refresh import Refresher
 from shardtrain.optim.stacks import Batch, Slot
 
@@ -32,15 +28,7 @@ class SOAP(BlockwiseOptimizer):
         stacked: Treat a tensor of (..., rows, columns) as separate matrices, as fused experts are.
     """
 
-    rules: ClassVar = {
-        "lr": NON_NEGATIVE,
-        "betas": BETAS,
-        "eps": POSITIVE,
-        "weight_decay": NON_NEGATIVE,
-        "max_preconditioner_dim": COUNT,
-        "precondition_frequency": COUNT,
-        "stacked": SWITCH,
-    }
+    schema = SOAPConfig
 
     def __init__(
         self,
@@ -54,16 +42,7 @@ class SOAP(BlockwiseOptimizer):
         precondition_frequency: int = 10,
         stacked: bool | None = None,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "max_preconditioner_dim": max_preconditioner_dim,
-            "precondition_frequency": precondition_frequency,
-            "stacked": stacked,
-        }
-        super().__init__(params, defaults)
+        super().__init__(params, locals())
 
     @staticmethod
     def slots(block: Shape, options: Options) -> dict[str, Slot]:

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardtrain.optim.base import Shape, descend, state_dtype
+from shardtrain.optim.base import Options, Shape, descend, state_dtype
 from shardtrain.optim.batching import batch_elements, pack
 from shardtrain.optim.blocks import Grid
-from shardtrain.optim.options import Options
 
 States = Mapping[Tensor, dict[str, Any]]
 

@@ -5,17 +5,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from math import gcd
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from shardtrain.config.parallel_dims import divisors
 from shardtrain.config.problems import counted, listed
 from shardtrain.config.schema.backend import BackendConfig
+from shardtrain.distributed.shard import balanced_sizes
 from shardtrain.errors import UserError
 from shardtrain.hf.internals import LORA_DOWN, LORA_UP, is_stacked_experts
 from shardtrain.hf.traits import text_config, without_adapters, without_peft
-from shardtrain.parallel.partition import Partition
 from shardtrain.terminal import log
 
 # The styles have transformers' names.
@@ -25,6 +26,31 @@ EMBEDDING, PARTIAL, LATENT = "embedding_rowwise", "replicated_with_grad_allreduc
 
 _TENSORS, _EXPERTS = "backend.tensor_parallel", "backend.expert_parallel"
 PLAN_KEY = "backend.tensor_parallel_plan"
+
+
+@dataclass(frozen=True)
+class Partition:
+    """The part of a parameter that a rank computes with: some rows, or some columns."""
+
+    along: Literal["tp", "ep"]
+    ranks: int
+    # To cut columns: the length of the rows that the elements are read in. Every rank takes as many of each.
+    columns: int | None = None
+
+    def shape(self, whole: torch.Size, index: int) -> torch.Size:
+        if self.columns:
+            return torch.Size([*whole[:-1], whole[-1] // self.ranks])
+        return torch.Size([balanced_sizes(whole[0], self.ranks)[index], *whole[1:]])
+
+    def start(self, whole: torch.Size, index: int) -> int:
+        """The first element of a rank's rows."""
+        return sum(balanced_sizes(whole[0], self.ranks)[:index]) * whole[1:].numel()
+
+    def part(self, whole: Tensor, index: int) -> Tensor:
+        if not self.columns:
+            return whole.tensor_split(self.ranks)[index]
+        runs = whole.reshape(-1, self.ranks, self.columns // self.ranks)
+        return runs[:, index].reshape(self.shape(whole.shape, index))
 
 
 class Layer(NamedTuple):

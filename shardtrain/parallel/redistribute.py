@@ -15,6 +15,7 @@ from torch import Tensor
 from shardtrain.distributed.collectives import Parts, exchanged
 from shardtrain.distributed.shard import Shard
 from shardtrain.distributed.world import Group
+from shardtrain.optim.batching import pack
 
 
 class Redistribution:
@@ -111,13 +112,4 @@ def _by_rank(held: list[Tensor], trades: list[Redistribution]) -> tuple[list[Ten
 
 
 def _buckets(trades: Sequence[Redistribution], bucket_mb: float) -> Iterator[list[Redistribution]]:
-    bucket: list[Redistribution] = []
-    room = bucket_mb * 1e6
-    for trade in trades:
-        if bucket and trade.held.weight.nbytes > room:
-            yield bucket
-            bucket, room = [], bucket_mb * 1e6
-        bucket.append(trade)
-        room -= trade.held.weight.nbytes
-    if bucket:
-        yield bucket
+    return pack(trades, lambda trade: trade.held.weight.nbytes, bucket_mb * 1e6)

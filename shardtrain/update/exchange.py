@@ -24,7 +24,7 @@ import torch.distributed as dist
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Range, Shard
 from shardtrain.distributed.world import Group
-from shardtrain.optim.options import is_stack
+from shardtrain.optim.base import is_stack
 from shardtrain.stopwatch import Stopwatch
 from shardtrain.update.groups import Options
 from shardtrain.update.local_optimizer import LocalOptimizer

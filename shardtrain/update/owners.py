@@ -8,6 +8,7 @@ from itertools import groupby
 from math import prod
 
 from shardtrain.distributed.shard import Range, balanced_sizes
+from shardtrain.optim.batching import pack
 from shardtrain.update.groups import Options
 from shardtrain.update.methods import Method, Shape
 
@@ -89,16 +90,4 @@ def assign_buckets(
                 travellers.append(chunk)
         for chunk, rank in zip(travellers, places.elements(), strict=True):
             owned[rank].append(chunk)
-    return [_fill_buckets(mine, int(bucket_mb * 1e6) // 4) for mine in owned]
-
-
-def _fill_buckets(chunks: Iterable[Chunk], bucket_elements: int) -> list[list[Chunk]]:
-    buckets: list[list[Chunk]] = []
-    room = 0
-    for chunk in chunks:
-        if not buckets or chunk.length > room:
-            buckets.append([])
-            room = bucket_elements
-        buckets[-1].append(chunk)
-        room -= chunk.length
-    return buckets
+    return [list(pack(mine, lambda chunk: 4 * chunk.length, bucket_mb * 1e6)) for mine in owned]

@@ -5,6 +5,7 @@ import inspect
 import io
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -267,8 +268,10 @@ def test_the_class_has_the_recipes_options_and_defaults(cls, config):
     defaults = cls([torch.ones(2, 2)]).defaults
     as_in_torch = {"ns_precision": "bf16"} if cls is Muon else {}
     assert defaults == config().options() | as_in_torch
-    assert (
-        defaults.keys()
-        == cls.rules.keys()
-        == inspect.signature(cls).parameters.keys() - {"params", "process_group"}
-    )
+    assert defaults.keys() == inspect.signature(cls).parameters.keys() - {"params", "process_group"}
+    assert cls.schema is config
+
+
+def test_numpys_numbers_are_options_too():
+    group = SOAP([torch.ones(2, 2)], np.float32(0.5), precondition_frequency=np.int64(3)).param_groups[0]
+    assert (group["lr"], group["precondition_frequency"]) == (0.5, 3)

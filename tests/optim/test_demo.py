@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from shardtrain.optim import DeMo
-from shardtrain.optim.compression import decode, take_largest
-from shardtrain.optim.dct import Tiling
+from shardtrain.optim.dct import Tiling, decode, take_largest
 from tests.optim import naive
 from tests.optim.support import assert_identical, assert_near, load_cases, random_grads, random_tensors, train
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from shardtrain.checkpoint.format import STATE
 from shardtrain.checkpoint.reader import Checkpoint
-from shardtrain.optim.payload import FLAG_BYTES
+from shardtrain.optim.demo import FLAG_BYTES
 from tests.pretend_cuda import pretend_environment
 from tests.support import frozen, oracle, split_models
 from tests.support.oracle import assert_matches, largest_gap, share_of_movement
