@@ -44,10 +44,11 @@ def replace_forward(
 def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Inside, an attribute of an object or a Python module has this value. It leaves no trace."""
     own = vars(owner)
-    before = {name: own[name]} if name in own else {}
+    was_own, before = name in own, own.get(name)
     own[name] = value
     try:
         yield
     finally:
-        del own[name]
-        own.update(before)
+        own[name] = before
+        if not was_own:
+            del own[name]

@@ -1,5 +1,6 @@
 """Collectives that autograd goes through. The ranks of a group compute one and the same loss."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,80 +35,46 @@ class Parts:
 
     def own(self, whole: Tensor) -> Tensor:
         """This rank's part of a tensor that all have."""
-        return _Own.apply(whole, self)
+        return _own(whole, self)
 
     def whole(self, part: Tensor) -> Tensor:
-        return _Whole.apply(part, self)
+        return _whole(part, self)
 
 
 def summed(partial: Tensor, group: Group) -> Tensor:
-    return _Summed.apply(partial, group)
+    return _summed(partial, group)
 
 
 def with_summed_gradient(shared: Tensor, group: Group) -> Tensor:
     """For a tensor that all ranks have, and that each uses for its own part of the work."""
-    return _SummedGradient.apply(shared, group)
+    return _with_summed_gradient(shared, group)
 
 
 def exchanged(
     rows: Tensor, group: Group, sent: list[int] | None = None, received: list[int] | None = None
 ) -> Tensor:
     """An all-to-all. The lists count rows, by rank. Without them, every rank is sent as many."""
-    return _Exchanged.apply(rows, group, sent, received)
+    return _exchanged(rows, group, sent, received)
 
 
-class _Summed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, partial: Tensor, group: Group) -> Tensor:
-        return _sum(partial, group)
+def _differentiable(there: Callable[..., Tensor], back: Callable[..., Tensor]) -> Any:
+    """`there`, whose gradient goes through `back`. Both take a tensor, and the same other arguments."""
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return grads[0], None
+    class Collective(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, tensor: Tensor, others: tuple[Any, ...]) -> Tensor:
+            ctx.others = others
+            return there(tensor, *others)
 
+        @staticmethod
+        def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+            return back(grads[0], *ctx.others), None
 
-class _SummedGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, shared: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        return shared.view_as(shared)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return _sum(grads[0], ctx.group), None
+    return lambda tensor, *others: Collective.apply(tensor, others)
 
 
-class _Own(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, whole: Tensor, parts: Parts) -> Tensor:
-        ctx.parts = parts
-        return _take(whole, parts)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return _gather(grads[0], ctx.parts), None
-
-
-class _Whole(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, part: Tensor, parts: Parts) -> Tensor:
-        ctx.parts = parts
-        return _gather(part, parts)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return _take(grads[0], ctx.parts), None
-
-
-class _Exchanged(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, group: Group, sent: Any, received: Any) -> Tensor:
-        ctx.way_back = group, received, sent
-        return _exchange(rows, group, sent, received)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
-        return _exchange(grads[0], *ctx.way_back), None, None, None
+def _unchanged(tensor: Tensor, _group: Group) -> Tensor:
+    return tensor.view_as(tensor)
 
 
 def _sum(tensor: Tensor, group: Group) -> Tensor:
@@ -128,8 +95,11 @@ def _gather(part: Tensor, parts: Parts) -> Tensor:
 
 
 def _exchange(rows: Tensor, group: Group, sent: list[int] | None, received: list[int] | None) -> Tensor:
-    if received is None:
-        return group.all_to_all(rows)
-    arrived = rows.new_empty(sum(received), *rows.shape[1:])
+    arrived = rows.new_empty(len(rows) if received is None else sum(received), *rows.shape[1:])
     dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group.handle)
     return arrived
+
+
+_summed, _with_summed_gradient = _differentiable(_sum, _unchanged), _differentiable(_unchanged, _sum)
+_own, _whole = _differentiable(_take, _gather), _differentiable(_gather, _take)
+_exchanged = _differentiable(_exchange, lambda rows, group, sent, came: _exchange(rows, group, came, sent))

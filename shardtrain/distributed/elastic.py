@@ -23,7 +23,7 @@ from shardtrain.config.problems import counted
 from shardtrain.config.ranks import Cluster
 from shardtrain.distributed import STOP_SIGNALS
 from shardtrain.distributed.device import raise_open_files_limit
-from shardtrain.distributed.node import Node
+from shardtrain.distributed.launch import Node
 from shardtrain.errors import RunError, Stopped, UserError
 from shardtrain.terminal import log
 

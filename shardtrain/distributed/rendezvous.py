@@ -1,6 +1,10 @@
-"""Joining a job that any launcher started."""
+"""Joining a job that any launcher started.
+
+A job's sockets have no authentication, so on one machine they stay on loopback.
+"""
 
 import os
+import re
 import socket
 import sys
 import time
@@ -16,12 +20,12 @@ from shardtrain.config.ranks import is_launched, local_rank
 from shardtrain.distributed import recovery
 from shardtrain.distributed.device import choose_device, raise_open_files_limit, use_expandable_segments
 from shardtrain.distributed.flight_recorder import forget_dump_signal
-from shardtrain.distributed.listening import LOOPBACK, is_loopback, keep_collectives_on_loopback, serve_store
 from shardtrain.distributed.world import World
 from shardtrain.errors import RunError, UserError
 from shardtrain.terminal import printable
 
 REMINDER_INTERVAL_S = 10.0
+LOOPBACK = "127.0.0.1"
 
 
 def restart_count() -> int:
@@ -56,6 +60,37 @@ def name_ranks(ranks: Iterable[int]) -> str:
     runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda x: x[1] - x[0])]
     names = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"rank {names}" if len(ordered) == 1 else f"ranks {names}"
+
+
+def is_loopback(host: str) -> bool:
+    """As it is written. A machine's own name may resolve to loopback there, and not on other nodes."""
+    return bool(re.fullmatch(r"localhost|127(\.\d+){3}|::1", host))
+
+
+def serve_store(host: str, port: int, timeout_s: float = 300.0) -> dist.TCPStore:
+    """The rendezvous store. torch binds every interface whatever the host is, unless it is given a socket."""
+    try:
+        descriptor = None
+        if is_loopback(host):
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            server = socket.create_server((host, port), family=family)
+            port, descriptor = server.getsockname()[1], server.detach()
+        return dist.TCPStore(
+            host,
+            port,
+            is_master=True,
+            timeout=timedelta(seconds=timeout_s),
+            wait_for_workers=False,
+            master_listen_fd=descriptor,
+        )
+    except (OSError, dist.DistError) as error:
+        raise RunError(f"Cannot listen on {host}:{port}: {error}") from error
+
+
+def keep_collectives_on_loopback() -> None:
+    """Gloo and NCCL would each listen on the machine's outward address, even for a single rank."""
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, socket.if_indextoname(1))  # lo, or lo0
 
 
 def _is_one_node(size: int) -> bool:

@@ -7,12 +7,13 @@ rendezvous store, from a thread on each rank.
 import json
 import os
 import signal
+import socket
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -24,7 +25,6 @@ from shardtrain.distributed import flight_recorder
 from shardtrain.distributed.launcher_watch import is_alive
 from shardtrain.distributed.recovery import Recoverable, Restart
 from shardtrain.distributed.rendezvous import name_ranks
-from shardtrain.distributed.stall import RankProgress, name_the_stalled
 from shardtrain.distributed.world import World
 from shardtrain.errors import ShardtrainError
 from shardtrain.redaction import redact
@@ -33,6 +33,54 @@ from shardtrain.terminal import printable, report_failure
 POLL_INTERVAL_S = 0.5
 ANSWER_TIMEOUT_S = 3.0
 _LOST_CONTACT = "Lost contact with rank 0 or its launcher."
+_WAITING_IN = tuple(f"{os.sep}torch{os.sep}{name}{os.sep}" for name in ("distributed", "autograd", "cuda"))
+
+
+@dataclass(frozen=True)
+class RankProgress:
+    """How far a rank's main thread has come."""
+
+    collectives: dict[str, int]
+    ticks: int
+    idle_s: float  # since its last tick
+    in_torch: bool  # in a part of torch that waits for other ranks
+    host: str
+    line: str
+
+    @classmethod
+    def here(cls, ticks: int, idle_s: float, activity: str | None = None) -> "RankProgress":
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        code = frame.f_code
+        in_torch = any(folder in code.co_filename for folder in _WAITING_IN)
+        line = f"{code.co_name} ({code.co_filename}:{frame.f_lineno})"
+        line = f"{activity}, in {line}" if activity else line
+        return cls(flight_recorder.issued_collectives(), ticks, idle_s, in_torch, socket.gethostname(), line)
+
+
+def name_the_stalled(positions: Mapping[int, RankProgress]) -> str:
+    """A rank that has issued a collective which another has not is waiting, wherever its thread is.
+
+    On a GPU that is in no collective, but in the next copy to the host.
+    """
+    fewest: dict[str, int] = {}
+    for position in positions.values():
+        for group, count in position.collectives.items():
+            fewest[group] = min(count, fewest.get(group, count))
+
+    def progress(position: RankProgress) -> tuple[bool, bool, int]:
+        ahead = any(count > fewest[group] for group, count in position.collectives.items())
+        return ahead, position.in_torch, position.ticks
+
+    least = min(map(progress, positions.values()))
+    stalled = sorted(rank for rank, position in positions.items() if progress(position) == least)
+    first = positions[stalled[0]]
+    if len(stalled) == len(positions):
+        return (
+            "No rank is behind the others, so all are slow, or a GPU or the network is stuck. "
+            f"Rank {stalled[0]} is in {first.line}."
+        )
+    also = f" As far behind: {name_ranks(stalled[1:])}." if stalled[1:] else ""
+    return f"Rank {stalled[0]} is stalled on {first.host}, in {first.line}.{also}"
 
 
 class Watchdog:
@@ -151,9 +199,8 @@ class Watchdog:
         return f"No answer from {name_ranks(silent)}: dead or frozen." if silent else None
 
     def _end_job(self, status: int, message: str, linger_s: float = 0.0, finding: Any = None) -> NoReturn:
-        self._store.compare_set(
-            "verdict", "", json.dumps([status, redact(message), linger_s, finding])
-        )  # the first one stands
+        verdict = json.dumps([status, redact(message), linger_s, finding])
+        self._store.compare_set("verdict", "", verdict)  # the first one stands
         self._obey_verdict()
 
     def _obey_verdict(self) -> NoReturn:

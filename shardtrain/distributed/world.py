@@ -1,7 +1,7 @@
 """The ranks of a job, and the groups that they form."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
@@ -9,6 +9,9 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from shardtrain.errors import ShardtrainError
+from shardtrain.transforms import patched
 
 T = TypeVar("T")
 
@@ -40,18 +43,24 @@ class Group:
         dist.all_gather(list(whole.view(self.size, -1)), part, self.handle)
         return whole
 
-    def all_to_all(self, parts: torch.Tensor) -> torch.Tensor:
-        """Sends the i-th of equal runs of rows to the i-th rank, and returns the runs that were sent here."""
-        received = parts.new_empty(parts.shape)
-        dist.all_to_all_single(received, parts.contiguous(), group=self.handle)
-        return received
-
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank. For set-up, not for a step."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.handle)
         return values
+
+    def from_first(self, function: Callable[[], T]) -> T:
+        """The first rank calls it. Every rank gets its result, or raises the error that it had for a user."""
+        outcome: Any = None
+        if self.index == 0:
+            try:
+                outcome = function()
+            except ShardtrainError as error:  # the others are waiting
+                outcome = error
+        if isinstance(outcome := self.gather(outcome)[0], ShardtrainError):
+            raise outcome
+        return outcome
 
     def all_have(self, number: int) -> bool:
         """Whether every rank gave this same number. It takes one collective, where `gather` takes two."""
@@ -88,22 +97,12 @@ class World:
     def tick(self) -> None:
         self.ticks += 1
 
-    @contextmanager
-    def expect_progress(self, timeout_s: float) -> Iterator[None]:
+    def expect_progress(self, timeout_s: float) -> AbstractContextManager[None]:
         """Inside this block, the watchdog ends the job if a rank goes so long without a tick."""
-        outer, self.stall_timeout_s = self.stall_timeout_s, timeout_s
-        try:
-            yield
-        finally:
-            self.stall_timeout_s = outer
+        return patched(self, "stall_timeout_s", timeout_s)
 
-    @contextmanager
-    def busy_with(self, activity: str) -> Iterator[None]:
-        self.activity = activity
-        try:
-            yield
-        finally:
-            self.activity = None
+    def busy_with(self, activity: str) -> AbstractContextManager[None]:
+        return patched(self, "activity", activity)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

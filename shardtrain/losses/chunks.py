@@ -1,4 +1,7 @@
-"""Cross-entropy and its kin with their gradient, a chunk of tokens at a time, so that no logits are kept."""
+"""Cross-entropy and its kin with their gradient, a chunk of tokens at a time, so that no logits are kept.
+
+Where each rank along `tp` has some `parts` of the vocabulary, only a number for each token travels.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardtrain.distributed.collectives import Parts
 from shardtrain.losses.logits import IGNORED, Logits, Teacher
-from shardtrain.losses.split_vocabulary import log_softmax, own_targets, softmax, sum_over_vocabulary_
 from shardtrain.ops.autocast import autocast_dtype, cast
 
 ALIGNMENT = 64  # a GPU's quick kernels need the vocabulary to be a multiple of this
@@ -73,6 +76,32 @@ def _less_targets_(probabilities_RV: Tensor, targets_R: Tensor) -> Tensor:
     if torch.compiler.is_compiling():  # this fuses with its neighbours, and a scatter does not
         return probabilities_RV - (torch.arange(width, device=targets_R.device) == targets_R1).float()
     return probabilities_RV.scatter_add_(1, targets_R1.clamp(min=0), -(targets_R1 != IGNORED).float())
+
+
+def log_softmax(logits_RV: Tensor, parts: Parts | None) -> Tensor:
+    """Over the whole vocabulary. Autograd does not see the other ranks' columns."""
+    if parts is None:
+        return logits_RV.log_softmax(-1)
+    by_rank = parts.group.concatenate(logits_RV.logsumexp(-1)).view(parts.group.size, -1)
+    return logits_RV - by_rank.logsumexp(0)[:, None]
+
+
+def softmax(logits_RV: Tensor, parts: Parts | None) -> Tensor:
+    return logits_RV.softmax(-1) if parts is None else log_softmax(logits_RV, parts).exp_()
+
+
+def own_targets(targets: Tensor, parts: Parts | None) -> Tensor:
+    """As columns of this rank's logits. One beyond the vocabulary stays with the last, and is an error."""
+    if parts is None:
+        return targets
+    is_elsewhere = targets < parts.start
+    if parts.group.index < parts.group.size - 1:
+        is_elsewhere |= targets >= parts.start + parts.length
+    return (targets - parts.start).masked_fill(is_elsewhere, IGNORED)
+
+
+def sum_over_vocabulary_(terms: Tensor, parts: Parts | None) -> Tensor:
+    return terms if parts is None else parts.group.sum_(terms)
 
 
 class Sweep(NamedTuple):

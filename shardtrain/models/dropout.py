@@ -5,7 +5,7 @@ for the sample, one for the call, and one for each of the element's other indice
 The call's factor comes from torch's generator, so recomputation restores it as it does any other draw.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
@@ -15,28 +15,29 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from shardtrain.errors import UserError
+from shardtrain.transforms import patched
 
 _AXES, _RUN = 8, 2**14  # a longer axis takes one factor for its run of indices, and one for its place in that
 LONGEST_KEPT = 256  # keys; over more, a GPU recomputes the attention weights, as a fused kernel would
 
 _fused_attention = F.scaled_dot_product_attention
-_USUAL = {"dropout": F.dropout, "dropout2d": F.dropout2d, "scaled_dot_product_attention": _fused_attention}
+_USUAL = F.dropout, F.dropout2d, _fused_attention
 
 
 @contextmanager
-def _functional(functions: Mapping[str, object]) -> Iterator[None]:
+def _functional(dropout: object, dropout2d: object, attention: object) -> Iterator[None]:
     """A torch function mode would cost time at every operation, and be off while blocks are recomputed."""
-    before = {name: getattr(F, name) for name in functions}
-    vars(F).update(functions)
-    try:
+    with (
+        patched(F, "dropout", dropout),
+        patched(F, "dropout2d", dropout2d),
+        patched(F, "scaled_dot_product_attention", attention),
+    ):
         yield
-    finally:
-        vars(F).update(before)
 
 
 def usual_dropout() -> AbstractContextManager[None]:
     """Inside a pass, for work on other rows than its own."""
-    return _functional(_USUAL)
+    return _functional(*_USUAL)
 
 
 class RowsAreNotSamples(UserError):
@@ -67,7 +68,7 @@ class SampleDropout:
             )
             for rows in keys
         ]
-        with _functional(dict(zip(_USUAL, (self.dropout, self.dropout2d, self.attention), strict=True))):
+        with _functional(self.dropout, self.dropout2d, self.attention):
             yield
 
     def dropout(self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

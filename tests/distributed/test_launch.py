@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from shardtrain.distributed.rendezvous import name_ranks
-from shardtrain.distributed.stall import RankProgress, name_the_stalled
+from shardtrain.distributed.watchdog import RankProgress, name_the_stalled
 from tests.support import mishaps
 from tests.support.forked import Forked, command_line, finish_all, free_port, on_ranks, rank_variables
 from tests.support.oracle import assert_matches, plain_loop
