@@ -1,6 +1,7 @@
 """Random state as a function of where in the run we are, so that none of it has to be saved."""
 
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,12 @@ def seed_pass(device: torch.device, seed: int, step: int, offset: int) -> None:
     seed_host(derived := derive_seed(seed, "pass", step, offset))
     if device.type == "cuda":
         torch.cuda.manual_seed(derived)
+
+
+def generator_states(device: torch.device, of_python: bool = True) -> bytes:
+    """To tell whether anything has drawn from the global generators."""
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return pickle.dumps((of_python and random.getstate(), np.random.get_state(), [x.numpy() for x in states]))
 
 
 @contextmanager

@@ -22,9 +22,9 @@ from shardtrain.data.sources import Data
 from shardtrain.models.dropout import RowsAreNotSamples, SampleDropout
 from shardtrain.preflight.fork import in_a_fork
 from shardtrain.preflight.harness import Finding, is_large
-from shardtrain.preflight.side_effects import generator_states, uses_batch_statistics, written_buffers
+from shardtrain.preflight.side_effects import uses_batch_statistics, written_buffers
 from shardtrain.preflight.stand_in import stand_in
-from shardtrain.seeds import seed_host
+from shardtrain.seeds import generator_states, seed_host
 from shardtrain.tasks import choose_task
 from shardtrain.tasks.base import Task
 from shardtrain.tasks.draws import sample_draws

@@ -1,21 +1,12 @@
-"""What a pass does besides its loss: it may draw random numbers, take batch statistics and write buffers."""
+"""What a pass does besides its loss: it may take batch statistics and write buffers."""
 
-import pickle
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from shardtrain.models.batch_norm import batch_norms
 from shardtrain.models.buffers import saved_buffers
-
-
-def generator_states(device: torch.device) -> bytes:
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-    return pickle.dumps((random.getstate(), np.random.get_state(), [state.numpy() for state in states]))
 
 
 def uses_batch_statistics(model: nn.Module) -> bool:

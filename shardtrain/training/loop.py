@@ -9,7 +9,7 @@ from shardtrain.training.job import Job
 from shardtrain.training.passes import accumulate, seed_update
 from shardtrain.training.run import Run
 from shardtrain.training.skipping import is_among
-from shardtrain.update.schedule import agreed_schedule
+from shardtrain.update.schedule import rates_at
 from shardtrain.update.statistics import Statistics, Tally, reduce_statistics
 from shardtrain.update.updater import Outcome
 
@@ -61,10 +61,10 @@ def _update(job: Job, tally: Tally, step: int, stopwatch: Stopwatch) -> tuple[St
     if sums.check_failed:
         backend.refuse()
     seed_update(job.plan, job.world.device, step)
-    lr_scale, scheduled = _schedule(job, step)
+    rates = rates_at(job.plan.recipe, step, job.steps, backend.mesh.in_step)
     every = job.plan.recipe.logging.norms_every
     norms_of_step = step if every and step % every == 0 else None
-    outcome = job.updater.step(shards, sums, lr_scale, stopwatch, scheduled, norms_of_step)
+    outcome = job.updater.step(shards, sums, rates, stopwatch, norms_of_step)
     backend.commit()
     job.buffers.end(outcome.skipped)
     stopwatch.lap("exchange")
@@ -75,10 +75,5 @@ def _pass_over(job: Job, wants_stop: bool, step: int, stopwatch: Stopwatch) -> t
     """A step that trains nothing. The ranks still agree on whether to stop."""
     tally = Tally(agreed_names=job.metric_names, wants_stop=wants_stop)
     sums = reduce_statistics([], tally, job.backend.mesh, stopwatch)
-    lr = job.updater.lr(_schedule(job, step)[0])
+    lr = job.updater.lr(rates_at(job.plan.recipe, step, job.steps, job.backend.mesh.in_step))
     return sums, Outcome(nan, nan, lr, samples=0, tokens=0, skipped=True, metrics={"passed_over": True})
-
-
-def _schedule(job: Job, step: int) -> tuple[float, dict[str, float]]:
-    schedule, ranks = job.plan.recipe.schedule, job.backend.mesh.in_step
-    return agreed_schedule(schedule, job.updater.schedules, step, job.steps, ranks)

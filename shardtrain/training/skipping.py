@@ -8,7 +8,7 @@ from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.errors import UserError
-from shardtrain.update.spikes import SpikeFilter
+from shardtrain.update.loss_scale import SpikeFilter
 
 StepRanges = Sequence[Sequence[int]]
 

@@ -14,9 +14,9 @@ bucket of weights, however many replicas there are.
 Experts that are spread over the ranks need no owner. Each rank steps those that it holds, in a last round.
 """
 
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -37,6 +37,7 @@ from shardtrain.update.routes import (
     replica_routes,
     shard_routes,
 )
+from shardtrain.update.schedule import Rates
 from shardtrain.update.transfers import LocalBucket, ReplicatedBucket, ShardedBucket, Wait
 
 
@@ -88,43 +89,32 @@ class OwnerExchange:
         for bucket in self._buckets:
             bucket.reload_weights()
 
-    def step(
-        self,
-        idle: set[str],
-        lr_scale: float,
-        stopwatch: Stopwatch,
-        scheduled: Mapping[str, float] | None = None,
-    ) -> None:
+    def step(self, idle: set[str], rates: Rates, stopwatch: Stopwatch) -> None:
         """`idle` parameters travel too, which keeps the routes fixed, but the optimizer sees no gradient."""
-        in_flight: deque[Wait] = deque()
-        arriving = deque(bucket.collect_gradients() for bucket in self._buckets[:1])
-        for index, bucket in enumerate(self._buckets):
-            grads = arriving.popleft()()
-            if index + 1 < len(self._buckets):
-                arriving.append(self._buckets[index + 1].collect_gradients())
-            stopwatch.lap("exchange")
-            if optimizer := self._optimizers[index]:  # an owner with fewer buckets sits out some rounds
-                used = [None if c.name in idle else g for c, g in zip(bucket.chunks, grads, strict=True)]
-                optimizer.step(used, lr_scale, scheduled)
-            stopwatch.lap("optimizer")
-            in_flight.append(bucket.return_weights())
-            _drain(in_flight, keep=1)
-        _drain(in_flight, keep=0)
+        _overlap(self._rounds(idle, rates, stopwatch))
         self._share_weights()
         stopwatch.lap("exchange")
 
     def publish_weights(self) -> None:
         """After the optimizers have changed their weights outside a step."""
-        for bucket in self._buckets:
-            bucket.return_weights()()
+        _overlap(bucket.return_weights() for bucket in self._buckets)
         self._share_weights()
 
+    def _rounds(self, idle: set[str], rates: Rates, stopwatch: Stopwatch) -> Iterator[Wait]:
+        """Each leaves its weights on their way out."""
+        collecting = (bucket.collect_gradients() for bucket in self._buckets)
+        arriving: Any = next(collecting, None)
+        for bucket, optimizer in zip(self._buckets, self._optimizers, strict=True):
+            grads, arriving = arriving(), next(collecting, None)
+            stopwatch.lap("exchange")
+            if optimizer:  # an owner with fewer buckets sits out some rounds
+                used = [None if c.name in idle else g for c, g in zip(bucket.chunks, grads, strict=True)]
+                optimizer.step(used, rates)
+            stopwatch.lap("optimizer")
+            yield bucket.return_weights()
+
     def _share_weights(self) -> None:
-        in_flight: deque[Wait] = deque()
-        for replicated in self._replicated:
-            in_flight.append(replicated.share_weights())
-            _drain(in_flight, keep=1)
-        _drain(in_flight, keep=0)
+        _overlap(replicated.share_weights() for replicated in self._replicated)
 
 
 def _stacks_at_home(
@@ -166,6 +156,10 @@ def _tell_owners(owners: Sequence[Buckets], ranges: Mapping[str, Range], within:
     return [[Range(name, *ends) for name, ends in zip(names, row, strict=True)] for row in told.tolist()]
 
 
-def _drain(in_flight: deque[Wait], keep: int) -> None:
-    while len(in_flight) > keep:
-        in_flight.popleft()()
+def _overlap(transfers: Iterator[Wait]) -> None:
+    """Waits for each transfer once the next has started."""
+    last: Wait | None = None
+    for started in chain(transfers, [None]):
+        if last is not None:
+            last()
+        last = started

@@ -12,6 +12,7 @@ from torch import Tensor
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
 from shardtrain.metric_names import LAYER_NORMS
+from shardtrain.update.statistics import squared_norms
 
 
 class LayerNorms:
@@ -29,11 +30,13 @@ class LayerNorms:
             yield
             return
         weights = [shard.weight for shard in shards]
-        grads = _squares([shard.weight[:0] if shard.grad is None else shard.grad for shard in shards])
+        grads = squared_norms([shard.weight[:0] if shard.grad is None else shard.grad for shard in shards])
         before = [weight.clone() for weight in weights]
         yield
         torch._foreach_sub_(before, weights)
-        squares = mesh.replica.sum_(torch.stack([_squares(weights), grads * correction**2, _squares(before)]))
+        squares = mesh.replica.sum_(
+            torch.stack([squared_norms(weights), grads * correction**2, squared_norms(before)])
+        )
         if not mesh.world.is_first:
             return
         copied = None
@@ -65,9 +68,3 @@ def _layer_of(parameter: str) -> str:
     """A weight and its bias are one layer. Any other parameter is one of its own."""
     module, _, last = parameter.rpartition(".")
     return module if module and last in ("weight", "bias") else parameter
-
-
-def _squares(tensors: list[Tensor]) -> Tensor:
-    if tensors[0].is_cpu:  # `dot` loses less on long vectors there
-        return torch.stack([tensor.dot(tensor) for tensor in tensors]).double()
-    return torch.stack(torch._foreach_norm(tensors)).double().square()

@@ -1,20 +1,20 @@
 """An ordinary torch optimizer over the shards that this rank steps."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from shardtrain.distributed.shard import Shard
 from shardtrain.errors import UserError
 from shardtrain.optim.base import BaseOptimizer
+from shardtrain.seeds import generator_states
 from shardtrain.terminal import log
 from shardtrain.update.groups import Options
 from shardtrain.update.methods import Method
-from shardtrain.update.schedule import Scheduler
+from shardtrain.update.schedule import UNSCHEDULED, Rates, Scheduler
 from shardtrain.update.users.capture import memory_of
 from shardtrain.update.users.state import SortedState, StateKeeper
 
@@ -63,20 +63,16 @@ class LocalOptimizer:
             with method.guard():
                 self._keeper = StateKeeper(self.optimizer, named, method.users_module)
 
-    def step(
-        self,
-        grads: Sequence[Tensor | None],
-        lr_scale: float = 1.0,
-        scheduled: Mapping[str, float] | None = None,
-    ) -> None:
+    def step(self, grads: Sequence[Tensor | None], rates: Rates = UNSCHEDULED) -> None:
         """Steps even with no gradient at all: some optimizers count steps, or talk to other replicas."""
-        self._scheduler.apply(lr_scale, scheduled or {})
+        self._scheduler.apply(rates)
         for parameter, grad in zip(self.parameters, grads, strict=True):
             parameter.grad = grad
-        generators = self._must_not_draw and _generator_states(self._weights[0].device)
+        # Python's own generator is left out, since any thread of any library may draw from that.
+        generators = self._must_not_draw and generator_states(self._weights[0].device, of_python=False)
         with self._method.guard():
             self.optimizer.step()
-        if generators and generators != _generator_states(self._weights[0].device):
+        if generators and generators != generator_states(self._weights[0].device, of_python=False):
             raise DrewRandomNumbers(
                 f"optimizer.needs: {self._method.name} has begun to draw random numbers, so the result would "
                 "depend on the ranks. Set optimizer.needs: model, and run it again to resume."
@@ -160,10 +156,3 @@ class LocalOptimizer:
             parameter.grad = None
             if parameter.data_ptr() != weight.data_ptr():  # it assigned to `.data`
                 parameter.data = weight.copy_(parameter.data)
-
-
-def _generator_states(device: torch.device) -> list[Any]:
-    """Python's own is left out, since any thread of any library may draw from that."""
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-    _, key, position, *_ = np.random.get_state()
-    return [*(state.numpy().tobytes() for state in states), np.asarray(key).tobytes(), position]

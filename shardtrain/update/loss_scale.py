@@ -1,7 +1,11 @@
-"""One loss scale for all ranks, and the limit on steps that are skipped."""
+"""What decides that a step is skipped: one loss scale for all ranks, and the recent gradient norms."""
 
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import asdict, dataclass
+from statistics import median
 from typing import Any
+
+from shardtrain.config.schema.spikes import SpikesConfig
 
 GROWTH_INTERVAL = 1000
 
@@ -28,14 +32,24 @@ class LossScale:
             self.hopeless_steps += 1
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "value": self.value,
-            "dynamic": self.dynamic,
-            "good_steps": self.good_steps,
-            "hopeless_steps": self.hopeless_steps,
-        }
+        return asdict(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["dynamic"] == self.dynamic:  # a run that enters or leaves fp16 starts afresh
             self.value = state["value"]
             self.good_steps, self.hopeless_steps = state["good_steps"], state["hopeless_steps"]
+
+
+class SpikeFilter:
+    """`train.skip_spikes`. Every rank feeds this the same, reduced, norms."""
+
+    def __init__(self, config: SpikesConfig) -> None:
+        self._factor = config.factor
+        self.recent = deque[float](maxlen=config.window)
+
+    def is_spike(self, norm: float) -> bool:
+        """A spike counts as recent too, so norms that stay high are accepted after half a window."""
+        is_spike = len(self.recent) == self.recent.maxlen and norm > self._factor * median(self.recent)
+        if norm:  # a step without targets says nothing of the usual size
+            self.recent.append(norm)
+        return is_spike

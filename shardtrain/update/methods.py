@@ -56,7 +56,9 @@ def choose_method(
 
 
 def _users_method(config: FactoryConfig, seed: int) -> Method:
-    with alone():  # a module may take the default group as it is imported
+    # A module may take the default group as it is imported. Here every rank makes its group of one, too, as
+    # all must: torch names some groups by how many there are.
+    with alone():
         factory = load_factory(config.factory, "optimizer.factory")
     name = config.factory.rpartition(":")[2]
 

@@ -16,6 +16,7 @@ from shardtrain.stopwatch import Stopwatch
 from shardtrain.update.exchange import OwnerExchange
 from shardtrain.update.local_optimizer import LocalOptimizer
 from shardtrain.update.methods import Method, Shape
+from shardtrain.update.schedule import UNSCHEDULED
 
 
 def payload_bytes(shapes: Iterable[Shape], bits: int | None) -> int:
@@ -53,4 +54,4 @@ class CompressedSum:
         self.optimizers = self._exchange.optimizers
 
     def add_up(self, stopwatch: Stopwatch) -> None:
-        self._exchange.step(set(), 1.0, stopwatch)
+        self._exchange.step(set(), UNSCHEDULED, stopwatch)

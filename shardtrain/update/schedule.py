@@ -2,18 +2,29 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 import torch
 
-from shardtrain.config.schema.schedule import OptionSchedule, ScheduleConfig, locate_option
+from shardtrain.config.schema.recipe import Recipe
+from shardtrain.config.schema.schedule import ScheduleConfig, locate_option
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.factories import blame, load_factory
 
 SCHEDULES = "schedules"  # in a group: for an option's name, its schedule's key, and whether that gives values
 _MOVED = "moved_by_schedule"  # in a group: the options that are now away from their own values
+
+
+class Rates(NamedTuple):
+    """What the schedules give one step."""
+
+    lr_scale: float
+    others: Mapping[str, float]  # each one's value or factor, by its key
+
+
+UNSCHEDULED = Rates(1.0, {})
 
 
 def lr_scale(config: ScheduleConfig, step: int, steps: int | None, key: str = "schedule") -> float:
@@ -37,29 +48,18 @@ def lr_scale(config: ScheduleConfig, step: int, steps: int | None, key: str = "s
     return config.min_lr_ratio + (1 - config.min_lr_ratio) * remaining
 
 
-def scheduled_values(
-    schedules: Mapping[str, OptionSchedule], step: int, steps: int | None
-) -> dict[str, float]:
-    """Each schedule's value or factor, by its key."""
-    return {
-        key: float(np.interp(step, [at for at, _ in schedule.points], [to for _, to in schedule.points]))
+def rates_at(recipe: Recipe, step: int, steps: int | None, ranks: Group | None = None) -> Rates:
+    """Of `ranks`, the first one's count: a user's function may read a clock."""
+    scale, schedules = lr_scale(recipe.schedule, step, steps), recipe.optimizer.all_schedules()
+    values = [
+        float(np.interp(step, [at for at, _ in schedule.points], [to for _, to in schedule.points]))
         if schedule.points
         else lr_scale(schedule, step, steps, f"optimizer.{key}")
         for key, schedule in schedules.items()
-    }
-
-
-def agreed_schedule(
-    config: ScheduleConfig, others: Mapping[str, OptionSchedule], step: int, steps: int | None, ranks: Group
-) -> tuple[float, dict[str, float]]:
-    """The rate's factor and the other values. The first rank's count: a function may read a clock."""
-    scale, values = lr_scale(config, step, steps), scheduled_values(others, step, steps)
-    if ranks.size > 1 and any(each.factory for each in (config, *others.values())):
-        scale, *agreed = ranks.broadcast_(
-            torch.tensor([scale, *values.values()], dtype=torch.float64)
-        ).tolist()
-        values = dict(zip(values, agreed, strict=True))
-    return scale, values
+    ]
+    if ranks and ranks.size > 1 and any(each.factory for each in (recipe.schedule, *schedules.values())):
+        scale, *values = ranks.broadcast_(torch.tensor([scale, *values], dtype=torch.float64)).tolist()
+    return Rates(scale, dict(zip(schedules, values, strict=True)))
 
 
 class Scheduler:
@@ -83,7 +83,8 @@ class Scheduler:
             for wanted in filter(None, (stated.get(id(parameter)) for parameter in group["params"])):
                 _require_schedulable(own, wanted)
 
-    def apply(self, lr_scale: float, values: Mapping[str, float]) -> None:
+    def apply(self, rates: Rates) -> None:
+        lr_scale, values = rates
         for group, own in zip(self._optimizer.param_groups, self._own, strict=False):
             wanted = {"lr": own["lr"] * lr_scale} if isinstance(own.get("lr"), int | float) else {}
             for name, (key, gives_values) in own.get(SCHEDULES, {}).items() if values else ():

@@ -88,7 +88,7 @@ def reduce_statistics(shards: list[Shard], tally: Tally, mesh: Mesh, stopwatch: 
     own, replicas = (0, 1) if mesh.dims.independent else (mesh.dp_outer.index, mesh.dp_outer.size)
     # Ranks that hold the same shards have equal gradients, so they share the work and each counts once.
     mine = shards[mesh.dp_replicate.index :: mesh.dp_replicate.size]
-    square = _sum_of_squares([shard.grad for shard in mine if shard.grad is not None])
+    square = squared_norms(grads).sum() if (grads := [s.grad for s in mine if s.grad is not None]) else 0.0
     metric_sums = tally.metric_sums()
     values: list[Sum] = [0.0] * (3 * replicas)
     values[own::replicas] = tally.total, tally.count, square
@@ -136,9 +136,7 @@ def sum_over_ranks(
     return numbers if sums is None else sums.tolist()
 
 
-def _sum_of_squares(grads: list[Tensor]) -> Sum:
-    if not grads:
-        return 0.0
-    if grads[0].is_cpu:  # `dot` is several times as fast as `norm` there, and loses less on long vectors
-        return sum(grad.dot(grad).item() for grad in grads)
-    return torch.stack(torch._foreach_norm(grads)).double().square().sum()
+def squared_norms(flats: list[Tensor]) -> Tensor:
+    if flats[0].is_cpu:  # `dot` is several times as fast as `norm` there, and loses less on long vectors
+        return torch.stack(list(map(torch.dot, flats, flats))).double()
+    return torch.stack(torch._foreach_norm(flats)).double().square()

@@ -10,10 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtrain.config.schema.backend import BackendConfig
-from shardtrain.config.schema.optimizer import DeMoConfig, OptimizerConfig
-from shardtrain.config.schema.spikes import SpikesConfig
-from shardtrain.config.schema.sync import SyncConfig
+from shardtrain.config.schema.optimizer import DeMoConfig
+from shardtrain.config.schema.recipe import Recipe
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
 from shardtrain.errors import UserError
@@ -25,9 +23,9 @@ from shardtrain.update.exchange import OwnerExchange
 from shardtrain.update.groups import Options
 from shardtrain.update.layer_norms import LayerNorms
 from shardtrain.update.local_optimizer import LocalOptimizer
-from shardtrain.update.loss_scale import LossScale
+from shardtrain.update.loss_scale import LossScale, SpikeFilter
 from shardtrain.update.methods import Method, choose_method
-from shardtrain.update.spikes import SpikeFilter
+from shardtrain.update.schedule import Rates
 from shardtrain.update.statistics import Statistics, means
 from shardtrain.update.users.trial import settle_method
 
@@ -50,16 +48,10 @@ class InPlace:
         self._shards = [shard for shard in shards if shard.name in options and len(shard.weight)]
         self.optimizers = [LocalOptimizer(method, self._shards, options)] if self._shards else []
 
-    def step(
-        self,
-        idle: set[str],
-        lr_scale: float,
-        stopwatch: Stopwatch,
-        scheduled: Mapping[str, float] | None = None,
-    ) -> None:
+    def step(self, idle: set[str], rates: Rates, stopwatch: Stopwatch) -> None:
         for optimizer in self.optimizers:
             grads = [None if shard.name in idle else shard.grad for shard in self._shards]
-            optimizer.step(grads, lr_scale, scheduled)
+            optimizer.step(grads, rates)
         stopwatch.lap("optimizer")
 
     def reload_weights(self) -> None: ...
@@ -74,19 +66,13 @@ class Updater:
         options: dict[str, Options],
         mesh: Mesh,
         dtype: torch.dtype,
-        *,
-        optimizer: OptimizerConfig,
-        backend: BackendConfig,
-        sync: SyncConfig,
-        max_grad_norm: float | None,
+        recipe: Recipe,
         expected_count: int,
-        spikes: SpikesConfig | None = None,
-        seed: int = 0,
-        attributes: Mapping[str, Mapping[str, Any]] | None = None,
+        attributes: Mapping[str, Mapping[str, Any]],
     ) -> None:
         """`expected_count`: about what the loss's counts add up to in a step, over all ranks."""
-        self._mesh = mesh
-        self._max_norm = max_grad_norm
+        optimizer, backend, spikes = recipe.optimizer, recipe.backend, recipe.train.skip_spikes
+        self._mesh, self._max_norm = mesh, recipe.train.max_grad_norm
         is_fp16 = dtype == torch.float16
         self.loss_scale = LossScale(backend.loss_scale if is_fp16 else 1.0, dynamic=is_fp16)
         # The true count is known only after the passes. Dividing by a guess keeps fp16 in range, and
@@ -96,21 +82,14 @@ class Updater:
         on_gpu = mesh.world.device.type == "cuda" and backend.offload == "none"
         fast_bf16 = on_gpu and dtype != torch.float32
         self.agreement = ThroughOptimizer(mesh) if isinstance(optimizer, DeMoConfig) else Agreement()
-        if sync.name is not None:
-            self.agreement = DiLoCo(shards, sync, mesh, backend.exchange_bucket_mb)
-        method = choose_method(optimizer, fast_bf16, seed, **self.agreement.optimizer_arguments())
+        if recipe.sync.name is not None:
+            self.agreement = DiLoCo(shards, recipe.sync, mesh, backend.exchange_bucket_mb)
+        method = choose_method(optimizer, fast_bf16, recipe.seed, **self.agreement.optimizer_arguments())
         shapes, everyone = {shard.name: shard.shape for shard in shards}, mesh.world.everyone
-        self.method, self.finding = settle_method(
-            replace(method, attributes=attributes or {}),
-            optimizer,
-            shapes,
-            options,
-            shards[0].weight.device,
-            everyone,
-        )
+        method, device = replace(method, attributes=attributes), shards[0].weight.device
+        self.method, self.finding = settle_method(method, optimizer, shapes, options, device, everyone)
         if self.finding and self.finding.has_evaluation_weights:
             self._require_one_set_of_weights()
-        self.schedules = optimizer.all_schedules()
         self._trainable = [shard for shard in shards if shard.name in options]
         self.spikes, self.layer_norms = spikes and SpikeFilter(spikes), LayerNorms(mesh)
 
@@ -140,12 +119,11 @@ class Updater:
         self,
         shards: list[Shard],
         sums: Statistics,
-        lr_scale: float,
+        rates: Rates,
         stopwatch: Stopwatch,
-        scheduled: Mapping[str, float] | None = None,
         norms_of_step: int | None = None,
     ) -> Outcome:
-        """`scheduled` has the other schedules' values. `norms_of_step` asks for `layer_norms`."""
+        """`norms_of_step` asks for `layer_norms`."""
         corrections = [self._expected_count / (self.loss_scale.value * (count or 1)) for count in sums.counts]
         norms = [math.sqrt(square) * fix for square, fix in zip(sums.squares, corrections, strict=True)]
         loss, metrics = sum(sums.totals) / (sum(sums.counts) or 1), means(sums.metrics)
@@ -162,13 +140,12 @@ class Updater:
             with measuring(norms_of_step, shards, corrections[sums.own]) if norms_of_step else nullcontext():
                 _scale_gradients(shards, corrections[sums.own] * clip)
                 stopwatch.lap("optimizer")
-                self._stepper.step(sums.idle, lr_scale, stopwatch, scheduled)
-        if scheduled:
-            metrics |= {SCHEDULED + key.replace("schedules.", ""): value for key, value in scheduled.items()}
-        return Outcome(loss, fmean(norms), self.lr(lr_scale), sums.samples, sums.tokens, skipped, metrics)
+                self._stepper.step(sums.idle, rates, stopwatch)
+        metrics |= {SCHEDULED + key.replace("schedules.", ""): value for key, value in rates.others.items()}
+        return Outcome(loss, fmean(norms), self.lr(rates), sums.samples, sums.tokens, skipped, metrics)
 
-    def lr(self, lr_scale: float) -> float | None:
-        return None if self._lr is None else self._lr * lr_scale
+    def lr(self, rates: Rates) -> float | None:
+        return None if self._lr is None else self._lr * rates.lr_scale
 
     def evaluation_weights(self) -> dict[str, Tensor]:
         """The trainable shards' values after the optimizer's `eval()`, if that changes any. All ranks ask.

@@ -27,9 +27,8 @@ from shardtrain.training.inputs import open_feed, open_task
 from shardtrain.training.lifecycle import RunOptions, run_recipe
 from shardtrain.training.micro_batch import settle_micro_batch
 from shardtrain.verify.export import Reloaded, reload_export
-from shardtrain.verify.gaps import Gap
 from shardtrain.verify.plain_loop import Trajectory
-from shardtrain.verify.reference import Reference, reference_batches
+from shardtrain.verify.reference import Gap, Reference, reference_batches
 from shardtrain.verify.room import free_the_device
 
 HELD_OUT = 64  # samples

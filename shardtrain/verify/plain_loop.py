@@ -25,10 +25,9 @@ from shardtrain.training.passes import seed_update
 from shardtrain.training.skipping import is_among
 from shardtrain.update.groups import group_options
 from shardtrain.update.methods import choose_method
-from shardtrain.update.schedule import Scheduler, lr_scale, scheduled_values
-from shardtrain.verify.plain_demo import SimulatedDeMo
-from shardtrain.verify.plain_diloco import SimulatedDiLoCo
+from shardtrain.update.schedule import Scheduler, rates_at
 from shardtrain.verify.room import Room
+from shardtrain.verify.simulated_replicas import SimulatedDeMo, SimulatedDiLoCo
 from shardtrain.weights.blueprint import Blueprint
 
 Step = Sequence[Sequence[MicroBatch]]  # the micro-batches of each replica that keeps its own gradient
@@ -94,8 +93,7 @@ def train_plainly(
             replica_norms.append(nn.utils.clip_grad_norm_(model.parameters(), limit).item())
             if plan.local_gradients:
                 optimizer.take_gradients(replica)
-        scheduled = scheduled_values(recipe.optimizer.all_schedules(), step, total_steps)
-        scheduler.apply(lr_scale(recipe.schedule, step, total_steps), scheduled)
+        scheduler.apply(rates_at(recipe, step, total_steps))
         seed_update(plan, device, step)
         if _is_spike(fmean(replica_norms), norms, recipe.train.skip_spikes):
             load_buffers(model, buffers, device)

@@ -9,17 +9,15 @@ from itertools import product
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.data import default_collate
 
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import detect_ranks
 from shardtrain.distributed.session import rank_session
 from shardtrain.training.lifecycle import RunOptions, run_recipe
-from shardtrain.verify.plain_demo import SimulatedDeMo
 from tests.pretend_cuda import pretend_environment
-from tests.support import tasks
 from tests.support.oracle import assert_matches, largest_gap, plain_loop, share_of_movement, train
 from tests.support.ranks import BACKENDS, Run, recipe, train_all, write_recipe
+from tests.support.simulated_demo import simulated_demo
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
@@ -180,24 +178,9 @@ def test_16_bit_passes_stay_within_their_rounding(runs, name):
     assert torch.equal(runs[name].weights["frozen.weight"], expected.initial["frozen.weight"])
 
 
-def simulated_demo(replicas):
-    torch.manual_seed(0)
-    model, data = tasks.Awkward(), tasks.ragged("train")
-    optimizer = SimulatedDeMo([{"params": list(model.parameters())}], **DEMO)
-    for first in (0, 12, 24, 0):
-        for replica, rows in enumerate(torch.arange(first, min(first + 12, 29)).tensor_split(replicas)):
-            model.zero_grad()
-            total, count = tasks.token_loss(model, default_collate([data[row] for row in rows.tolist()]))
-            (total / count).backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-            optimizer.take_gradients(replica)
-        optimizer.step()
-    return model.state_dict()
-
-
 @pytest.mark.parametrize("label", LABELS)
 def test_demo_matches_replicas_simulated_in_one_process(runs, label):
-    expected = simulated_demo(COMPRESSED[f"{label}-demo"]["backend"]["replicas"])
+    expected, _ = simulated_demo(COMPRESSED[f"{label}-demo"]["backend"]["replicas"], DEMO)
     assert largest_gap(runs[f"{label}-demo"].weights, expected) < 1e-5
 
 

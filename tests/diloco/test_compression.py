@@ -6,7 +6,7 @@ from torch import nn
 
 from shardtrain.distributed.world import Group
 from shardtrain.optim.quantized_sum import QuantizedSum, signs
-from shardtrain.verify.plain_diloco import _quantized
+from shardtrain.verify.simulated_replicas import _quantized
 
 ALONE = Group((0,), 0, None)
 # What the best even quantizer loses of a normal variable's variance (Max, 1960).

@@ -13,6 +13,7 @@ from shardtrain.stopwatch import Stopwatch
 from shardtrain.training.inputs import open_task
 from shardtrain.training.job import build_job
 from shardtrain.training.passes import accumulate
+from shardtrain.update.schedule import UNSCHEDULED
 from shardtrain.update.statistics import reduce_statistics
 
 
@@ -32,7 +33,9 @@ def measure(path, world):
     shards = job.backend.gradients()
     gradients = storage_bytes([shard.grad for shard in shards if len(shard.weight)])
     stopwatch = Stopwatch(world.device)
-    job.updater.step(shards, reduce_statistics(shards, tally, job.backend.mesh, stopwatch), 1.0, stopwatch)
+    job.updater.step(
+        shards, reduce_statistics(shards, tally, job.backend.mesh, stopwatch), UNSCHEDULED, stopwatch
+    )
     job.backend.commit()
     compute = [getattr(parameter, "ds_tensor", parameter.data) for parameter in parameters]
     state = [

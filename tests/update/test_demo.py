@@ -4,12 +4,11 @@ import json
 
 import pytest
 import torch
-from torch.utils.data import default_collate
 
 from shardtrain.optim import DeMo
-from shardtrain.verify.plain_demo import SimulatedDeMo
 from tests.support import tasks
 from tests.support.ranks import BACKENDS, ROOT, TASKS, recipe, train_all
+from tests.support.simulated_demo import simulated_demo
 
 pytestmark = pytest.mark.slow
 
@@ -84,22 +83,6 @@ def share_that_differs(weights, others):
     )
 
 
-def simulated(replicas):
-    torch.manual_seed(0)
-    model, data, norms = tasks.Awkward(), tasks.ragged("train"), []
-    optimizer = SimulatedDeMo([{"params": list(model.parameters())}], **OPTIONS)
-    for first in (0, 12, 24, 0):
-        norms.append(0)
-        for replica, rows in enumerate(torch.arange(first, min(first + 12, 29)).tensor_split(replicas)):
-            model.zero_grad()
-            total, count = tasks.token_loss(model, default_collate([data[row] for row in rows.tolist()]))
-            (total / count).backward()
-            norms[-1] += torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item() / replicas
-            optimizer.take_gradients(replica)
-        optimizer.step()
-    return model.state_dict(), norms
-
-
 @pytest.mark.parametrize("label", ["ddp", "fsdp", "zero2"])
 @pytest.mark.parametrize("name", CASES)
 def test_a_real_run_matches_the_authors_numbers(runs, name, label):
@@ -109,7 +92,7 @@ def test_a_real_run_matches_the_authors_numbers(runs, name, label):
 
 @pytest.mark.parametrize(("case", "replicas"), [("two-ranks", 2), ("one-replica", 1)])
 def test_matches_replicas_simulated_in_one_process(runs, case, replicas):
-    weights, norms = simulated(replicas)
+    weights, norms = simulated_demo(replicas, OPTIONS)
     assert share_that_differs(runs[case].weights, weights) < 1e-3
     assert runs[case].column("grad_norm") == pytest.approx(norms, rel=1e-5)
 

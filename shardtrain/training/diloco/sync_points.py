@@ -4,8 +4,13 @@ A meeting begins with a roll call, which each replica enters at a step that is d
 stop. It names the furthest step that any has reached. Those that are behind catch up, and all meet there.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
+from statistics import fmean
+from typing import Any, NamedTuple
+from uuid import uuid4
 
 import torch
 import torch.distributed as dist
@@ -15,18 +20,56 @@ from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.snapshot import Snapshot
 from shardtrain.config.problems import counted
 from shardtrain.data.feed import StepBatch
+from shardtrain.distributed.mesh import Mesh
 from shardtrain.errors import UserError
+from shardtrain.metric_names import SCHEDULED
 from shardtrain.reporting.metrics import Metrics
 from shardtrain.stopwatch import Stopwatch
 from shardtrain.terminal import log
-from shardtrain.training.diloco.reports import Report, StepReport, merged
-from shardtrain.training.diloco.stop_relay import StopRelay
 from shardtrain.training.hooks.base import Hook
 from shardtrain.training.run import Run
+from shardtrain.training.stopping import StopRequest
 from shardtrain.training.sync_points import SyncPoint, SyncPoints
 from shardtrain.update.diloco import DiLoCo
-from shardtrain.update.statistics import Statistics
+from shardtrain.update.statistics import Statistics, means
 from shardtrain.update.updater import Outcome
+
+Step = tuple[Statistics, Outcome]  # of one replica, whose entry in the lists is the only one
+POLL_INTERVAL_S = 0.5
+
+
+class Report(NamedTuple):
+    """What one replica tells the others, of the time since the last meeting."""
+
+    steps: list[Step]
+    is_finite: bool  # its weights; looked at only for a sync
+    hopeless_steps: int
+    data_position: dict[str, Any]
+
+
+def merged(own: Outcome, of_replicas: Sequence[Step]) -> Outcome:
+    """A step over all replicas. The figures leave out those that skipped it, unless all did."""
+    if own.metrics.get("passed_over"):  # by all alike
+        return own
+    stepped = [(sums, outcome) for sums, outcome in of_replicas if not outcome.skipped]
+    kept = stepped or of_replicas
+    pairs: dict[str, tuple[float, float]] = {}
+    for sums, _ in kept:
+        for name, (total, count) in sums.metrics.items():
+            so_far, counted_so_far = pairs.get(name, (0.0, 0.0))
+            pairs[name] = so_far + total, counted_so_far + count
+    left_out = len(of_replicas) - len(kept)
+    return replace(
+        own,
+        loss=sum(sums.totals[0] for sums, _ in kept) / (sum(sums.counts[0] for sums, _ in kept) or 1),
+        grad_norm=fmean(outcome.grad_norm for _, outcome in kept),
+        samples=sum(sums.samples for sums, _ in of_replicas),
+        tokens=sum(sums.tokens for sums, _ in of_replicas),
+        skipped=not stepped,
+        metrics={key: value for key, value in own.metrics.items() if key.startswith(SCHEDULED)}
+        | means(pairs)
+        | ({"skipped_replicas": left_out} if left_out else {}),
+    )
 
 
 def choose_sync_points(run: Run) -> SyncPoints:
@@ -39,7 +82,7 @@ class DiLoCoSyncPoints(SyncPoints, Hook):
         self._run, self._job, self._diloco = run, run.job, diloco
         self._mesh, self._recipe = run.job.backend.mesh, run.job.plan.recipe
         self._relay = StopRelay(self._mesh, run.stop)
-        self._steps: list[tuple[Outcome, StepReport]] = []  # since the last meeting
+        self._steps: list[Step] = []  # since the last meeting
         self._agreed: tuple[int, bool] | None = None  # the next meeting's step, and whether to stop there
         self._failures = [0] * self._mesh.dp_outer.size  # syncs that left each out, since it last was well
         self._ending: str | None = None  # why a hook has asked for the end, which comes with a sync
@@ -57,7 +100,7 @@ class DiLoCoSyncPoints(SyncPoints, Hook):
     ) -> SyncPoint | None:
         step, job = self._run.progress.step, self._job
         self._diloco.is_synced = False
-        self._steps.append((outcome, StepReport.of(sums, outcome)))
+        self._steps.append((sums, outcome))
         syncs = step % self._recipe.sync.every == 0 or step == job.steps
         is_due = syncs or is_last or self._run.evaluation_is_due or self._run.checkpoints.is_due(step)
         if self._agreed is None and not (is_due or sums.stop):
@@ -72,7 +115,7 @@ class DiLoCoSyncPoints(SyncPoints, Hook):
                 self._sync(step, reports, stopwatch)
         outcomes = [
             merged(own, [report.steps[index] for report in reports])
-            for index, (own, _) in enumerate(self._steps)
+            for index, (_, own) in enumerate(self._steps)
         ]
         self._steps, self._agreed = [], None
         stopwatch.lap("exchange")
@@ -113,7 +156,7 @@ class DiLoCoSyncPoints(SyncPoints, Hook):
 
     def _exchange_reports(self, syncs: bool) -> list[Report]:
         mine = Report(
-            [report for _, report in self._steps],
+            self._steps,
             not syncs or self._diloco.replica_is_finite(),
             self._job.updater.loss_scale.hopeless_steps,
             self._run.progress.data_position,
@@ -169,3 +212,38 @@ def _fault(report: Report, most_skipped: int) -> str | None:
     if report.hopeless_steps >= most_skipped:
         return f"has had no finite loss and gradient for {counted(report.hopeless_steps, 'step')}"
     return None
+
+
+class StopRelay:
+    """Passes one replica's wish to stop on to the others, with no collective for a step to wait in.
+
+    The first rank of each replica watches a key of the rendezvous store, from a thread.
+    """
+
+    def __init__(self, mesh: Mesh, stop: StopRequest) -> None:
+        self._store, self._stop = mesh.world.store, stop
+        self._key = f"stop-{mesh.world.everyone.gather(uuid4().hex)[0]}"
+        self._is_relay = mesh.dp_outer.size > 1 and mesh.in_step.index == 0
+
+    def announce(self) -> None:
+        if self._is_relay:
+            self._store.set(self._key, "")
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        done = threading.Event()
+        thread = threading.Thread(target=self._listen, args=(done,), name="stop-relay", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+        thread.join()
+
+    def _listen(self, done: threading.Event) -> None:
+        if not self._is_relay:
+            return
+        with suppress(dist.DistError):  # the watchdog reports a store that is gone
+            store = self._store.clone()  # type: ignore[attr-defined]  # the loop must not queue behind it
+            while not self._stop.is_relayed and not done.wait(POLL_INTERVAL_S):
+                self._stop.is_relayed = store.check([self._key])

@@ -8,6 +8,7 @@ import copy
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from math import inf, prod
 from typing import Any
@@ -54,19 +55,12 @@ def settle_method(
     """The method with what it needs. Of `ranks`, which all call this, the first makes the trial."""
     if not isinstance(config, FactoryConfig):
         return method, None
-    found: OptimizerTraits | ShardtrainError | None = None
-    with alone():  # every rank makes its group, since torch names some groups by how many there are
-        try:
-            if ranks is None or ranks.index == 0:
-                found = _try_method(method, config.needs, shapes, options, device)
-        except ShardtrainError as error:
-            found = error
-    found = found if ranks is None else ranks.gather(found)[0]
-    if not isinstance(found, OptimizerTraits):
-        raise found or AssertionError
+    trial = partial(_try_method, method, config.needs, shapes, options, device)
+    found = trial() if ranks is None else ranks.from_first(trial)
     return replace(method, needs=found.needs), found
 
 
+@alone()
 def _try_method(
     method: Method,
     stated: Needs | None,
@@ -110,9 +104,8 @@ class _Attempt:
             seed_pass(self._trial.device, 0, step, offset=-1)
             for local in self.instances:
                 grads = [self._trial.gradient(shard, step, nudge) for shard in local.shards]
-                local.step(
-                    [g if g is None else g.view_as(p) for g, p in zip(grads, local.parameters, strict=True)]
-                )
+                pairs = zip(grads, local.parameters, strict=True)
+                local.step([grad if grad is None else grad.view_as(p) for grad, p in pairs])
         return self
 
     def states(self) -> list[SortedState]:
