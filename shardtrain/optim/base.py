@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardtrain.config.checks.validation import validate
 from shardtrain.config.schema.base import Section
@@ -86,7 +86,10 @@ class BaseOptimizer(torch.optim.Optimizer):
         for problem in problems:
             key = problem.key.partition(".")[0]
             raise ValueError(f"{name}: {key} {problem.message.replace('expected', 'must be', 1)}")
-        group.update({key: getattr(checked, key) for key in options})
+        for key, given in options.items():
+            group[key] = getattr(checked, key)
+            if tree_leaves(given) != tree_leaves(group[key]):  # only a recipe may have a number in quotes
+                raise ValueError(f"{name}: {key} must be {group[key]!r}, not {given!r}.")
         for param in group["params"]:
             if not param.is_floating_point():
                 raise ValueError(f"{name} optimizes real floating-point tensors, not {param.dtype}.")
