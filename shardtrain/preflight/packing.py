@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from shardtrain.backends.base import Backend
-from shardtrain.errors import UserError
 from shardtrain.hf.traits import runs_transformers_code, without_peft
 from shardtrain.losses.logits import IGNORED
 from shardtrain.preflight.harness import Finding
@@ -27,38 +26,36 @@ def check_packing(backend: Backend, is_resumed: bool) -> Finding:
         backend.gradients()
         backend.commit()  # as after a step that is skipped
 
-    if leaks := leaks_between_samples(task.model, run_pass):
-        return Finding(f"data.pack: {named} lets packed chats attend to each other. Set data.pack: false.")
-    if leaks is not None:
-        return Finding()
-    problem = f"data.pack: whether {named} keeps packed chats apart could not be checked."
-    if is_resumed:  # an earlier release let this run begin
-        return Finding(problem, is_certain=False)
-    return Finding(f"{problem} Set data.pack: false.")
+    finding = try_packing(task.model, run_pass, named)
+    if finding.problem and (finding.is_certain or not is_resumed):  # or an earlier release let this run begin
+        return Finding(f"{finding.problem} Set data.pack: false.")
+    return finding
 
 
-def leaks_between_samples(model: nn.Module, run_pass: RunPass) -> bool | None:
+def try_packing(model: nn.Module, run_pass: RunPass, named: str = "this model") -> Finding:
     """Exact: without a leak, a sample's loss has a gradient of zero for its neighbour's embeddings.
 
-    `run_pass` goes forward and backward. None where it cannot be told. It also refuses a model that keeps the
-    samples apart and gives a packed one other positions than it has alone.
+    `run_pass` goes forward and backward. A packed sample must also get the positions that it has alone.
     """
     positions = torch.tensor([[*range(len(_FIRST)), *range(len(_SECOND))]])
     packed, has_gradient = _embed(model, run_pass, _FIRST + _SECOND, position_ids=positions)
     if any(tokens[: len(_FIRST)].any() for tokens in has_gradient):
-        return True
+        return Finding(f"data.pack: {named} lets packed chats attend to each other.")
     # Left to itself, a model of transformers may count from elsewhere than 0. Others may need the argument.
     told = (
         {} if runs_transformers_code(without_peft(model)) else {"position_ids": positions[:, len(_FIRST) :]}
     )
     alone, _ = _embed(model, run_pass, _SECOND, **told)
     if any(not torch.equal(packed[layer][len(_FIRST) :], alone[layer]) for layer in packed.keys() & alone):
-        raise UserError(
-            "data.pack: this model does not count a packed chat's positions as it does those of a chat "
-            "alone. Set data.pack: false."
+        return Finding(
+            f"data.pack: {named} does not count a packed chat's positions as it does those of a chat alone."
         )
     # Only the last token has a loss. If that does not reach the one before it, it could reach no neighbour.
-    return False if any(tokens[len(_FIRST)] for tokens in has_gradient) else None
+    if not any(tokens[len(_FIRST)] for tokens in has_gradient):
+        return Finding(
+            f"data.pack: whether {named} keeps packed chats apart could not be checked.", is_certain=False
+        )
+    return Finding()
 
 
 def _embed(

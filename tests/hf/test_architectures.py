@@ -11,7 +11,7 @@ from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.hf.attention import MasklessAttention, masks_restored
 from shardtrain.losses import head_loss
 from shardtrain.ops.attention import sample_starts
-from shardtrain.preflight.packing import leaks_between_samples
+from shardtrain.preflight.packing import try_packing
 from shardtrain.tasks.inferred import Inferred
 
 transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
@@ -150,7 +150,9 @@ def test_plain_recomputed_packed_and_with_lora(name):
     assert_agrees(objective := tuned(model), alone, expected)
     assert_agrees(tuned(model, activation_checkpointing=True), alone, expected)
 
-    leaks = leaks_between_samples(objective.model, lambda batch: total_of(objective, batch).backward())
+    finding = try_packing(objective.model, lambda batch: total_of(objective, batch).backward())
+    leaks = "attend to each other" in (finding.problem or "")
+    assert leaks or finding.problem is None
     assert leaks == (name in CANNOT_PACK)
     if not leaks:
         assert_agrees(objective, packed, expected)

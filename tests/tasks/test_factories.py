@@ -12,7 +12,8 @@ from shardtrain.errors import UserError
 from shardtrain.hf.attention import MasklessAttention
 from shardtrain.hf.causality import sees_later_tokens
 from shardtrain.models.gpt import GPT
-from shardtrain.preflight.packing import leaks_between_samples
+from shardtrain.preflight.harness import enforce
+from shardtrain.preflight.packing import try_packing
 from shardtrain.terminal import log, warn_once
 from shardtrain.update.groups import group_options
 from tests.hf.test_architectures import (
@@ -148,18 +149,19 @@ def test_only_an_unaltered_causal_model_is_taken_to_use_the_same_parameters_in_e
 
 def probe(model):
     objective = tuned(model)
-    return leaks_between_samples(objective.model, lambda batch: total_of(objective, batch).backward())
+    return try_packing(objective.model, lambda batch: total_of(objective, batch).backward())
 
 
 def test_packing_is_refused_where_it_would_change_the_positions():
     with pytest.raises(UserError, match="does not count a packed chat's positions"):
-        probe(tiny("roberta", is_decoder=True))  # its own start after the padding's id
+        enforce(probe(tiny("roberta", is_decoder=True)))  # its own start after the padding's id
 
 
 def test_the_packing_probe_does_not_vouch_for_a_model_whose_layers_start_at_zero():
     model = build("lfm2")
     nn.init.zeros_(model.lm_head.weight)
-    assert probe(model) is None
+    finding = probe(model)
+    assert finding.problem and not finding.is_certain
 
 
 def test_a_model_whose_blocks_drop_their_keywords_keeps_its_mask():
