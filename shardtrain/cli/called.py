@@ -5,21 +5,15 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
-
-import psutil
 
 from shardtrain.cli import main
-
-POLL_INTERVAL_S = 0.5
+from shardtrain.distributed.launcher_watch import POLL_INTERVAL_S, is_alive
 
 
 def _stop_after(caller: int) -> None:
     """A run whose script or kernel has died saves and ends."""
-    with suppress(psutil.NoSuchProcess):
-        process = psutil.Process(caller)
-        while process.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(POLL_INTERVAL_S)
+    while is_alive(caller):
+        time.sleep(POLL_INTERVAL_S)
     os.kill(os.getpid(), signal.SIGTERM)
 
 

@@ -1,6 +1,7 @@
 """For commands that are both a launcher and what it launches."""
 
 import os
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Annotated
 import typer
 
 from shardtrain.config.plan import Plan, plan_recipe
-from shardtrain.config.ranks import Cluster, Ranks, is_launched, local_rank, visible_gpus
+from shardtrain.config.ranks import Cluster, Ranks, detect_ranks, is_launched, local_rank, visible_gpus
 from shardtrain.config.slurm import SlurmTask, slurm_task
 from shardtrain.errors import UserError
 
@@ -44,6 +45,16 @@ def cluster_to_start(
     if count == nodes == 1 and not restarts:
         return None
     return Cluster(count, nodes, node_rank, *_parse_rendezvous(rendezvous, nodes, node_rank))
+
+
+def plan_of_this_rank(recipe: Path, overrides: Sequence[str], nproc: int | None) -> Plan:
+    """For a command on one node. Where it has ranks to start, it waits for them and exits."""
+    if cluster := cluster_to_start(nproc):
+        plan_quietly(recipe, overrides, cluster.ranks)
+        from shardtrain.distributed.launch import launch
+
+        raise typer.Exit(launch(sys.argv[1:], cluster))
+    return plan_quietly(recipe, overrides, detect_ranks(None if "RANK" in os.environ else nproc, "--nproc"))
 
 
 def parse_nodes(text: str | None) -> tuple[int | None, int | None]:

@@ -20,6 +20,7 @@ from shardtrain.config.problems import counted, listed
 from shardtrain.config.schema.backend import BACKENDS
 from shardtrain.config.schema.optimizer import DeMoConfig
 from shardtrain.config.schema.recipe import LoggingConfig
+from shardtrain.data.sources import Data
 from shardtrain.distributed.world import World
 from shardtrain.extras import install_command
 from shardtrain.terminal import quietly
@@ -52,14 +53,21 @@ class Finding:
 _TOO_LARGE = Finding(Verdict.NOT_CHECKED, reason="by the estimate, it does not fit on these GPUs.")
 
 
+def settled(plan: Plan, world: World) -> tuple[Plan, Data]:
+    """With the micro-batch and the dropout that every backend is then to use."""
+    plan.require_stated_replicas()
+    with quietly():
+        return settle_micro_batch(plan, *open_task(plan.recipe), world)
+
+
 class Comparison:
     """A recipe's first steps in the plain loop, to hold real runs against. All ranks make the same calls."""
 
-    def __init__(self, plan: Plan, world: World, steps: int | None) -> None:
+    def __init__(self, plan: Plan, world: World, steps: int | None, data: Data | None = None) -> None:
+        """`data` comes with a plan that is `settled` already."""
         self._world, given, spikes = world, plan.recipe.sync, plan.recipe.train.skip_spikes
+        plan, data = settled(plan, world) if data is None else (plan, data)
         with quietly():
-            plan.require_stated_replicas()
-            plan, data = settle_micro_batch(plan, *open_task(plan.recipe), world)
             feed, total_steps = open_feed(plan, data, world.rank, world.device)
             steps = min(filter(None, (steps or _enough_steps(plan), total_steps)))
             self._plan = plan = _with_two_syncs(plan, steps)
@@ -110,10 +118,15 @@ class Comparison:
 
 
 def verify_backends(
-    plan: Plan, world: World, steps: int | None, backends: list[str], too_large: Collection[str] = ()
+    plan: Plan,
+    world: World,
+    steps: int | None,
+    backends: list[str],
+    too_large: Collection[str] = (),
+    data: Data | None = None,
 ) -> bool:
     """Prints the table, and runs all backends but the `too_large`. Returns False on a mismatch."""
-    comparison = Comparison(plan, world, steps)
+    comparison = Comparison(plan, world, steps, data)
     _say(world, f"{comparison.steps} steps on {plan.ranks}, beside a plain loop on one rank, in fp32.\n")
     _say(world, "backend        loss  grad norm  held-out   buffers  any weight  movement   allowed")
     mismatch = False
@@ -171,21 +184,13 @@ def _with_two_syncs(plan: Plan, steps: int) -> Plan:
     """The second one is the first to use the outer momentum, and the residual."""
     if (sync := plan.recipe.sync).name is None:
         return plan
-    sync = sync.model_copy(update={"every": min(sync.every, max(1, steps // 2))})
-    train = plan.recipe.train.model_copy(update={"skip_spikes": None})  # simulated replicas step together
-    return replace(plan, recipe=plan.recipe.model_copy(update={"sync": sync, "train": train}))
+    plan = plan.with_keys("train", skip_spikes=None)  # simulated replicas step together
+    return plan.with_keys("sync", every=min(sync.every, max(1, steps // 2)))
 
 
 def _scratch_run(plan: Plan, folder: Path, eval_every: int | None) -> Plan:
-    quiet = {
-        "eval_every": eval_every,
-        "checkpoint_every": None,
-        "checkpoint_every_s": None,
-        "time_limit_s": None,
-        "ema": None,
-        "best": None,
-    }
-    train = plan.recipe.train.model_copy(update=quiet)
+    off = dict.fromkeys(("checkpoint_every", "checkpoint_every_s", "time_limit_s", "ema", "best"))
+    train = plan.recipe.train.model_copy(update=off | {"eval_every": eval_every})
     changes = {"output_dir": str(folder), "train": train, "logging": LoggingConfig(), "callbacks": []}
     return replace(plan, recipe=plan.recipe.model_copy(update=changes))
 
