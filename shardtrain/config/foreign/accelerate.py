@@ -3,8 +3,12 @@
 from pathlib import Path
 
 from shardtrain.config.files.hjson_io import read_hjson
-from shardtrain.config.foreign.deepspeed import translate_deepspeed, translate_offload, translate_stage
-from shardtrain.config.foreign.splits import carry_split
+from shardtrain.config.foreign.deepspeed import (
+    translate_clipping,
+    translate_deepspeed,
+    translate_offload,
+    translate_stage,
+)
 from shardtrain.config.foreign.translation import Translation
 from shardtrain.config.loading.paths import is_file
 from shardtrain.config.problems import counted, did_you_mean, listed, shown
@@ -135,12 +139,7 @@ def _deepspeed(config: Translation) -> None:
     translate_stage(config, f"{block}.zero_stage", default=2)
     translate_offload(config, f"{block}.offload_optimizer_device", f"{block}.offload_param_device")
     config.carry(f"{block}.gradient_accumulation_steps", int, "batch.grad_accum_steps", least=1)
-    limit = config.take(key := f"{block}.gradient_clipping", float, least=0)
-    if config.source.get(key) is None:
-        config.warn(key, "is not given, and accelerate then clips at 1.0. Write 0 for no clipping.")
-    if limit != 0:
-        config.put("train.max_grad_norm", limit or 1.0, key)
-    config.mark_if_auto(key, "train.max_grad_norm")
+    translate_clipping(config, f"{block}.gradient_clipping", "accelerate")
 
 
 def _deepspeed_file(config: Translation, file: str) -> None:
@@ -202,7 +201,7 @@ def _parallelism(config: Translation) -> None:
     in_deepspeed_file = set(filter(config.recipe.get, (TENSORS, SEQUENCES)))
     for name, target in (("tp", TENSORS), ("cp", SEQUENCES), ("sp", SEQUENCES)):
         if target not in in_deepspeed_file:
-            carry_split(config, f"{prefix}{name}_size", target, sizes[name])
+            config.carry_split(f"{prefix}{name}_size", target, sizes[name])
     if sizes["dp_replicate"] > 1 and (config.recipe.get("backend.name") != "ddp" or sizes["tp"] > 1):
         config.put("backend.replicas", sizes["dp_replicate"], f"{prefix}dp_replicate_size")
     needed = sizes["dp_replicate"] * sizes["dp_shard"] * config.model_parallel

@@ -16,9 +16,9 @@ from shardtrain.config.checks.deepspeed_keys import (
 from shardtrain.config.files.document import dotted, refusal
 from shardtrain.config.files.formats import ONLY_THESE
 from shardtrain.config.foreign.deepspeed_optimizer import translate_optimizer, translate_scheduler
-from shardtrain.config.foreign.splits import translate_deepspeed_splits
 from shardtrain.config.foreign.translation import Translation
 from shardtrain.config.problems import did_you_mean, listed, shown
+from shardtrain.config.splits import EXPERTS, SEQUENCES, TENSORS
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 REMOVED = {
@@ -55,6 +55,9 @@ ENGINE_ONLY = {
         pipeline_write ratio super_offload""",
     f"{ZERO}.offload_param": "buffer_count buffer_size max_in_cpu nvme_path",
 }
+# Of DeepSpeed's `expert_parallel`. With these set, the model is not the one that transformers computes.
+_ROUTING = """expert_activation load_balance_coeff num_expert_groups num_limited_groups route_norm route_scale
+    routed_scaling_factor score_apply score_func top_k"""
 _ENGINE_ONLY = {
     dotted(section, name): None for section, names in ENGINE_ONLY.items() for name in names.split()
 }
@@ -102,8 +105,8 @@ def translate_deepspeed(config: Translation) -> None:
     _precision(config)
     translate_optimizer(config)
     translate_scheduler(config)
-    _clipping(config)
-    translate_deepspeed_splits(config)
+    translate_clipping(config, "gradient_clipping", "DeepSpeed")
+    _splits(config)
     _features(config)
     for key in config.unread():
         if not config.is_read(key):  # an earlier key may have accounted for its whole section
@@ -131,6 +134,15 @@ def translate_stage(config: Translation, key: str, default: int) -> None:
         config.refuse(key, f"expected 0, 1, 2 or 3, not {stage}.")
     config.put("backend.name", "deepspeed")
     config.put("backend.stage", default if stage is None else stage, key)
+
+
+def translate_clipping(config: Translation, key: str, tool: str) -> None:
+    limit = config.take(key, float, least=0)
+    if config.source.get(key) is None:
+        config.warn(key, f"is not given, and {tool} then clips at 1.0. Write 0 for no clipping.")
+    if limit != 0:  # the Trainer and accelerate also fill "auto" with 1.0
+        config.put("train.max_grad_norm", limit or 1.0, key)
+    config.mark_if_auto(key, "train.max_grad_norm")
 
 
 def _batch(config: Translation) -> None:
@@ -178,15 +190,24 @@ def _precision(config: Translation) -> None:
         config.put("backend.loss_scale", 2 ** min(16 if power is None else power, 62))
 
 
-def _clipping(config: Translation) -> None:
-    limit = config.take("gradient_clipping", float, least=0)
-    if config.source.get("gradient_clipping") is None:
-        config.warn(
-            "gradient_clipping", "is not given, and DeepSpeed then clips at 1.0. Write 0 for no clipping."
-        )
-    if limit != 0:  # the Trainer and accelerate also fill "auto" with 1.0
-        config.put("train.max_grad_norm", limit or 1.0, "gradient_clipping")
-    config.mark_if_auto("gradient_clipping", "train.max_grad_norm")
+def _splits(config: Translation) -> None:
+    has_experts = config.take("expert_parallel.enabled", bool)
+    for key, target in (
+        ("tensor_parallel.autotp_size", TENSORS),
+        ("sequence_parallel_size", SEQUENCES),
+        ("expert_parallel.autoep_size", EXPERTS),
+    ):
+        size = config.take(key, int, least=0) or 1
+        section = key.partition(".")[0]
+        if size > 1 and (has_experts or target != EXPERTS):
+            config.carry_split(key, target, size)
+        elif config.source.get(section) is not None and not (has_experts and target == EXPERTS):
+            config.leave_out(section, "it is switched off")
+    for key in config.unread("expert_parallel"):
+        if key.partition(".")[2] in _ROUTING.split() and config.source.get(key) not in (None, "auto"):
+            config.differs(key, "the model routes as its own config says, which model.args can change.")
+    for key in (*config.unread("tensor_parallel"), *config.unread("expert_parallel")):
+        config.leave_out(key, "shardtrain splits a model by the model's own plan")
 
 
 def _features(config: Translation) -> None:

@@ -11,7 +11,6 @@ from shardtrain.config.files.formats import format_of
 from shardtrain.config.files.yaml_io import dump_yaml
 from shardtrain.config.foreign.accelerate import translate_accelerate
 from shardtrain.config.foreign.deepspeed import BATCH_KEYS, translate_deepspeed
-from shardtrain.config.foreign.splits import move_to_fsdp
 from shardtrain.config.foreign.translation import Translation
 from shardtrain.config.loading.layers import merge, parse_overrides
 from shardtrain.config.plan import aligned
@@ -20,6 +19,7 @@ from shardtrain.config.ranks import Ranks
 from shardtrain.config.schema.base import Section
 from shardtrain.config.schema.optimizer import OPTIMIZERS, optimizer_kind
 from shardtrain.config.schema.recipe import SECTIONS, BatchConfig
+from shardtrain.config.splits import EXPERTS, TENSORS
 
 PLACEHOLDER_STEPS = 1000
 
@@ -114,7 +114,7 @@ def import_recipe(
         for problem in ([] if drop_unsupported else config.unsupported)
     ]
     raise_if_fatal(config.source.locate([*config.problems, *unsupported]))
-    move_to_fsdp(config)
+    _move_to_fsdp(config)
     sections, placeholders = _complete(config)
     changed = [*config.unsupported, *config.differences]
     explained = {problem.message for problem in config.left_out}
@@ -131,6 +131,18 @@ def import_recipe(
     ]
     header = "".join(f"# {' '.join(comment.split())}\n" for comment in comments)
     return header + dump_yaml(sections), [(label, note) for label, found in notes.items() for note in found]
+
+
+def _move_to_fsdp(config: Translation) -> None:
+    """The only backend that splits weights. The weights that a recipe trains do not depend on it."""
+    recipe = config.recipe
+    split = next(filter(recipe.get, (TENSORS, EXPERTS)), None)
+    if split is None or (name := recipe.get("backend.name")) == "fsdp":
+        return
+    for key in ("backend.stage", "backend.deepspeed"):
+        recipe.remove(key)
+    recipe.set("backend.name", "fsdp")
+    config.leave_out(f"backend.name: {name}", f"{split} needs fsdp, which takes its place and its tuning's")
 
 
 def _complete(config: Translation) -> tuple[dict[str, Any], list[Problem]]:

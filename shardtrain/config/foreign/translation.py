@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from shardtrain.config.files.document import Document, leaves
 from shardtrain.config.problems import Problem, shown
+from shardtrain.config.splits import EXPERTS
 
 T = TypeVar("T")
 _TYPE_NAMES = {
@@ -63,6 +64,11 @@ class Translation:
         self.mark_if_auto(key, target)
         return value
 
+    def carry_split(self, key: str, target: str, size: int) -> None:
+        if size > 1:
+            self.put(target, size * self.recipe.get(target, 1), key)
+            self.model_parallel *= 1 if target == EXPERTS else size
+
     def mark_if_auto(self, key: str, target: str) -> None:
         if self.source.get(key) == "auto":
             self.auto.append(target)
@@ -97,12 +103,9 @@ class Translation:
 
     def absorb(self, other: "Translation") -> None:
         """Add the notes on a file that this one refers to."""
-        self.problems += other.problems
-        self.outdated += other.outdated
-        self.left_out += other.left_out
-        self.differences += other.differences
-        self.unsupported += other.unsupported
-        self.auto += other.auto
+        for name, notes in vars(other).items():
+            if isinstance(notes, list):
+                getattr(self, name).extend(notes)
         self.model_parallel *= other.model_parallel
 
     def unread(self, section: str = "") -> list[str]:
