@@ -35,16 +35,18 @@ class MasklessAttention:
     GPU to say whether a batch is packed."""
 
     def __init__(self, config: Any) -> None:
+        """`config` is of the model's text part. The built-in gpt has none, and needs no switching."""
         self._config = config
+        if config is not None:
+            _register(IMPLEMENTATION, _for_transformers)
 
     @classmethod
     def of(cls, model: nn.Module) -> "MasklessAttention | None":
-        if (config := getattr(model, "config", None)) is None:
-            return cls(None)  # the built-in gpt needs no switching
-        config = config.get_text_config()
-        if internals.attention_name(config) != "sdpa" or not says_all_about_its_mask(model):
+        config = text_config(model)
+        if config is not None and (
+            internals.attention_name(config) != "sdpa" or not says_all_about_its_mask(model)
+        ):
             return None
-        _register(IMPLEMENTATION, _for_transformers)
         return cls(config)
 
     def use(self, wanted: bool) -> None:
@@ -60,18 +62,12 @@ def masks_restored(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        if before == "sdpa":
-            let_masks_count(model)
-
-
-def let_masks_count(model: nn.Module) -> None:
-    """Takes back `MasklessAttention.use`, before other code than ours calls the model."""
-    if (config := text_config(model)) is not None and internals.attention_name(config) == IMPLEMENTATION:
-        internals.set_attention_name(config, "sdpa")
+        if before is not None and internals.attention_name(config) == IMPLEMENTATION:
+            internals.set_attention_name(config, before)
 
 
 def attend_through_this_module(model: nn.Module, wrap: Callable[..., Any] | None = None) -> None:
-    """For good, whatever the batch. `wrap` is called in its place, with the function and its arguments."""
+    """For good, so only for a copy. `wrap` is called in its place, with the function and its arguments."""
     if (config := text_config(model)) is not None:
         name = f"{IMPLEMENTATION}-{wrap.__name__}" if wrap else IMPLEMENTATION
         _register(name, partial(wrap, _for_transformers) if wrap else _for_transformers)

@@ -1,7 +1,7 @@
 """What can be told of a model from its classes and its config. `dry_run` finds what they do not say."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -87,9 +87,54 @@ def attention_widths(model: nn.Module) -> Iterator[tuple[int | None, int]]:
             )
 
 
+def output_head(model: Any) -> nn.Module | None:
+    """The layer that gives a language model's logits."""
+    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+
+
+def tensor_plan(model: nn.Module) -> Mapping[str, str]:
+    """The style in which it says that the modules matching each pattern can be split."""
+    return getattr(model, "tp_plan", None) or {}
+
+
+def forgotten_by_plans(parent: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Some of transformers' tensor plans forget an activation that learns, or the norm of each head."""
+    for key, child in parent.named_children():
+        shapes = [parameter.shape for parameter in child.parameters()]
+        is_per_head = key in ("q_norm", "k_norm") and shapes == [(getattr(parent, "head_dim", None),)]
+        if is_per_head or (key == "act_fn" and shapes):
+            yield key, child
+
+
+def is_attention(module: nn.Module) -> bool:
+    return "attention" in type(module).__name__.lower()
+
+
+def heads_in(projection: nn.Linear, parent: nn.Module, model: nn.Module) -> int | None:
+    """How many attention heads its outputs make. None unless `parent` is an attention of transformers."""
+    if (config := text_config(model)) is None or not is_attention(parent):
+        return None
+    if isinstance(width := getattr(parent, "head_dim", None), int) and projection.out_features % width == 0:
+        return projection.out_features // width
+    return config.num_attention_heads
+
+
 def scales_with_length(module: nn.Module) -> bool:
     """True for a rotary embedding that chooses its frequencies by the largest position that it is given."""
     return any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope"))
+
+
+def has_dropout(model: nn.Module) -> bool:
+    rates = [getattr(m, key, 0) for m in model.modules() for key in ("dropout", "attention_dropout")]
+    rates += [m.p for m in model.modules() if isinstance(m, nn.modules.dropout._DropoutNd)]
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
+def may_drop_attention(model: nn.Module) -> bool:
+    layers = [layer for layer in model.modules() if hasattr(layer, "is_causal")]
+    rates = [value for layer in layers for key, value in vars(layer).items() if "drop" in key]
+    rates += [part.p for layer in layers for part in layer.children() if isinstance(part, nn.Dropout)]
+    return any(rates)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn.attention import activate_flash_attention_impl, current_flash_attention_impl
 from torch.utils._pytree import tree_leaves
 
+from shardtrain.hf.traits import may_drop_attention
+
 # By the GPU's generation, the quickest first. Each is a package of its own: torch brings only FA2.
 FLASH_VERSIONS = {9: ("FA3", "FA4"), 10: ("FA4",)}
 
@@ -39,16 +41,9 @@ class LengthWatch:
 
 def use_quickest_flash_attention(model: nn.Module, device: torch.device) -> None:
     """For the whole process, unless its user has chosen. The later versions have no dropout."""
-    if current_flash_attention_impl() is not None or _may_drop_attention(model):
+    if current_flash_attention_impl() is not None or may_drop_attention(model):
         return
     for version in FLASH_VERSIONS.get(torch.cuda.get_device_capability(device)[0], ()):
         with suppress(ImportError, RuntimeError):  # it is not installed, or not for this torch
             activate_flash_attention_impl(version)
             return
-
-
-def _may_drop_attention(model: nn.Module) -> bool:
-    layers = [layer for layer in model.modules() if hasattr(layer, "is_causal")]
-    rates = [value for layer in layers for key, value in vars(layer).items() if "drop" in key]
-    rates += [part.p for layer in layers for part in layer.children() if isinstance(part, nn.Dropout)]
-    return any(rates)

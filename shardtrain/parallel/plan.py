@@ -15,8 +15,9 @@ from shardtrain.config.problems import counted, listed
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.shard import balanced_sizes
 from shardtrain.errors import UserError
+from shardtrain.hf import traits
 from shardtrain.hf.internals import LORA_DOWN, LORA_UP, is_stacked_experts
-from shardtrain.hf.traits import text_config, without_adapters, without_peft
+from shardtrain.hf.traits import without_adapters, without_peft
 from shardtrain.terminal import log
 
 # The styles have transformers' names.
@@ -101,7 +102,7 @@ def plan_what_can_be_split(model: nn.Module, config: BackendConfig) -> SplitPlan
 
 def _find_layers(model: nn.Module, given: Mapping[str, str], has_experts: bool) -> dict[str, Layer]:
     root: Any = model if given else without_peft(model)
-    patterns = given or getattr(root, "tp_plan", None) or {}
+    patterns = given or traits.tensor_plan(root)
     modules, layers = dict(root.named_modules()), dict[str, Layer]()
     for pattern, style in patterns.items():
         found = [name for name in modules if _matches(name, pattern)]
@@ -119,7 +120,7 @@ def _find_layers(model: nn.Module, given: Mapping[str, str], has_experts: bool) 
         _require_one_sum_in_attention(layers)
         layers = dict(_left_out(layers)) | layers
 
-    head = root.get_output_embeddings() if hasattr(root, "get_output_embeddings") else None
+    head = traits.output_head(root)
     only_ends = all(layer.module is head or layer.style == EMBEDDING for layer in layers.values())
     if only_ends and not given and not has_experts:
         raise UserError(
@@ -139,26 +140,17 @@ def _require_one_sum_in_attention(layers: Mapping[str, Layer]) -> None:
     """A row-wise layer's output has every head. Only the last layer's does not meet the split ones again."""
     first: dict[nn.Module, str] = {}
     for name, (_, style, parent) in layers.items():
-        if style == ROWWISE and _is_attention(parent) and first.setdefault(parent, name) != name:
+        if style == ROWWISE and traits.is_attention(parent) and first.setdefault(parent, name) != name:
             raise UserError(
                 f"{_TENSORS}: {type(parent).__name__} mixes its heads in both {first[parent]} and {name}, "
                 "so they cannot be split. Use fsdp alone."
             )
 
 
-def _is_attention(module: nn.Module) -> bool:
-    return "attention" in type(module).__name__.lower()
-
-
 def _left_out(layers: Mapping[str, Layer]) -> Iterator[tuple[str, Layer]]:
-    """Some of transformers' plans forget an activation that learns, or the norm of each head."""
     for name, (_, style, parent) in layers.items():
-        path = name.rpartition(".")[0]
-        for key, child in parent.named_children() if style == ROWWISE else ():
-            shapes = [parameter.shape for parameter in child.parameters()]
-            is_per_head = key in ("q_norm", "k_norm") and shapes == [(getattr(parent, "head_dim", None),)]
-            if is_per_head or (key == "act_fn" and shapes):
-                yield f"{path}.{key}", Layer(child, PARTIAL, parent)
+        for key, child in traits.forgotten_by_plans(parent) if style == ROWWISE else ():
+            yield f"{name.rpartition('.')[0]}.{key}", Layer(child, PARTIAL, parent)
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -169,15 +161,11 @@ def _matches(name: str, pattern: str) -> bool:
 
 def _require_divisible(model: nn.Module, layers: Mapping[str, Layer], ranks: int) -> None:
     """Outputs that are gathered at once, such as a vocabulary, may be cut unevenly."""
-    config = text_config(without_peft(model))
     counts: dict[str, int] = {}
     for name, (module, style, parent) in layers.items():
         if not isinstance(linear := without_adapters(module), nn.Linear):
             continue
-        if style == COLWISE and config is not None and _is_attention(parent):
-            width = getattr(parent, "head_dim", None)
-            has_heads = isinstance(width, int) and linear.out_features % width == 0
-            heads = linear.out_features // (width or 1) if has_heads else config.num_attention_heads
+        if style == COLWISE and (heads := traits.heads_in(linear, parent, without_peft(model))):
             counts[f"{counted(heads, 'head')} of {name}"] = heads
         elif style == COLWISE:
             counts[f"{counted(linear.out_features, 'output')} of {name}"] = linear.out_features
@@ -227,14 +215,11 @@ def _layer_cuts(name: str, layer: Layer, ranks: int) -> Iterator[tuple[Any, Part
 
 def _require_ties_to_hold(model: nn.Module, plan: SplitPlan) -> None:
     """Every module that holds a parameter must split it, and in the same way."""
+    way_of = {ROWWISE: "columns", SPLIT_INPUT: "columns", PARTIAL: PARTIAL}
     ways = {
-        part: "columns"
-        if layer.style in (ROWWISE, SPLIT_INPUT)
-        else PARTIAL
-        if layer.style == PARTIAL
-        else "rows"
-        for layer in plan.layers.values()
-        for part in layer.module.modules()
+        part: way_of.get(style, "rows")
+        for module, style, _ in plan.layers.values()
+        for part in module.modules()
     }
     first: dict[nn.Parameter, tuple[str, nn.Module]] = {}
     for name, module in model.named_modules():

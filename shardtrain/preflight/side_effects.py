@@ -5,8 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from shardtrain.models.batch_norm import batch_norms
-from shardtrain.models.buffers import saved_buffers
+from shardtrain.models.buffers import batch_norms, saved_buffers
 
 
 def uses_batch_statistics(model: nn.Module) -> bool:

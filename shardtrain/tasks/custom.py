@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
 from shardtrain.factories import blame, load_factory
-from shardtrain.hf.attention import let_masks_count
 from shardtrain.metric_names import HELD_OUT, OF_AN_EVALUATION, is_ours
 from shardtrain.tasks.base import Forward, Loss, Rows, Sum, Task
 from shardtrain.tasks.rows import as_rows, described
@@ -45,7 +44,6 @@ class UsersScores:
         return cls(model, config.predict, config.score) if config.predict and config.score else None
 
     def predict(self, batch: Any, samples: int) -> Rows:
-        let_masks_count(self._model)
         return as_rows(self._predict(self._model, batch), samples, "model.predict")
 
     def score(self, *rows: Tensor) -> Mapping[str, float]:

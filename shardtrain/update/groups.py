@@ -13,6 +13,7 @@ from shardtrain.config.schema.optimizer import (
 )
 from shardtrain.config.schema.schedule import OptionSchedule, locate_option
 from shardtrain.errors import UserError
+from shardtrain.hf.traits import output_head
 from shardtrain.models.build import matches
 from shardtrain.terminal import log
 from shardtrain.update.schedule import SCHEDULES
@@ -120,7 +121,7 @@ def _stacks_of_matrices(model: nn.Module) -> set[int]:
 
 
 def _head_parameters(model: Any) -> set[int]:
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    head = output_head(model)
     if head is None:
         head = next((child for name, child in model.named_children() if name in HEAD_NAMES), None)
     layers = [] if head is None else [module for module in head.modules() if list(module.parameters(False))]

@@ -19,6 +19,7 @@ from shardtrain.data.feed import BatchLayout, Feed, MicroBatch, StepBatch
 from shardtrain.data.order.ramp import Ramp
 from shardtrain.data.sources import Data
 from shardtrain.distributed.world import World
+from shardtrain.hf.traits import has_dropout
 from shardtrain.training.inputs import open_task
 from shardtrain.verify.plain_loop import Batches, Trajectory, train_plainly
 from shardtrain.verify.room import Room, free_the_device, rooms_for, where_it_fits
@@ -101,7 +102,7 @@ class Reference:
             name: blueprint.read_weight(name).clone() for name, _ in blueprint.module.named_parameters()
         }
         self.notes = list(_notes_on_model(blueprint.module, plan.recipe.batch.dropout_per == "sample"))
-        has_dropout, rooms = _has_dropout(blueprint.module), rooms_for(device)
+        draws, rooms = has_dropout(blueprint.module), rooms_for(device)
         del blueprint
 
         def train(room: Room, nudged: bool) -> Trajectory:
@@ -116,7 +117,7 @@ class Reference:
         free_the_device()
         rounded = self.gap(where_it_fits(rooms, partial(train, nudged=True)))
         self.notes += filter(None, [rooms[0].note])
-        self.draws_differently = has_dropout and rooms[0].device != device
+        self.draws_differently = draws and rooms[0].device != device
         compresses = isinstance(plan.recipe.optimizer, DeMoConfig) or plan.recipe.sync.compression_bits
         self.allowed = rounded.allowance(LEAST_ALLOWED_IF_COMPRESSED if compresses else LEAST_ALLOWED)
         cause = (
@@ -187,15 +188,9 @@ def _nudged(weight: torch.Tensor) -> torch.Tensor:
     return weight.nextafter(torch.where(upwards, 2.0, 0.0) * weight)
 
 
-def _has_dropout(model: nn.Module) -> bool:
-    rates = [getattr(m, key, 0) for m in model.modules() for key in ("dropout", "attention_dropout")]
-    rates += [m.p for m in model.modules() if isinstance(m, nn.modules.dropout._DropoutNd)]
-    return any(isinstance(rate, float) and rate > 0 for rate in rates)
-
-
 def _notes_on_model(model: nn.Module, per_sample: bool) -> Iterator[str]:
     same = "Another micro_batch_size gives other weights."
-    if not per_sample and _has_dropout(model):
+    if not per_sample and has_dropout(model):
         yield f"The model has dropout, whose masks are drawn for each micro-batch. {same}"
     if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
         yield f"The model has BatchNorm, which normalises each micro-batch by itself. {same}"
