@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from shardtrain.errors import ShardtrainError
+from shardtrain.errors import RunError, ShardtrainError, UserError
 from shardtrain.transforms import patched
 
 T = TypeVar("T")
@@ -56,8 +56,8 @@ class Group:
         if self.index == 0:
             try:
                 outcome = function()
-            except ShardtrainError as error:  # the others are waiting
-                outcome = error
+            except ShardtrainError as error:  # the others are waiting, and not every subclass pickles
+                outcome = (UserError if isinstance(error, UserError) else RunError)(str(error))
         if isinstance(outcome := self.gather(outcome)[0], ShardtrainError):
             raise outcome
         return outcome

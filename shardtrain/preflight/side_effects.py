@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 
 from shardtrain.models.buffers import batch_norms, saved_buffers
+from shardtrain.seeds import generator_states as generator_states
 
 
 def uses_batch_statistics(model: nn.Module) -> bool:

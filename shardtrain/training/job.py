@@ -94,10 +94,19 @@ def build_job(
     frozen_backend = build_frozen_backend(plan, task.frozen, world) if task.frozen else None
     backend = build_backend(plan, blueprint, task, world)
     blueprint.forget_weights()
-    expected_count = plan.train_batch_size * ((task.counts_tokens and data.tokens_per_sample) or 1)
-    dtype = backend.objective.dtype
     updater = Updater(
-        backend.shards, options, backend.mesh, dtype, recipe, expected_count, blueprint.attributes
+        backend.shards,
+        options,
+        backend.mesh,
+        backend.objective.dtype,
+        optimizer=recipe.optimizer,
+        backend=recipe.backend,
+        sync=recipe.sync,
+        max_grad_norm=recipe.train.max_grad_norm,
+        expected_count=plan.train_batch_size * ((task.counts_tokens and data.tokens_per_sample) or 1),
+        spikes=recipe.train.skip_spikes,
+        seed=recipe.seed,
+        attributes=blueprint.attributes,
     )
     buffers = StepBuffers(blueprint.module, backend.mesh.in_step)
     most_skipped = 0 if plan.dims.independent else recipe.train.max_skipped_steps  # a sync judges those

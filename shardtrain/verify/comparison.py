@@ -22,7 +22,9 @@ from shardtrain.config.schema.optimizer import DeMoConfig
 from shardtrain.config.schema.recipe import LoggingConfig
 from shardtrain.data.sources import Data
 from shardtrain.distributed.world import World
+from shardtrain.errors import UserError
 from shardtrain.extras import install_command
+from shardtrain.storage import is_url
 from shardtrain.terminal import quietly
 from shardtrain.training.inputs import open_feed, open_task
 from shardtrain.training.lifecycle import RunOptions, run_recipe
@@ -223,6 +225,10 @@ def _causes(plan: Plan) -> str:
 
 @contextmanager
 def _scratch_folder(plan: Plan, world: World) -> Iterator[Path]:
+    if plan.ranks.nodes > 1 and is_url(plan.recipe.output_dir):
+        raise UserError(
+            "verify on several nodes needs a folder that they share. Name one with output_dir=PATH."
+        )
     name = None
     if world.is_first:
         shared = Path(plan.recipe.output_dir).absolute().parent if plan.ranks.nodes > 1 else None

@@ -7,7 +7,7 @@ from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.task import TASKS, TaskConfig, default_task, task_spec
 
-_BUILT_IN_MODELS = {"gpt": ("text", "chat", "tokens", "preferences"), "convnet": ("images",)}
+_BUILT_IN_MODELS = {"gpt": ("text", "chat", "tokens", "preferences", "prompts"), "convnet": ("images",)}
 
 
 def task_problems(task: TaskConfig, model: ModelConfig, data: DataConfig) -> Iterator[Problem]:
