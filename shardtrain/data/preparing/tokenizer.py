@@ -72,7 +72,10 @@ class Tokenizer(Protocol):
 
     def token_id(self, token: str) -> int | None: ...
 
-    def decode(self, ids: list[int]) -> str: ...
+    def decode(self, ids: list[int], skip_special: bool = False) -> str: ...
+
+    def parse_reply(self, ids: list[int], prompt: list[int], tools: list[Any]) -> dict[str, Any] | None:
+        """As a message, by the tokenizer's `response_template`. None if it has none, or that does not fit."""
 
     def identity(self) -> Any:
         """JSON that changes when the tokenizer does, and is quick to get."""
@@ -131,8 +134,11 @@ class ByteTokenizer:
     def token_id(self, token: str) -> int | None:
         return None
 
-    def decode(self, ids: list[int]) -> str:
+    def decode(self, ids: list[int], skip_special: bool = False) -> str:
         return bytes(ids).decode(errors="replace")
+
+    def parse_reply(self, ids: list[int], prompt: list[int], tools: list[Any]) -> dict[str, Any] | None:
+        return None
 
     def identity(self) -> Any:
         return "bytes"
@@ -213,8 +219,16 @@ class PretrainedTokenizer:
     def token_id(self, token: str) -> int | None:
         return self._loaded.get_vocab().get(token)
 
-    def decode(self, ids: list[int]) -> str:
-        return self._loaded.decode(ids, clean_up_tokenization_spaces=False)
+    def decode(self, ids: list[int], skip_special: bool = False) -> str:
+        return self._loaded.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)
+
+    def parse_reply(self, ids: list[int], prompt: list[int], tools: list[Any]) -> dict[str, Any] | None:
+        if getattr(self._loaded, "response_template", None) is None:
+            return None
+        try:
+            return self._loaded.parse_response(ids, prefix=prompt, tools=tools or None)
+        except (ValueError, TypeError):
+            return None
 
     def identity(self) -> Any:
         return (
