@@ -78,7 +78,8 @@ class CausalLM(Task):
         return Forward(not chooses_modules(model), (model.get_input_embeddings(), head) if self._head else ())
 
     def split_sequences(self, group: Group, tensor_ranks: int) -> None:
-        self._split, self._attention = SequenceSplit(self._base, group, tensor_ranks), None
+        self._split = SequenceSplit(self._base, group, tensor_ranks)
+        self._attention = self._split.attention
         self._passed.add("split_attention")
 
     def over_slices(self, part: Tensor) -> Tensor:
@@ -151,7 +152,7 @@ class CausalLM(Task):
     def _arguments(self, batch: Mapping[str, Tensor]) -> dict[str, Any]:
         arguments: dict[str, Any] = {key: batch[key] for key in batch if key in self._passed}
         if self._attention:
-            self._attention.use("sample_starts" in arguments or not arguments)
+            self._attention.use(self._split is not None or "sample_starts" in arguments or not arguments)
         return arguments | traits.without_cache(self.model)
 
     def _check_targets(self, batch: Mapping[str, Tensor]) -> None:
@@ -209,10 +210,7 @@ def targets_of(batch: Mapping[str, Tensor]) -> Tensor:
 @contextmanager
 def head_on_scored_positions(model: Any, ids: Tensor, scored: Tensor | None) -> Iterator[None]:
     """Spare the output head, often the largest layer, the prompts and the padding."""
-    head = None
-    if scored is not None and hasattr(model, "get_output_embeddings"):
-        head = model.get_output_embeddings()
-    if head is None:
+    if scored is None or (head := traits.output_head(model)) is None:
         yield
         return
 
