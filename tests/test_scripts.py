@@ -14,13 +14,9 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("part", PARTS)
 def test_every_benchmark_gives_figures_or_its_reason(tmp_path, part):
-    # peak_memory looks for its launcher's children, and slow_network's processes must be in its namespaces.
-    # layout_memory's and stalls' must load the pretend device before torch.
-    with warm_python(only_ranks=part == "peak_memory") as warm:
+    with warm_python(only_ranks=part == "peak_memory") as warm:  # which looks for its launcher's children
         command = (sys.executable, "-m", "scripts.benchmark", part, "--toy", f"--out={tmp_path}")
-        status, output = finish(
-            start(*command, env=None if part in ("slow_network", "layout_memory", "stalls") else warm), 600
-        )
+        status, output = finish(start(*command, env=warm), 600)
     assert status == 0, output
     if part != "slow_network" or "skipped: it needs iproute2" not in output:
         assert all(json.loads((tmp_path / f"{part}.json").read_text()).values())

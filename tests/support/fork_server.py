@@ -20,6 +20,7 @@ ENGINES = (
     "transformers.generation.utils",
     "transformers.processing_utils",
     "peft",
+    "tests.support.warmed",
 )
 
 ROOT = Path(__file__).parents[2]

@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+import runpy
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
+from pathlib import Path
 
 
 class TorchLoader(SourceFileLoader):
@@ -27,3 +29,5 @@ class TorchFinder:
 
 
 sys.meta_path.insert(0, TorchFinder)
+if "WARM_PYTHON" in os.environ:  # this file hides that one
+    runpy.run_path(str(Path(__file__).parents[2] / "support/warm_python/startup/sitecustomize.py"))

@@ -4,11 +4,12 @@
         finish(start("bash", "-c", "shardtrain run recipe.yaml --nproc 2", env=env))
 
 Each `python -m MODULE` or `python SCRIPT` under that environment runs in a fork that has the engines, with
-the same arguments, variables, folder and streams. The fork is no child of the caller's and is not in its
-namespaces, so this is not for tests of signals, of orphans, of networks or of what an import does.
+the same arguments, variables, folder, streams and network namespace. The fork is no child of the caller's, so
+this is not for tests of signals, of orphans or of what an import does.
 """
 
 import atexit
+import ctypes
 import json
 import os
 import runpy
@@ -24,6 +25,7 @@ from pathlib import Path
 
 from tests.support.fork_server import ENGINES, ROOT, begin_afresh, fork
 
+_STARTUP = Path(__file__).with_name("startup")
 _ONE_AT_A_TIME = threading.Lock()  # starting a process collects the statuses of all the others
 
 
@@ -38,7 +40,7 @@ def warm_python(only_ranks=False):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield {
-                "PYTHONPATH": f"{Path(__file__).with_name('startup')}{os.pathsep}{ROOT}",
+                "PYTHONPATH": f"{_STARTUP}{os.pathsep}{ROOT}",
                 "WARM_PYTHON": server.server_address,
                 "WARM_PYTHON_ONLY_RANKS": "1" if only_ranks else "",
             }
@@ -48,10 +50,14 @@ def warm_python(only_ranks=False):
 
 class _Handover(socketserver.StreamRequestHandler):
     def handle(self):
-        _, streams, _, _ = socket.recv_fds(self.request, 1, 3)
+        _, streams, _, _ = socket.recv_fds(self.request, 1, 4)
         arguments, env, cwd = json.loads(self.rfile.readline())
+        # Without this folder, the variables choose the same server as in any other test.
+        paths = [path for path in env["PYTHONPATH"].split(os.pathsep) if path != str(_STARTUP)]
+        of_server = env | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(paths))}
+        sent = [_Sent(stream) for stream in streams]
         with _ONE_AT_A_TIME:
-            process = fork(_run, ([_Sent(stream) for stream in streams], arguments, env, cwd), ENGINES, env)
+            process = fork(_run, (sent[:3], sent[3], arguments, env, cwd), ENGINES, of_server)
         for stream in streams:
             os.close(stream)
         with suppress(ConnectionError):
@@ -79,7 +85,9 @@ def _received(duplicate):
     return duplicate.detach()
 
 
-def _run(streams, arguments, env, cwd):
+def _run(streams, network, arguments, env, cwd):
+    if not os.path.samestat(os.fstat(network), Path("/proc/self/ns/net").stat()):
+        assert ctypes.CDLL(None).setns(network, 0) == 0
     begin_afresh(env, cwd, dict(enumerate(streams)))
     try:
         if arguments[0] == "-m":

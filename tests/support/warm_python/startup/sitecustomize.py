@@ -12,7 +12,7 @@ PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 def hand_over(arguments):
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(os.environ["WARM_PYTHON"])
-    socket.send_fds(connection, [b"."], [0, 1, 2])
+    socket.send_fds(connection, [b"."], [0, 1, 2, os.open("/proc/self/ns/net", os.O_RDONLY)])
     connection.sendall(json.dumps([arguments, dict(os.environ), os.getcwd()]).encode() + b"\n")  # noqa: PTH109
     replies = connection.makefile()
     pid = int(replies.readline())
