@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from logging import getLogger
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ from shardtrain.hf import internals
 from shardtrain.terminal import log, quietly
 from shardtrain.transforms import Transform, replace_forward
 
+Seen = TypeVar("Seen")
+
 _IMPLEMENTATION = "shardtrain-dry-run"
 _TOKENS = 3
 _HOST = torch.device("cpu")
@@ -28,6 +30,7 @@ class Behaviour:
     describes_masks: bool  # attention is given the model's keywords, and its mask's window
     balances_experts: bool  # by a term in its loss
     adds_other_terms: bool  # to its cross-entropy, such as a z-loss
+    window: int | None = None  # the narrowest of its masks'
 
 
 _seen: dict[tuple[type, str], Behaviour] = {}
@@ -40,23 +43,26 @@ def behaviour_of(model: Any) -> Behaviour:
     numbers = {name: value for name, value in vars(model).items() if type(value) in (int, float)}
     key = kind, repr((model.config.to_dict(), numbers))
     if key not in _seen:
-        try:
-            # In a thread, which is free of the caller's autocast and modes, such as those of a trace.
-            with (
-                torch.random.fork_rng(devices=[]),
-                quietly(getLogger("transformers")),
-                ThreadPoolExecutor(1) as apart,
-            ):
-                _seen[key] = apart.submit(
-                    lambda: _observe(_weightless_copy(kind, model.config, numbers))
-                ).result()
-        except ShardtrainError:
-            raise
-        except Exception:  # its code may need real values, in any way. Assume what leads to the plain path
-            log.debug(f"A pass of {kind.__name__} cannot be followed without weights.", exc_info=True)
-            text = model.config.get_text_config()
-            _seen[key] = Behaviour(False, getattr(text, "output_router_logits", False), True)
+        # If it cannot be seen, assume what leads to the plain path.
+        plain = Behaviour(False, getattr(model.config.get_text_config(), "output_router_logits", False), True)
+        _seen[key] = observed_apart(lambda: _observe(_weightless_copy(kind, model.config, numbers))) or plain
     return _seen[key]
+
+
+def observed_apart(observe: Callable[[], Seen]) -> Seen | None:
+    """In a thread, which is free of the caller's autocast and modes, such as a trace's. None if it fails."""
+    try:
+        with (
+            torch.random.fork_rng(devices=[]),
+            quietly(getLogger("transformers")),
+            ThreadPoolExecutor(1) as apart,
+        ):
+            return apart.submit(observe).result()
+    except ShardtrainError:
+        raise
+    except Exception:  # a model's code may need real values, in any way
+        log.debug("A pass of the model cannot be followed without weights.", exc_info=True)
+        return None
 
 
 def _weightless_copy(kind: type, config: Any, numbers: dict[str, float]) -> Any:
@@ -98,7 +104,8 @@ def _observe(model: Any) -> Behaviour:
     others = bool(calls.losses and output.loss != 0)  # only old models compute a cross-entropy themselves
     balances = isinstance(output.get("aux_loss"), Tensor) or (others and bool(output.get("router_logits")))
     describes_masks = bool(calls.described) and all(calls.described)
-    return Behaviour(describes_masks, balances, others)
+    window = min((window for _, window in calls.windows if window), default=None)
+    return Behaviour(describes_masks, balances, others, window)
 
 
 @dataclass

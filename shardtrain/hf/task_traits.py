@@ -4,8 +4,10 @@ from typing import Any
 
 from torch import nn
 
+from shardtrain.config.schema.model import ModelConfig
+from shardtrain.hf.config import stored_config
 from shardtrain.hf.internals import is_in_adapter
-from shardtrain.hf.traits import runs_transformers_code
+from shardtrain.hf.traits import runs_transformers_code, without_adapters, without_cache, without_peft
 
 _DROPOUT_RATES = ("p", "dropout", "attention_dropout")
 
@@ -16,6 +18,28 @@ def says_regression(model: nn.Module) -> bool | None:
     if problem := getattr(config, "problem_type", None):
         return problem == "regression"
     return getattr(config, "num_labels", None) == 1 or None
+
+
+def class_names(model: nn.Module) -> list[str]:
+    """In the order of its outputs. Empty if it has no config that names them."""
+    names = getattr(getattr(without_peft(model), "config", None), "id2label", None) or {}
+    return [str(name) for _, name in sorted(names.items())]
+
+
+def without_generation(model: nn.Module) -> dict[str, bool]:
+    """The arguments with which a decoder that classifies keeps nothing for a next token."""
+    base = without_peft(model)
+    return without_cache(base) if runs_transformers_code(base) else {}
+
+
+def keep_own_padding_row(model: Any, config: ModelConfig) -> None:
+    """An embedding's padding row never learns. Where the end token is made to pad, its row still has to."""
+    if getattr(stored_config(config).get_text_config(), "pad_token_id", None) is None:
+        without_adapters(model.get_input_embeddings()).padding_idx = None
+
+
+def hidden_width(model: Any) -> int:
+    return model.get_input_embeddings().weight.shape[-1]
 
 
 def reads_last_position(model: nn.Module) -> bool:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtrain.hf.attention import takes_any_mask
+from shardtrain.hf.any_mask import longest_branching_row
+from shardtrain.hf.task_traits import hidden_width
 from shardtrain.losses.logits import IGNORED
 from shardtrain.ops.autocast import autocast_dtype
 
@@ -22,15 +23,15 @@ _ALIGNMENT = 16  # a GPU's kernel would pad a mask to this, in every layer
 @dataclass(frozen=True)
 class SharedPrompts:
     width: int
-    window: int | None
+    longest: float
     alignment: int
 
     @classmethod
     def of(cls, model: Any, device: torch.device) -> "SharedPrompts | None":
-        if not takes_any_mask(model):
+        if not (longest := longest_branching_row(model)):
             return None
         alignment = _ALIGNMENT if device.type == "cuda" else 1
-        return cls(model.config.hidden_size, getattr(model.config, "sliding_window", None), alignment)
+        return cls(hidden_width(model), longest, alignment)
 
     def rearranged(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
         """On the host. `scored` lists the same tokens in the same order. None if it would be no quicker."""
@@ -39,10 +40,10 @@ class SharedPrompts:
         ids_2BT, targets_2BT = (batch[key].unflatten(0, (2, -1)) for key in ("input_ids", "targets"))
         _, pairs, length = ids_2BT.shape
         places_T, is_scored_2BT = torch.arange(length), targets_2BT != IGNORED
-        shared_B = ((ids_2BT[0] == ids_2BT[1]) & ~is_scored_2BT.any(0)).cumprod(1).sum(1)
+        shared_B = ((ids_2BT[0] == ids_2BT[1]) & ~is_scored_2BT[1]).cumprod(1).sum(1)
         ends_2B = (is_scored_2BT * (places_T + 1)).amax(2).maximum(shared_B)  # what follows predicts nothing
         merged = -(-int((ends_2B.sum(0) - shared_B).max()) // self.alignment) * self.alignment
-        if length > (self.window or length) or not self._is_quicker(merged, length):
+        if max(length, merged) > self.longest or not self._is_quicker(merged, length):
             return None
 
         # Each token's place in the flattened result. The rejected row's prompt is left behind.

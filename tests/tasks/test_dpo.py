@@ -8,7 +8,6 @@ import transformers
 
 from shardtrain.data.formats.chat.samples import Chat
 from shardtrain.data.formats.preferences import collate_pairs
-from shardtrain.hf.attention import _TAKE_ANY_MASK
 from shardtrain.tasks.dpo import DPO
 from shardtrain.tasks.reference_model import Frozen
 from shardtrain.weights.blueprint import Blueprint
@@ -17,6 +16,10 @@ from tests.data.support import data_of
 from tests.support.frozen import PAIRS, load_model, save_model, turn, write_rows
 
 CPU = torch.device("cpu")
+SHARING = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "phi3"),
+    *("gemma", "gemma3_text", "olmo2", "olmo3", "granite", "gpt2", "gpt_neox", "cohere", "starcoder2"),
+)
 SHAPES = {
     "text": lambda prompt, good, bad: {"prompt": prompt, "chosen": f" {good}", "rejected": f" {bad}"},
     "implicit text": lambda prompt, good, bad: {"chosen": f"{prompt} {good}", "rejected": f"{prompt} {bad}"},
@@ -99,7 +102,10 @@ def two_models(kind, **changes):
 @pytest.mark.parametrize(
     ("kind", "changes", "is_shared"),
     [
-        *((kind, {}, True) for kind in sorted(_TAKE_ANY_MASK)),
+        *((kind, {}, True) for kind in SHARING),
+        *((kind, {}, False) for kind in ("bloom", "mpt")),  # positions come from the mask, or the row
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
+        ("bart", {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 8}, False),
         ("mistral", {"sliding_window": 4}, False),
         ("gemma3_text", {"sliding_window": 4}, False),
         ("mixtral", {"output_router_logits": True}, False),
