@@ -1,5 +1,6 @@
 """What a model has to know of the data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
@@ -17,9 +18,12 @@ class DataShape:
     added_tokens: tuple[int, ...] = ()  # those that the recipe adds to the tokenizer
     task: str | None = None
     regression: bool = False
+    multi_label: bool = False
     special_tokens: dict[str, int | None] = field(default_factory=dict)  # where they frame and pad a text
     images: bool = False
     image_size: int | None = None  # unless a processor decides it
+    chats_have_images: bool = False
+    is_text_alone: Callable[[], bool] = field(default=lambda: False, compare=False)  # it may read samples
 
     @property
     def has_plain_bytes(self) -> bool:

@@ -54,7 +54,8 @@ def _name_classes(config: Any, data: DataShape, has_own_loss: bool) -> None:
     wanted, named = len(data.classes) or 1, copy.deepcopy(config)
     if config.num_labels == wanted and name_classes(named, data) is None:
         config.id2label, config.label2id = named.id2label, named.label2id
-        if not has_own_loss and (data.regression or config.problem_type):  # unset, the labels decide
+        # Where it is unset, a class id as the label decides.
+        if not has_own_loss and (data.regression or data.multi_label or config.problem_type):
             config.problem_type = named.problem_type
     elif has_own_loss:
         return

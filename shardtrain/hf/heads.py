@@ -40,8 +40,9 @@ _NO_AND_YES = (
     ["negative", "positive"],
     ["irrelevant", "relevant"],
 )
-_HEADS = dict.fromkeys(head for spec in TASKS.values() for head in (spec.head, spec.image_head))
-_WITH_HEADS = [HeadKind(*head) for head in _HEADS if head and head.outputs != "embeddings"]
+_HEADS = [head for spec in TASKS.values() for head in (spec.head, spec.image_head) if head]
+_FIRST_OF_CLASS = {head.auto_class: head for head in reversed(_HEADS) if head.outputs != "embeddings"}
+_WITH_HEADS = [HeadKind(*head) for head in dict.fromkeys(_HEADS) if head in _FIRST_OF_CLASS.values()]
 
 
 def kind_for(data: DataShape, architecture: Any) -> HeadKind:
@@ -76,6 +77,7 @@ def scores_yes_or_no(architecture: Any, data: DataShape) -> bool:
     is_classifier = any(name.endswith("Classification") for name in architecture.architectures or ())
     return (
         is_classifier
+        and not data.multi_label
         and architecture.num_labels == 1
         and [name.casefold() for name in data.classes] in _NO_AND_YES
     )
@@ -132,7 +134,7 @@ def name_classes(architecture: Any, data: DataShape) -> list[int] | None:
         log.info(f"model: the labels from 0 on have the names in its id2label: {', '.join(names):.200}.")
     architecture.id2label = dict(enumerate(names))
     architecture.label2id = {name: label for label, name in enumerate(names)}
-    architecture.problem_type = "single_label_classification"
+    architecture.problem_type = f"{'multi' if data.multi_label else 'single'}_label_classification"
     before, now = ([name.casefold() for name in some] for some in (known, names))
     is_reordered = before != now and sorted(before) == sorted(set(now)) and len(before) == len(now)
     return [before.index(name) for name in now] if is_reordered else None

@@ -1,6 +1,7 @@
-"""`task.name: classification`: a class or a number for each sample, and the figures that judge it."""
+"""`task.name: classification`: a class, several or a number for each sample, and its metrics."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.errors import UserError
 from shardtrain.extras import install_command
-from shardtrain.hf.task_traits import reads_last_position, says_regression
-from shardtrain.hf.traits import runs_transformers_code, without_cache, without_peft
+from shardtrain.hf.task_traits import reads_last_position, says_regression, without_generation
+from shardtrain.hf.traits import without_peft
 from shardtrain.losses.logits import IGNORED
 from shardtrain.tasks.base import Loss, Task
 from shardtrain.tasks.class_ids import ClassIds
@@ -23,28 +24,34 @@ from shardtrain.terminal import warn_once
 
 
 class Classification(ClassIds):
-    """Floating-point labels are numbers to predict, by the mean squared error."""
+    """Floating-point labels are numbers to predict, by the mean squared error.
+
+    With `takes_flags`, several of them for a sample are a 0 or 1 for each class.
+    """
 
     counts_tokens = False
 
-    def __init__(self, model: nn.Module, regression: bool | None) -> None:
+    def __init__(self, model: nn.Module, regression: bool | None, takes_flags: bool = False) -> None:
         super().__init__(model)
         base = without_peft(model)
         self._regression = says_regression(base) if regression is None else regression
         self._models_own = ModelsOwnLoss(model)
-        self._settings = without_cache(base) if runs_transformers_code(base) else {}
+        self._settings, self._takes_flags = without_generation(model), takes_flags
         self._reads_last_position = reads_last_position(base)
 
     @classmethod
     def of(cls, recipe: Recipe, model: nn.Module, frozen: Frozen | None) -> Task:
         if recipe.data.collate and not recipe.task.name:  # its batches may be of any form
             return Inferred(model)
-        return cls(model, recipe.task.regression)
+        return cls(model, recipe.task.regression, bool(recipe.data.format and not recipe.data.collate))
 
     def to_device(self, batch: Any, device: torch.device) -> Any:
         if self._reads_last_position and isinstance(batch, Mapping) and "attention_mask" in batch:
             batch = _padded_on_the_left(batch)
         return super().to_device(batch, device)
+
+    def logits(self, batch: Any) -> Tensor:
+        return super().logits({**batch, **self._settings} if isinstance(batch, Mapping) else batch)
 
     def loss(self, batch: Any, samples: int) -> Loss:
         if not isinstance(labels := _labels_of(batch), Tensor):
@@ -52,15 +59,15 @@ class Classification(ClassIds):
                 "task.name: classification takes (inputs, labels) or a mapping with `labels`, and this "
                 f"batch is a {type(batch).__name__} of something else. Change the data, or give model.loss."
             )
-        if isinstance(batch, Mapping):
-            batch = {**batch, **self._settings}
+        if self._takes_flags and labels.ndim == 2:
+            return self._binary_cross_entropy(self.logits(batch), labels)
         is_one_each = labels.numel() == len(labels)
         if self._regression or (self._regression is None and labels.is_floating_point() and is_one_each):
             return self._squared_error(self.logits(batch), labels)
         if labels.is_floating_point():  # several classes for a sample, or a distribution over them
             if not self._models_own.accepts(batch):
                 raise UserError("model.loss is needed: the labels are neither class ids nor one number each.")
-            return self._models_own.loss(batch, samples)
+            return self._models_own.loss({**batch, **self._settings}, samples)
         logits = self.logits(batch)
         if logits.shape[1:] == (1,):  # a reranker's score. Beside a zero, its cross-entropy is the binary one
             logits = F.pad(logits, (1, 0))
@@ -76,6 +83,9 @@ class Classification(ClassIds):
         from sklearn import metrics
 
         predicted, labels = rows
+        if labels.dtype == torch.bool:
+            f1 = partial(metrics.f1_score, labels, predicted, zero_division=0)
+            return {"f1": f1(average="micro"), "macro_f1": f1(average="macro")}
         if not labels.is_floating_point():
             counts = labels != IGNORED
             return {
@@ -88,6 +98,18 @@ class Classification(ClassIds):
             "mae": metrics.mean_absolute_error(labels, predicted),
         }
         return errors | ({"r2": metrics.r2_score(labels, predicted)} if len(labels) > 1 else {})
+
+    def _binary_cross_entropy(self, logits: Tensor, flags: Tensor) -> Loss:
+        if logits.shape != flags.shape:
+            raise UserError(
+                f"model: the data has {flags.shape[1]} classes, and the outputs are {list(logits.shape)}."
+            )
+        total = F.binary_cross_entropy_with_logits(logits.float(), flags, reduction="sum")
+        if self.model.training:
+            return Loss(total, flags.numel())
+        predicted, wanted = logits > 0, flags.bool()
+        accuracy = (predicted == wanted).all(1).sum(), len(flags)
+        return Loss(total, flags.numel(), {"accuracy": accuracy}, (predicted, wanted))
 
     def _squared_error(self, outputs: Tensor, labels: Tensor) -> Loss:
         if outputs.numel() != labels.numel():

@@ -82,6 +82,7 @@ def shape_of(data: Data, recipe: Recipe) -> DataShape:
         added_tokens=data.tokenizer.new_ids if data.tokenizer else (),
         task=recipe.task_name,
         regression=files.regression if files else bool(recipe.task.regression),
+        multi_label=bool(files and files.multi_label),
         special_tokens=special_tokens,
         images=recipe.data.format == "images",
         image_size=files.image_size if files else None,

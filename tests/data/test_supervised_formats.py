@@ -76,7 +76,7 @@ def test_fractions_mean_regression_unless_the_recipe_says(opened, column, regres
         ("a,0.5\nb,1\nc,n/a\n", None, r"train.csv:4: the label is 'n/a', among numbers"),
         ('a,"0,5"\nb,1\n', None, r"train.csv:2: .*with a point"),
         ("a,0.5\nb,NaN\n", None, r"train.csv:3: 'label' is empty"),
-        ("a,[0]\nb,[1 3]\n", None, r"train.csv:2: 'label' must be one class"),
+        ("a,[0]\nb,1\n", None, r"train.csv:2: the label is a list, and that of .*:3 is not"),
         ("a,good\nb,good\n", None, r"every row has the label 'good'"),
         ("", None, r"data.train: holds no row"),
         ("a,good\nb,bad\n", "c,bad\nd,goood\n", r"eval.csv:3: the label 'goood' is in no row.*good\?"),

@@ -6,6 +6,7 @@ from shardtrain.data.formats.images import ImageFormat
 from shardtrain.data.formats.labelled import LabelledFormat
 from shardtrain.data.formats.pairs import Seq2SeqFormat
 from shardtrain.data.formats.preferences import PreferenceFormat
+from shardtrain.data.formats.tagged import TaggedFormat
 from shardtrain.data.formats.text import TextFormat
 from shardtrain.data.formats.tokens import TokenFormat
 
@@ -16,5 +17,6 @@ FORMATS: dict[str, type[Format]] = {
     "tokens": TokenFormat,
     "images": ImageFormat,
     "labelled": LabelledFormat,
+    "tagged": TaggedFormat,
     "pairs": Seq2SeqFormat,
 }

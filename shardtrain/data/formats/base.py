@@ -57,6 +57,8 @@ class Format(ABC):
     """Whether fetching a sample draws from NumPy's generator, which is then seeded for it."""
     classes: list[str] | None = None
     regression = False
+    multi_label = False
+    """Whether a sample may be of any number of the classes."""
     image_size: int | None = None
     """The side of every image, unless a processor decides it."""
 

@@ -1,9 +1,12 @@
 """Reading a row's fields, by the rules that chats, preferences, pairs and labelled texts share."""
 
+import ast
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
+from shardtrain.data.preparing.files import Source
 from shardtrain.data.preparing.row import Row, some_fields
 
 # A blank line joins those that a row has into its prompt.
@@ -12,13 +15,15 @@ PROMPT_PARTS = (*QUESTIONS, "input", "context")
 ANSWERS = ("output", "response", "answer")
 
 _ROW_ID = re.compile(r"(.*_)?(id|idx|uuid|index)|", re.IGNORECASE)
+_ITEM = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|-?\d{1,18}+(?:\.\d*+)?|True|False""")
+_PRINTED_ITEMS = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})(?:\s*+,\s*+|\s++|(?=\])))*+\]")
 
 
 class Fields:
     """A row's fields, with a record of those that were read."""
 
-    def __init__(self, row: Row) -> None:
-        self.row = row
+    def __init__(self, row: Row, source: Source | None = None) -> None:
+        self.row, self.source = row, source
         # A table gives every row every column, null where the row had none.
         self._given = {name: value for name, value in row.fields.items() if value is not None}
         self._left = dict(self._given)
@@ -88,6 +93,16 @@ class Fields:
         """Those that hold something and were not taken, apart from ids."""
         left = [name for name, value in self._left.items() if value not in ("", [], {})]
         return [name for name in (*left, *self.row.unread) if not _ROW_ID.fullmatch(name)]
+
+
+def as_list(value: Any) -> list[Any] | None:
+    """A list, or one in a table's cell as JSON, Python or NumPy prints it. None for anything else."""
+    if isinstance(items := decoded(value), list):
+        return items
+    if isinstance(value, str) and _PRINTED_ITEMS.fullmatch(value.strip()):
+        with suppress(SyntaxError, ValueError):  # one by one, since NumPy puts no commas between them
+            return [ast.literal_eval(item) for item in _ITEM.findall(value)]
+    return None
 
 
 def decoded(value: Any) -> Any:

@@ -9,7 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardtrain.data.formats.fields import Fields
+from shardtrain.config.problems import did_you_mean
+from shardtrain.data.formats.fields import Fields, as_list
 from shardtrain.data.preparing.row import is_printed_list
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
@@ -27,6 +28,7 @@ _NO_NUMBER = re.compile(
     r"n\.?a\.?|none|nil|missing|unknown|[-+]?inf(inity)?|[-?.\u2013\u2014]+", re.IGNORECASE
 )
 _FEW_CLASSES = 20
+FLAGS = {"0": False, "1": True, "false": False, "true": True}
 _IF_CLASSES = "set task.regression: false."
 # How numbers with a fraction are written. Some of these mean something else beside another.
 _WAYS = {
@@ -47,10 +49,23 @@ class Label(NamedTuple):
         return not (math.isnan(self.number) or self.number.is_integer())
 
 
-def read_label(fields: Fields, column: str, regression: bool | None) -> Label:
-    """The same in every kind of file: 1, 1.0 and "1" are one label, and so are true and "TRUE"."""
+def read_label(fields: Fields, column: str, regression: bool | None) -> Label | list[Label]:
     fields.require(column, "data.label_field")
-    row, value = fields.row, fields.take(column)
+    value = fields.take(column)
+    if regression or (items := as_list(value)) is None:
+        return label_of(fields, column, value, regression)
+    labels = [label_of(fields, column, item, regression) for item in items]
+    if regression is None and (odd := next((label for label in labels if label.has_fraction), None)):
+        raise fields.row.error(
+            f"'{column}' is a list with {odd.name} in it. A list has a row's classes, or a 0 or 1 for each "
+            f"class. If this names a class, {_IF_CLASSES}"
+        )
+    return labels
+
+
+def label_of(fields: Fields, column: str, value: Any, regression: bool | None) -> Label:
+    """The same in every kind of file: 1, 1.0 and "1" are one label, and so are true and "TRUE"."""
+    row = fields.row
     if isinstance(value, list | dict) or (isinstance(value, str) and is_printed_list(value)):
         raise row.error(
             f"'{column}' must be one class or one number, not {json.dumps(value, default=str):.60}."
@@ -62,7 +77,7 @@ def read_label(fields: Fields, column: str, regression: bool | None) -> Label:
     if len(written := row.string(column, str(value))) > _LONGEST:
         raise row.error(f"'{column}' has {len(written):,} characters, and a label may have {_LONGEST:,}.")
     name = unicodedata.normalize("NFC", " ".join(written.split()))
-    if name.lower() in ("", "nan"):
+    if value is None or name.lower() in ("", "nan"):
         raise fields.empty(column)
 
     digits = written = unicodedata.normalize("NFKC", name).replace("\N{MINUS SIGN}", "-")
@@ -98,6 +113,19 @@ class SeenLabels:
     """The same, for the first that is written in each of `_WAYS`."""
     declared: list[str] | None = None
     """The classes in the order of their ids, if the table has them."""
+    first_list: str | None = None
+    first_repeat: str | None = None
+    """The place of the first list, and of the first that has a number twice."""
+    flags: int = 0
+    """The length of every list, if each is a 0 or 1 for each class."""
+
+    def add_list(self, labels: list[Label], where: str) -> None:
+        is_alike = self.first_list is None or self.flags == len(labels)
+        are_flags = len(labels) > 1 and all(label.name in FLAGS for label in labels)
+        self.flags, self.first_list = len(labels) if is_alike and are_flags else 0, self.first_list or where
+        numbers = [label.name for label in labels if not math.isnan(label.number) or label.name in FLAGS]
+        if len(set(numbers)) < len(numbers):
+            self.first_repeat = self.first_repeat or where
 
     def code_of(self, label: Label, where: str, regression: bool | None) -> int:
         """-1 for what cannot be a class, of which there may be as many as rows."""
@@ -176,8 +204,24 @@ class Classes:
     def spelt(self, name: str) -> str:
         return name if name in self._ids else self._usual.get(_folded(name), name)
 
-    def id_of(self, name: str) -> int | None:
-        return self._ids.get(self.spelt(name))
+    def ids_of(self, seen: SeenLabels) -> list[int]:
+        """For each code of some files, which may be held out."""
+        for name, (_, _, where) in seen.classes.items():
+            if self.spelt(name) not in self._ids:
+                raise self.unknown(where, name)
+        return [self._ids[self.spelt(name)] for name in seen.classes]
+
+    def unknown(self, where: str, name: str) -> UserError:
+        hint = did_you_mean(name, self.names) or " Correct it, or add rows of that class to data.train."
+        return UserError(f"{where}: the label {name!r:.60} is in no row of the training data.{hint}")
+
+    def counts(self, seen: SeenLabels, verb: str) -> dict[str, int]:
+        """For people: how often each class occurs, if there are few."""
+        counts: Counter[str] = Counter()
+        for name, (_, count, _) in seen.classes.items():
+            counts[self.spelt(name)] += count
+        names = in_order(set(counts)) if len(counts) <= _FEW_CLASSES else []
+        return {f"{verb} {name}": counts[name] for name in names}
 
     def _require_plain(self, rows: Counter[str]) -> None:
         """Refuses labels that are more likely something else than classes, until the recipe says."""

@@ -10,7 +10,7 @@ from shardtrain.data.formats.base import Format
 from shardtrain.data.formats.fields import Fields
 from shardtrain.data.formats.findings import Findings
 from shardtrain.data.preparing.cache import ArrayFile, CacheEntry, Writer, cached
-from shardtrain.data.preparing.files import Selection, bytes_to_read, signature
+from shardtrain.data.preparing.files import Selection, Source, bytes_to_read, signature
 from shardtrain.data.preparing.progress import progress
 from shardtrain.data.preparing.row import Row, too_deep
 from shardtrain.data.preparing.rows import ROW_SUFFIXES, read_rows
@@ -53,6 +53,9 @@ class RowFormat(Format):
         inputs = [signature(selection.sources), self.tokenizer.identity(), settings, shared]
         return cached(self.config, kind, inputs, partial(build, selection))
 
+    def rows_of(self, source: Source, columns: Collection[str], reading: Reading) -> Iterator[Row]:
+        return read_rows(source, columns, reading)
+
     def read(
         self,
         selection: Selection,
@@ -63,9 +66,14 @@ class RowFormat(Format):
         """Each row with what `read` makes of it, as many at a time as a tokenizer is best given."""
         with progress(f"Tokenizing {selection.key}", bytes_to_read(selection.sources)) as advance:
             reading, some, before = Reading(self.config.encoding, advance, findings.notes), [], 0
-            for row in (row for source in selection.sources for row in read_rows(source, columns, reading)):
+            rows = (
+                (row, source)
+                for source in selection.sources
+                for row in self.rows_of(source, columns, reading)
+            )
+            for row, source in rows:
                 try:
-                    some.append((row, read(fields := Fields(row))))
+                    some.append((row, read(fields := Fields(row, source))))
                 except RecursionError:
                     raise too_deep(row.where) from None
                 for name in fields.unread():

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardtrain.config.chat_templates import STANDARD_TEMPLATES
 from shardtrain.config.problems import counted
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.data.formats.base import Format, Purpose
@@ -32,7 +33,13 @@ class FramedFormat(Format):
     def __init__(self, config: DataConfig, tokenizer: Tokenizer, purpose: Purpose) -> None:
         languages = config.model_dump(include={"src_lang", "tgt_lang"}, exclude_none=True)
         name, trusted = config.tokenizer or purpose.model.source, purpose.model.trust_remote_code
-        super().__init__(config, FramingTokenizer(name, trusted, languages, config.special_tokens), purpose)
+        standard = STANDARD_TEMPLATES.get(config.chat_template or "")
+        added = [
+            *(standard.special_tokens if standard and name not in (None, "bytes") else ()),
+            *config.special_tokens,
+        ]
+        framing = FramingTokenizer(name, trusted, languages, added, tokenizer.recipe_template)
+        super().__init__(config, framing, purpose)
 
     @property
     def special_tokens(self) -> dict[str, int | None]:

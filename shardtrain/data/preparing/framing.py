@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardtrain.config.problems import did_you_mean
-from shardtrain.data.preparing.tokenizer import PretrainedTokenizer, enough_of
+from shardtrain.data.preparing.tokenizer import ByteTokenizer, PretrainedTokenizer, enough_of
 from shardtrain.errors import UserError
 from shardtrain.extras import require
 from shardtrain.hf.byte_tokenizer import byte_level_tokenizer
@@ -31,10 +31,11 @@ class FramingTokenizer(PretrainedTokenizer):
         trust_remote_code: bool,
         languages: dict[str, str] | None = None,
         added: Sequence[str] = (),
+        chat_template: str | None = None,
     ) -> None:
         """`languages` has the recipe's `src_lang` and `tgt_lang`, if it gives them."""
-        super().__init__(name or "bytes", None, trust_remote_code, added)
-        self._languages = languages or {}
+        super().__init__(name or "bytes", chat_template, trust_remote_code, added)
+        self._languages, self._takes_words = languages or {}, False
 
     @property
     def special_tokens(self) -> dict[str, int | None]:
@@ -91,8 +92,7 @@ class FramingTokenizer(PretrainedTokenizer):
         **settings: bool,
     ) -> list[Framed]:
         """Each text, or each pair of a text and a second one, in at most `limit` tokens."""
-        if limit <= (added := self._loaded.num_special_tokens_to_add(pair=seconds is not None)):
-            raise UserError(f"data.seq_len: {limit} leaves no room beside {added} special tokens. Raise it.")
+        self._require_room(limit, pair=seconds is not None)
         from_end = self._loaded.truncation_side == "left"
         texts = [enough_of(text, limit, self, from_end) for text in texts]
         seconds = seconds and [enough_of(text, limit, self, from_end) for text in seconds]
@@ -116,9 +116,54 @@ class FramingTokenizer(PretrainedTokenizer):
             for place, (ids, types) in enumerate(fitting)
         ]
 
+    def expect_words(self) -> None:
+        """Before its first use: a list of words is to give the tokens of their sentence, in an export too."""
+        self._takes_words = True
+
+    def framed_words(self, sentences: list[list[str]], limit: int) -> list[tuple[Framed, dict[int, int]]]:
+        """Each in at most `limit` tokens, and for each word that has tokens there, the first one's place."""
+        if not self._loaded.is_fast:
+            raise UserError(
+                f"data.tokenizer: {self._name} cannot say which word a token is of. "
+                "Use a tokenizer that has a tokenizer.json."
+            )
+        self._require_room(limit, pair=False)
+        space = "" if self._parts_words else " "
+        parts = [
+            [space * bool(index) + enough_of(word, limit, self) for index, word in enumerate(words[:limit])]
+            for words in sentences
+        ]
+        options = {"is_split_into_words": True, "return_attention_mask": False, "verbose": False}
+        results = []
+        for words, own, encoding in zip(
+            sentences, parts, self._loaded(parts, **options).encodings, strict=True
+        ):
+            if was_cut := len(encoding) > limit or len(words) > limit:
+                (encoding,) = self._loaded([own], truncation=True, max_length=limit, **options).encodings
+            starts = {word: place for place, word in reversed([*enumerate(encoding.word_ids)])}
+            starts.pop(None, None)
+            framed = Framed(self._array(encoding.ids), np.zeros(len(encoding), np.uint8), was_cut)
+            results.append((framed, starts))
+        return results
+
+    @cached_property
+    def _parts_words(self) -> bool:
+        """Whether it puts the spaces between a list's words itself."""
+        return self._loaded(["a", "b"], is_split_into_words=True)["input_ids"] == self._loaded.encode("a b")
+
+    def _require_room(self, limit: int, pair: bool) -> None:
+        if limit <= (added := self._loaded.num_special_tokens_to_add(pair=pair)):
+            raise UserError(f"data.seq_len: {limit} leaves no room beside {added} special tokens. Raise it.")
+
     @cached_property
     def _loaded(self) -> Any:
-        tokenizer = _bytes_with_special_tokens() if self._name == "bytes" else super()._loaded
+        if self._name == "bytes":
+            tokenizer = _bytes_with_special_tokens()
+            tokenizer.chat_template = ByteTokenizer(self.recipe_template).chat_template
+        else:
+            tokenizer = super()._loaded
+        if self._takes_words and tokenizer.is_fast:
+            _add_prefix_space(tokenizer)
         if tokenizer.pad_token is None:
             if (spare := tokenizer.eos_token or tokenizer.unk_token) is None:
                 raise UserError(f"data.tokenizer: {self._name} has no padding or end token to pad with.")
@@ -127,6 +172,14 @@ class FramingTokenizer(PretrainedTokenizer):
         for key, code in self._languages.items():
             _set_language(tokenizer, key, code)
         return tokenizer
+
+
+def _add_prefix_space(tokenizer: Any) -> None:
+    """RoBERTa's and GPT-2's would otherwise run a list's words together."""
+    splitter = tokenizer.backend_tokenizer.pre_tokenizer
+    if hasattr(splitter, "add_prefix_space"):
+        splitter.add_prefix_space = tokenizer.add_prefix_space = True
+        tokenizer.init_kwargs["add_prefix_space"] = True  # so that it is saved
 
 
 def _set_language(tokenizer: Any, key: str, code: str) -> None:

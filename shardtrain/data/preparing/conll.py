@@ -1,0 +1,82 @@
+"""Rows from CoNLL files: a word and its tags on each line, and an empty line after each sentence."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+
+from shardtrain.data.preparing.files import kind_of
+from shardtrain.data.preparing.row import LONGEST_ROW, Row, lines_of, too_long
+from shardtrain.data.preparing.text_files import Reading, open_text
+from shardtrain.errors import UserError
+
+CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".txt")
+
+_SPACES = re.compile(" +")  # other white space can be part of a word
+_HEADINGS = ("token", "tokens", "word", "words", "form")
+_NO_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U's ids of a contraction, and of an empty node
+_UPOS = 4
+
+
+def conll_rows(path: Path, tag_column: int | None, reading: Reading) -> Iterator[Row]:
+    """Each sentence's `tokens` and `tags`. The tags are in the last column, or in CoNLL-U's for UPOS."""
+    width = None
+    for is_gap, lines in groupby(_lines(path, reading), lambda line: not line[1]):
+        if is_gap:
+            continue
+        words, tags, size, first = [], [], 0, None
+        for number, cells in lines:
+            if cells[0].startswith("#") and not words and _is_comment(cells, width):
+                continue
+            if width is None:
+                width, is_numbered = len(cells), _is_numbered(path, cells)
+                column = tag_column or (_UPOS if is_numbered and width == 10 else width)
+                if not 1 + is_numbered < column <= width:
+                    raise _no_tags(f"{path}:{number}", width, tag_column)
+                if cells[0].lower() in _HEADINGS and re.search("tag|label|^ner|^pos", cells[-1].lower()):
+                    reading.notes.add("skipped, since it is a header.", f"{path}:{number}")
+                    continue
+            if len(cells) != width:
+                raise UserError(
+                    f"{path}:{number}: the line has {len(cells)} of the file's {width} columns. Give each "
+                    "word its tags, with tabs between them if a word has a space."
+                )
+            if (size := size + sum(map(len, cells))) > LONGEST_ROW:
+                raise too_long(f"{path}:{first or number}")
+            if not (is_numbered and _NO_WORD.fullmatch(cells[0])):
+                first = first or number
+                words.append(cells[is_numbered])
+                tags.append(cells[column - 1])
+        if words:
+            yield Row(f"{path}:{first}", {"tokens": words, "tags": tags})
+
+
+def _lines(path: Path, reading: Reading) -> Iterator[tuple[int, list[str]]]:
+    """Each line's number and cells. One that parts two sentences has none."""
+    with open_text(path, reading) as file:
+        for number, line in enumerate(lines_of(path, file), 1):
+            reading.advance(len(line))
+            line = line.lstrip("\ufeff").rstrip()
+            cells = line.split("\t") if "\t" in line else _SPACES.split(line.lstrip(" "))
+            is_gap = not line or line.startswith("-DOCSTART-")
+            yield number, [] if is_gap else [cell.strip(" ") for cell in cells]
+
+
+def _is_comment(cells: list[str], width: int | None) -> bool:
+    """For a line before a sentence, whose first word may as well be a hashtag."""
+    if cells[0] == "#":
+        return len(cells) != width or "=" in cells
+    return cells[0].startswith("# ") or len(cells) == 1
+
+
+def _is_numbered(path: Path, cells: list[str]) -> bool:
+    """Whether the first column counts a sentence's words, by a file's first line."""
+    return len(cells) > 2 and (kind_of(path) == ".conllu" or bool(re.fullmatch(r"1|1-\d+", cells[0])))
+
+
+def _no_tags(where: str, width: int, tag_column: int | None) -> UserError:
+    if tag_column:
+        return UserError(f"{where}: data.tags_field is {tag_column}, and none of the {width} columns' tags.")
+    return UserError(
+        f"{where}: a line of a CoNLL file has a word and its tag, with a space or a tab between."
+    )
