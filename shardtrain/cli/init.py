@@ -11,11 +11,13 @@ import typer
 
 from shardtrain.cli.sample_data import (
     sample_chats,
+    sample_entities,
     sample_images,
     sample_pairs,
     sample_preferences,
     sample_retrieval,
     sample_reviews,
+    sample_topics,
 )
 from shardtrain.config.problems import listed
 from shardtrain.errors import UserError
@@ -27,8 +29,11 @@ class Starter(StrEnum):
     chat = "chat"
     lora = "lora"
     dpo = "dpo"
+    reward_model = "reward_model"
     distill = "distill"
     classification = "classification"
+    multi_label = "multi_label"
+    token_classification = "token_classification"
     images = "images"
     masked_lm = "masked_lm"
     seq2seq = "seq2seq"
@@ -71,10 +76,14 @@ def _companions(kind: Starter) -> dict[str, bytes]:
     match kind:
         case Starter.chat | Starter.lora | Starter.distill:
             return {"chats.jsonl": sample_chats()}
-        case Starter.dpo:
+        case Starter.dpo | Starter.reward_model:
             return {"preferences.jsonl": sample_preferences()}
         case Starter.classification | Starter.masked_lm:
             return {"reviews.csv": sample_reviews()}
+        case Starter.multi_label:
+            return {"topics.jsonl": sample_topics()}
+        case Starter.token_classification:
+            return {"entities.jsonl": sample_entities()}
         case Starter.seq2seq:
             return {"pairs.jsonl": sample_pairs()}
         case Starter.images:

@@ -13,6 +13,17 @@ _VERDICTS = {
     "positive": ("wonderful", "excellent", "a delight", "lovely", "superb", "a real treat"),
     "negative": ("awful", "terrible", "a bore", "dreadful", "poor", "a waste of money"),
 }
+_REMARKS = {
+    "food": ("the soup was cold", "we loved the cake", "breakfast was tasty", "the fish was too salty"),
+    "price": ("it cost too much", "the bill was small", "it is good value", "we paid a fortune"),
+    "room": ("the bed was soft", "the shower leaked", "our room had a view", "the pillows were hard"),
+    "staff": ("the waiter was rude", "everyone was kind", "the porter helped us", "nobody greeted us"),
+}
+_NAMES = {
+    "PER": ("Alice", "Peter Pan", "Sherlock Holmes", "Jane Eyre", "Hamlet", "Oliver Twist", "Heidi"),
+    "LOC": ("Paris", "New York", "Nairobi", "Buenos Aires", "Oslo", "Hong Kong", "Peru"),
+}
+_SENTENCES = ("PER flew to LOC .", "In LOC it rained , said PER .", "PER met PER .", "We left LOC for LOC .")
 _SIDE = 32
 _IMAGES_IN_A_CLASS = 60
 
@@ -72,6 +83,29 @@ def sample_reviews() -> bytes:
     ]
     random.Random(0).shuffle(rows)
     return "".join(["text,label\n", *rows]).encode()
+
+
+def sample_topics() -> bytes:
+    """Each review touches on one topic, or on two."""
+    chance, rows = random.Random(0), []
+    for _ in range(200):
+        topics = chance.sample(sorted(_REMARKS), chance.randint(1, 2))
+        text = " and ".join(chance.choice(_REMARKS[topic]) for topic in topics)
+        rows.append({"text": f"{text.capitalize()}.", "label": topics})
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def sample_entities() -> bytes:
+    """Sentences about storybook people and real places."""
+    chance, rows = random.Random(0), []
+    for _ in range(200):
+        tokens, tags = [], []
+        for word in chance.choice(_SENTENCES).split():
+            words = chance.choice(_NAMES.get(word, [word])).split()
+            tokens += words
+            tags += [f"B-{word}", *[f"I-{word}"] * (len(words) - 1)] if word in _NAMES else ["O"]
+        rows.append({"tokens": tokens, "tags": tags})
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
 def sample_images() -> dict[str, bytes]:

@@ -13,6 +13,7 @@ model:
 task:
   name: dpo                     # its reference is a frozen copy of the starting weights
   beta: 0.1                     # the higher, the nearer the model stays to them
+  loss_type: sigmoid            # or ipo; simpo and orpo need no reference
 
 data:
   format: preferences
