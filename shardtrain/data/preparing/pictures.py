@@ -21,15 +21,20 @@ _MOST_STRETCH = 4 / 3
 
 def decode(path: Path) -> Any:
     """An upright Pillow image in RGB."""
-    pillow, operations = require("PIL.Image", "vision"), require("PIL.ImageOps", "vision")
+    pillow = require("PIL.Image", "vision")
     try:
         with path_or_file(path) as source, pillow.open(source) as stored:
-            image = operations.exif_transpose(stored)
-        if image.mode.startswith("I;16"):  # converting would clip it to white
-            image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return image.convert("RGB")
+            return upright(stored)
     except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
         raise UserError(f"{path}: cannot be read as an image ({error}). Replace or remove it.") from error
+
+
+def upright(stored: Any) -> Any:
+    """A Pillow image, decoded, turned as its camera says, and in RGB."""
+    image = require("PIL.ImageOps", "vision").exif_transpose(stored)
+    if image.mode.startswith("I;16"):  # converting would clip it to white
+        image = require("PIL.Image", "vision").fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image.convert("RGB")
 
 
 def resized(image: Any, size: tuple[int, int], box: tuple[float, ...] | None = None) -> Any:

@@ -131,6 +131,8 @@ def _hub_rows(source: HubDataset, columns: Columns, reading: Reading) -> Iterato
         if dataset.column_names:  # leaves out images and audio, which would be decoded
             wanted, unread = _columns_of(where, dataset.column_names, columns)
             dataset = dataset.select_columns(wanted)
+        if dataset.features:  # an image stays its bytes or its path, and a URL is not fetched
+            dataset = dataset.decode(False)
         names = _class_names(columns.respelt(dataset.features.to_dict()) if dataset.features else {})
         for number, fields in enumerate(dataset, 1):
             reading.advance(len(str(fields)))
