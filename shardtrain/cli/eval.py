@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -11,9 +10,8 @@ from typing import Annotated
 import typer
 
 from shardtrain.cli.arguments import Overrides
-from shardtrain.cli.ranks import NprocOption, cluster_to_start, plan_quietly
+from shardtrain.cli.ranks import NprocOption, plan_of_this_rank
 from shardtrain.config.plan import aligned
-from shardtrain.config.ranks import detect_ranks
 from shardtrain.storage import as_path
 from shardtrain.terminal import printable
 
@@ -32,14 +30,7 @@ def eval(
     as_json: Annotated[bool, typer.Option("--json", help="Print one object, as in metrics.jsonl.")] = False,
 ) -> None:
     """Evaluate trained weights on a recipe's held-out data."""
-    overrides = [*_NO_STEPS, *(overrides or [])]
-    if cluster := cluster_to_start(nproc):
-        plan_quietly(recipe, overrides, cluster.ranks)
-        from shardtrain.distributed.launch import launch
-
-        raise typer.Exit(launch(sys.argv[1:], cluster))
-
-    plan = plan_quietly(recipe, overrides, detect_ranks(None if "RANK" in os.environ else nproc, "--nproc"))
+    plan = plan_of_this_rank(recipe, [*_NO_STEPS, *(overrides or [])], nproc)
     weights = as_path(
         weights or as_path(plan.recipe.output_dir).expanduser()
     ).absolute()  # a factory may change folder

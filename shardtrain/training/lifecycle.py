@@ -20,7 +20,7 @@ from shardtrain.storage.mirror import Mirror
 from shardtrain.storage.store import set_patience
 from shardtrain.terminal import log
 from shardtrain.training import ending
-from shardtrain.training.diloco.sync_points import choose_sync_points
+from shardtrain.training.diloco import choose_sync_points
 from shardtrain.training.ending import Halt
 from shardtrain.training.hooks.choose import choose_hooks, import_steering_code
 from shardtrain.training.init_from.start import start_of
@@ -58,6 +58,7 @@ class RunOptions:
     profile: bool = False
     restarted: bool = False  # by a launcher, after a failure
     held_out_limit: int | None = None  # of the samples in an evaluation
+    is_settled: bool = False  # whether the plan has been through `settle_micro_batch`
     chooser: LayoutChooser | None = None  # for a recipe that leaves its layout open
 
 
@@ -92,7 +93,8 @@ def prepare(
     import_steering_code(plan.recipe)
     data, blueprint = open_task(plan.recipe, start=start_of(plan.recipe, world.everyone, checkpoint))
     data = data.with_held_out_limit(options.held_out_limit)
-    plan, data = settle_micro_batch(plan, data, blueprint, world, checkpoint)
+    if not options.is_settled:
+        plan, data = settle_micro_batch(plan, data, blueprint, world, checkpoint)
     if options.chooser is not None:
         plan = options.chooser.choose(plan, data, checkpoint)
         log.info("\n".join(plan.describe()))

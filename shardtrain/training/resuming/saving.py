@@ -48,8 +48,12 @@ def open_checkpoints(job: Job, identity: Identity, output_dir: Path, mirror: Mir
 
 def require_saveable(job: Job, output_dir: Path) -> None:
     """What a save needs, tried before the first step. The optimizer has state only after it."""
-    ExtraState(job.backend.objective.model, job.world).save(Snapshot(job.world.rank, job.world.size))
-    of_room = of_export = Finding()
+    of_state = of_room = of_export = Finding()
+    try:
+        ExtraState(job.backend.objective.model, job.world).save(Snapshot(job.world.rank, job.world.size))
+    except UserError as error:
+        of_state = Finding(str(error))
+    enforce(agreed(of_state, job.world.everyone))
 
     def try_assets(assets: Path) -> None:
         nonlocal of_export
