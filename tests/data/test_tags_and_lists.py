@@ -92,6 +92,7 @@ def test_an_exported_tokenizer_makes_the_trained_tokens_of_words_and_of_their_se
     ("suffix", "train", "held_out", "message"),
     [
         (".conll", "a O\nb\n", None, r"conll:2: the line has 1 of the file's 2 columns"),
+        (".iob2", "1\ta\tO\tme\n", None, r"iob2:1: give the tags' column in data.tags_field"),
         (".conll", "a\nb\n", None, r"conll:1: .* a word and its tag"),
         (".conll", "a O\nb B-X\n", "c O\n\nd B-XX\n", r"eval.conll:3: the label 'B-XX' is in no row"),
         (

@@ -15,7 +15,7 @@ CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".txt")
 _SPACES = re.compile(" +")  # other white space can be part of a word
 _HEADINGS = ("token", "tokens", "word", "words", "form")
 _NO_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U's ids of a contraction, and of an empty node
-_UPOS = 4
+_CONLLU_COLUMNS, _UPOS = 10, 4
 
 
 def conll_rows(path: Path, tag_column: int | None, reading: Reading) -> Iterator[Row]:
@@ -30,9 +30,7 @@ def conll_rows(path: Path, tag_column: int | None, reading: Reading) -> Iterator
                 continue
             if width is None:
                 width, is_numbered = len(cells), _is_numbered(path, cells)
-                column = tag_column or (_UPOS if is_numbered and width == 10 else width)
-                if not 1 + is_numbered < column <= width:
-                    raise _no_tags(f"{path}:{number}", width, tag_column)
+                column = _tag_column(f"{path}:{number}", width, is_numbered, tag_column)
                 if cells[0].lower() in _HEADINGS and re.search("tag|label|^ner|^pos", cells[-1].lower()):
                     reading.notes.add("skipped, since it is a header.", f"{path}:{number}")
                     continue
@@ -74,9 +72,18 @@ def _is_numbered(path: Path, cells: list[str]) -> bool:
     return len(cells) > 2 and (kind_of(path) == ".conllu" or bool(re.fullmatch(r"1|1-\d+", cells[0])))
 
 
-def _no_tags(where: str, width: int, tag_column: int | None) -> UserError:
-    if tag_column:
-        return UserError(f"{where}: data.tags_field is {tag_column}, and none of the {width} columns' tags.")
-    return UserError(
-        f"{where}: a line of a CoNLL file has a word and its tag, with a space or a tab between."
-    )
+def _tag_column(where: str, width: int, is_numbered: bool, given: int | None) -> int:
+    first = 3 if is_numbered else 2
+    if width < first:
+        raise UserError(
+            f"{where}: a line of a CoNLL file has a word and its tag, with a space or a tab between."
+        )
+    if given is None and is_numbered and width == _CONLLU_COLUMNS:
+        return _UPOS
+    if given is None and (width == first or not is_numbered):
+        return width
+    if given is None or not first <= given <= width:  # files that count their words have no custom
+        raise UserError(
+            f"{where}: give the tags' column in data.tags_field, as a number from {first} to {width}."
+        )
+    return given
