@@ -9,6 +9,7 @@ import typer
 
 from shardtrain.cli.arguments import Base
 from shardtrain.errors import UserError
+from shardtrain.storage import as_path
 from shardtrain.terminal import printable
 
 
@@ -40,7 +41,7 @@ def generate(
     from shardtrain.inference.prompting import Transcript, open_saved_tokenizer, pose
 
     with redirect_stdout(sys.stderr):
-        model = open_language_model(path, base)
+        model = open_language_model(as_path(path), base)
         reader = open_saved_tokenizer(model, tokenizer)
         posed = pose(prompt, system, chat, model, reader)
         model.load()

@@ -14,12 +14,13 @@ from shardtrain.training.init_from.loading import load_weights
 from shardtrain.training.init_from.start import PastStart
 from shardtrain.training.inputs import open_task
 from shardtrain.training.job import build_job
+from shardtrain.training.lifecycle import LayoutChooser
 from shardtrain.training.memory_advice import advise_on_memory
 from shardtrain.training.micro_batch import settle_micro_batch
 from shardtrain.training.probes import probe_model
 
 
-def evaluate_saved(plan: Plan, world: World, path: Path) -> Metrics:
+def evaluate_saved(plan: Plan, world: World, path: Path, chooser: LayoutChooser | None = None) -> Metrics:
     """A line of metrics.jsonl, on every rank. Only the data's cache is written to."""
     saved = open_saved(path, world.everyone)
     model = plan.recipe.model
@@ -32,6 +33,7 @@ def evaluate_saved(plan: Plan, world: World, path: Path) -> Metrics:
             raise UserError("data: there is nothing held out to evaluate on. Give data.eval=FILES.")
         _require_same_classes(data, saved)
         plan, data = settle_micro_batch(plan, data, blueprint, world)
+        plan = chooser.choose(plan, data, None) if chooser else plan
         blueprint = load_weights(blueprint, saved, model, world.everyone).blueprint
         job = build_job(plan, world, data, blueprint)
         probe_model(job)

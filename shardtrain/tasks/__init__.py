@@ -14,7 +14,9 @@ from shardtrain.tasks.dpo import DPO
 from shardtrain.tasks.inferred import Inferred
 from shardtrain.tasks.masked_lm import MaskedLM
 from shardtrain.tasks.reference_model import Frozen
+from shardtrain.tasks.reward_model import RewardModel
 from shardtrain.tasks.seq2seq import Seq2Seq
+from shardtrain.tasks.token_classification import TokenClassification
 from shardtrain.tasks.whole_batch import UsersBatchLoss
 from shardtrain.weights.blueprint import Blueprint
 
@@ -24,6 +26,8 @@ TASK_CLASSES: dict[str | None, type[Task]] = {
     "masked_lm": MaskedLM,
     "seq2seq": Seq2Seq,
     "classification": Classification,
+    "token_classification": TokenClassification,
+    "reward_model": RewardModel,
     "dpo": DPO,
     "distill": Distill,
     "contrastive": Contrastive,

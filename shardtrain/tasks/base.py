@@ -101,7 +101,7 @@ class Task(ABC):
     is_trained = True
     is_causal = False  # whether `tune` may have the model attend without a mask
     counts_tokens = True  # where the samples have tokens; otherwise its loss counts the samples
-    takes_any_order = False  # whether a step's samples may be dealt to its passes by length
+    takes_any_order = True  # whether a step's samples may be dealt to its passes by length
     rows_from = "task"  # what a message about `Loss.rows` names
     has_ragged_rows = False  # whether passes may differ in their rows' shapes, which zeros then pad
 
