@@ -5,7 +5,7 @@ from dataclasses import replace
 from shardtrain.config.plan import Plan
 from shardtrain.sizing.footprint import Footprint
 from shardtrain.sizing.model_size import FP32, ModelSize
-from shardtrain.update.outer_sum import payload_bytes
+from shardtrain.update.diloco import payload_bytes
 
 
 def sync_payload(model: ModelSize, plan: Plan) -> int:

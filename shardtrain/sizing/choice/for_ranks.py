@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from shardtrain.config.plan import Plan, aligned
 from shardtrain.data.sources import Data
 from shardtrain.distributed import recovery
 from shardtrain.distributed.world import World
-from shardtrain.errors import RunError, ShardtrainError, UserError
+from shardtrain.errors import RunError, ShardtrainError
 from shardtrain.preflight.fork import in_a_fork
 from shardtrain.seeds import drawing_apart
 from shardtrain.sizing.choice.layouts import SPLITS, with_settings
@@ -57,15 +58,8 @@ class Chooser:
         if is_pinned:
             plan = _keeping_splits(plan, earlier.get("splits", {}))
         devices = Devices.at_hand(plan, world)
-        answer: Any = None
-        if world.is_first:
-            try:
-                answer = _decide(plan, data, devices, shortages, checkpoint is not None, is_pinned)
-            except ShardtrainError as error:
-                answer = UserError if isinstance(error, UserError) else RunError, str(error)
-        answer = world.everyone.gather(answer)[0]
-        if isinstance(answer, tuple):
-            raise answer[0](answer[1])
+        decide = partial(_decide, plan, data, devices, shortages, checkpoint is not None, is_pinned)
+        answer = world.everyone.from_first(decide)
         self.record = answer
         layout = with_settings(plan, answer["settings"])
         peak = Peak(answer["predicted_peak"], answer["activations"], 0)
