@@ -4,6 +4,7 @@ HELD_OUT = "eval_"
 EMA_PREFIX = "eval_ema_"  # of the metrics of the averaged weights
 LAYER_NORMS = ("weight_norm", "grad_norm", "update_norm")  # each is followed by a slash and a layer's name
 SCHEDULED = "optimizer/"  # before the key of an option's schedule
+SOURCES = "data/"  # before the name of a mixture's source
 PHASES = ("data", "passes", "exchange", "optimizer", "hooks")  # of a step, each with a time of its own
 
 OF_A_STEP = frozenset(
@@ -12,7 +13,7 @@ OF_A_STEP = frozenset(
     | {f"{phase}_time_s" for phase in ("step", *PHASES)}
 )
 OF_AN_EVALUATION = frozenset({"eval_loss", "eval_samples"})
-_PREFIXES = (SCHEDULED, *(f"{kind}/" for kind in LAYER_NORMS))
+_PREFIXES = (SCHEDULED, SOURCES, *(f"{kind}/" for kind in LAYER_NORMS))
 
 
 def is_ours(key: str) -> bool:

@@ -14,7 +14,7 @@ from shardtrain.config.ranks import Ranks
 from shardtrain.config.replicas import resolve_replicas, slow_link_warnings
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.config.schema.optimizer import DeMoConfig, FactoryConfig, optimizer_kind
-from shardtrain.config.schema.recipe import SECTIONS, BatchConfig, Recipe
+from shardtrain.config.schema.recipe import SECTIONS, BatchConfig, Recipe, TrainConfig
 from shardtrain.config.splits import describe_splits, replica_problems, split_problems
 from shardtrain.errors import UserError
 
@@ -85,6 +85,7 @@ class Plan:
             uneven=self.recipe.batch.uneven or not (self.batch.even and self.batch.ramp_is_even),
             ramp=self.recipe.batch.ramp,
             dropout_per=self.recipe.batch.dropout_per,
+            group_by_length=self.recipe.batch.group_by_length,
         )
         return self.recipe.model_copy(update={"batch": batch})
 
@@ -105,10 +106,7 @@ class Plan:
                     "clipping",
                     f"to a global norm of {train.max_grad_norm:g}" if train.max_grad_norm else "none",
                 ),
-                (
-                    "length",
-                    counted(train.steps, "step") if train.steps else counted(train.epochs or 0, "epoch"),
-                ),
+                ("length", _describe_length(train)),
             ]
         )
 
@@ -164,6 +162,12 @@ def aligned(rows: Iterable[tuple[str, str]]) -> list[str]:
     rows = list(rows)
     width = max(len(label) for label, _ in rows)
     return [f"{label:<{width}}  {text}" for label, text in rows]
+
+
+def _describe_length(train: TrainConfig) -> str:
+    if train.epochs:
+        return f"{train.epochs:,} epoch{'s' * (train.epochs != 1)}"
+    return counted(train.steps, "step") if train.steps else counted(train.tokens or 0, "token")
 
 
 def _slow_link_method(demo: bool, sync: object) -> str | None:

@@ -43,6 +43,28 @@ class Corpus:
     stop_tokens: tuple[int, ...] = ()
     longest: Longest | None = None
     """Where samples differ in length."""
+    read_digest: Callable[[], str] | None = None
+    """Where `digest` spares reading all of a large corpus: reads it, for the one that a small corpus has."""
+    whole_digest: str | None = None
+    """Where `digest` is of some parts only, and all have been read anyway."""
+    is_probed: bool = False
+    """Whether `largest_token` is of those parts only."""
+    has_images: bool = False
+    """Whether some of its chats have images."""
+
+
+@dataclass(frozen=True)
+class TrainingSource:
+    """`data.train`, or one source of a mixture, as it is trained on."""
+
+    name: str
+    id: str
+    """Of its samples, whatever the other sources are."""
+    fingerprint: str
+    """What the data's would be without the other sources."""
+    samples: int
+    tokens: float | None
+    """In all its samples."""
 
 
 def content_hash(value: Any) -> int:

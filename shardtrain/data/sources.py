@@ -1,7 +1,10 @@
 """The datasets that a recipe's `data` section describes."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +13,18 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset,
 from shardtrain.config.schema.data import DEFAULT_SEQ_LEN, DataConfig, Files
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.task import TaskConfig
+from shardtrain.data.fingerprints import Fingerprints
 from shardtrain.data.formats import FORMATS
 from shardtrain.data.formats.base import Format, ModelTraits, Purpose, Split
+from shardtrain.data.formats.mixed import MixedCollate, OfFormat
 from shardtrain.data.loading import user
 from shardtrain.data.loading.stream_reader import StreamReader
 from shardtrain.data.order.holdout import hold_out_spread
 from shardtrain.data.order.mixture import Mixture
-from shardtrain.data.preparing.files import Selection
+from shardtrain.data.preparing.files import Selection, entries
 from shardtrain.data.preparing.selections import announce, keep_apart, leave_out_other_splits
 from shardtrain.data.preparing.tokenizer import Tokenizer, open_tokenizer
-from shardtrain.data.samples import Collate, Corpus, content_hash
+from shardtrain.data.samples import Collate, TrainingSource
 from shardtrain.errors import UserError
 from shardtrain.factories import load_factory
 from shardtrain.terminal import log
@@ -60,18 +65,57 @@ class Data:
     """Of a stream that has been looked into."""
     files_format: Format | None = None
     """What read the files, and knows more of them."""
-    eval_digest: str | None = None
-    """Of the files in `data.eval`."""
+    sources: Sequence[TrainingSource] = ()
+    """In a built-in format."""
+    selections: dict[str, Selection] = field(default_factory=dict)
+    fingerprints: Fingerprints | None = None
+    eval_sets: dict[str, int] = field(default_factory=dict)
+    """The samples of each named set, in the order in which `eval` holds them."""
+    is_probed: bool = False
+    """Whether some files of ids have not been read through, and may hold more than `largest_token`."""
+    has_images: bool = False
+    """Whether some chats have images."""
 
     @property
     def draws(self) -> bool:
         return self.files_format is not None and self.files_format.draws
 
+    @property
+    def eval_spans(self) -> dict[str | None, range]:
+        """Where each named set lies in a map-style `eval`. Without names, all of it is under None."""
+        ends = zip(self.eval_sets.items(), accumulate(self.eval_sets.values()), strict=True)
+        return {name: range(end - size, end) for (name, size), end in ends} or {None: range(len(self.eval))}
+
     def with_held_out_limit(self, samples: int | None) -> "Data":
         """A stream has no first samples that are the same on any number of ranks, and stays whole."""
         if samples is None or self.eval is None or isinstance(self.eval, IterableDataset):
             return self
-        return replace(self, eval=Subset(self.eval, range(min(samples, len(self.eval)))))
+        spans = self.eval_spans
+        kept = Subset(self.eval, [index for span in spans.values() for index in span[:samples]])
+        return replace(
+            self, eval=kept, eval_sets={name: len(spans[name][:samples]) for name in self.eval_sets}
+        )
+
+    def commits(self) -> dict[str, str]:
+        """Of the hub's datasets, by their names, as they were when they were prepared."""
+        return {}
+
+    def known_by(self, fingerprint: str) -> "Data":
+        """With the fingerprints that a checkpoint's release took, if it read all of a large corpus for them."""
+        if self.fingerprints is None or not (former := self.fingerprints.former(fingerprint)):
+            return self
+        sources = zip(self.sources, former.samples, strict=True)
+        return replace(
+            self,
+            fingerprint=fingerprint if former.of_training == fingerprint else self.fingerprint,
+            sources=[replace(source, fingerprint=former.alone(key)) for source, key in sources],
+        )
+
+    def within_vocabulary(self, size: int | None) -> "Data":
+        """Ids that were not all read beforehand are checked as they are batched."""
+        if not (self.is_probed and size):
+            return self
+        return replace(self, collate=partial(_checked, self.collate, size))
 
     def save_tokenizer(self, folder: Path) -> None:
         """Write the tokenizer's files, with the recipe's chat template. Bytes need none."""
@@ -103,8 +147,8 @@ def open_data(
     if config.format is None:
         data = _open_factory(config, tokenizer, seed)
     else:
-        kind = reader or FORMATS[config.format]
-        data = _open_files(config, kind(config, tokenizer, Purpose(model, task, traits or ModelTraits())))
+        purpose = Purpose(model, task, traits or ModelTraits())
+        data = _open_files(config, lambda own: (reader or FORMATS[own.format or ""])(own, tokenizer, purpose))
     if config.collate:
         data = replace(data, collate=load_factory(config.collate, "data.collate"), eval_collate=None)
     return data
@@ -112,9 +156,20 @@ def open_data(
 
 def held_out_fingerprint(data: Data, config: DataConfig) -> str:
     """As `Data.fingerprint`, for a run that compares its evaluations. Others need not read those samples."""
-    if config.format is None:
+    if data.fingerprints is None:
         return f"{user.fingerprint(config, data.eval):016x}"
-    return f"{content_hash([data.eval_digest or data.fingerprint, config.stated_seq_len]):016x}"
+    return data.fingerprints.of_held_out(data.fingerprint)
+
+
+def _checked(collate: Collate, vocabulary: int, samples: list[Any]) -> Any:
+    batch = collate(samples)
+    fields = [batch.get(key) for key in ("input_ids", "targets")] if isinstance(batch, dict) else []
+    if (largest := max((int(ids.max()) for ids in fields if ids is not None), default=0)) >= vocabulary:
+        raise UserError(
+            f"data: token {largest} is beyond the model's vocabulary of {vocabulary}. "
+            "Use the model's own tokenizer, or raise model.args.vocab_size."
+        )
+    return batch
 
 
 def _open_factory(config: DataConfig, tokenizer: Tokenizer, seed: int) -> Data:
@@ -150,79 +205,122 @@ def _open_factory(config: DataConfig, tokenizer: Tokenizer, seed: int) -> Data:
     )
 
 
-def _open_files(config: DataConfig, files_format: Format) -> Data:
-    if config.mixture:
-        training = {
-            f"data.mixture.{index}.train": source.train for index, source in enumerate(config.mixture)
-        }
-    else:
-        training = {"data.train": config.train or []}
+def _open_files(config: DataConfig, reader_of: Callable[[DataConfig], Format]) -> Data:
+    training, named = config.training_files, config.training_files | config.held_out_files
+    alike = {key: (own.format, own.text_field, own.token_dtype) for key, (_, own) in named.items()}
+    readers = {kind: reader_of(named[key][1]) for kind, key in {alike[key]: key for key in named}.items()}
+    formats = {key: readers[alike[key]] for key in named}
+    training_keys = {
+        reader: [key for key in training if formats[key] is reader] for reader in readers.values()
+    }
 
-    selections = _select(files_format, training, config.eval)
-    files_format.survey([selections[key] for key in training])
-    corpora = {key: files_format.open(selection) for key, selection in selections.items()}
-
-    trained_on, fraction = [corpora[key] for key in training], config.eval_fraction
-    splits = (
-        files_format.hold_out(trained_on, fraction)
-        if fraction
-        else [Split(c.samples, None) for c in trained_on]
+    selections = _select(
+        {key: formats[key].select(files, key) for key, (files, _) in named.items()}, training
     )
+    for reader, keys in training_keys.items():
+        reader.survey([selections[key] for key in keys or training])
+    corpora = {key: formats[key].open(selection) for key, selection in selections.items()}
+
+    splits = {key: Split(corpora[key].samples, None) for key in training}
+    for kind in config.formats if config.eval_fraction else ():
+        keys = [key for key in training if formats[key].config.format == kind]
+        of_kind = formats[keys[0]].hold_out([corpora[key] for key in keys], config.eval_fraction or 0)
+        splits |= zip(keys, of_kind, strict=True)
 
     # Packing comes second, so that it cannot change what is held out.
-    def packed(corpus: Corpus, samples: Any, part: str, split: Any = None) -> Any:
-        return samples and files_format.packed(
+    def packed(key: str, samples: Any, part: str, split: Any = None) -> Any:
+        corpus = corpora[key]
+        return samples and formats[key].packed(
             corpus, samples, [corpus.digest, part if split else "all", split]
         )
 
-    parts = list(zip(trained_on, splits, strict=True))
-    trained = [files_format.augmented(packed(c, split.train, "train", split.identity)) for c, split in parts]
-    held_out = [packed(c, split.held_out, "eval", split.identity) for c, split in parts]
-    if config.eval:
-        held_out = [packed(corpora["data.eval"], corpora["data.eval"].samples, "all")]
-    evaluated: list[Any] = [samples for samples in held_out if samples is not None]
+    trained = {k: formats[k].augmented(packed(k, s.train, "train", s.identity)) for k, s in splits.items()}
+    held_out = {key: packed(key, s.held_out, "eval", s.identity) for key, s in splits.items() if s.held_out}
+    held_out |= {key: packed(key, corpora[key].samples, "all") for key in config.held_out_files}
+    longest = {k: [each.sample] for k in training if (each := corpora[k].longest) and not config.pack}
 
-    weights = [source.weight for source in config.mixture or []]
-    content = [[corpora[key].digest, len(samples)] for key, samples in zip(training, trained, strict=True)]
-    shares = [weight / sum(weights) for weight in weights]
-    shape = [config.stated_seq_len, config.pack, fraction, shares]
-    longest = [corpus.longest for corpus in trained_on if corpus.longest and not config.pack]
-    most_tokens = max(map(files_format.most_tokens, corpora.values()))
+    collates = {reader.config.format: reader.collate for reader in readers.values()}
+    if len(collates) > 1:
+        for samples in (trained, held_out, longest):
+            for key, own in samples.items():
+                samples[key] = OfFormat(own, list(collates).index(formats[key].config.format))
+
+    def tokens_in(key: str) -> float | None:
+        reader, corpus = formats[key], corpora[key]
+        if not reader.ragged:
+            return len(trained[key]) * reader.seq_len if reader.holds_tokens else None
+        tokens = corpus.counts.get("tokens")
+        return tokens and tokens * len(splits[key].train) / len(corpus.samples)
+
+    prints = Fingerprints(config, corpora, {key: len(samples) for key, samples in trained.items()})
+    sources = [
+        TrainingSource(name, prints.id_of(key), prints.alone(key), len(trained[key]), tokens_in(key))
+        for key, name in zip(training, _source_names(config), strict=True)
+    ]
+    train: Any = next(iter(trained.values()))
+    if config.mixture:
+        weights = [source.weight_at(1) for source in config.mixture]
+        train = Mixture(list(trained.values()), weights, [source.id for source in sources])
+    evaluated: list[Any] = list(held_out.values())
+    names = config.eval if isinstance(config.eval, dict) else {}
+    with_images = [key for key, corpus in corpora.items() if corpus.has_images]
+    first = formats[[*with_images, *training][0]]
+    most_tokens = {key: formats[key].most_tokens(corpora[key]) for key in named}
     return Data(
-        train=Mixture(trained, weights) if weights else trained[0],
+        train=train,
         eval=ConcatDataset(evaluated) if evaluated else None,
-        collate=files_format.collate,
-        fingerprint=f"{content_hash([content, shape]):016x}",
+        eval_sets={name: len(held_out[f"data.eval.{name}"]) for name in names},
+        collate=MixedCollate(list(collates.values())) if len(collates) > 1 else first.collate,
+        fingerprint=prints.of_training,
+        fingerprints=prints,
+        sources=sources,
+        selections=selections,
         vocab_size=_largest([corpus.vocab_size for corpus in corpora.values()]),
         largest_token=_largest([corpus.largest_token for corpus in corpora.values()]),
-        classes=files_format.classes,
-        ragged=files_format.ragged,
-        tokenized=files_format.tokenizes,
+        is_probed=any(corpus.is_probed for corpus in corpora.values()),
+        has_images=bool(with_images),
+        classes=first.classes,
+        ragged=any(reader.ragged for reader in readers.values()),
+        tokenized=any(reader.tokenizes for reader in readers.values()),
         stop_tokens=tuple(dict.fromkeys(token for key in training for token in corpora[key].stop_tokens)),
         counts={key: corpus.counts for key, corpus in corpora.items()},
-        files_format=files_format,
-        eval_digest=corpora["data.eval"].digest if config.eval else None,
-        tokenizer=files_format.tokenizer if files_format.holds_tokens else None,
-        tokens_per_sample=max(map(files_format.most_tokens, trained_on))
-        if files_format.holds_tokens
-        else None,
-        seq_len=config.seq_len or min(files_format.seq_len, max(most_tokens, DEFAULT_SEQ_LEN)),
-        longest=[each.sample for each in longest],
+        files_format=first,
+        tokenizer=first.tokenizer if first.holds_tokens else None,
+        tokens_per_sample=max(most_tokens[key] for key in training) if first.holds_tokens else None,
+        seq_len=config.seq_len
+        or max(min(formats[key].seq_len, max(most_tokens[key], DEFAULT_SEQ_LEN)) for key in named),
+        longest=[samples[0] for samples in longest.values()],
     )
 
 
-def _select(files_format: Format, training: dict[str, Files], held_out: Files | None) -> dict[str, Selection]:
-    selections = {key: files_format.select(files, key) for key, files in training.items()}
-    trained = list(selections.values())
-    if held_out:
-        selections["data.eval"] = files_format.select(held_out, "data.eval")
+def _select(selections: dict[str, Selection], training: Collection[str]) -> dict[str, Selection]:
+    trained = [selection for key, selection in selections.items() if key in training]
+    held_out = [selection for key, selection in selections.items() if key not in training]
+    every_set = Selection("data.eval", [source for selection in held_out for source in selection.sources])
     for selection in trained:
-        leave_out_other_splits(selection, selections.get("data.eval"))
-    if held_out:
-        keep_apart(trained, selections["data.eval"])
+        leave_out_other_splits(selection, every_set)
+    for selection in held_out:
+        keep_apart(trained, selection)
     for selection in selections.values():
         announce(selection)
     return selections
+
+
+def _source_names(config: DataConfig) -> list[str]:
+    """A source's own, or that of its file or folder, or where those are alike, its number."""
+
+    def of_files(files: Files) -> str:
+        plain = [
+            part for part in re.split("[/:]", entries(files)[0]) if part and not re.search(r"[*?\[]", part)
+        ]
+        return re.sub(r"[^\w-]", "_", plain[-1].partition(".")[0]) if plain else ""
+
+    mixture = config.mixture or []
+    names = [source.name or of_files(source.train) for source in mixture]
+    return [
+        name if source.name or (name and not name.isdecimal() and names.count(name) == 1) else str(index)
+        for index, (name, source) in enumerate(zip(names, mixture, strict=True))
+    ] or ["train"]
 
 
 def _largest(values: list[int | None]) -> int | None:

@@ -25,34 +25,51 @@ def evaluate(job: Job) -> Metrics:
     """Every rank must call it, and gets the same figures."""
     world, backend, users = job.world, job.backend, job.users_scores
     objective, task = backend.objective, backend.objective.task
-    tally, of_task, of_user = (
-        Tally(),
-        HeldOutRows(task.rows_from, task.has_ragged_rows),
-        HeldOutRows("model.predict"),
-    )
+    sets = {name: _Results(job) for name in (None, *job.data.eval_sets)}  # None pools them all
     with evaluating(objective.model), agreed_buffers(objective.model, world):
-        for micro in job.feed.evaluation():
+        for micro in task.held_out_passes(job.feed.evaluation(), backend):
+            counted_in = [sets[name] for name in {None, micro.held_out_set}]
             if users is not None:
                 seed_pass(world.device, job.plan.recipe.seed, 0, micro.offset)
                 rows = backend.call(users.predict, copied(micro.data, world.device), micro.samples)
-                of_user.add(rows, micro.offset, micro.samples)
+                for results in counted_in:
+                    results.of_user.add(rows, micro.offset, micro.samples)
             seed_pass(world.device, job.plan.recipe.seed, 0, micro.offset)
             loss = backend.call(task.loss, task.to_device(micro.data, world.device), micro.samples)
             world.tick()
-            tally.add(loss.total.double(), loss.units, loss.metrics, micro.samples)
-            of_task.add(loss.rows, micro.offset, micro.samples)
-    tally = tally.counted_once(backend.mesh)
-    total, count, samples, *sums = sum_over_ranks(
-        [tally.total, tally.count, tally.samples, *tally.metric_sums()], world
-    )
-    metrics: Metrics = {"loss": total / count if count else torch.nan, "samples": int(samples)}
-    metrics |= tally.metric_means(sums, world)
-    seed_pass(world.device, job.plan.recipe.seed, 0, offset=-1)  # scoring may draw, too
-    metrics |= of_task.scored(task.score, world)
-    scores = of_user.scored(users.score, world) if users else {}
-    for name in sorted(scores.keys() & metrics.keys()):
-        warn_once(f"model.score: its {name} is logged in place of the task's.")
-    return {HELD_OUT + name: value for name, value in (metrics | scores).items()}
+            for results in counted_in:
+                results.tally.add(loss.total.double(), loss.units, loss.metrics, micro.samples)
+                results.of_task.add(loss.rows, micro.offset, micro.samples)
+    return {
+        f"{HELD_OUT}{name}_{key}" if name else HELD_OUT + key: value
+        for name, results in sets.items()
+        for key, value in results.metrics().items()
+    }
+
+
+class _Results:
+    """Of one held-out set, or of all."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, task = job, job.backend.objective.task
+        self.tally = Tally()
+        self.of_task = HeldOutRows(task.rows_from, task.has_ragged_rows)
+        self.of_user = HeldOutRows("model.predict")
+
+    def metrics(self) -> Metrics:
+        job, world, users = self._job, self._job.world, self._job.users_scores
+        tally = self.tally.counted_once(job.backend.mesh)
+        total, count, samples, *sums = sum_over_ranks(
+            [tally.total, tally.count, tally.samples, *tally.metric_sums()], world
+        )
+        metrics: Metrics = {"loss": total / count if count else torch.nan, "samples": int(samples)}
+        metrics |= tally.metric_means(sums, world)
+        seed_pass(world.device, job.plan.recipe.seed, 0, offset=-1)  # scoring may draw, too
+        metrics |= self.of_job.backend.objective.task.scored(job.backend.objective.task.score, world)
+        scores = self.of_user.scored(users.score, world) if users else {}
+        for name in sorted(scores.keys() & metrics.keys()):
+            warn_once(f"model.score: its {name} is logged in place of the task's.")
+        return metrics | scores
 
 
 class HeldOutRows:

@@ -45,11 +45,23 @@ class Needs:
         value = document.get(dotted(self.section, self.switch), _default(self.section, self.switch))
         if value is None and self.section == "task":
             value = default_task(str(document.get("data.format")).strip().lower())
-        return str(value).strip().lower() in self.choices if self.choices else value is not None
+        values = (
+            [value, *own_formats(document)] if (self.section, self.switch) == ("data", "format") else [value]
+        )
+        return (
+            any(str(v).strip().lower() in self.choices for v in values) if self.choices else value is not None
+        )
 
     def __str__(self) -> str:
         switches = listed(dotted(self.section, name) for name in (self.switch, *self.other_switches))
         return switches + (f": {listed(self.choices)}" if self.choices else "")
+
+
+def own_formats(document: Document) -> list[Any]:
+    """What each source of a mixture, and then each named held-out set, says of its format. Else None."""
+    mixture = document.get("data.mixture")
+    parts = [*(mixture if isinstance(mixture, list) else ()), *document.section("data.eval").values()]
+    return [part.get("format") if isinstance(part, dict) else None for part in parts]
 
 
 def _of_some_kinds(section: str, switch: str, kinds: Mapping[str, tuple[str, ...]]) -> Iterator[Needs]:
@@ -67,7 +79,8 @@ RIVALS = (
     Rivals("data", ("eval", "eval_fraction")),
     Rivals("optimizer", ("name", "factory")),
     Rivals("schedule", ("name", "factory")),
-    Rivals("train", ("steps", "epochs"), required=True),
+    Rivals("schedule", ("warmup_steps", "warmup_ratio")),
+    Rivals("train", ("steps", "epochs", "tokens"), required=True),
 )
 NEEDS = (
     Needs("model", ("pretrained", "trust_remote_code"), "hf"),

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
+from shardtrain.config.checks.data_rules import data_problems
 from shardtrain.config.checks.deepspeed_keys import pass_through_problems
+from shardtrain.config.checks.rollout_rules import rollout_problems
 from shardtrain.config.checks.schedule_rules import schedule_problems
 from shardtrain.config.checks.steering_rules import steering_problems
 from shardtrain.config.checks.sync_rules import sync_problems
@@ -47,8 +49,10 @@ def rule_problems(sections: dict[str, Section]) -> Iterator[Problem]:
         yield from schedule_problems(optimizer)
     if isinstance(schedule, ScheduleConfig) and isinstance(train, TrainConfig) and train.steps:
         yield from _schedule(schedule, train.steps)
+    yield from data_problems(sections)
     yield from steering_problems(sections)
     yield from sync_problems(sections)
+    yield from rollout_problems(sections)
 
 
 def _model(model: ModelConfig, data: DataConfig | None) -> Iterator[Problem]:
@@ -105,6 +109,9 @@ def _optimizer(optimizer: BaseOptimizerConfig) -> Iterator[Problem]:
         options[key] = optimizer.options() | extras
         for name in sorted(_NOT_FOR_GROUPS & extras.keys()):
             yield Problem(dotted(key, name), f"is for the whole optimizer. Move it to optimizer.{name}.")
+    for key, schedule in optimizer.all_schedules().items():
+        if schedule.warmup_steps and schedule.warmup_ratio is not None:
+            yield Problem(f"optimizer.{key}", "give warmup_steps or warmup_ratio, not both.")
     if isinstance(optimizer, SGDConfig):
         for key, chosen in options.items():
             if chosen["nesterov"] and (chosen["momentum"] == 0 or chosen["dampening"] != 0):
@@ -140,5 +147,5 @@ def _schedule(schedule: ScheduleConfig, steps: int) -> Iterator[Problem]:
         yield warning(
             "schedule.warmup_steps", f"the run ends at step {steps}, before the full learning rate."
         )
-    elif schedule.warmup_steps + (schedule.decay_steps or 0) > steps:
+    elif schedule.warmup_of(steps) + (schedule.decay_steps or 0) > steps:
         yield warning("schedule.decay_steps", f"in a run of {steps} steps, the decay overlaps the warm-up.")

@@ -11,7 +11,7 @@ from shardtrain.config.files.document import Document, dotted
 from shardtrain.config.problems import Problem, did_you_mean, listed, nearest, shown
 from shardtrain.config.schema import backend
 from shardtrain.config.schema.base import Section
-from shardtrain.config.schema.data import MixtureSource
+from shardtrain.config.schema.data import HeldOutSet, MixtureSource
 from shardtrain.config.schema.model import LoraConfig
 from shardtrain.config.schema.optimizer import OPTIMIZERS
 from shardtrain.config.schema.recipe import SECTIONS
@@ -22,6 +22,7 @@ from shardtrain.config.schema.steering import BestConfig, CallbackConfig, RampSt
 _NESTED: dict[str, type[Section]] = {
     "model.lora": LoraConfig,
     "data.mixture": MixtureSource,
+    "data.eval": HeldOutSet,
     "batch.ramp": RampStage,
     "train.best": BestConfig,
     "train.skip_spikes": SpikesConfig,

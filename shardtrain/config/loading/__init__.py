@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardtrain.config.checks.kinds import kind_problems
+from shardtrain.config.checks.kinds import kind_problems, own_formats
 from shardtrain.config.checks.rules import rule_problems
 from shardtrain.config.checks.validation import unknown_key, validate
 from shardtrain.config.files.document import Document
@@ -43,6 +43,10 @@ def dump_recipe(recipe: Recipe) -> str:
         values["backend"] = recipe.backend.model_dump(exclude_none=True, exclude_unset=True)
     if recipe.schedule.factory:
         del values["schedule"]["name"]
+    if recipe.schedule.warmup_ratio is not None:
+        del values["schedule"]["warmup_steps"]
+    if "token_dtype" not in recipe.data.model_fields_set:  # a file's header may differ from the default
+        del values["data"]["token_dtype"]
     kind = {key: value for key, value in values["optimizer"].items() if key in ("name", "factory")}
     return dump_yaml(values | {"optimizer": kind | values["optimizer"]})
 
@@ -51,6 +55,7 @@ def draft_recipe(path: Path, overrides: Sequence[str], content: Document | None 
     """`content` stands in for what the file holds."""
     document, problems = stack_layers(path, overrides, content)
     document.values.setdefault("output_dir", f"runs/{path.stem}")
+    _default_format(document)
     problems += fill_from_environment(document)
     problems += anchor_paths(document)
     problems += _top_level_problems(document)
@@ -61,6 +66,13 @@ def draft_recipe(path: Path, overrides: Sequence[str], content: Document | None 
         if section is not None:
             sections[name] = section
     return Draft(document, sections, [*problems, *kind_problems(document), *rule_problems(sections)])
+
+
+def _default_format(document: Document) -> None:
+    """Where every source of a mixture has its own format, the section has the first one's."""
+    sources = document.get("data.mixture")
+    if isinstance(sources, list) and sources and all(formats := own_formats(document)[: len(sources)]):
+        document.section("data").setdefault("format", formats[0])
 
 
 def _top_level_problems(document: Document) -> list[Problem]:

@@ -1,27 +1,42 @@
 """The `data` section."""
 
 import codecs
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 from pydantic_core import PydanticCustomError
 
-from shardtrain.config.schema.base import AnyCase, Auto, Count, Natural, Number, Positive, Reference, Section
+from shardtrain.config.schema.base import (
+    AnyCase,
+    Auto,
+    Count,
+    Natural,
+    NonNegative,
+    Number,
+    Reference,
+    Section,
+)
 
 # A path or glob; `hf:ID`, `hf:ID:SPLIT` or `hf:ID:SUBSET:SPLIT` for `datasets`; `builtin:python-stdlib`.
 Files = str | Annotated[list[str], Field(min_length=1)]
 
-Format = Literal["text", "chat", "tokens", "images", "labelled", "pairs", "preferences", "tagged"]
+Format = Literal["text", "chat", "tokens", "images", "labelled", "pairs", "preferences", "tagged", "prompts"]
 
-ROW_FORMATS = ("chat", "labelled", "pairs", "preferences", "tagged")
+ROW_FORMATS = ("chat", "labelled", "pairs", "preferences", "tagged", "prompts")
+NEXT_TOKEN_FORMATS = ("text", "tokens", "chat")  # those that can share a batch
+NAME = r"[\w-]{1,64}"  # of a source or a held-out set, which becomes part of a metric's
+TokenType = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 DEFAULT_SEQ_LEN = 128  # of a window of `text` or `tokens`
 
+_IMAGE_KEYS = ("image_processor", "max_image_size", "image_args")
 # The keys that have an effect in only some formats.
 FORMAT_KEYS = {
-    "text": ("text_field", "add_bos", "encoding"),
-    "chat": ("chat_template", "split_chats", "pack", "overlong", "encoding"),
-    "preferences": ("chat_template", "overlong", "encoding"),
-    "tokens": ("token_dtype",),
+    "text": ("text_field", "add_bos", "encoding", "mask_documents"),
+    "chat": ("chat_template", "split_chats", "pack", "overlong", "encoding", *_IMAGE_KEYS),
+    "preferences": ("chat_template", "overlong", "encoding", *_IMAGE_KEYS),
+    "prompts": ("chat_template", "encoding", *_IMAGE_KEYS),
+    "tokens": ("token_dtype", "mask_documents", "eos_token_id"),
     "images": ("image_size", "image_processor", "augment"),
     "labelled": ("text_field", "text_pair_field", "label_field", "encoding"),
     "tagged": ("tokens_field", "tags_field", "encoding"),
@@ -52,13 +67,74 @@ def _codec(name: str) -> str:
     return codecs.lookup(name).name
 
 
-class MixtureSource(Section):
+def _in_bytes(size: Any) -> int:
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(size))
+    except ValidationError:
+        raise PydanticCustomError("size", "expected a size, such as 500MB or 5GB") from None
+
+
+def _name(name: str) -> str:
+    if not re.fullmatch(NAME, name):
+        raise PydanticCustomError("name", "expected a name of letters, digits, _ and -")
+    return name
+
+
+def _steps_as_text(weight: Any) -> Any:
+    """A recipe's keys are text. From Python they may be numbers."""
+    return {str(step): value for step, value in weight.items()} if isinstance(weight, dict) else weight
+
+
+def _by_step(weight: float | dict[str, float]) -> float | dict[str, float]:
+    if isinstance(weight, dict) and not (
+        weight and all(re.fullmatch(r"[1-9][0-9]{0,17}", s) for s in weight)
+    ):
+        raise PydanticCustomError("steps", "expected `step: weight` pairs, with steps that count from 1")
+    return weight
+
+
+Name = Annotated[str, AfterValidator(_name)]
+Weight = Annotated[
+    NonNegative | dict[str, NonNegative], BeforeValidator(_steps_as_text), AfterValidator(_by_step)
+]
+
+
+class OwnFormat(Section):
+    """How some files are read, where that is not as the `data` section says."""
+
+    format: Annotated[Format | None, AnyCase] = None
+    """Default: the section's. `text`, `tokens` and `chat` can be mixed."""
+    text_field: str | None = None
+    """Default: the section's."""
+    token_dtype: Annotated[TokenType | None, AnyCase] = None
+    """Default: the section's."""
+
+
+class MixtureSource(OwnFormat):
     """One source of `data.mixture`."""
 
     train: Files
-    """Its files, in the section's `format`."""
-    weight: Positive = 1.0
-    """Its share of the samples, relative to the other weights."""
+    """Its files."""
+    weight: Weight = 1.0
+    """Its share of the samples, relative to the other weights. `{1: 3, 9000: 1}`: from each step on."""
+    name: Name | None = None
+    """What the log calls it. Default: the name of its file or folder."""
+
+    @property
+    def weights(self) -> dict[int, float]:
+        """By the step from which each holds. Before the first, the source is not drawn from."""
+        given = self.weight if isinstance(self.weight, dict) else {"1": self.weight}
+        return {1: 0.0} | {int(step): given[step] for step in sorted(given, key=int)}
+
+    def weight_at(self, step: int) -> float:
+        return [weight for first, weight in self.weights.items() if first <= step][-1]
+
+
+class HeldOutSet(OwnFormat):
+    """A named set of `data.eval` that has a format of its own."""
+
+    files: Files
+    """Its files."""
 
 
 class DataConfig(Section):
@@ -70,8 +146,8 @@ class DataConfig(Section):
     """Paths or globs; `hf:ID[@REVISION][[:SUBSET]:SPLIT]` of the hub; or `builtin:python-stdlib`."""
     mixture: Annotated[list[MixtureSource], Field(min_length=1)] | None = None
     """Weighted sources, in place of `train`."""
-    eval: Files | None = None
-    """Held-out data, written like `train`."""
+    eval: Files | Annotated[dict[str, Files | HeldOutSet], Field(min_length=1)] | None = None
+    """Held-out data, written like `train`. `{web: web.jsonl, code: code/}` also logs each set's loss."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1), Number] | None = None
     """Hold out this share of the training data, in place of `eval`."""
     group_copies: bool = True
@@ -108,10 +184,14 @@ class DataConfig(Section):
     """`pairs` only. The targets' language, in the tokenizer's code, such as `fra_Latn`."""
     add_bos: bool | None = None
     """`text` only. Start each document with BOS. Default: as the tokenizer does."""
-    token_dtype: Annotated[Literal["uint16", "uint32"], AnyCase] = "uint16"
-    """`tokens` only. The type of an id in a .bin file."""
+    token_dtype: Annotated[TokenType, AnyCase] = "uint16"
+    """`tokens` only. The type of an id in a file that has neither a header nor an .idx to say so."""
+    mask_documents: bool = False
+    """`text` and `tokens`. A token attends only within its document, and positions start again in each."""
+    eos_token_id: Natural | None = None
+    """`tokens` only. For `mask_documents`, the id that ends a document. Default: the tokenizer's."""
     chat_template: str | None = None
-    """`chat` and `preferences`. `chatml`, `llama3`, Jinja, or a file of it. Default: the tokenizer's."""
+    """For chats in any format. `chatml`, `llama3`, Jinja, or a file of it. Default: the tokenizer's."""
     split_chats: bool = True
     """`chat` only. If the template drops earlier replies' reasoning, learn those in further samples."""
     pack: bool = False
@@ -121,7 +201,11 @@ class DataConfig(Section):
     image_size: Count = 32
     """`images` without a processor only. Images are resized to a square of this side."""
     image_processor: str | None = None
-    """`images` only. A hub id or a folder whose preprocessing to use. Default: the `hf` model's own."""
+    """A hub id or a folder whose preprocessing of images to use. Default: the `hf` model's own."""
+    max_image_size: Count | None = None
+    """Images in chats. One with a longer side is shrunk to this, before the model's processor gets it."""
+    image_args: dict[str, Any] = Field(default_factory=dict)
+    """Images in chats. Settings of the image processor, such as `do_image_splitting`. The export has them."""
     augment: list[Literal["crop", "flip"]] = Field(default_factory=list)
     """`images` only. Random changes to training images: a crop of at least half, a left-right flip."""
     shuffle: bool = True
@@ -137,11 +221,53 @@ class DataConfig(Section):
     already_sharded: Annotated[bool | None, Auto] = None
     """Whether your IterableDataset gives each rank its own samples. `auto` compares the ranks' streams."""
     workers: Annotated[Natural | None, Auto] = None
-    """Loading processes on each rank. `auto`: a DataLoader's own, else 2 on a GPU and 0 on a CPU."""
+    """Loading processes a rank. `auto`: a DataLoader's own; else 2 on a GPU, 0 on a CPU, 1 for chats' images."""
+    read_ahead: Annotated[int, Field(ge=0), BeforeValidator(_in_bytes)] = 64_000_000
+    """The most that a rank holds of samples that it has fetched from object storage ahead of their step."""
     cache_dir: str | None = None
     """`format` only. Where tokenized data is kept. Default: `shardtrain` in the user's cache folder."""
 
     @property
     def stated_seq_len(self) -> int | None:
         """`seq_len`, or the default of a window. None where the rows and the model decide."""
-        return self.seq_len or (None if self.format in ROW_FORMATS else DEFAULT_SEQ_LEN)
+        return self.seq_len or (None if set(self.formats) & set(ROW_FORMATS) else DEFAULT_SEQ_LEN)
+
+    @property
+    def training_files(self) -> dict[str, tuple[Files, "DataConfig"]]:
+        """By their key: each source's files, and the settings to read them with."""
+        if not self.mixture:
+            return {"data.train": (self.train, self)} if self.train else {}
+        return {
+            f"data.mixture.{i}.train": (each.train, self._as(each)) for i, each in enumerate(self.mixture)
+        }
+
+    @property
+    def held_out_files(self) -> dict[str, tuple[Files, "DataConfig"]]:
+        """Likewise, for each set of `eval`."""
+        if not isinstance(self.eval, dict):
+            return {"data.eval": (self.eval, self)} if self.eval else {}
+        return {
+            f"data.eval.{name}": (each.files, self._as(each))
+            if isinstance(each, HeldOutSet)
+            else (each, self)
+            for name, each in self.eval.items()
+        }
+
+    @property
+    def formats(self) -> list[str]:
+        """Of all its files."""
+        readers = (self.training_files | self.held_out_files).values()
+        return list(dict.fromkeys(filter(None, [config.format for _, config in readers] or [self.format])))
+
+    @property
+    def streams_tokens(self) -> bool:
+        """Whether some token files lie in object storage."""
+        return any(
+            config.format == "tokens" and "://" in entry
+            for files, config in (self.training_files | self.held_out_files).values()
+            for entry in ([files] if isinstance(files, str) else files)
+        )
+
+    def _as(self, own: OwnFormat) -> "DataConfig":
+        changed = own.model_dump(include=set(OwnFormat.model_fields), exclude_none=True)
+        return self.model_copy(update=changed) if changed else self

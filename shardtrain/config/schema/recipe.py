@@ -1,8 +1,10 @@
 """A whole recipe, and its smaller sections."""
 
-from typing import Annotated, Literal
+import re
+from decimal import Decimal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.config.schema.base import (
@@ -23,6 +25,20 @@ from shardtrain.config.schema.steering import BestConfig, CallbackConfig, RampSt
 from shardtrain.config.schema.sync import SyncConfig
 from shardtrain.config.schema.task import TaskConfig, default_task
 
+_THOUSANDS = "KMBT"
+
+
+def _with_zeros(count: Any) -> Any:
+    """`10B`, `2.5T`, `300M`."""
+    short = isinstance(count, str) and re.fullmatch(
+        r"(\d{1,15}(?:\.\d{1,12})?) ?([KMBT])", count.strip().upper()
+    )
+    return int(Decimal(short[1]) * 1000 ** (1 + _THOUSANDS.index(short[2]))) if short else count
+
+
+def _int_if_whole(number: float) -> float:
+    return int(number) if number.is_integer() else number
+
 
 class BatchConfig(Section):
     """`train_batch_size = micro_batch_size × grad_accum_steps × ranks`. Give any subset."""
@@ -39,6 +55,8 @@ class BatchConfig(Section):
     """The sizes of the first steps, in order. `train_batch_size` follows them."""
     dropout_per: Annotated[Literal["sample", "micro_batch"] | None, Auto, AnyCase] = None
     """What dropout's masks are drawn for. `auto`: the sample, unless `micro_batch_size` is a number."""
+    group_by_length: Annotated[bool | None, Auto] = None
+    """Put a step's rows of like length into one pass. `auto`: unless its samples affect each other."""
 
     @property
     def stated_micro_batch(self) -> int | None:
@@ -46,12 +64,14 @@ class BatchConfig(Section):
 
 
 class TrainConfig(Section):
-    """How long to train, and what to do on the way. Give `steps` or `epochs`."""
+    """How long to train, and what to do on the way. Give `steps`, `epochs` or `tokens`."""
 
     steps: Count | None = None
     """Optimizer steps."""
-    epochs: Count | None = None
-    """Passes over the training data."""
+    epochs: Annotated[Positive, AfterValidator(_int_if_whole)] | None = None
+    """Passes over the training data, such as 3 or 0.5."""
+    tokens: Annotated[Count, BeforeValidator(_with_zeros)] | None = None
+    """End with the step that reaches this many tokens, such as `300M`, `10B` or `1.5T`."""
     max_grad_norm: NonNegative | None = None
     """Clip the gradient to this global norm. Default, or 0: no clipping."""
     eval_every: Count | None = None
@@ -89,6 +109,12 @@ class LoggingConfig(Section):
     """Steps between the norms of each layer's weights, gradient and update. Default: never."""
     peak_tflops: Positive | None = None
     """One device's peak, for FLOPs utilisation. Default: known for common GPUs."""
+    completions: Natural = 1
+    """On `prompts`: how many groups of each step and evaluation are written to completions.jsonl."""
+    prompts: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    """A language model answers these at each evaluation, in completions.jsonl."""
+    max_new_tokens: Count = 128
+    """The most tokens in such an answer."""
 
 
 class ExportConfig(Section):

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from shardtrain.config.schema.base import Auto, Section
-from shardtrain.config.schema.data import MixtureSource
+from shardtrain.config.schema.data import HeldOutSet, MixtureSource
 from shardtrain.config.schema.model import BUILT_IN_ARGS, LoraConfig
 from shardtrain.config.schema.optimizer import OPTIMIZERS, BaseOptimizerConfig, GroupConfig
 from shardtrain.config.schema.recipe import SECTIONS, Recipe, RunConfig
@@ -67,7 +67,7 @@ def reference_page() -> str:
     subsections: dict[str, dict[str, type[Section]]] = {
         "model": {f"model.args of {name}": args for name, args in BUILT_IN_ARGS.items()}
         | {"model.lora": LoraConfig},
-        "data": {"data.mixture": MixtureSource},
+        "data": {"data.mixture": MixtureSource, "data.eval": HeldOutSet},
         "batch": {"batch.ramp": RampStage},
         "train": {"train.best": BestConfig, "train.skip_spikes": SpikesConfig},
         "optimizer": {

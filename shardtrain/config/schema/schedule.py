@@ -1,7 +1,9 @@
 """How the learning rate, or any other option of the optimizer, changes over a run."""
 
+import math
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -9,6 +11,11 @@ from pydantic import Field
 from shardtrain.config.schema.base import AnyCase, Count, Fraction, Natural, Number, Reference, Section
 
 Point = Annotated[tuple[Count, Annotated[float, Number]], Field(strict=False)]
+
+
+def share_of(count: int, share: float) -> int:
+    """Rounded up, with `share` as it was written: in floats, 0.07 of 100 is more than 7."""
+    return math.ceil(count * Decimal(str(share)))
 
 
 class ScheduleConfig(Section):
@@ -22,10 +29,16 @@ class ScheduleConfig(Section):
     """Keyword arguments for `factory`."""
     warmup_steps: Natural = 0
     """Steps over which the rate rises linearly; the last of them has the full rate."""
+    warmup_ratio: Fraction | None = None
+    """The warm-up as a share of the run's steps, rounded up, in place of `warmup_steps`."""
     decay_steps: Count | None = None
     """`wsd` only. Default: the last fifth of the run."""
     min_lr_ratio: Fraction = 0.0
     """Where the decay ends, as a share of the full rate. Not for `constant`."""
+
+    def warmup_of(self, steps: int) -> int:
+        """The steps of the warm-up, in a run of `steps`."""
+        return self.warmup_steps if self.warmup_ratio is None else share_of(steps, self.warmup_ratio)
 
 
 class OptionSchedule(ScheduleConfig):

@@ -6,7 +6,8 @@ every rank reads and keeps its share.
 """
 
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +16,8 @@ import torch
 import torch.distributed as dist
 
 from shardtrain.data.loading.loader import EVALUATION, Loader
-from shardtrain.data.loading.stream_reader import StreamReader, splits_by_worker
+from shardtrain.data.loading.stream_reader import LostPlace, StreamReader, splits_by_worker
+from shardtrain.data.loading.user import call_factory
 from shardtrain.data.loading.workers import Workers
 from shardtrain.data.order.batches import BatchLayout, MicroBatch, PassRange, StepBatch, even_share
 from shardtrain.data.samples import content_hash
@@ -24,6 +26,8 @@ from shardtrain.terminal import log
 
 _SAMPLES_COMPARED = 32
 _SAY_WHICH = "Set it to true if each rank's stream has its own samples, or to false if all have the same."
+
+Bookmarks = Callable[[int, int], Any]  # gives what was stored for one of so many streams, or None
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,8 @@ class Stream:
     ) -> None:
         self._opened = {1: first_epoch}
         self._loader, self._config, self._workers, self._layout = loader, loader.config, workers, layout
+        self._reading: tuple[StreamReader, Position] | None = None
+        self._last_bookmark: Any = None
         self._is_alone = layout.independent and layout.parts > 1
         if workers.count > 1 and not splits_by_worker(loader, workers):
             log.warning(
@@ -74,16 +80,38 @@ class Stream:
             self._workers = replace(workers, count=1)
 
     def train(
-        self, epochs: int | None, saved: dict[str, Any] | None, after_step: int
+        self, epochs: int | None, saved: dict[str, Any] | None, after_step: int, bookmarks: Bookmarks | None
     ) -> Generator[StepBatch, None, None]:
         """It finds its place at once, and not at the first step."""
-        reader, position = self._resume(Position.from_stored(saved)) if saved else self._start(epoch=1)
+        self._reading = (
+            self._resume(Position.from_stored(saved), bookmarks) if saved else self._start(epoch=1)
+        )
+        reader, position = self._reading
         if position.sharded and self._is_alone:
             raise UserError(
                 "data.already_sharded: the ranks would have to compare their streams in every step, and "
                 "under sync no replica waits for another. Yield the whole stream on every rank."
             )
-        return self._steps(reader, position, epochs, after_step + 1)
+        return self._until_closed(self._steps(reader, position, epochs, after_step + 1))
+
+    def bookmark(self) -> Any:
+        """After the last step. None for a rank whose stream is an earlier rank's too."""
+        if self._reading is None:
+            return self._last_bookmark
+        reader, position = self._reading
+        rank = dist.get_rank() if dist.is_initialized() else 0
+        if rank % self._layout.sharing if position.sharded else rank:
+            return None
+        return (bookmark := reader.bookmark()) and bookmark | {"samples_seen": position.samples_seen}
+
+    def _until_closed(self, steps: Iterator[StepBatch]) -> Generator[StepBatch, None, None]:
+        """The last checkpoint is saved after the workers have ended."""
+        try:
+            yield from steps
+        finally:
+            with suppress(Exception):  # the run may be ending because the stream has failed
+                self._last_bookmark = self.bookmark()
+            self._reading = None
 
     def _steps(
         self, reader: StreamReader, position: Position, epochs: int | None, number: int
@@ -91,9 +119,12 @@ class Stream:
         while epochs is None or position.epoch <= epochs:
             while step := self._step(reader, position, self._layout.size_at(number), self._config.drop_last):
                 (micro_batches, position), number = step, number + 1
+                self._reading = reader, position
                 yield StepBatch(micro_batches, position.epoch, position.samples_seen, position.stored())
             if not any(position.read):
                 raise UserError(self._too_little(position.epoch, self._layout.size_at(number)))
+            if self._config.drop_last:  # the reader is past the last step
+                self._reading = None
             position = replace(position, epoch=position.epoch + 1, read=[0] * len(position.read))
             reader = self.reader(position.epoch)
 
@@ -135,15 +166,17 @@ class Stream:
             raise UserError(f"data.already_sharded: only some ranks' streams start alike. {_SAY_WHICH}")
         return True
 
-    def _resume(self, position: Position) -> tuple[StreamReader, Position]:
+    def _resume(self, position: Position, bookmarks: Bookmarks | None) -> tuple[StreamReader, Position]:
         rank, world_size = self._layout.rank, self._layout.world_size
         if position.sharded and len(position.read) != world_size:
             raise UserError(
                 f"data.factory: the stream shards itself, and was saved on {len(position.read)} ranks. "
                 f"On {world_size}, samples would be lost or repeated. Resume on {len(position.read)}."
             )
-        reader = self.reader(position.epoch)
-        reader.skip(position.read[rank if position.sharded else 0])
+        own = rank if position.sharded else 0
+        if not (reader := self._reader_at(bookmarks and bookmarks(own, len(position.read)), position)):
+            reader = self.reader(position.epoch)
+            reader.skip(position.read[own])
         _, hashes = self._gather(0, reader.last_hash)
         if position.sharded:
             found = _summary(hashes) == position.last_samples
@@ -156,6 +189,21 @@ class Stream:
                 "the same data and workers, and no randomness but that of the global generators or a seed."
             )
         return reader, position
+
+    def _reader_at(self, bookmark: Any, position: Position) -> StreamReader | None:
+        if not bookmark or bookmark["samples_seen"] != position.samples_seen:
+            return None
+        # A state that was loaded may outlast the epoch, so it goes into a stream of its own.
+        loader = replace(self._loader, dataset=call_factory(self._config, "train", self._loader.seed)[0])
+        try:
+            return StreamReader(
+                loader, self._workers, position.epoch, ahead=self._layout.train_batch_size, bookmark=bookmark
+            )
+        except LostPlace as reason:
+            log.warning(
+                f"data.factory: the stream is read again from the start of its epoch, since {reason}."
+            )
+            return None
 
     def _step(
         self, reader: StreamReader, position: Position, size: int, drop_last: bool

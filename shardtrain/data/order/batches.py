@@ -16,6 +16,14 @@ class MicroBatch:
     """0 for a filler: a pass at weight zero, run because other ranks wait in its collectives."""
     offset: int
     """The place of its first sample in the global batch."""
+    held_out_set: str | None = field(default=None, kw_only=True)
+    """The name of the set in `data.eval` that its samples are from."""
+    drawn_at: tuple[int, ...] = ()
+    """If that batch was grouped by length: where each of its samples stood before."""
+
+    def place_of(self, sample: int) -> int:
+        """In the global batch as it was drawn, which is the same on any layout."""
+        return self.drawn_at[sample] if self.drawn_at else self.offset + sample
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +37,8 @@ class StepBatch:
     """Over all ranks, this step included."""
     position: dict[str, Any] = field(default_factory=dict)
     """What, besides the step, a resume needs. JSON, the same on every rank."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """How far each source of a mixture has come."""
 
 
 class PassRange(NamedTuple):
@@ -56,6 +66,8 @@ class BatchLayout:
     ramp: Ramp = field(default_factory=Ramp)
     independent: bool = False
     """Whether the parts must not wait for each other."""
+    by_length: bool = False
+    """Whether a step's samples are dealt to its passes by their length."""
 
     def size_at(self, step: int) -> int:
         return self.ramp.size_at(step, self.train_batch_size)

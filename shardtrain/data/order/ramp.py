@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from shardtrain.data.order.steps import Order, OrderOrigin
 
@@ -25,6 +25,14 @@ class Ramp:
     def size_at(self, step: int, afterwards: int) -> int:
         return (*self.sizes, afterwards)[bisect_left(self.last_steps, step)]
 
+    def samples_until(self, step: int, afterwards: int) -> int:
+        """Up to and including `step`, if every batch is full."""
+        edges = pairwise(min(step, edge) for edge in (0, *self.last_steps, step))
+        return sum(
+            (last - first) * size
+            for (first, last), size in zip(edges, (*self.sizes, afterwards), strict=True)
+        )
+
 
 class RampedOrder:
     """An `Order` for each size. Each starts at the sample where the one before left off."""
@@ -45,6 +53,10 @@ class RampedOrder:
 
     def samples_seen(self, step: int) -> int:
         return self.at(step).samples_seen(step)
+
+    def position_after(self, step: int) -> OrderOrigin:
+        """Where the next step begins."""
+        return self.at(step + 1).origin_after(step)
 
     def last_step_of(self, epoch: int) -> int:
         for order, last_step in zip(self._orders, self._last_steps, strict=False):

@@ -69,6 +69,10 @@ class Order:
         self._rest = rest - (rest % train_batch_size if drop_last else 0)  # of the origin's epoch
         self._rest_steps = -(-self._rest // train_batch_size)
 
+    @property
+    def size(self) -> int:
+        return self._size
+
     def epoch(self, step: int) -> int:
         return self._locate(step)[0]
 

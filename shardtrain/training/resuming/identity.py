@@ -23,8 +23,8 @@ Identity = dict[str, Any]
 Section = TypeVar("Section", bound=BaseModel)
 
 # The fingerprint stands for what these point to, and the rest do not touch the samples.
-_NOT_THE_DATA = {"train", "eval", "tokenizer", "cache_dir", "workers"}
-_FINGERPRINT = "data (its fingerprint)"
+_NOT_THE_DATA = {"train", "eval", "tokenizer", "cache_dir", "workers", "read_ahead"}
+FINGERPRINT = "data (its fingerprint)"
 _FROZEN = "task (the weights of its reference or teacher)"
 BATCH_SIZE = "batch.train_batch_size"
 RAMP = "batch.ramp"
@@ -32,7 +32,7 @@ RAMP = "batch.ramp"
 
 def run_identity(recipe: Recipe, train_batch_size: int, data_fingerprint: str) -> Identity:
     """Dotted keys whose values decide the trained weights. Files may move without changing any."""
-    return deciding_keys(recipe) | {_FINGERPRINT: data_fingerprint, BATCH_SIZE: train_batch_size}
+    return deciding_keys(recipe) | {FINGERPRINT: data_fingerprint, BATCH_SIZE: train_batch_size}
 
 
 def frozen_identity(frozen: Blueprint | None, world: World) -> Identity:
@@ -136,7 +136,7 @@ def require_agreement(recipe: Recipe, micro_batch_size: int, identity: Identity,
     differing = {rank: found for rank, theirs in enumerate(others, 1) if (found := changes(first, theirs))}
     if differing:
         details = "".join(f"\n  {key}: {change}" for key, change in next(iter(differing.values())).items())
-        if _FINGERPRINT in details and recipe.data.factory:
+        if FINGERPRINT in details and recipe.data.factory:
             details += "\ndata.factory must return the whole dataset on every rank; it is sharded for you."
         raise UserError(f"Rank 0 and {name_ranks(differing)} were not given the same job:{details}")
 

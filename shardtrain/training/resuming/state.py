@@ -33,6 +33,7 @@ from shardtrain.distributed.world import Group, World
 from shardtrain.errors import UserError
 from shardtrain.models.buffers import average_buffers, load_buffers, saved_buffers, with_extra_state
 from shardtrain.training.job import Job
+from shardtrain.training.resuming.data import StreamBookmarks
 from shardtrain.training.resuming.replicas import Replicas, predecessor
 from shardtrain.training.skipping import PassedOver, RecentNorms
 from shardtrain.update.diloco import DiLoCo
@@ -58,6 +59,7 @@ def components(job: Job, with_optimizer: bool = True) -> list[Component]:
         Values(LOSS_SCALE, updater.loss_scale),
         *_of_replicas(job),
         *([RecentNorms(updater.spikes, job.backend.mesh)] if updater.spikes else []),
+        StreamBookmarks(job.feed),
         PassedOver(job.plan.recipe.train.skip_steps),
         Values(HEALTH, job.health),
         Values(BATCH_CUT, job.cut),
