@@ -14,6 +14,7 @@ from shardtrain.config.loading.environment import overrides_with_placeholders
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import Ranks
 from shardtrain.errors import Stopped, UserError
+from shardtrain.storage import as_path
 from shardtrain.terminal import log
 
 _SLURM_TIME = re.compile(r"(?:(?P<days>\d{1,4})-)?(?P<clock>\d{1,6}(:\d\d?){0,2})", re.ASCII)
@@ -67,7 +68,7 @@ def slurm(
         nodes * local_ranks, "--nodes and --nproc" if nproc else "--nodes and --gpus-per-node", local_ranks
     )
     plan = plan_recipe(recipe, overrides or (), ranks)
-    if not any(Path(plan.recipe.output_dir).expanduser().glob("checkpoints/step-*")):
+    if not any(as_path(plan.recipe.output_dir).expanduser().glob("checkpoints/step-*")):
         plan.require_stated_replicas()
     for override in overrides or ():
         if overrides_with_placeholders([override], {}) != [override] and "${" not in override:

@@ -101,7 +101,7 @@ class Data:
         return {}
 
     def known_by(self, fingerprint: str) -> "Data":
-        """With the fingerprints that a checkpoint's release took, if it read all of a large corpus for them."""
+        """With the fingerprints that a checkpoint's release took, by reading all of a large corpus."""
         if self.fingerprints is None or not (former := self.fingerprints.former(fingerprint)):
             return self
         sources = zip(self.sources, former.samples, strict=True)

@@ -28,8 +28,8 @@ class Stateful(IterableDataset):
         numbers = range(worker.id * 50, self.size)[worker.id :: worker.num_workers]
         if self.sharded:
             numbers = numbers[dist.get_rank() :: dist.get_world_size()]
-        for self.place in range(self.start + 1, len(numbers) + 1):
-            number = numbers[self.place - 1]
+        for place, number in enumerate(numbers[self.start :], self.start + 1):
+            self.place = place
             with open(self.log, "a") as file:  # noqa: PTH123
                 file.write(".")
             ids = torch.tensor([number // 256, number % 256, random.randrange(256)])

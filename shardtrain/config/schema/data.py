@@ -221,7 +221,7 @@ class DataConfig(Section):
     already_sharded: Annotated[bool | None, Auto] = None
     """Whether your IterableDataset gives each rank its own samples. `auto` compares the ranks' streams."""
     workers: Annotated[Natural | None, Auto] = None
-    """Loading processes a rank. `auto`: a DataLoader's own; else 2 on a GPU, 0 on a CPU, 1 for chats' images."""
+    """Loading processes a rank. `auto`: a DataLoader's own; 2 on a GPU; on a CPU 0, or 1 for images."""
     read_ahead: Annotated[int, Field(ge=0), BeforeValidator(_in_bytes)] = 64_000_000
     """The most that a rank holds of samples that it has fetched from object storage ahead of their step."""
     cache_dir: str | None = None

@@ -17,6 +17,7 @@ from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.models.reference_model import fingerprint
 from shardtrain.redaction import without_secrets
+from shardtrain.storage import as_path, is_url
 from shardtrain.weights.blueprint import Blueprint
 
 Identity = dict[str, Any]
@@ -54,6 +55,8 @@ def deciding_keys(recipe: Recipe) -> Identity:
         sections["task"]["name"] = None
     if sections["optimizer"].get("needs", "elements") != "elements":  # the other values share their state
         sections["optimizer"]["needs"] = "tensors"
+    if is_url(start := recipe.model.init_from or ""):  # as for a path, where it lies decides nothing
+        sections["model"]["init_from"] = as_path(start).name
     sections["data"]["mixture"] = [source.weight for source in recipe.data.mixture or []]
     identity = {
         f"{section}.{key}": tree_map(_without_folder, value)
