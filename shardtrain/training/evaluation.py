@@ -65,7 +65,7 @@ class _Results:
         metrics: Metrics = {"loss": total / count if count else torch.nan, "samples": int(samples)}
         metrics |= tally.metric_means(sums, world)
         seed_pass(world.device, job.plan.recipe.seed, 0, offset=-1)  # scoring may draw, too
-        metrics |= self.of_job.backend.objective.task.scored(job.backend.objective.task.score, world)
+        metrics |= self.of_task.scored(job.backend.objective.task.score, world)
         scores = self.of_user.scored(users.score, world) if users else {}
         for name in sorted(scores.keys() & metrics.keys()):
             warn_once(f"model.score: its {name} is logged in place of the task's.")

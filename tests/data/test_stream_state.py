@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardtrain.checkpoint.snapshot import Snapshot
+from shardtrain.data.loading.stream_reader import SHUFFLE_BUFFER
 from shardtrain.training.resuming.data import StreamBookmarks
 from tests.data.support import feed_of, real
 from tests.support.oracle import largest_gap
@@ -130,4 +131,5 @@ def test_whole_and_sharded_streams_resume_from_their_checkpoints(tmp_path):
     runs = train_all(tmp_path, 2, recipes)
     for name in ("whole", "sharded"):
         assert largest_gap(runs[f"{name}-resumed"].weights, runs[f"{name}-straight"].weights) < 1e-6
-        assert (tmp_path / f"{name}-resumed.log").stat().st_size < 2 * (400 + 150)
+        read = (tmp_path / f"{name}-resumed.log").stat().st_size
+        assert read < 2 * (400 + 150) + SHUFFLE_BUFFER  # a check before training looks at the start
