@@ -1,7 +1,7 @@
 """FSDP2: each rank along `dp_shard` holds some rows of every parameter."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -116,6 +116,14 @@ class FSDPBackend(Engine):
         for unit in self._units:  # some would stay gathered for a backward pass that never comes
             unit.reshard()
         return result
+
+    @contextmanager
+    def _all_weights(self) -> Iterator[None]:
+        for unit in self._units:
+            unit.unshard()
+        yield
+        for unit in self._units:
+            unit.reshard()
 
     def _pass_context(self, last: bool) -> AbstractContextManager[Any]:
         self._root.set_requires_all_reduce(last)  # between replicas, once a step is enough

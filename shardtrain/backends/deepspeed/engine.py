@@ -1,5 +1,6 @@
 """DeepSpeed ZeRO. The engine gets an optimizer that does nothing; its `step` only publishes our update."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -87,6 +88,13 @@ class DeepSpeedBackend(Engine):
     def refresh(self) -> None:
         if self._stage:  # the engine's `step` needs gradients
             internals.publish_weights(self._deepspeed.optimizer, self._stage)
+
+    def _all_weights(self) -> AbstractContextManager[Any] | None:
+        if self._stage < 3:
+            return None
+        self._deepspeed.empty_partition_cache()  # some may be on their way, for a pass that never came
+        deepspeed = internals.import_deepspeed(self.mesh.world.device)
+        return deepspeed.zero.GatheredParameters(list(self._parameters.values()))
 
     def _backward(self, weighted: Tensor, unused: set[str], last: bool) -> None:
         if self._same_parameters is not None:
