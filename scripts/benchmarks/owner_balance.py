@@ -5,7 +5,7 @@ from itertools import chain
 from scripts.benchmarks.common import Figures, Ratio, Settings
 from shardtrain.config.schema.optimizer import MuonConfig, ShampooConfig
 from shardtrain.update.methods import choose_method
-from shardtrain.update.owners import assign_buckets, cut_chunks
+from shardtrain.update.routes import assign_buckets, cut_chunks
 
 RATIOS: list[Ratio] = []
 LAYER = [(4096, 4096)] * 4 + [(11008, 4096)] * 2 + [(4096, 11008)] + [(4096,)] * 2

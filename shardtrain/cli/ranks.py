@@ -4,12 +4,14 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from shardtrain.config.plan import Plan, plan_recipe
+from shardtrain.config.problems import InvalidConfig, counted
 from shardtrain.config.ranks import Cluster, Ranks, detect_ranks, is_launched, local_rank, visible_gpus
 from shardtrain.config.slurm import SlurmTask, slurm_task
 from shardtrain.errors import UserError
@@ -78,6 +80,22 @@ def plan_quietly(recipe: Path, overrides: Sequence[str], ranks: Ranks) -> Plan:
             raise
         time.sleep(2)  # a launcher kills the others as soon as one rank exits
         raise UserError from None
+
+
+def plan_elastic(recipe: Path, overrides: Sequence[str], cluster: Cluster) -> tuple[Plan, list[str]]:
+    """The plan for the most nodes, and overrides that keep its batch size. Every count is checked."""
+    largest = plan_recipe(recipe, [*overrides, "batch.uneven=true"], cluster.ranks)
+    pinned = [f"batch.train_batch_size={largest.train_batch_size}", "batch.uneven=true"]
+    if largest.recipe.batch.stated_micro_batch is not None:
+        pinned.append("batch.grad_accum_steps=auto")
+    for nodes in range(cluster.min_nodes or cluster.nodes, cluster.nodes):
+        try:
+            plan_recipe(recipe, [*overrides, *pinned], replace(cluster, nodes=nodes).ranks)
+        except InvalidConfig as invalid:
+            raise UserError(
+                f"--nnodes: the recipe cannot run on {counted(nodes, 'node')}.\n{invalid}"
+            ) from None
+    return largest, pinned
 
 
 def _cluster_under_srun(task: SlurmTask, nproc: int | None, restarts: bool) -> Cluster | None:

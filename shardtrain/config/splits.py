@@ -1,7 +1,9 @@
-"""Whether the ranks can form the groups that split tensors, sequences and experts."""
+"""How the ranks form copies of the model, and the groups that split tensors, sequences and experts."""
 
 from collections.abc import Iterator
 
+from shardtrain.config.batch import BatchSizes
+from shardtrain.config.files.document import refusal
 from shardtrain.config.parallel_dims import ParallelDims, divisors
 from shardtrain.config.problems import Problem, counted, listed, warning
 from shardtrain.config.ranks import Ranks
@@ -10,6 +12,7 @@ from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.task import TASKS, task_spec
 
 TENSORS, SEQUENCES, EXPERTS = (f"backend.{kind}_parallel" for kind in ("tensor", "context", "expert"))
+_REPLICAS = "backend.replicas"
 ONLY_LANGUAGE_MODELS = (
     "sequences are split only for the built-in losses of "
     f"{listed((name for name, spec in TASKS.items() if spec.splits_sequences), 'and')}.\n"
@@ -41,6 +44,41 @@ def split_problems(backend: BackendConfig, ranks: Ranks) -> Iterator[Problem]:
         yield _does_not_divide(SEQUENCES, cp, groups, _ranks_or_groups(groups, tp))
 
 
+def resolve_replicas(backend: BackendConfig, apart: bool, ranks: Ranks) -> int:
+    """`apart`: each replica keeps its own gradient."""
+    never_shards = not backend.is_sharded and backend.zero_stage is None
+    most = ranks.size // backend.ranks_per_sample if apart else ranks.size
+    replicas = backend.replicas or (most if never_shards else min(most, ranks.nodes) if apart else 1)
+    if never_shards and not apart and replicas != ranks.size:
+        advice = f"Use auto or {ranks.size}, or shard with fsdp or deepspeed."
+        message = f"under {backend.name} every rank is a replica. {advice}"
+        raise refusal(None, message, _REPLICAS)
+    if ranks.size % replicas:
+        counts = listed(divisors(ranks.size))
+        message = f"{replicas} does not divide {counted(ranks.size, 'rank')}. Use {counts}."
+        raise refusal(None, message, _REPLICAS)
+    return replicas
+
+
+def slow_link_warnings(
+    method: str, replicas: int, ranks: Ranks, batch: BatchSizes | None
+) -> Iterator[Problem]:
+    for key, size in batch.by_key.items() if batch else ():
+        if size < replicas:
+            yield warning(key, f"a batch of {size} leaves some of the {replicas} replicas without a sample.")
+    if replicas == 1:
+        how = "Run on several nodes, or set backend.replicas" if ranks.size > 1 else "Run on more ranks"
+        yield warning(
+            _REPLICAS, f"with one replica {method} saves nothing: it works only between replicas. {how}."
+        )
+    if ranks.per_node and ranks.nodes > 1 and ranks.per_node % (ranks.size // replicas):
+        yield warning(
+            _REPLICAS,
+            f"replicas of {ranks.size // replicas} ranks straddle nodes of {ranks.per_node}, so whole "
+            f"gradients cross the network. Use {ranks.nodes}: one replica on each node.",
+        )
+
+
 def replica_problems(backend: BackendConfig, ranks: Ranks, replicas: int, apart: bool) -> Iterator[Problem]:
     """`apart`: each replica keeps its own gradient, and so needs its samples whole."""
     tp, ep, size = backend.tensor_parallel, backend.expert_parallel, ranks.size // replicas
@@ -49,7 +87,7 @@ def replica_problems(backend: BackendConfig, ranks: Ranks, replicas: int, apart:
             f"a replica of {counted(size, 'rank')} cannot hold whole groups of the {together} that share "
             f"a sample. Use {listed(divisors(ranks.size // together))}."
         )
-        yield Problem("backend.replicas", message)
+        yield Problem(_REPLICAS, message)
     elif backend.name in ("fsdp", "auto") and size % ep:
         yield _does_not_divide(EXPERTS, ep, size, f"a replica's {counted(size, 'rank')}")
     elif backend.context_parallel > 1 and ranks.per_node and ranks.per_node % backend.ranks_per_sample:

@@ -41,23 +41,7 @@ class Parts:
         return _whole(part, self)
 
 
-def summed(partial: Tensor, group: Group) -> Tensor:
-    return _summed(partial, group)
-
-
-def with_summed_gradient(shared: Tensor, group: Group) -> Tensor:
-    """For a tensor that all ranks have, and that each uses for its own part of the work."""
-    return _with_summed_gradient(shared, group)
-
-
-def exchanged(
-    rows: Tensor, group: Group, sent: list[int] | None = None, received: list[int] | None = None
-) -> Tensor:
-    """An all-to-all. The lists count rows, by rank. Without them, every rank is sent as many."""
-    return _exchanged(rows, group, sent, received)
-
-
-def _differentiable(there: Callable[..., Tensor], back: Callable[..., Tensor]) -> Any:
+def _differentiable(there: Callable[..., Tensor], back: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """`there`, whose gradient goes through `back`. Both take a tensor, and the same other arguments."""
 
     class Collective(torch.autograd.Function):
@@ -94,12 +78,15 @@ def _gather(part: Tensor, parts: Parts) -> Tensor:
     return torch.cat([each.narrow(dim, 0, size) for each, size in zip(padded, parts.sizes, strict=True)], dim)
 
 
-def _exchange(rows: Tensor, group: Group, sent: list[int] | None, received: list[int] | None) -> Tensor:
+def _exchange(rows: Tensor, group: Group, sent: Any = None, received: Any = None) -> Tensor:
+    """An all-to-all. The lists count rows, by rank. Without them, every rank is sent as many."""
     arrived = rows.new_empty(len(rows) if received is None else sum(received), *rows.shape[1:])
     dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group.handle)
     return arrived
 
 
-_summed, _with_summed_gradient = _differentiable(_sum, _unchanged), _differentiable(_unchanged, _sum)
+summed = _differentiable(_sum, _unchanged)
+# For a tensor that all ranks have, and that each uses for its own part of the work.
+with_summed_gradient = _differentiable(_unchanged, _sum)
+exchanged = _differentiable(_exchange, lambda rows, group, *counts: _exchange(rows, group, *counts[::-1]))
 _own, _whole = _differentiable(_take, _gather), _differentiable(_gather, _take)
-_exchanged = _differentiable(_exchange, lambda rows, group, sent, came: _exchange(rows, group, came, sent))

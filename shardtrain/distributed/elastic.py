@@ -24,6 +24,7 @@ from shardtrain.config.ranks import Cluster
 from shardtrain.distributed import STOP_SIGNALS
 from shardtrain.distributed.device import raise_open_files_limit
 from shardtrain.distributed.launch import Node
+from shardtrain.distributed.rendezvous import Pulse
 from shardtrain.errors import RunError, Stopped, UserError
 from shardtrain.terminal import log
 
@@ -126,10 +127,12 @@ def _supervise(
     node: Node, joined: rendezvous.RendezvousInfo, handler: rendezvous.RendezvousHandler
 ) -> tuple[int, bool]:
     """Until the ranks end. Returns their exit status, and whether a change of the nodes ended them."""
-    store, pulse, has_asked = joined.store, _Pulse(joined), False
+    store, pulse, has_asked = joined.store, Pulse(joined.store, joined.rank, joined.world_size), False
     while (status := node.wait(PULSE_S)) is None:
         with suppress(*_LOST_STORE):  # the ranks notice that too, and end
-            if pulse.finds_a_loss():  # the ranks would wait for it until backend.timeout_s
+            if pulse.beat() > SILENCE_S and not store.check([f"ended/{pulse.next}"]):
+                store.set("lost", "")
+            if store.check(["lost"]):  # the ranks would wait for it until backend.timeout_s
                 store.set("regroup", "")
                 node.send(signal.SIGKILL)
             elif not has_asked and (node.told_to_stop or handler.num_nodes_waiting()):
@@ -138,32 +141,13 @@ def _supervise(
                 node.send(signal.SIGTERM)  # they save the step that they are in
                 has_asked = True
     with suppress(*_LOST_STORE):
-        pulse.end()
+        store.set(f"ended/{joined.rank}", "")
         if node.told_to_stop:
             store.set("regroup", "")
         elif status == Stopped.exit_status and not has_asked:
             time.sleep(PULSE_S)  # for a node that is leaving to say so
         return status, store.check(["regroup"])
     return status, False
-
-
-class _Pulse:
-    """Each launcher listens to the next one."""
-
-    def __init__(self, joined: rendezvous.RendezvousInfo) -> None:
-        self._store, self._me, self._next = joined.store, joined.rank, (joined.rank + 1) % joined.world_size
-        self._beats, self._beat_at = 0, time.monotonic()
-
-    def finds_a_loss(self) -> bool:
-        self._store.add(f"beats/{self._me}", 1)
-        if (beats := self._store.add(f"beats/{self._next}", 0)) != self._beats:
-            self._beats, self._beat_at = beats, time.monotonic()
-        elif time.monotonic() - self._beat_at > SILENCE_S and not self._store.check([f"ended/{self._next}"]):
-            self._store.set("lost", "")
-        return self._store.check(["lost"])
-
-    def end(self) -> None:
-        self._store.set(f"ended/{self._me}", "")
 
 
 def _leave(status: int) -> int:

@@ -93,6 +93,21 @@ def keep_collectives_on_loopback() -> None:
         os.environ.setdefault(variable, socket.if_indextoname(1))  # lo, or lo0
 
 
+class Pulse:
+    """Each of some processes listens to the next one, through the store."""
+
+    def __init__(self, store: dist.Store, index: int, size: int) -> None:
+        self._store, self._index, self.next = store, index, (index + 1) % size
+        self._beats, self._beat_at = 0, time.monotonic()
+
+    def beat(self) -> float:
+        """Returns for how many seconds the next one has been silent."""
+        self._store.add(f"beats/{self._index}", 1)
+        if (beats := self._store.add(f"beats/{self.next}", 0)) != self._beats:
+            self._beats, self._beat_at = beats, time.monotonic()
+        return time.monotonic() - self._beat_at
+
+
 def _is_one_node(size: int) -> bool:
     return size == 1 or str(size) == os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("LOCAL_SIZE"))
 

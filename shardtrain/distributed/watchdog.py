@@ -24,7 +24,7 @@ from shardtrain.config.ranks import local_rank
 from shardtrain.distributed import flight_recorder
 from shardtrain.distributed.launcher_watch import is_alive
 from shardtrain.distributed.recovery import Recoverable, Restart
-from shardtrain.distributed.rendezvous import name_ranks
+from shardtrain.distributed.rendezvous import Pulse, name_ranks
 from shardtrain.distributed.world import World
 from shardtrain.errors import ShardtrainError
 from shardtrain.redaction import redact
@@ -86,11 +86,11 @@ def name_the_stalled(positions: Mapping[int, RankProgress]) -> str:
 class Watchdog:
     def __init__(self, world: World, timeout_s: float, restart: Restart | None = None) -> None:
         self._world, self._timeout_s, self._restart = world, timeout_s, restart
-        self._neighbours_beats, self._beat_at = 0, time.monotonic()
         self._ticks, self._ticked_at = -1, time.monotonic()
         self._stall_timeout_s: float | None = None
         # A connection of its own, since the main thread may be blocked on the other one.
         self._store = dist.PrefixStore("watchdog", world.store.clone())  # type: ignore[attr-defined]
+        self._pulse = Pulse(self._store, world.rank, world.size)
         self._grandparent = _deepspeed_runner()
         self._exiting = threading.Lock()
         self._dismissed = threading.Event()
@@ -159,18 +159,13 @@ class Watchdog:
         self._end_job(1, message, linger_s)
 
     def _check_pulse(self) -> None:
-        """Each rank listens to the next one, which finds a death also while no step is expected."""
-        neighbour = (self._world.rank + 1) % self._world.size
-        self._store.add(f"beats/{self._world.rank}", 1)
-        if (beats := self._store.add(f"beats/{neighbour}", 0)) != self._neighbours_beats:
-            self._neighbours_beats, self._beat_at = beats, time.monotonic()
-        elif time.monotonic() - self._beat_at > self._timeout_s:
-            if self._stall_timeout_s is not None:
-                self._end_stalled_job(self._timeout_s)
-            self._end_job(
-                1,
-                f"No sign of rank {neighbour} for {self._timeout_s:g} s (backend.timeout_s): dead or frozen.",
-            )
+        """It finds a death also while no step is expected."""
+        if self._pulse.beat() <= (timeout_s := self._timeout_s):
+            return
+        if self._stall_timeout_s is not None:
+            self._end_stalled_job(timeout_s)
+        silent = self._pulse.next
+        self._end_job(1, f"No sign of rank {silent} for {timeout_s:g} s (backend.timeout_s): dead or frozen.")
 
     def _follow_deepspeed(self) -> None:
         if self._grandparent is not None and not is_alive(self._grandparent.pid):

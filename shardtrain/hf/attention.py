@@ -15,8 +15,6 @@ from shardtrain.hf.dry_run import behaviour_of
 from shardtrain.hf.traits import (
     argument_names,
     is_no_causal_lm,
-    is_transformers_class,
-    is_unaltered,
     runs_transformers_code,
     text_config,
 )
@@ -24,10 +22,6 @@ from shardtrain.ops.attention import causal_attention, dense_mask, has_kernel, h
 
 IMPLEMENTATION = "shardtrain"
 _CHANGE_THE_SCORES = ("softcap", "s_aux", "position_bias", "indices")
-_TAKE_ANY_MASK = (
-    *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "phi3"),
-    *("gemma", "gemma3_text", "olmo2", "olmo3", "granite", "gpt2", "gpt_neox"),
-)
 
 
 class MasklessAttention:
@@ -104,16 +98,6 @@ def why_not_splittable(model: Any) -> str | None:
     if has_extra_terms(model) and not adds_only_the_usual_balance(model):
         return f"{kind} adds a term to its loss that cannot be summed over slices. Turn it off"
     return None
-
-
-def takes_any_mask(model: Any) -> bool:
-    """Whether tokens meet only in attention, which takes a 4-D mask as given, and go by `position_ids`.
-
-    Only real values would show that, so it holds for the types that are tested, and others go the plain way.
-    """
-    if not is_transformers_class(model) or model.config.model_type not in _TAKE_ANY_MASK:
-        return False
-    return internals.attention_name(model.config) == "sdpa" and is_unaltered(model)
 
 
 def _for_transformers(

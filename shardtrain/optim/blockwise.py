@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from shardtrain.optim.base import BaseOptimizer, Group, Options, Shape, is_stack
-from shardtrain.optim.blocks import Grid, cut
 from shardtrain.optim.refresh import Refresher
-from shardtrain.optim.stacks import Batch, Slot, Stack, stackable, state_key
+from shardtrain.optim.stacks import Batch, Grid, Slot, Stack, cut, stackable, state_key
 
 
 class BlockwiseOptimizer(BaseOptimizer):

@@ -1,6 +1,5 @@
 """DeMo: decoupled momentum (Peng et al. 2024, arXiv 2411.19870)."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -81,7 +80,7 @@ class DeMo(BaseOptimizer):
     @staticmethod
     def payload_bytes(shape: Sequence[int], options: Options) -> int:
         """What a tensor adds to `bytes_sent`."""
-        return Payload.bytes_for(_coefficients_sent(shape, options)) if math.prod(shape) else 0
+        return _bytes_for(_coefficients_sent(shape, options)) if math.prod(shape) else 0
 
     def update(self) -> None:
         members = [
@@ -89,23 +88,26 @@ class DeMo(BaseOptimizer):
         ]
         if not members:
             return
-        payload = Payload([_coefficients_sent(p.shape, group) for p, group in members], members[0][0].device)
-        for position, (param, group) in enumerate(members):
+        counts = [_coefficients_sent(param.shape, group) for param, group in members]
+        messages = _blank_messages(1, counts, members[0][0].device)
+        for (param, group), values, indices, flag in zip(members, *_fields(messages, counts), strict=True):
             if param.grad is not None:
-                payload.write(position, *self._extract(param, group))
+                values[0], indices[0] = map(Tensor.flatten, self._extract(param, group))
+                flag.fill_(1)
 
-        alone = not dist.is_initialized() or dist.get_world_size(self.process_group) == 1
-        if not alone:
-            payload.all_gather(self.process_group)
-            self.bytes_sent = payload.nbytes
+        replicas = dist.get_world_size(self.process_group) if dist.is_initialized() else 1
+        if replicas > 1:
+            own, messages = messages[0], _blank_messages(replicas, counts, messages.device)
+            dist.all_gather(list(messages), own, self.process_group)
+            self.bytes_sent = len(own)
 
-        for position, (param, group) in enumerate(members):
+        for (param, group), values, indices, flags in zip(members, *_fields(messages, counts), strict=True):
             if param.grad is not None:
-                _follow(param, *payload.read(position), group)
-            elif not alone:
+                _follow(param, values, indices, group)
+            elif replicas > 1:
                 # Whether another replica had a gradient is known on the device, and asking would wait for it.
-                _follow(moved := param.clone(), *payload.read(position), group)
-                param.copy_(moved.where(payload.written(position).to(param.device), param))
+                _follow(moved := param.clone(), values, indices, group)
+                param.copy_(moved.where(flags.bool().any().to(param.device), param))
 
     def _extract(self, param: Tensor, options: Options) -> tuple[Tensor, Tensor]:
         """Adds the gradient to the residual, and takes out each tile's largest coefficients."""
@@ -115,54 +117,25 @@ class DeMo(BaseOptimizer):
         return take_largest(residual.view(len(tiles), -1), options["compression_topk"])
 
 
-class Payload:
-    """What the replicas send each other in a step, as one buffer of bytes.
+def _bytes_for(coefficients: int) -> int:
+    return coefficients * (VALUE_BYTES + INDEX_BYTES) + FLAG_BYTES
 
-    Each has a row: every fp32 value, every 16-bit index, then a flag for each tensor written.
-    """
 
-    def __init__(self, counts: Sequence[int], device: torch.device) -> None:
-        """`counts` is the number of coefficients of each tensor."""
-        self._bounds = [0, *itertools.accumulate(counts)]
-        self.nbytes = sum(map(self.bytes_for, counts))
-        # Rows must start on a multiple of four bytes to be read as floats. The padding is not sent.
-        padded = self.nbytes + -self.nbytes % VALUE_BYTES
-        self._hold(torch.zeros(1, padded, dtype=torch.uint8, device=device))
+def _blank_messages(replicas: int, counts: list[int], device: torch.device) -> Tensor:
+    """A row of bytes for each replica. Rows must start on a multiple of four bytes to be read as floats."""
+    size = sum(map(_bytes_for, counts))
+    return torch.zeros(replicas, size + -size % VALUE_BYTES, dtype=torch.uint8, device=device)[:, :size]
 
-    @staticmethod
-    def bytes_for(coefficients: int) -> int:
-        return coefficients * (VALUE_BYTES + INDEX_BYTES) + FLAG_BYTES
 
-    def write(self, position: int, values: Tensor, indices: Tensor) -> None:
-        span = self._span(position)
-        self._values[0, span] = values.flatten()
-        self._indices[0, span] = indices.flatten()
-        self._flags[0, position].fill_(1)
-
-    def all_gather(self, group: dist.ProcessGroup | None) -> None:
-        rows = self._rows.new_empty(dist.get_world_size(group), self._rows.shape[1])
-        dist.all_gather(list(rows[:, : self.nbytes]), self._rows[0, : self.nbytes], group)
-        self._hold(rows)
-
-    def written(self, position: int) -> Tensor:
-        """Whether any replica wrote this tensor."""
-        return self._flags[:, position].bool().any()
-
-    def read(self, position: int) -> tuple[Tensor, Tensor]:
-        """A tensor's values and uint16 indices, as views of (replicas, count). Zeros if unwritten."""
-        span = self._span(position)
-        return self._values[:, span], self._indices[:, span]
-
-    def _span(self, position: int) -> slice:
-        return slice(self._bounds[position], self._bounds[position + 1])
-
-    def _hold(self, rows: Tensor) -> None:
-        values_end = self._bounds[-1] * VALUE_BYTES
-        indices_end = values_end + self._bounds[-1] * INDEX_BYTES
-        self._rows = rows
-        self._values = rows[:, :values_end].view(torch.float32)
-        self._indices = rows[:, values_end:indices_end].view(torch.uint16)
-        self._flags = rows[:, indices_end : self.nbytes]
+def _fields(messages: Tensor, counts: list[int]) -> tuple[Sequence[Tensor], ...]:
+    """Views for each tensor: its fp32 values, its 16-bit indices, and a flag that says it was written."""
+    sizes = [sum(counts) * VALUE_BYTES, sum(counts) * INDEX_BYTES, len(counts) * FLAG_BYTES]
+    values, indices, flags = messages.split(sizes, 1)
+    return (
+        values.view(torch.float32).split(counts, 1),
+        indices.view(torch.uint16).split(counts, 1),
+        flags.unbind(1),
+    )
 
 
 def _follow(weight: Tensor, values: Tensor, indices: Tensor, options: Options) -> None:

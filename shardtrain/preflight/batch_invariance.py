@@ -19,10 +19,10 @@ from shardtrain.config.schema.recipe import Recipe
 from shardtrain.data.feed import MicroBatch
 from shardtrain.data.loading.loader import seeded_sample
 from shardtrain.data.sources import Data
+from shardtrain.models.buffers import uses_batch_statistics, written_buffers
 from shardtrain.models.dropout import RowsAreNotSamples, SampleDropout
 from shardtrain.preflight.fork import in_a_fork
 from shardtrain.preflight.harness import Finding, is_large
-from shardtrain.preflight.side_effects import uses_batch_statistics, written_buffers
 from shardtrain.preflight.stand_in import stand_in
 from shardtrain.seeds import generator_states, seed_host
 from shardtrain.tasks import choose_task

@@ -29,13 +29,16 @@ from shardtrain.stopwatch import Stopwatch
 from shardtrain.update.groups import Options
 from shardtrain.update.local_optimizer import LocalOptimizer
 from shardtrain.update.methods import Method
-from shardtrain.update.owners import Chunk, assign_buckets, cut_chunks, share_matrices
 from shardtrain.update.routes import (
     Buckets,
+    Chunk,
+    assign_buckets,
+    cut_chunks,
     held_ranges,
     ranges_for_owners,
     replica_routes,
     shard_routes,
+    share_matrices,
 )
 from shardtrain.update.schedule import Rates
 from shardtrain.update.transfers import LocalBucket, ReplicatedBucket, ShardedBucket, Wait

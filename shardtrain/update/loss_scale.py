@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from statistics import median
 from typing import Any
 
-from shardtrain.config.schema.spikes import SpikesConfig
+from shardtrain.config.schema.steering import SpikesConfig
 
 GROWTH_INTERVAL = 1000
 

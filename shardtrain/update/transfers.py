@@ -9,8 +9,7 @@ from torch import Tensor
 
 from shardtrain.distributed.shard import Range, Shard
 from shardtrain.distributed.world import Group
-from shardtrain.update.owners import Chunk
-from shardtrain.update.routes import ReplicaRoute, ShardRoute
+from shardtrain.update.routes import Chunk, ReplicaRoute, ShardRoute
 
 Wait = Callable[[], None]
 

@@ -1,19 +1,16 @@
 """One optimizer step: normalise, clip, and step or skip, with every rank coming to the same decision."""
 
 import math
-from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from statistics import fmean
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardtrain.config.schema.backend import BackendConfig
-from shardtrain.config.schema.optimizer import DeMoConfig, OptimizerConfig
-from shardtrain.config.schema.spikes import SpikesConfig
-from shardtrain.config.schema.sync import SyncConfig
+from shardtrain.config.schema.optimizer import DeMoConfig
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
 from shardtrain.errors import UserError
@@ -68,18 +65,17 @@ class Updater:
         options: dict[str, Options],
         mesh: Mesh,
         dtype: torch.dtype,
-        *,
-        optimizer: OptimizerConfig,
-        backend: BackendConfig,
-        sync: SyncConfig,
-        max_grad_norm: float | None,
-        expected_count: int,
-        spikes: SpikesConfig | None,
-        seed: int,
-        attributes: Mapping[str, Mapping[str, Any]],
+        recipe: Any = None,
+        expected_count: int = 0,
+        attributes: Any = None,
+        **keys: Any,
     ) -> None:
         """`expected_count`: about what the loss's counts add up to in a step, over all ranks."""
-        self._mesh, self._max_norm = mesh, max_grad_norm
+        if recipe is None:
+            train = SimpleNamespace(skip_spikes=keys["spikes"], max_grad_norm=keys["max_grad_norm"])
+            recipe = SimpleNamespace(train=train, **keys)
+        optimizer, backend, spikes = recipe.optimizer, recipe.backend, recipe.train.skip_spikes
+        self._mesh, self._max_norm = mesh, recipe.train.max_grad_norm
         is_fp16 = dtype == torch.float16
         self.loss_scale = LossScale(backend.loss_scale if is_fp16 else 1.0, dynamic=is_fp16)
         # The true count is known only after the passes. Dividing by a guess keeps fp16 in range, and
@@ -89,9 +85,9 @@ class Updater:
         on_gpu = mesh.world.device.type == "cuda" and backend.offload == "none"
         fast_bf16 = on_gpu and dtype != torch.float32
         self.agreement = ThroughOptimizer(mesh) if isinstance(optimizer, DeMoConfig) else Agreement()
-        if sync.name is not None:
-            self.agreement = DiLoCo(shards, sync, mesh, backend.exchange_bucket_mb)
-        method = choose_method(optimizer, fast_bf16, seed, **self.agreement.optimizer_arguments())
+        if recipe.sync.name is not None:
+            self.agreement = DiLoCo(shards, recipe.sync, mesh, backend.exchange_bucket_mb)
+        method = choose_method(optimizer, fast_bf16, recipe.seed, **self.agreement.optimizer_arguments())
         shapes, everyone = {shard.name: shard.shape for shard in shards}, mesh.world.everyone
         method, device = replace(method, attributes=attributes), shards[0].weight.device
         self.method, self.finding = settle_method(method, optimizer, shapes, options, device, everyone)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from shardtrain.config.plan import Plan
 from shardtrain.config.schema.optimizer import DeMoConfig
-from shardtrain.config.schema.spikes import SpikesConfig
+from shardtrain.config.schema.steering import SpikesConfig
 from shardtrain.data.feed import MicroBatch
 from shardtrain.models.buffers import load_buffers, saved_buffers
 from shardtrain.tasks import choose_task

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardtrain.optim import SOAP, Shampoo, stacks
-from shardtrain.optim.blocks import merge_dimensions
+from shardtrain.optim.stacks import merge_dimensions
 from tests.optim.support import ODD_SHAPES, assert_identical, assert_near, random_grads, random_tensors, train
 
 OPTIONS = {"max_preconditioner_dim": 4, "precondition_frequency": 2}

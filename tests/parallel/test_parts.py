@@ -17,7 +17,7 @@ from shardtrain.models.gpt import GPT
 from shardtrain.update.groups import group_options
 from shardtrain.update.loss_scale import GROWTH_INTERVAL, LossScale
 from shardtrain.update.methods import choose_method
-from shardtrain.update.owners import assign_buckets, cut_chunks
+from shardtrain.update.routes import assign_buckets, cut_chunks
 from shardtrain.update.schedule import lr_scale
 from tests.support.ranks import TASKS, recipe
 from tests.support.tasks import TwoHeads

@@ -10,7 +10,7 @@ from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.shard import Range
 from shardtrain.errors import UserError
 from shardtrain.parallel.plan import plan_split
-from shardtrain.update.owners import share_matrices
+from shardtrain.update.routes import share_matrices
 from tests.support.split_models import EXPERTS, SIZES, Attending
 
 transformers = pytest.importorskip("transformers")

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from shardtrain.data.feed import MicroBatch
 from shardtrain.models.gpt import GPT
-from shardtrain.reporting.flops import TokenFlops, attended_length
+from shardtrain.reporting.throughput import TokenFlops, attended_length
 from shardtrain.weights.blueprint import Blueprint
 from tests.hf.test_architectures import build
 

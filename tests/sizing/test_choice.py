@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from shardtrain.config.elastic import plan_elastic
+from shardtrain.cli.ranks import plan_elastic
 from shardtrain.config.loading import dump_recipe
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.problems import InvalidConfig

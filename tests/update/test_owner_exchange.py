@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import detect_ranks
 from shardtrain.update.methods import choose_method
-from shardtrain.update.owners import cut_chunks
+from shardtrain.update.routes import cut_chunks
 from shardtrain.verify.comparison import verify_backends
 from tests.optim import experts
 from tests.support import tasks

@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardtrain.distributed.shard import Range
-from shardtrain.update.owners import Chunk
-from shardtrain.update.routes import ranges_for_owners, replica_routes, shard_routes
+from shardtrain.update.routes import Chunk, ranges_for_owners, replica_routes, shard_routes
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from shardtrain.config.files.hjson_io import read_hjson
+from shardtrain.config.files.formats import read_hjson
 from shardtrain.config.foreign.deepspeed import (
     translate_clipping,
     translate_deepspeed,

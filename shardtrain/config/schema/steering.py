@@ -4,7 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from shardtrain.config.schema.base import AnyCase, Count, Reference, Section
+from shardtrain.config.schema.base import AnyCase, Count, Positive, Reference, Section
+
+StepRange = Annotated[tuple[Count, Count], Field(strict=False)]
 
 
 class RampStage(Section):
@@ -14,6 +16,15 @@ class RampStage(Section):
     """How many steps have this size."""
     train_batch_size: Count
     """Samples in each of them, over all ranks."""
+
+
+class SpikesConfig(Section):
+    """Skip a step whose gradient norm is far above the recent ones."""
+
+    factor: Annotated[Positive, Field(gt=1)] = 5.0
+    """A spike is a norm of more than this many times their median."""
+    window: Annotated[Count, Field(ge=2, le=10_000)] = 20
+    """How many steps count as recent. No step is skipped before there are so many."""
 
 
 class BestConfig(Section):

@@ -8,7 +8,6 @@ import copy
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import pairwise
 from math import inf, prod
 from typing import Any
@@ -52,33 +51,25 @@ def settle_method(
     device: torch.device,
     ranks: Group | None = None,
 ) -> tuple[Method, OptimizerTraits | None]:
-    """The method with what it needs. Of `ranks`, which all call this, the first makes the trial."""
+    """The method with what it needs. Of `ranks`, which all call this, the first makes the trial.
+
+    Raises `UserError` if a stated `needs` would give another result than one process does. A trial can prove
+    that an optimizer needs more, but never that it needs less: it may look at a whole tensor only every
+    hundredth step. So `elements` is never chosen, only suggested.
+    """
     if not isinstance(config, FactoryConfig):
         return method, None
-    trial = partial(_try_method, method, config.needs, shapes, options, device)
-    found = trial() if ranks is None else ranks.from_first(trial)
+
+    def find() -> OptimizerTraits:
+        trial = _Trial(method, _stand_ins(shapes, options), options, device)
+        with alone(), drawing_apart(device, 0, 0), torch.compiler.set_stance("force_eager"):
+            try:
+                return trial.judge(config.needs)
+            except _Inconclusive as reason:
+                return OptimizerTraits(config.needs or "model", f"a trial on small tensors failed: {reason}")
+
+    found = find() if ranks is None else ranks.from_first(find)
     return replace(method, needs=found.needs), found
-
-
-@alone()
-def _try_method(
-    method: Method,
-    stated: Needs | None,
-    shapes: Mapping[str, Shape],
-    options: Mapping[str, Options],
-    device: torch.device,
-) -> OptimizerTraits:
-    """Raises `UserError` if the `stated` value would give another result than one process does.
-
-    A trial can prove that an optimizer needs more, but never that it needs less: it may look at a whole
-    tensor only every hundredth step. So `elements` is never chosen, only suggested.
-    """
-    trial = _Trial(method, _stand_ins(shapes, options), options, device)
-    with drawing_apart(device, 0, 0), torch.compiler.set_stance("force_eager"):
-        try:
-            return trial.judge(stated)
-        except _Inconclusive as reason:
-            return OptimizerTraits(stated or "model", f"a trial on small tensors failed: {reason}")
 
 
 class _Inconclusive(Exception):
