@@ -12,7 +12,7 @@ from shardtrain.distributed.collectives import summed
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.hf import traits
-from shardtrain.hf.attention import MasklessAttention, attend_through_this_module, why_not_splittable
+from shardtrain.hf.attention import MasklessAttention, why_not_splittable
 from shardtrain.hf.aux_loss import Sample, find_samples, has_extra_terms
 from shardtrain.losses.cross_entropy import IGNORED
 from shardtrain.models.gpt import GPT, Block
@@ -31,7 +31,6 @@ class SequenceSplit:
         self._may_count_from_mask = _has_learnt_positions(model)
         self._balances = has_extra_terms(model)
         self.attention = MasklessAttention(traits.text_config(model))  # for the task to use in each pass
-        attend_through_this_module(model)
         for module in model.modules():
             if traits.scales_with_length(module):
                 replace_forward(module, Transform.SPLIT, self._at_whole_length(module.forward))

@@ -105,7 +105,8 @@ class Comparison:
             return Finding(Verdict.NOT_CHECKED, reason=install_command("deepspeed"))
         with _scratch_folder(self._plan, self._world) as folder, quietly():
             for leg, label in enumerate(backends, 1):
-                options = RunOptions(stop_after=self.steps * leg // len(backends), held_out_limit=HELD_OUT)
+                last_step = self.steps * leg // len(backends)
+                options = RunOptions(stop_after=last_step, held_out_limit=HELD_OUT, is_settled=True)
                 plan = _scratch_run(on_backend(self._plan, label), folder, self._eval_every)
                 free_the_device()
                 run_recipe(plan, self._world, options)
