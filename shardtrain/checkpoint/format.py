@@ -22,6 +22,7 @@ TRAINING_WEIGHT = "training-weight"  # where `WEIGHT` has those after the optimi
 BUFFER = "buffer"  # what the ranks agreed on
 OWN_BUFFER = "own-buffer"  # where a rank differed from that
 EXTRA_STATE = "extra-state"  # from modules' `get_extra_state`
+STREAM = "stream"  # where a stream that has `state_dict` stood, from each rank that has its own
 EMA = "ema"  # the average of the trainable weights
 CALLBACK_STATE = "callback-state"  # the first rank's, by each callback's name and its number among namesakes
 OWN_WEIGHT = "own-weight"  # each DiLoCo replica's, between two syncs. `WEIGHT` has the shared ones
