@@ -17,15 +17,18 @@ RunPass = Callable[[dict[str, Tensor]], object]
 _FIRST, _SECOND = [5, 6, 7], [6, 5]
 
 
-def check_packing(backend: Backend, is_resumed: bool) -> Finding:
+def check_packing(backend: Backend, is_resumed: bool, key: str = "data.pack") -> Finding:
+    """`key` is the one that puts several sequences into a row."""
     task = backend.objective.task
     named = "this model" if task.is_trained else "the teacher"
+    parts = "packed chats" if key == "data.pack" else "documents"
 
     def run_pass(batch: dict[str, Tensor]) -> None:
         backend.train_pass(task.to_device(batch, backend.mesh.world.device), 1, 1.0, last=True)
         backend.gradients()
         backend.commit()  # as after a step that is skipped
 
+<<<<<<< ours
     finding = try_packing(task.model, run_pass, named)
     if finding.problem and (finding.is_certain or not is_resumed):  # or an earlier release let this run begin
         return Finding(f"{finding.problem} Set data.pack: false.")
@@ -33,6 +36,19 @@ def check_packing(backend: Backend, is_resumed: bool) -> Finding:
 
 
 def try_packing(model: nn.Module, run_pass: RunPass, named: str = "this model") -> Finding:
+=======
+    if leaks := leaks_between_samples(task.model, run_pass, key):
+        return Finding(f"{key}: {named} lets {parts} attend to each other. Set {key}: false.")
+    if leaks is not None:
+        return Finding()
+    problem = f"{key}: whether {named} keeps {parts} apart could not be checked."
+    if is_resumed:  # an earlier release let this run begin
+        return Finding(problem, is_certain=False)
+    return Finding(f"{problem} Set {key}: false.")
+
+
+def leaks_between_samples(model: nn.Module, run_pass: RunPass, key: str = "data.pack") -> bool | None:
+>>>>>>> theirs
     """Exact: without a leak, a sample's loss has a gradient of zero for its neighbour's embeddings.
 
     `run_pass` goes forward and backward. A packed sample must also get the positions that it has alone.
@@ -47,8 +63,15 @@ def try_packing(model: nn.Module, run_pass: RunPass, named: str = "this model") 
     )
     alone, _ = _embed(model, run_pass, _SECOND, **told)
     if any(not torch.equal(packed[layer][len(_FIRST) :], alone[layer]) for layer in packed.keys() & alone):
+<<<<<<< ours
         return Finding(
             f"data.pack: {named} does not count a packed chat's positions as it does those of a chat alone."
+=======
+        part = "chat" if key == "data.pack" else "document"
+        raise UserError(
+            f"{key}: this model does not count a packed {part}'s positions as it does those of a {part} "
+            f"alone. Set {key}: false."
+>>>>>>> theirs
         )
     # Only the last token has a loss. If that does not reach the one before it, it could reach no neighbour.
     if not any(tokens[len(_FIRST)] for tokens in has_gradient):

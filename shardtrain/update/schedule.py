@@ -29,18 +29,21 @@ UNSCHEDULED = Rates(1.0, {})
 
 def lr_scale(config: ScheduleConfig, step: int, steps: int | None, key: str = "schedule") -> float:
     """For `step` from 1 to `steps`. A decay ends just after the last step, so that none has a rate of 0."""
+    if steps is None and config.warmup_ratio:
+        raise UserError(f"{key}.warmup_ratio: a stream has no length to take a share of. Give train.steps.")
+    warmup_steps = config.warmup_of(steps or 0)
     if config.factory is not None:
-        warmup = min(1.0, step / (config.warmup_steps or 1))
+        warmup = min(1.0, step / (warmup_steps or 1))
         return warmup * _users_scale(config.factory, config.args, step, steps, key)
-    if step <= config.warmup_steps:
-        return step / config.warmup_steps
+    if step <= warmup_steps:
+        return step / warmup_steps
     if config.name == "constant":
         return 1.0
     if steps is None:
         raise UserError(
             f"{key}.name: {config.name} must know its end, and a stream has no length. Give train.steps."
         )
-    decay_steps = steps - config.warmup_steps
+    decay_steps = steps - warmup_steps
     if config.name == "wsd":
         decay_steps = min(decay_steps, config.decay_steps or max(1, steps // 5))
     progress = max(0, step - 1 - (steps - decay_steps)) / decay_steps
