@@ -21,63 +21,42 @@ def check_packing(backend: Backend, is_resumed: bool, key: str = "data.pack") ->
     """`key` is the one that puts several sequences into a row."""
     task = backend.objective.task
     named = "this model" if task.is_trained else "the teacher"
-    parts = "packed chats" if key == "data.pack" else "documents"
 
     def run_pass(batch: dict[str, Tensor]) -> None:
         backend.train_pass(task.to_device(batch, backend.mesh.world.device), 1, 1.0, last=True)
         backend.gradients()
         backend.commit()  # as after a step that is skipped
 
-<<<<<<< ours
-    finding = try_packing(task.model, run_pass, named)
+    finding = try_packing(task.model, run_pass, named, key)
     if finding.problem and (finding.is_certain or not is_resumed):  # or an earlier release let this run begin
-        return Finding(f"{finding.problem} Set data.pack: false.")
+        return Finding(f"{finding.problem} Set {key}: false.")
     return finding
 
 
-def try_packing(model: nn.Module, run_pass: RunPass, named: str = "this model") -> Finding:
-=======
-    if leaks := leaks_between_samples(task.model, run_pass, key):
-        return Finding(f"{key}: {named} lets {parts} attend to each other. Set {key}: false.")
-    if leaks is not None:
-        return Finding()
-    problem = f"{key}: whether {named} keeps {parts} apart could not be checked."
-    if is_resumed:  # an earlier release let this run begin
-        return Finding(problem, is_certain=False)
-    return Finding(f"{problem} Set {key}: false.")
-
-
-def leaks_between_samples(model: nn.Module, run_pass: RunPass, key: str = "data.pack") -> bool | None:
->>>>>>> theirs
+def try_packing(
+    model: nn.Module, run_pass: RunPass, named: str = "this model", key: str = "data.pack"
+) -> Finding:
     """Exact: without a leak, a sample's loss has a gradient of zero for its neighbour's embeddings.
 
     `run_pass` goes forward and backward. A packed sample must also get the positions that it has alone.
     """
+    part, parts = ("chat", "packed chats") if key == "data.pack" else ("document", "documents")
     positions = torch.tensor([[*range(len(_FIRST)), *range(len(_SECOND))]])
     packed, has_gradient = _embed(model, run_pass, _FIRST + _SECOND, position_ids=positions)
     if any(tokens[: len(_FIRST)].any() for tokens in has_gradient):
-        return Finding(f"data.pack: {named} lets packed chats attend to each other.")
+        return Finding(f"{key}: {named} lets {parts} attend to each other.")
     # Left to itself, a model of transformers may count from elsewhere than 0. Others may need the argument.
     told = (
         {} if runs_transformers_code(without_peft(model)) else {"position_ids": positions[:, len(_FIRST) :]}
     )
     alone, _ = _embed(model, run_pass, _SECOND, **told)
     if any(not torch.equal(packed[layer][len(_FIRST) :], alone[layer]) for layer in packed.keys() & alone):
-<<<<<<< ours
         return Finding(
-            f"data.pack: {named} does not count a packed chat's positions as it does those of a chat alone."
-=======
-        part = "chat" if key == "data.pack" else "document"
-        raise UserError(
-            f"{key}: this model does not count a packed {part}'s positions as it does those of a {part} "
-            f"alone. Set {key}: false."
->>>>>>> theirs
+            f"{key}: {named} does not count a packed {part}'s positions as it does those of a {part} alone."
         )
     # Only the last token has a loss. If that does not reach the one before it, it could reach no neighbour.
     if not any(tokens[len(_FIRST)] for tokens in has_gradient):
-        return Finding(
-            f"data.pack: whether {named} keeps packed chats apart could not be checked.", is_certain=False
-        )
+        return Finding(f"{key}: whether {named} keeps {parts} apart could not be checked.", is_certain=False)
     return Finding()
 
 
