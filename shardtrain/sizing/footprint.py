@@ -8,7 +8,7 @@ from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.sizing.model_size import FP32, ModelSize
 from shardtrain.sizing.traffic import bytes_sent, sum_width
-from shardtrain.update.owners import assign_buckets
+from shardtrain.update.routes import assign_buckets
 
 
 class NoEstimate(LookupError):

@@ -14,7 +14,7 @@ from shardtrain.sizing.trace import Trace
 from shardtrain.update.groups import Options
 from shardtrain.update.local_optimizer import LocalOptimizer
 from shardtrain.update.methods import Method, Shape
-from shardtrain.update.owners import Chunk, cut_chunks
+from shardtrain.update.routes import Chunk, cut_chunks
 
 FP32 = 4
 
