@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from shardtrain.errors import RunError, ShardtrainError, UserError
+from shardtrain.extras import import_without_downloads
 
 _WRONG_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
 
@@ -20,7 +21,7 @@ def load_object(reference: str, key: str) -> Any:
     """What the recipe's `key` refers to."""
     location, _, name = reference.rpartition(":")
     with blame(key, reference):
-        module = _import_file(location) if location.endswith(".py") else importlib.import_module(location)
+        module = _import_file(location) if location.endswith(".py") else import_without_downloads(location)
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError:

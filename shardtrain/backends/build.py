@@ -3,10 +3,9 @@
 import ctypes
 import platform
 
-import torch
-
 from shardtrain.backends.base import Backend
 from shardtrain.backends.forward_only import WholeFrozenBackend, frozen_config
+from shardtrain.backends.frozen_weights import as_held, load_host_embedding, with_exact_weights
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.offload import HostShards
 from shardtrain.config.batch import BatchSizes
@@ -39,13 +38,17 @@ def build_backend(plan: Plan, blueprint: Blueprint, task: Task, world: World) ->
 def _build(plan: Plan, config: BackendConfig, blueprint: Blueprint, task: Task, world: World) -> Backend:
     mesh = Mesh.of(world, plan.dims)
     blueprint.move_buffers(world.device)
+    held = as_held(blueprint, task, plan.recipe.model, config, world.device)
     objective = Objective(task, config, world.device)
     if mesh.cp.size > 1:
         task.split_sequences(mesh.cp, mesh.tp.size)
-    is_large = sum(map(torch.numel, objective.parameters())) > LARGE_MODEL
+    is_large = sum(shape.numel() for shape in blueprint.shapes.values()) > LARGE_MODEL
     if config.gathers_weights and world.device.type == "cpu" and is_large:
         _return_freed_tensors_to_the_system()
-    backend = _start_engine(objective, blueprint, mesh, config, plan.batch)
+    backend = _start_engine(objective, held, mesh, config, plan.batch)
+    load_host_embedding(objective)
+    if task.is_trained:
+        backend.shards = with_exact_weights(backend.shards, blueprint, mesh)
     blueprint.keep_attributes(objective)
     return backend
 

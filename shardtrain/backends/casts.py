@@ -9,17 +9,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardtrain.hf.internals import is_stacked_experts
-from shardtrain.hf.traits import runs_transformers_code, stacked_weights
+from shardtrain.hf.traits import is_transformers_class, is_unaltered, runs_transformers_code, stacked_weights
+from shardtrain.models.gpt import GPT
 from shardtrain.ops.autocast import COPY, autocast_dtype, copy_of
 from shardtrain.transforms import Transform, replace_forward
 
 GROUPED_ALIGNMENT = 8  # elements of 16 bits: the grouped product refuses other strides
 
 
+def is_known_code(model: nn.Module) -> bool:
+    """Whether all its code is ours or transformers', which is written for 16 bits too."""
+    return (isinstance(model, GPT) or is_transformers_class(model)) and is_unaltered(model)
+
+
 def cast_experts(model: nn.Module) -> None:
     """Their grouped product is outside autocast. In fp32 it is a loop, which waits for the GPU."""
     for module in model.modules():
-        if _has_grouped_products(module) and "forward" not in vars(module):
+        if has_grouped_products(module) and "forward" not in vars(module):
             _cast_by(_with_cast_weights, module)
 
 
@@ -30,6 +36,17 @@ def cast_stream(model: nn.Module) -> None:
             _cast_by(_with_cast_result, module)
 
 
+def keep_stream_in_fp32(model: nn.Module, dtype: torch.dtype) -> None:
+    """Where an embedding is frozen, and so held in the `dtype` of the passes."""
+    for module in model.modules():
+        if (
+            isinstance(module, nn.Embedding)
+            and module.weight.dtype == dtype
+            and "forward" not in vars(module)
+        ):
+            _cast_by(_with_fp32_result, module)
+
+
 class WeightCopies:
     """The weights of the matrix products in 16 bits, for a whole step. Autocast casts them in every pass."""
 
@@ -37,7 +54,7 @@ class WeightCopies:
         self._dtype, self._are_made = dtype, False
         self._places: list[tuple[nn.Module, str]] = []
         for module in modules:
-            if _has_grouped_products(module):
+            if has_grouped_products(module):
                 self._places += [(module, name) for name in stacked_weights(module)]
             elif type(module) is nn.Linear:
                 self._places.append((module, "weight"))
@@ -61,7 +78,8 @@ class WeightCopies:
         self._are_made = False
 
     def _weights(self) -> set[Tensor]:
-        return {getattr(module, name) for module, name in self._places}
+        weights = (getattr(module, name) for module, name in self._places)
+        return {weight for weight in weights if weight.dtype != self._dtype}
 
 
 def _cast_by(function: Callable[..., Any], module: nn.Module) -> None:
@@ -69,7 +87,7 @@ def _cast_by(function: Callable[..., Any], module: nn.Module) -> None:
     replace_forward(module, Transform.CAST, MethodType(function, module))
 
 
-def _has_grouped_products(module: nn.Module) -> bool:
+def has_grouped_products(module: nn.Module) -> bool:
     if not (is_stacked_experts(module) and runs_transformers_code(module)):
         return False
     sizes = [
@@ -98,6 +116,11 @@ class _Overlay:
 def _with_cast_result(module: nn.Module, *inputs: Any, **keywords: Any) -> Any:
     result = type(module).forward(module, *inputs, **keywords)
     return result.to(autocast_dtype(result)) if isinstance(result, Tensor) else result
+
+
+def _with_fp32_result(module: nn.Module, *inputs: Any, **keywords: Any) -> Any:
+    result = type(module).forward(module, *inputs, **keywords)
+    return result.float() if isinstance(result, Tensor) else result
 
 
 def _linear(layer: nn.Linear, input: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The module that an engine wraps: a model together with its task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -9,15 +9,22 @@ import torch
 from torch import Tensor, nn
 
 from shardtrain.backends.activation_checkpoint import recomputed
-from shardtrain.backends.casts import WeightCopies, cast_experts, cast_stream
+from shardtrain.backends.activation_offload import HostLink, InputOffload
+from shardtrain.backends.casts import (
+    WeightCopies,
+    cast_experts,
+    cast_stream,
+    is_known_code,
+    keep_stream_in_fp32,
+)
 from shardtrain.backends.compilation import compiler_for
 from shardtrain.backends.precision import compute_dtype
 from shardtrain.config.schema.backend import BackendConfig
-from shardtrain.hf.internals import collecting_outputs
+from shardtrain.hf.internals import collecting_outputs, leave_inputs_to_autocast
 from shardtrain.hf.key_value_cache import train_without_cache, unless_cached
-from shardtrain.hf.traits import is_transformers_class, is_unaltered, parameter_adapters
+from shardtrain.hf.quantization import weight_keepers
+from shardtrain.hf.traits import parameter_adapters
 from shardtrain.models.blocks import find_blocks
-from shardtrain.models.gpt import GPT
 from shardtrain.tasks.base import Loss, LossFunction, Task
 from shardtrain.transforms import Compiler, Transform, replace_forward
 
@@ -39,11 +46,13 @@ class Objective(nn.Module):
         for module in model.modules():
             if isinstance(module, nn.RNNBase):  # on a GPU it would move its weights away from the shards
                 module.flatten_parameters = lambda: None  # type: ignore[method-assign]
-        is_known = _is_known(model)
+        is_known = is_known_code(model)
         compiler = compiler_for(config.compile, len(self.blocks))
         self.assumed = task.tune(device, compiler)
         self._loss: Callable[[Any, int], Loss] = task.loss
         self.copies = self._cast(config, is_known and not self.assumed.leaves_model_as_is)
+        offloads = config.activation_checkpointing == "offload" and device.type == "cuda"
+        self.input_offload = InputOffload(HostLink(device) if offloads else None)
         self._recompute_and_compile(config, compiler)
 
     def _cast(self, config: BackendConfig, is_known: bool) -> WeightCopies:
@@ -54,7 +63,10 @@ class Objective(nn.Module):
             if is_known and self.dtype == torch.bfloat16:  # a stream in fp16 could overflow
                 cast_stream(self.model)
                 # Otherwise the recipe is short of memory, and the copies take 2 bytes for each weight.
-                keeps_copies = config.activation_checkpointing is not True and config.offload == "none"
+                keeps_copies = not config.recomputes_all and config.offload == "none"
+                leave_inputs_to_autocast(self.model)
+            else:
+                keep_stream_in_fp32(self.model, self.dtype)
         self.casts_twice = config.activation_checkpointing == "selective"  # in a pass, without the copies
         rebuilt = {adapter.get_base_layer() for adapter in parameter_adapters(self.model)}
         return WeightCopies(set(self.model.modules()) - rebuilt if keeps_copies else (), self.dtype)
@@ -67,6 +79,8 @@ class Objective(nn.Module):
         if recomputes and not self.blocks and not self.assumed.leaves_model_as_is:
             # The model is altered for the time of the loss's call, so it cannot be recomputed outside of one.
             self._loss, recomputes = recompute(self._loss, self.model), False
+        for layer in () if config.activation_checkpointing else weight_keepers(self.model):
+            replace_forward(layer, Transform.RECOMPUTE_AND_COMPILE, recomputed(layer.forward, layer))
         adapters = parameter_adapters(self.model) if config.compile else []
         for adapter in adapters:  # each call makes a new class, and would be compiled anew
             replace_forward(adapter, Transform.RECOMPUTE_AND_COMPILE, torch.compiler.disable(adapter.forward))
@@ -80,6 +94,8 @@ class Objective(nn.Module):
                 forward = recompute(forward, block)
             if config.compile and not is_broken:
                 forward = collecting_outputs(compiler(forward)) if self.blocks else compiler(forward)
+            if config.activation_checkpointing == "offload":
+                forward = self.input_offload.around(forward)
             forward = unless_cached(forward, plain) if recomputes else forward
             replace_forward(block, Transform.RECOMPUTE_AND_COMPILE, forward)
 
@@ -104,17 +120,14 @@ class Objective(nn.Module):
 
     def gathered_elements(self) -> int:
         """What a sharded engine must hold whole at once: all outside the blocks, a block, and the next."""
-        blocks = [sum(parameter.numel() for parameter in block.parameters()) for block in self.blocks]
-        return sum(parameter.numel() for parameter in self.outside_blocks().values()) + 2 * max(
-            blocks, default=0
-        )
+        largest = max((self.elements_of(block.parameters()) for block in self.blocks), default=0)
+        return self.elements_of(self.outside_blocks().values()) + 2 * largest
+
+    def elements_of(self, parameters: Iterable[nn.Parameter]) -> int:
+        """In the type of the passes. Packed weights count as the elements that would take their bytes."""
+        return sum(p.numel() // (1 if p.is_floating_point() else self.dtype.itemsize) for p in parameters)
 
 
 def is_lookup(module: nn.Module) -> bool:
     """Whether it only picks rows, so that its backward pass never reads its weight."""
     return type(module) is nn.Embedding and not module._forward_hooks
-
-
-def _is_known(model: nn.Module) -> bool:
-    """Whether all its code is ours or transformers', which is written for 16 bits too."""
-    return (isinstance(model, GPT) or is_transformers_class(model)) and is_unaltered(model)

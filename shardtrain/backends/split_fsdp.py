@@ -46,8 +46,10 @@ class SplitBackend(FSDPBackend):
         for group, trades in self._trades.items():
             columns = [trade for trade in trades if isinstance(trade, ColumnExchange)]
             for shard in (trade.shard for trade in columns):
-                shard.weight.copy_(blueprint.read_range(shard.name, shard.start, shard.stop))
-            trade_weights(columns, group, self._bucket_mb)
+                values = blueprint.read_range(shard.name, shard.start, shard.stop)
+                shard.weight = shard.weight.to(values.dtype).copy_(values)
+            for dtype in dict.fromkeys(trade.held.weight.dtype for trade in columns):  # they share buffers
+                trade_weights([x for x in columns if x.held.weight.dtype == dtype], group, self._bucket_mb)
             trades[:] = [trade for trade in trades if trade.held.trainable]
         alike = [trade.held for trade in self._trades.get(mesh.tp, ()) if not trade.sends_gradient]
         self._same_gradients = SameGradients(alike, mesh.tp)
@@ -111,4 +113,4 @@ def _own_parts(whole: Blueprint, plan: SplitPlan, mesh: Mesh) -> Blueprint:
         first = cut.start(whole.shapes[name], places[cut.along]) if cut else 0
         return whole.read_range(name, first + start, first + stop)
 
-    return Blueprint(whole.module, read_range)
+    return Blueprint(whole.module, read_range, dtypes=whole.dtypes)

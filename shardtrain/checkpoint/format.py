@@ -89,6 +89,7 @@ class StoredDescription(TypedDict):
     adapters: NotRequired[dict[str, StoredAdapter]]  # these three are for an adapter's file
     base: NotRequired[StoredBase | None]
     configs: NotRequired[dict[str, Any]]  # transformers', by the name of their file
+    quantized: NotRequired[dict[str, list[Any]]]  # for an adapter's file, as in `StoredOrigin`
 
 
 class StoredOrigin(TypedDict):
@@ -96,6 +97,7 @@ class StoredOrigin(TypedDict):
     keys: list[str] | None  # typical ones of their files
     data: list[str]  # the sources' names, without their folders
     peft_keys: dict[str, str]  # for a factory's peft model: the tensor behind each key of its adapter's file
+    quantized: NotRequired[dict[str, list[Any]]]  # [kind, transposed] of each 4-bit weight, by its plain name
 
 
 class StoredManifest(TypedDict):

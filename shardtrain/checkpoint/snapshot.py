@@ -40,6 +40,9 @@ class Snapshot:
     def add_shards(self, section: str, shards: Sequence[Shard], placement: Placement) -> None:
         """Tensors with a value for each weight: the weights themselves, an average of them, a momentum."""
         self.add_ranges(section, {shard.range: shard.weight for shard in shards}, placement)
+        for key, tensor in self.tensors.items():  # a frozen weight is held in fewer bits than it is stored in
+            if key.startswith(f"{section}/") and tensor.dtype != torch.float32:
+                self.tensors[key] = tensor.cpu().float()
 
     def add_ranges(self, section: str, values: Mapping[Range, Any], placement: Placement) -> None:
         """Each value is a tree of tensors and plain values. Raises `Unsaveable`, and then adds nothing."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shardtrain.config.schema.model import ModelConfig
+from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.extras import require
 from shardtrain.hf.byte_tokenizer import save_byte_tokenizer
@@ -36,8 +37,10 @@ from shardtrain.hf.heads import (
 from shardtrain.hf.init import SeededWeights
 from shardtrain.hf.lora import add_lora
 from shardtrain.hf.pretrained import PretrainedWeights, token_rows
+from shardtrain.hf.quantization import quantizable, stored_format
 from shardtrain.hf.towers import other_modalities, remove_towers
 from shardtrain.weights.blueprint import Blueprint, Carried, WeightSource
+from shardtrain.weights.four_bit import LEVELS, Quantization
 from shardtrain.weights.weightless import without_weights
 
 _GENERATION_CONFIG = "generation_config.json"
@@ -45,9 +48,17 @@ _MASKED_LM = "For masked-language modelling, set task.name: masked_lm."
 
 
 def hf_blueprint(
-    config: ModelConfig, data: DataShape, seed: int, shapes_only: bool, as_recorded: bool = False
+    config: ModelConfig,
+    data: DataShape,
+    seed: int,
+    shapes_only: bool,
+    as_recorded: bool = False,
+    ranks: Group | None = None,
 ) -> Blueprint:
-    """`as_recorded`: for an older checkpoint, of the task's auto class with its towers, and a new head."""
+    """`as_recorded`: for an older checkpoint, of the task's auto class with its towers, and a new head.
+
+    `ranks` all build it together.
+    """
     architecture = stored_config(config) if config.hf else new_config(config, data)
     kind, is_pretrained = kind_for(data, architecture), bool(config.hf and config.pretrained)
     if is_pretrained and not as_recorded:
@@ -83,11 +94,18 @@ def hf_blueprint(
     generation: dict[str, Any] = {}
     new: list[str] = []
     carried: Carried = dict
+    quantized: dict[str, Quantization] = {}
     if config.source and is_pretrained:
         weights = pretrained = PretrainedWeights(model, config, seed, kind.outputs == "classes", class_order)
         carried = pretrained.carried
+        if config.lora and (stored := stored_format(config.source)) in LEVELS:
+            quantized = quantizable(model, str(stored))
         if not shapes_only or Path(config.source).is_dir():  # an estimate is not worth a download
-            pretrained.untie_what_differs(model)
+            pretrained.untie_what_differs(model, ranks)
+            if quantized:  # its makers may have left some layers in 16 bits
+                quantized = {
+                    name: quantized[name] for name in sorted(quantized.keys() & pretrained.in_four_bits())
+                }
             new = pretrained.new_modules() if config.lora else []
         path = fetch(config.source, _GENERATION_CONFIG)
         generation = json.loads(path.read_bytes()) if path and model.can_generate() else {}
@@ -103,7 +121,7 @@ def hf_blueprint(
         if generation:
             (folder / _GENERATION_CONFIG).write_text(json.dumps(generation, indent=2), encoding="utf-8")
 
-    blueprint = Blueprint(model, weights, save_config=save_config, carried=carried)
+    blueprint = Blueprint(model, weights, save_config=save_config, carried=carried, quantized=quantized)
     if config.lora is None:
         return blueprint
     rows = list(token_rows(model).values()) if grows or data.added_tokens else []

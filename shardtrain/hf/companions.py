@@ -33,6 +33,8 @@ def spell_config_as_source(source: str, folder: Path) -> None:
     if not (path := folder / "config.json").exists() or not (original := fetch(source, path.name)):
         return
     ours, theirs = _read(path), _read(original)
+    for part in (theirs, theirs.get("text_config") or {}):  # an export is never quantized
+        part.pop("quantization_config", None)
     if (as_loaded := config_from(theirs)) is None:
         return
     patched = _with_changes(theirs, json.loads(as_loaded.to_json_string()), ours)

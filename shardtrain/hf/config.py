@@ -13,6 +13,7 @@ from shardtrain.extras import require
 from shardtrain.hf.config_keys import declared_keys
 from shardtrain.hf.data_shape import DataShape
 from shardtrain.hf.heads import name_classes
+from shardtrain.hf.quantization import stored_format
 from shardtrain.hub import hub_turn, load_tokenizer, split_revision
 from shardtrain.terminal import log
 
@@ -62,8 +63,12 @@ def stored_config(config: ModelConfig) -> Any:
     for key in config.args.keys() & unknown.keys():
         hint = did_you_mean(key, architecture.to_dict())
         raise UserError(f"model.args.{key}: a {architecture.model_type} config has no such key.{hint}")
-    if getattr(architecture, "quantization_config", None):
-        raise UserError(f"model.hf: {config.hf} is quantized. Name the unquantized model.")
+    for part in (
+        architecture,
+        architecture.get_text_config(),
+    ):  # its weights are dequantized as they are read
+        if vars(part).pop("quantization_config", None) and config.pretrained:
+            stored_format(config.source)
     return architecture
 
 

@@ -199,6 +199,7 @@ def collecting_outputs(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
 # peft
 
+MAGNITUDE = ".lora_magnitude_vector."  # in the name of DoRA's lengths
 LORA_DOWN, LORA_UP = ".lora_A.", ".lora_B."  # in the names of an adapter's two factors
 # It keeps a module that it trains whole beside the frozen original, under these names.
 TRAINED_COPY, ORIGINAL = ".modules_to_save.default.", ".original_module."
@@ -212,6 +213,35 @@ def is_in_adapter(name: str) -> bool:
 def factor_names(layer: str) -> tuple[str, str]:
     """Up, then down."""
     return f"{layer}{LORA_UP}default.weight", f"{layer}{LORA_DOWN}default.weight"
+
+
+def magnitude_name(layer: str) -> str:
+    return f"{layer}{MAGNITUDE}default.weight"
+
+
+def key_in_adapter_file(name: str) -> str:
+    """Without peft's prefix."""
+    key = name.replace(TRAINED_COPY, ".").replace(".default.", ".")
+    return key.removesuffix(".weight") if MAGNITUDE in key else key
+
+
+def is_dora(layer: Any) -> bool:
+    return bool(getattr(layer, "use_dora", {}).get("default"))
+
+
+def is_plain_lora(layer: Any) -> bool:
+    return "default" in getattr(layer, "lora_A", ()) and not is_dora(layer)
+
+
+def lora_parts(layer: Any) -> tuple[Any, Any, Any, float]:
+    """Its dropout, its two linear layers in the order that they run, and its scale."""
+    return layer.lora_dropout.default, layer.lora_A.default, layer.lora_B.default, layer.scaling["default"]
+
+
+def leave_inputs_to_autocast(model: Any) -> None:
+    """peft would make an fp32 copy of each adapter's input, which autocast then rounds to a third."""
+    for layer in filter(is_plain_lora, model.modules()):
+        layer.cast_input_dtype_enabled = False
 
 
 def plain_name(name: str) -> str:

@@ -1,7 +1,8 @@
 """LoRA adapters, through peft."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -16,6 +17,7 @@ from shardtrain.extras import require
 from shardtrain.hf import internals
 from shardtrain.hf.files import commit_of
 from shardtrain.hf.heads import HeadKind, head_modules
+from shardtrain.hf.quantization import quantizable
 from shardtrain.hub import split_revision
 from shardtrain.weights.blueprint import AdapterRecord, Blueprint
 from shardtrain.weights.recording import writes_of
@@ -38,6 +40,8 @@ def add_lora(
     peft, conv1d = require("peft", "hf"), require("transformers.pytorch_utils", "hf").Conv1D
     assert config.lora is not None
     model = base.module
+    # Files that are in 4 bits already stay as they are.
+    quantized = base.quantized or (quantizable(model, config.quantize) if config.quantize else {})
     heads = head_modules(model) if kind and kind.outputs == "classes" else []
     whole = _outermost([*heads, *new_modules, *_named_modules(model, config.lora.modules_to_save)])
     excluded = [
@@ -51,6 +55,8 @@ def add_lora(
         r=config.lora.r,
         lora_alpha=config.lora.alpha,
         lora_dropout=config.lora.dropout,
+        use_dora=config.lora.use_dora,
+        use_rslora=config.lora.use_rslora,
         target_modules=config.lora.target_modules,
         exclude_modules="|".join(excluded) or None,
         fan_in_fan_out=any(isinstance(module, conv1d) for module in model.modules()),
@@ -58,6 +64,11 @@ def add_lora(
     try:
         peft.inject_adapter_in_model(settings, model)
     except ValueError as error:
+        if config.lora.use_dora and "DoRA" in str(error).replace("use_dora", "DoRA"):
+            raise UserError(
+                "model.lora.use_dora: peft has no DoRA for stacked experts or their routers. Name the other "
+                "layers in model.lora.target_modules, such as [q_proj, k_proj, v_proj, o_proj]."
+            ) from error
         raise UserError(f"model.lora.target_modules: {error}") from error
     for parameter in chain(also_trained, *(model.get_submodule(path).parameters() for path in whole)):
         parameter.requires_grad_(True)
@@ -102,7 +113,31 @@ def add_lora(
             save_base_config(folder)
         settings.save_pretrained(str(folder))
 
-    return Blueprint(model, read_range, adapters=adapters, save_config=save_config, carried=base.carried)
+    frozen = {internals.plain_name(name): name for name, p in parameters.items() if not p.requires_grad}
+    quantized = {frozen[name]: how for name, how in quantized.items() if name in frozen}
+    if config.quantize and not quantized:
+        raise UserError("model.quantize: the model has no frozen linear layer to quantize. Remove the key.")
+    return with_first_magnitudes(
+        Blueprint(model, read_range, adapters, save_config, carried=base.carried, quantized=quantized)
+    )
+
+
+def with_first_magnitudes(blueprint: Blueprint, loaded: Collection[str] = ()) -> Blueprint:
+    """DoRA's lengths, unless they were `loaded`, start as those of the weights under them."""
+    adapters = {internals.magnitude_name(layer): adapter for layer, adapter in blueprint.adapters.items()}
+    if not (names := adapters.keys() & blueprint.shapes.keys() - set(loaded)):
+        return blueprint
+
+    def read_range(name: str, start: int, stop: int) -> torch.Tensor:
+        if name not in names:
+            return blueprint.weights(name, start, stop)
+        weight = blueprint.computed_with(adapters[name].weight)
+        weight = weight.transposed() if adapters[name].transposed else weight
+        return (
+            weight.read(start * weight.shape[1], stop * weight.shape[1]).view(-1, weight.shape[1]).norm(dim=1)
+        )
+
+    return replace(blueprint, weights=read_range)
 
 
 def _named_modules(model: nn.Module, names: list[str]) -> Iterator[str]:

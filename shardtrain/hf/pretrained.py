@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from typing import Any
 
@@ -10,9 +11,10 @@ from torch import Tensor, nn
 
 from shardtrain.config.problems import counted, listed
 from shardtrain.config.schema.model import ModelConfig
+from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.hf.config import stored_config
-from shardtrain.hf.conversion import locate, plain_twin
+from shardtrain.hf.conversion import locate, names_in, plain_twin
 from shardtrain.hf.files import weight_files
 from shardtrain.hf.heads import class_parameters, head_modules
 from shardtrain.hf.init import SeededWeights
@@ -24,6 +26,7 @@ from shardtrain.terminal import log
 from shardtrain.weights.files import tensors_in
 from shardtrain.weights.lazy import LazyTensor, joined
 from shardtrain.weights.match import Match, in_words, match, parameters_of
+from shardtrain.weights.prequantized import FourBitTensor
 
 
 class PretrainedWeights:
@@ -58,11 +61,19 @@ class PretrainedWeights:
         """Those that the files have no weights for."""
         return _modules_of(self._match.missing)
 
-    def untie_what_differs(self, model: Any) -> None:
-        """Where the config says tied and the files hold two tensors, transformers goes by the files."""
+    def in_four_bits(self) -> set[str]:
+        """The parameters that the files hold so."""
+        keys = [key for key, tensor in self._files.items() if isinstance(tensor, FourBitTensor)]
+        return set(names_in(self._twin, keys).values())
+
+    def untie_what_differs(self, model: Any, ranks: Group | None) -> None:
+        """Where the config says tied and the files hold two tensors, transformers goes by the files.
+
+        `ranks` all call this, and share the reading.
+        """
         for (first, *others), _ in self._wanted:
             for name in (name for name in others if {first, name} <= self._stored.keys()):
-                if not self._stored[name].differs_from(self._stored[first]):
+                if not self._stored[name].differs_from(self._stored[first], ranks):
                     del self._stored[name]
                     continue
                 log.warning(f"{self._source} ties {name} to {first}, but they differ. They stay apart.")
@@ -90,9 +101,13 @@ class PretrainedWeights:
         return self._located[0]
 
     @cached_property
+    def _stored_config(self) -> Any:
+        return stored_config(self._config.model_copy(update={"args": {}}))
+
+    @cached_property
     def _as_stored(self) -> tuple[Any, bool]:
         """The model with its files' own config, and whether that names this class."""
-        config = stored_config(self._config.model_copy(update={"args": {}}))
+        config = self._stored_config
         is_named = type(self._twin).__name__ in (config.architectures or ())
         own = config if type(config) is type(self._twin.config) else config.get_text_config()
         return plain_twin(self._twin, own), is_named
@@ -153,6 +168,13 @@ class PretrainedWeights:
                 f"has {counted(len(unapplied), 'tensor')} that its layers would ignore, such as "
                 f"{unapplied[0]}. If it is quantized, name the unquantized model."
             )
+        if dropped := self._needlessly_dropped():
+            return (
+                f"is a {self._stored_class}, and has {counted(len(dropped), 'tensor')} of a head that a "
+                f"{type(self._twin).__name__} has no place for, such as {dropped[0]}. Choose the task.name "
+                f"that trains that head or, to go on without it, set model.discard: "
+                f"[{', '.join(dict.fromkeys(key.partition('.')[0] + '*' for key in dropped))}]."
+            )
         if gaps := self._gaps():
             return (
                 f"lacks {counted(len(gaps), 'weight')} of the model's body, such as {gaps[0]}. "
@@ -160,6 +182,21 @@ class PretrainedWeights:
                 "name its folder in model.init_from, and list them in model.init_except."
             )
         return None
+
+    def _needlessly_dropped(self) -> list[str]:
+        """Another head gives way to a new one, and to a task that has none. So do the aids of pretraining."""
+        if self._heads or self._match.missing or self._twin.base_model is self._twin:
+            return []
+        dropped = [
+            key
+            for key in self._unused.other_head
+            if not any(fnmatchcase(key, pattern) for pattern in self._config.discard)
+        ]
+        return dropped if dropped and self._stored_class and "PreTraining" not in self._stored_class else []
+
+    @property
+    def _stored_class(self) -> str | None:
+        return next(iter(self._stored_config.architectures or ()), None)
 
     def _gaps(self) -> list[str]:
         """Parameters that the files' own config calls for, and that they lack. A new head is none."""

@@ -59,4 +59,5 @@ def outputs_of(
 
 
 if __name__ == "__main__":
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # or bitsandbytes may fetch code from the hub
     torch.save(outputs_of(**torch.load(sys.argv[1], weights_only=True)), sys.argv[2])

@@ -20,6 +20,7 @@ class Unused:
     replaced: list[str] = field(
         default_factory=list
     )  # another task's head, or layers that the recipe removes
+    other_head: list[str] = field(default_factory=list)  # those of them that no loader expects
     unapplied: list[str] = field(default_factory=list)  # part of what a layer computes, such as its scales
 
 
@@ -43,4 +44,10 @@ def sort_unused(
             unused.carried.append(key)
         else:
             unused.replaced.append(key)
+            if (
+                not is_expected
+                and not name.startswith(f"{as_stored.base_model_prefix}.")
+                and "pooler" not in name
+            ):
+                unused.other_head.append(key)
     return unused

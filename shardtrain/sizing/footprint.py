@@ -33,7 +33,8 @@ class Footprint:
 def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, passes: int) -> Footprint:
     """`passes`: in a step."""
     label, dp_shard, offload = backend.label, dims.replica, backend.offload
-    everything, trainable, width = model.elements, model.trainable, model.width
+    everything, trainable, width = model.in_passes, model.trainable, model.width
+    in_fp32 = FP32 * trainable + model.fixed
     master = FP32 * trainable // dp_shard
     bucket = width * min(ZERO_BUCKET_ELEMENTS, trainable)
     # In fp32, stages 1 and 2 keep the whole gradient of a tensor that straddles two ranks' ranges.
@@ -41,9 +42,9 @@ def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pass
     earlier_passes = FP32 * trainable if width < FP32 and passes > 1 else 0
     partition = width * everything // dp_shard
     formulas = {
-        "ddp": (FP32 * everything, master, 0),
-        "zero0": (FP32 * everything, master, master),
-        "fsdp": (FP32 * everything // dp_shard, master, 0),  # what it gathers comes and goes in a pass
+        "ddp": (in_fp32, master, 0),
+        "zero0": (in_fp32, master, master),
+        "fsdp": (in_fp32 // dp_shard, master, 0),  # what it gathers comes and goes in a pass
         "zero1": (
             width * everything + master,
             master + straddling,
@@ -60,9 +61,9 @@ def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pass
         raise NoEstimate(label)
     weights, gradients, buffers = formulas[label]
     if model.parts:
-        weights += FP32 * model.parts.copies
+        weights += FP32 * model.parts.trainable_copies + width * model.parts.frozen_copies
         gradients += FP32 * model.parts.trainable_copies
-    weights += model.frozen.weights(backend, dp_shard, width)
+    weights += model.frozen.weights(backend, dp_shard)
     buffers += model.frozen.buffers(backend, width) + kept_sums(model, backend, dims)
     average = master * model.averaged  # it lies where the fp32 weights do
     weights += average
@@ -76,8 +77,9 @@ def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pass
         offloaded = state + owner_buffers + (master + average if backend.zero_stage else 0)
     if offload == "all":
         offloaded = state + owner_buffers + weights + gradients
-    sent = bytes_sent(model, backend, dims, passes) + model.frozen.sent(backend, dp_shard, width, passes)
+    sent = bytes_sent(model, backend, dims, passes) + model.frozen.sent(backend, dp_shard, passes)
     in_update = in_flight if offload == "none" else 0
+    weights, offloaded = weights + model.on_host, offloaded + model.on_host
     return Footprint(weights, gradients, state, buffers + owner_buffers, offloaded, sent, in_update)
 
 

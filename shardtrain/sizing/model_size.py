@@ -28,6 +28,9 @@ class ModelSize:
     method: Method
     width: int  # bytes of an element in the passes
     outline: Trace  # a pass without its activations
+    fixed: int  # bytes of the frozen weights that an engine holds
+    on_host: int = 0  # bytes of an embedding that it does not
+    in_four_bits: int = 0  # elements
     frozen: FrozenSize = field(default_factory=FrozenSize)  # a reference or a teacher
     averaged: bool = False  # by train.ema
     parts: SplitSizes | None = None  # if tensors or experts are split
@@ -39,6 +42,11 @@ class ModelSize:
     @cached_property
     def trainable(self) -> int:
         return sum(prod(self.shapes[name]) for name in self.options)
+
+    @property
+    def in_passes(self) -> int:
+        """What a sharded engine gathers, counted in elements of the passes' type."""
+        return self.trainable + self.fixed // self.width
 
     @cached_property
     def stacked(self) -> int:

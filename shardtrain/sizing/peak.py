@@ -49,8 +49,9 @@ def predict_peak(plan: Plan, model: ModelSize, trace: Trace | None, resumes: boo
     """Without a `trace`, activations are left out."""
     backend, dims, passes = plan.recipe.backend, plan.dims, plan.grad_accum_steps
     held, trace = between_passes(plan, model), trace or model.outline
+    offloaded = held.offloaded + trace.on_host
     if backend.name == "deepspeed":  # it keeps its gradients and buffers throughout
-        return Peak(held.on_device + trace.peak + trace.copies, trace.peak, held.offloaded, trace.copies)
+        return Peak(held.on_device + trace.peak + trace.copies, trace.peak, offloaded, trace.copies)
 
     gradients = (0 if backend.offload == "all" else held.gradients) + kept_sums(model, backend, dims)
     trainable = max(1, sum(unit.trainable for unit in trace.units.values()))
@@ -72,7 +73,7 @@ def predict_peak(plan: Plan, model: ModelSize, trace: Trace | None, resumes: boo
         moments = [(moment, moment.live, spare + trace.copies) for moment in trace.moments]
     extra = max(live + buffers - yet_to_make(moment) for moment, live, buffers in moments)
     total = held.on_device + max(0, extra - held.in_update)
-    return Peak(total, trace.peak, held.offloaded, max(buffers for _, _, buffers in moments))
+    return Peak(total, trace.peak, offloaded, max(buffers for _, _, buffers in moments))
 
 
 def _fsdp_moments(plan: Plan, trace: Trace, width: int) -> Iterator[tuple[Moment, int, int]]:
@@ -80,7 +81,7 @@ def _fsdp_moments(plan: Plan, trace: Trace, width: int) -> Iterator[tuple[Moment
     for moment in trace.moments:
         gathered = _gathered(plan, trace, moment, width)
         yield moment, moment.live, gathered
-        if fetching := _fetching(plan, trace, moment):
+        if fetching := _fetching(plan, trace, moment, width):
             yield moment, moment.at_first, gathered + fetching
     for moment, live in _ends_of_units(trace):
         yield moment, live, _while_reducing(plan, trace, moment, width)
@@ -105,12 +106,15 @@ def _gathered(plan: Plan, trace: Trace, moment: Moment, width: int) -> int:
     return width * (whole + arriving + made) + sum_width(plan.recipe.backend) * leaving
 
 
-def _fetching(plan: Plan, trace: Trace, moment: Moment) -> int:
-    """An offloaded shard comes to the device in fp32. It is cast there, and gone before its unit computes."""
+def _fetching(plan: Plan, trace: Trace, moment: Moment, width: int) -> int:
+    """An offloaded shard comes to the device as it is held, and is gone before its unit computes."""
     if plan.recipe.backend.offload != "all" or moment.unit == ROOT:
         return 0
     prefetched = trace.units[moment.unit - 1] if moment.is_backward and moment.unit else _NONE
-    return FP32 * max(trace.units[moment.unit].elements, prefetched.elements) // plan.dims.dp_shard
+    units = trace.units[moment.unit], prefetched
+    return (
+        max(width * unit.elements + (FP32 - width) * unit.trainable for unit in units) // plan.dims.dp_shard
+    )
 
 
 def _ends_of_units(trace: Trace) -> Iterator[tuple[Moment, int]]:

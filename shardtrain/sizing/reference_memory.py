@@ -4,40 +4,49 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from shardtrain.backends.base import call_inside
 from shardtrain.backends.forward_only import frozen_config
+from shardtrain.backends.frozen_weights import as_held
 from shardtrain.backends.objective import Objective
 from shardtrain.config.schema.backend import BackendConfig
-
-FP32 = 4
+from shardtrain.config.schema.model import ModelConfig
+from shardtrain.sizing.trace import held_dtype
 
 
 @dataclass(frozen=True)
 class FrozenSize:
     elements: int = 0
     gathered: int = 0  # those that a sharded engine holds whole at once
+    held: int = 0  # bytes
 
-    def weights(self, backend: BackendConfig, shards: int, width: int) -> int:
-        if backend.gathers_weights:
-            return FP32 * self.elements // shards
-        return (width if backend.zero_stage else FP32) * self.elements
+    def weights(self, backend: BackendConfig, shards: int) -> int:
+        return self.held // shards if backend.gathers_weights else self.held
 
     def buffers(self, backend: BackendConfig, width: int) -> int:
         return 2 * width * self.gathered if backend.gathers_weights else 0
 
-    def sent(self, backend: BackendConfig, shards: int, width: int, passes: int) -> int:
-        return passes * width * self.elements * (shards - 1) // shards if backend.gathers_weights else 0
+    def sent(self, backend: BackendConfig, shards: int, passes: int) -> int:
+        return passes * self.held * (shards - 1) // shards if backend.gathers_weights else 0
 
 
-def include_frozen(objective: Objective, backend: BackendConfig) -> FrozenSize:
+def frozen_bytes(model: nn.Module) -> int:
+    return sum(
+        p.numel() * held_dtype(p, torch.float32).itemsize for p in model.parameters() if not p.requires_grad
+    )
+
+
+def include_frozen(objective: Objective, recipe: ModelConfig, backend: BackendConfig) -> FrozenSize:
     """Makes it a part of `objective`, so that its passes count among the activations."""
     if (frozen := objective.task.frozen) is None:
         return FrozenSize()
     config = frozen_config(backend, frozen.role == "reference")
-    objective.frozen = own = Objective(frozen, config, torch.device("cpu"))
+    as_held(frozen.blueprint, frozen, recipe, config, host := torch.device("cpu"))
+    objective.frozen = own = Objective(frozen, config, host)
     frozen.engine, frozen.is_sharded = _NoEngine(own), backend.gathers_weights
-    return FrozenSize(sum(map(torch.numel, own.parameters())), own.gathered_elements())
+    elements = sum(shape.numel() for shape in frozen.blueprint.shapes.values())
+    return FrozenSize(elements, own.gathered_elements(), frozen_bytes(own))
 
 
 @dataclass(frozen=True)

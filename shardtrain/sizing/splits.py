@@ -31,6 +31,10 @@ class SplitSizes:
     trainable_copies: int
     spread: frozenset[str]  # stacks of experts, which a matrix optimizer steps where they are
 
+    @property
+    def frozen_copies(self) -> int:
+        return self.copies - self.trainable_copies
+
 
 class _Part(NamedTuple):
     whole: int

@@ -32,6 +32,7 @@ class JobSize:
             "parameters": self.model.elements,
             "trainable_parameters": self.model.trainable,
             "frozen_model_parameters": self.model.frozen.elements or None,
+            "quantized_parameters": self.model.in_four_bits or None,
             "steps": self.steps,
             "steps_per_epoch": self.steps_per_epoch,
             "tokens": self.tokens,
@@ -44,6 +45,8 @@ class JobSize:
     def lines(self) -> list[str]:
         facts, model = self.as_json(), self.model
         rows = [("parameters", describe_parameters(model.shapes, model.options, model.method.name))]
+        if model.in_four_bits:
+            rows.append(("quantized", f"{model.in_four_bits:,} of them, in 4 bits"))
         if model.frozen.elements:
             role = "teacher" if self.plan.recipe.task.teacher else "reference"
             rows.append((role, f"{model.frozen.elements:,} more, frozen and counted among the weights"))

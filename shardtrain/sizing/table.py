@@ -34,6 +34,8 @@ MOST_SAMPLES = 2**32  # in a micro-batch
 def memory_by_backend(plan: Plan, traced_models: TracedModels, devices: Devices) -> dict[str, Row]:
     backend, rows = plan.recipe.backend, {}
     for label in [backend.label] if backend.splits_weights else BACKENDS:
+        if label == "zero3" != backend.label and traced_models.size(plan).in_four_bits:
+            continue
         with suppress(NoEstimate):
             rows[label] = _row(on_backend(plan, label), traced_models, devices)
     if any(row["activations"] is None for row in rows.values()):
@@ -47,6 +49,7 @@ def _row(plan: Plan, traced_models: TracedModels, devices: Devices) -> Row:
     row: Row = {key: size for key, size in asdict(held).items() if key != "in_update"} | {
         "exchange_buffers": held.exchange_buffers + peak.buffers,
         "sent": held.sent + (trace.sent * plan.grad_accum_steps if trace else 0),
+        "offloaded": peak.offloaded,
         "activations": peak.activations or None,
         "total": peak.total,
     }
@@ -81,9 +84,8 @@ def table_lines(rows: dict[str, Row], plan: Plan, model: ModelSize, gpu_memory: 
     for label in BACKENDS:
         title = f"{'*' if label == plan.recipe.backend.label else ' '} {label:<6}"
         if (row := rows.get(label)) is None:
-            lines.append(
-                f"{title}  {'cannot split tensors or experts' if model.parts else 'has no estimate'}"
-            )
+            why = "cannot hold 4-bit weights" if model.in_four_bits else "has no estimate"
+            lines.append(f"{title}  {'cannot split tensors or experts' if model.parts else why}")
             continue
         cells = "".join(f"{'?' if row[key] is None else format_bytes(row[key]):>12}" for key in COLUMNS)
         verdict = "" if "fits" not in row else "  fits" if row["fits"] else "  does not fit"

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
+from shardtrain.backends.activation_offload import HostLink
 from shardtrain.backends.objective import Objective
 from shardtrain.ops.autocast import COPY
 from shardtrain.sizing.repeats import replaying_repeats
@@ -26,7 +27,7 @@ _GROUPED_MM = torch.ops.aten._grouped_mm.default
 
 
 class Unit(NamedTuple):
-    """Elements that FSDP gathers together."""
+    """Elements that FSDP gathers together. 4-bit ones count as those of the passes that take their bytes."""
 
     elements: int
     trainable: int
@@ -49,6 +50,7 @@ class Trace:
     flops: int  # of the forward pass
     sent: int  # to the ranks that split the pass
     copies: int = 0  # bytes of weights that were cast for the whole step, and are in no moment
+    on_host: int = 0  # bytes of the blocks' inputs that wait there
     drops: bool = False  # whether it drew dropout for each sample
 
     @cached_property
@@ -69,12 +71,13 @@ class Trace:
             )
             for mine, its in zip(self.moments, other.moments, strict=False)
         ]
-        return replace(self, moments=moments)
+        on_host = int(self.on_host + distance * (other.on_host - self.on_host))
+        return replace(self, moments=moments, on_host=on_host)
 
 
-def outline(model: nn.Module, modules: Sequence[nn.Module]) -> Trace:
+def outline(objective: Objective, modules: Sequence[nn.Module]) -> Trace:
     """A pass without activations, which calls each of the units' `modules` in turn. It needs no tracing."""
-    units, made = _sizes(_unit_of(model, modules), len(modules)), 0
+    units, made = _sizes(objective, _unit_of(objective.model, modules), len(modules)), 0
     order = [*range(len(modules)), ROOT]
     moments = [Moment(0, 0, unit, False, 0, 0, 0) for unit in order]
     for unit in [*reversed(order[:-1]), ROOT]:
@@ -88,10 +91,10 @@ def _unit_of(model: nn.Module, modules: Sequence[nn.Module]) -> dict[nn.Paramete
     return dict.fromkeys(model.parameters(), ROOT) | in_units
 
 
-def _sizes(unit_of: dict[nn.Parameter, int], count: int) -> dict[int, Unit]:
+def _sizes(objective: Objective, unit_of: dict[nn.Parameter, int], count: int) -> dict[int, Unit]:
     elements, trainable = Counter[int](), Counter[int]()
     for parameter, unit in unit_of.items():
-        elements[unit] += parameter.numel()
+        elements[unit] += objective.elements_of([parameter])
         trainable[unit] += parameter.numel() * parameter.requires_grad
     return {unit: Unit(elements[unit], trainable[unit]) for unit in range(ROOT, count)}
 
@@ -136,12 +139,32 @@ class Tracer:
         # A block that was replayed has sent nothing, and would have sent what the last one did.
         of_blocks = [meter.sent[self._units.index(block)] for block in objective.blocks]
         replayed = of_blocks.count(0) * of_blocks[-1] if replays and of_blocks else 0
-        return Trace(meter.moments, meter.units, flops, meter.sent.total() + replayed, meter.copies)
+        on_host = meter.inputs if objective.input_offload.link else 0
+        return Trace(meter.moments, meter.units, flops, meter.sent.total() + replayed, meter.copies, on_host)
+
+
+def held_dtype(parameter: nn.Parameter, usual: torch.dtype) -> torch.dtype:
+    """A frozen one has been given its own."""
+    return usual if parameter.requires_grad or parameter.itemsize >= usual.itemsize else parameter.dtype
+
+
+class TracedLink(HostLink):
+    """What it puts in host memory is not counted."""
+
+    def __init__(self) -> None:
+        pass
+
+    def host_tensor_like(self, tensor: Tensor) -> Tensor:
+        return tensor.new_empty(()).expand(tensor.shape)
+
+    def start_copy(self, target: Tensor, source: Tensor) -> Callable[[], None]:
+        return lambda: None
 
 
 def _replace_parameters(model: nn.Module, dtype: torch.dtype) -> None:
     stand_ins = {
-        p: nn.Parameter(torch.empty(p.shape, dtype=dtype), p.requires_grad) for p in model.parameters()
+        p: nn.Parameter(torch.empty(p.shape, dtype=held_dtype(p, dtype)), p.requires_grad)
+        for p in model.parameters()
     }
     for parameter, stand_in in stand_ins.items():
         vars(stand_in).update(vars(parameter))  # attributes that the model may read, as mup's does
@@ -161,18 +184,18 @@ def _grouped_product(left: Tensor, right: Tensor, ends: Tensor | None = None, *_
 class _Meter(TorchDispatchMode):
     def __init__(self, objective: Objective, units: list[nn.Module], traffic: Traffic) -> None:
         super().__init__()
-        self.live = self.flops = self._peak = self._at_first = 0
+        self.live = self.flops = self.inputs = self._peak = self._at_first = 0
         self.sent, self._traffic = Counter[int](), traffic
         self.moments: list[Moment] = []
         self._modules, self._unit, self._is_backward = units, ROOT, False
-        self._gradients = Counter[int]()
+        self._gradients, self._blocks = Counter[int](), set(objective.blocks)
         copies = [
             getattr(parameter, COPY) for parameter in objective.parameters() if hasattr(parameter, COPY)
         ]
         self.copies = sum(copy.nbytes for copy in copies)
         self._seen = weakref.WeakSet(x.untyped_storage() for x in (*objective.parameters(), *copies))
         self._unit_of = _unit_of(objective.model, units)
-        self.units = _sizes(self._unit_of, len(units))
+        self.units = _sizes(objective, self._unit_of, len(units))
 
     def listen(self, stack: ExitStack) -> None:
         for index, module in enumerate(self._modules):
@@ -198,8 +221,11 @@ class _Meter(TorchDispatchMode):
         self._gradients[self._unit_of[parameter]] += parameter.numel()
         self._peak = self._at_first = 0
 
-    def _before(self, unit: int, *_: Any) -> None:
+    def _before(self, unit: int, module: nn.Module, inputs: Any) -> None:
         if not self._is_backward:  # or it is being recomputed
+            self.inputs += sum(
+                x.nbytes for x in inputs[:1] if isinstance(x, Tensor) and module in self._blocks
+            )
             self.enter(unit, is_backward=False)
 
     def _after(self, unit: int, _module: nn.Module, _inputs: Any, outputs: Any) -> None:

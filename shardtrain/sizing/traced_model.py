@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from shardtrain.backends.frozen_weights import HostEmbedding, as_held
 from shardtrain.backends.objective import Objective, is_lookup
 from shardtrain.backends.precision import keep_norms_in_fp32
 from shardtrain.config.parallel_dims import ParallelDims
@@ -26,9 +27,9 @@ from shardtrain.models.reference_model import with_frozen_model
 from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.kernels import TracedDropout, attend_without_a_mask, gpu_kernels, normalise_in_fp32
 from shardtrain.sizing.model_size import ModelSize, with_measured_state
-from shardtrain.sizing.reference_memory import include_frozen
+from shardtrain.sizing.reference_memory import frozen_bytes, include_frozen
 from shardtrain.sizing.splits import Traffic, split_alone
-from shardtrain.sizing.trace import Trace, Tracer, outline
+from shardtrain.sizing.trace import Trace, TracedLink, Tracer, outline
 from shardtrain.tasks import choose_task
 from shardtrain.tasks.base import Task
 from shardtrain.training.inputs import shape_of
@@ -59,7 +60,11 @@ class TracedModel:
 
         shared = {"precision": devices.precision, "compile": False, "offload": "none"}  # by several layouts
         backend = recipe.backend.model_copy(update=shared)
-        objective = Objective(choose_task(recipe, blueprint.module, blueprint.frozen), backend, HOST)
+        task = choose_task(recipe, blueprint.module, blueprint.frozen)
+        as_held(blueprint, task, recipe.model, backend, HOST)
+        fixed, objective = frozen_bytes(task.model), Objective(task, backend, HOST)
+        if backend.activation_checkpointing == "offload" and devices.kernels != "cpu":
+            objective.input_offload.link = TracedLink()
         if devices.are_gpus and objective.dtype != torch.float32:
             normalise_in_fp32(objective)
         self._devices = devices
@@ -70,8 +75,8 @@ class TracedModel:
         ends = objective.untied_ends() if backend.blocks is None else []
         self._units = [*ends[:1], *objective.blocks, *ends[1:]]
         twice = {p for embedding in ends[:1] if not is_lookup(embedding) for p in embedding.parameters()}
-        once = sum(p.numel() for p in objective.outside_blocks().values() if p not in twice)
-        frozen = include_frozen(objective, backend)
+        once = objective.elements_of(p for p in objective.outside_blocks().values() if p not in twice)
+        frozen = include_frozen(objective, recipe.model, backend)
         if isinstance(beside := getattr(objective, "frozen", None), Objective):
             self._frozen_split = split(beside)
             frozen = replace(frozen, gathered=beside.gathered_elements())
@@ -82,7 +87,10 @@ class TracedModel:
             once,
             method,
             objective.dtype.itemsize,
-            outline(objective.model, self._units),
+            outline(objective, self._units),
+            fixed,
+            sum(layer.weight.nbytes for layer in objective.modules() if isinstance(layer, HostEmbedding)),
+            sum(shapes[name].numel() for name in blueprint.quantized),
             frozen,
             averaged=recipe.train.ema is not None,
         )

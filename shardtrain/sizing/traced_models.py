@@ -23,6 +23,7 @@ class _Setting(NamedTuple):
     recomputes: bool | str
     casts_weights: bool
     splits: Hashable
+    offloads_embedding: bool
     drops_per_sample: bool = False
     copies_weights: bool = False
 
@@ -38,6 +39,10 @@ class TracedModels:
         self.most_samples = max(
             1, MOST_BATCH_BYTES // max(1, 0 if sample is None else collated_bytes(data, sample))
         )
+
+    def anew(self) -> "TracedModels":
+        """For another model on the same data."""
+        return TracedModels(self._data, self._sample, self._devices)
 
     def size(self, plan: Plan) -> ModelSize:
         return self._traced_model(plan).size(plan.dims)
@@ -80,6 +85,7 @@ class TracedModels:
             backend.activation_checkpointing,
             casts_weights,
             splits if max(splits) > 1 else None,
+            backend.offload_embedding and backend.holds_four_bits,
             drops_per_sample=plan.recipe.batch.dropout_per == "sample",
             copies_weights=casts_weights and casts_again and backend.offload == "none",
         )

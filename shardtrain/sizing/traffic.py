@@ -34,9 +34,9 @@ def _gathered_and_scattered(model: ModelSize, backend: BackendConfig, passes: in
     """Bytes in a step, among the ranks that hold one copy of the model."""
     gradients = sum_width(backend) * model.trainable
     if backend.name == "fsdp":
-        gathers = passes * (2 * model.elements - model.gathered_once)
+        gathers = passes * (2 * model.in_passes - model.gathered_once)
         return passes * gradients + model.width * (
-            gathers if backend.reshard_after_forward else model.elements
+            gathers if backend.reshard_after_forward else model.in_passes
         )
     if backend.zero_stage == 3:  # small tensors stay whole, and are gathered once after the update
         limit = backend.deepspeed.get("zero_optimization", {}).get("stage3_param_persistence_threshold", 1e5)

@@ -17,13 +17,14 @@ from shardtrain.data.preparing.framing import FramingTokenizer
 from shardtrain.errors import RunError
 from shardtrain.hf import companions, users_peft
 from shardtrain.hf.files import weight_files
+from shardtrain.hf.internals import plain_name
 from shardtrain.hf.saving import typical_keys
 from shardtrain.models.buffers import saved_buffers
 from shardtrain.preflight.harness import Finding
 from shardtrain.storage import as_path, is_remote
 from shardtrain.training.job import Job
 from shardtrain.training.resuming.identity import deciding_keys
-from shardtrain.weights.files import tensors_in
+from shardtrain.weights.files import raw_tensors_in, tensors_in
 
 _TOKENIZER_KEYS = ("chat_template", "special_tokens", "src_lang", "tgt_lang")  # of `data`, which alter it
 
@@ -74,11 +75,12 @@ def describe_origin(job: Job) -> StoredOrigin:
         files = (
             path for place in places if as_path(place).is_dir() or not start for path in weight_files(place)
         )
-        tensors, elements = tensors_in(files), Counter[str]()
+        tensors, elements = raw_tensors_in(paths := list(files)), Counter[str]()
         for name, dtype in DTYPES.items():
             elements[name] = sum(x.shape.numel() for x in tensors.values() if x.dtype == dtype)
         origin["dtype"] = elements.most_common(1)[0][0] if elements.total() else "fp32"
-        origin["keys"] = typical_keys(tensors) or None
+        origin["keys"] = typical_keys(tensors_in(paths)) or None
+    origin["quantized"] = {plain_name(name): list(how) for name, how in job.blueprint.quantized.items()}
     origin["data"] = _data_names(job.plan.recipe.data)
     if users_peft.is_from_peft(module):
         shapes = {name: job.record.shapes[stored] for name, stored in job.record.stored_as.items()}

@@ -71,8 +71,10 @@ def _remedies(plan: Plan) -> Iterator[str]:
         yield "backend.precision=bf16"
     if not backend.activation_checkpointing:
         yield "backend.activation_checkpointing=selective"
-    if backend.activation_checkpointing is not True:
+    if not backend.recomputes_all:
         yield "backend.activation_checkpointing=true"
+    elif backend.activation_checkpointing != "offload":
+        yield "backend.activation_checkpointing=offload"
     if not backend.gathers_weights:
         yield "backend.name=fsdp" + (" on several ranks" if plan.world_size == 1 else "")
     elif plan.replicas > 1:
@@ -80,3 +82,5 @@ def _remedies(plan: Plan) -> Iterator[str]:
     if backend.offload == "none":
         yield "backend.offload=optimizer"
     yield "more ranks"
+    if plan.recipe.model.lora and not plan.recipe.model.quantize:
+        yield "model.quantize=nf4, which changes the result"

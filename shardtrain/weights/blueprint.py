@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import nn
 
 from shardtrain.distributed.shard import even_range
 from shardtrain.distributed.world import Group
+from shardtrain.weights.four_bit import Quantization, rounded
 from shardtrain.weights.frozen_base import FrozenBase
 from shardtrain.weights.lazy import LazyTensor
 from shardtrain.weights.match import parameters_of
@@ -50,6 +52,10 @@ class Blueprint:
     carried: Carried = (
         dict  # tensors that the module does not hold and its export does, such as a vision tower
     )
+    quantized: dict[str, Quantization] = field(
+        default_factory=dict
+    )  # frozen weights that are rounded to 4 bits
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # of frozen ones that an engine holds so
 
     # Noted at once, because an engine replaces the parameters.
     shapes: dict[str, torch.Size] = field(init=False, default_factory=dict)
@@ -67,8 +73,16 @@ class Blueprint:
                 self.attributes[name] = own
 
     def read_range(self, name: str, start: int, stop: int) -> torch.Tensor:
-        """In fp32, as a trained weight is kept. `weights` gives a frozen one's range as it is stored."""
-        return self.weights(name, start, stop).float()
+        """As the model computes with it, in fp32 unless `dtypes` has it. `weights` gives it as stored."""
+        return self.computed_with(name).read(start, stop)
+
+    def stored(self, name: str) -> LazyTensor:
+        """Its ranges may come in a narrower type."""
+        return LazyTensor(self.shapes[name], torch.float32, partial(self.weights, name))
+
+    def computed_with(self, name: str, dtype: torch.dtype = torch.float32) -> LazyTensor:
+        weight = rounded(self.stored(name), how) if (how := self.quantized.get(name)) else self.stored(name)
+        return weight.to(self.dtypes.get(name, dtype))
 
     def read_weight(self, name: str) -> torch.Tensor:
         return self.read_range(name, 0, self.shapes[name].numel()).view(self.shapes[name])
@@ -82,13 +96,13 @@ class Blueprint:
     ) -> None:
         """Give parameters their whole values. `readers` that all do so read a share of each large one."""
         for name, parameter in self._unfilled(parameters):
-            length = parameter.numel()
+            length, weight = parameter.numel(), self.computed_with(name, dtype)
             if readers is None or readers.size == 1 or length < WORTH_SHARING:
-                value = self.read_range(name, 0, length).to(device, dtype).contiguous()
+                value = weight.read(0, length).to(device).contiguous()
             else:
                 start, stop = even_range(length, readers.index, readers.size)
-                share = torch.zeros(-(-length // readers.size), dtype=dtype, device=device)
-                share[: stop - start] = self.read_range(name, start, stop)
+                share = torch.zeros(-(-length // readers.size), dtype=weight.dtype, device=device)
+                share[: stop - start] = weight.read(start, stop)
                 value = readers.concatenate(share)[:length]
             assign(parameter, value.view(parameter.shape))
 
@@ -96,8 +110,8 @@ class Blueprint:
         self, parameters: Iterable[nn.Parameter], device: torch.device, dtype: torch.dtype = torch.float32
     ) -> None:
         """Give parameters memory without values, for an engine to cut its shards from."""
-        for _, parameter in self._unfilled(parameters):
-            assign(parameter, torch.empty(parameter.shape, dtype=dtype, device=device))
+        for name, parameter in self._unfilled(parameters):
+            assign(parameter, torch.empty(parameter.shape, dtype=self.dtypes.get(name, dtype), device=device))
 
     def _unfilled(self, parameters: Iterable[nn.Parameter]) -> Iterator[tuple[str, nn.Parameter]]:
         for parameter in parameters:

@@ -1,5 +1,6 @@
 """The tensors of safetensors files, and of those that torch saved."""
 
+import json
 import pickle
 import weakref
 import zipfile
@@ -15,10 +16,23 @@ from shardtrain.errors import UserError, first_line
 from shardtrain.storage import is_remote
 from shardtrain.terminal import log
 from shardtrain.weights.lazy import LazyTensor
+from shardtrain.weights.prequantized import dequantized, format_of, settings_of
 from shardtrain.weights.safetensors_file import DTYPES, bytes_of, read_header
 
 
 def tensors_in(files: Iterable[Path]) -> dict[str, LazyTensor]:
+    """Dequantized, if the config beside them says how."""
+    tensors = raw_tensors_in(paths := list(files))
+    if not paths or not (config := paths[0].with_name("config.json")).is_file():
+        return tensors
+    try:
+        settings = settings_of(json.loads(config.read_bytes()))
+        return dequantized(tensors, settings) if format_of(settings) else tensors
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"Cannot read the weights that {config} describes: {first_line(error)}") from error
+
+
+def raw_tensors_in(files: Iterable[Path]) -> dict[str, LazyTensor]:
     tensors: dict[str, LazyTensor] = {}
     for path in files:
         try:

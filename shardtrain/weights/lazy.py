@@ -6,7 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_ELEMENTS_AT_ONCE = 2**22
+from shardtrain.distributed.shard import even_range
+from shardtrain.distributed.world import Group
+
+ELEMENTS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class LazyTensor:
         return self.read(0, self.shape.numel()).view(self.shape)
 
     def pieces(self, multiple_of: int = 1) -> Iterator[Tensor]:
-        step, length = max(1, _ELEMENTS_AT_ONCE // multiple_of) * multiple_of, self.shape.numel()
+        step, length = max(1, ELEMENTS_AT_ONCE // multiple_of) * multiple_of, self.shape.numel()
         return (self.read(start, min(start + step, length)) for start in range(0, length, step))
 
     def part(self, first: int, shape: torch.Size) -> "LazyTensor":
@@ -36,9 +39,18 @@ class LazyTensor:
         row = self.shape[1:]
         return joined(self.shape, [self.part(place * row.numel(), row) for place in rows])
 
-    def differs_from(self, other: "LazyTensor") -> bool:
-        pairs = zip(self.pieces(), other.pieces(), strict=True)
-        return self is not other and (self.shape != other.shape or not all(a.equal(b) for a, b in pairs))
+    def transposed(self) -> "LazyTensor":
+        """Of a matrix. Each read takes all of it."""
+        return computed(torch.Size(self.shape[::-1]), self.dtype, lambda: self.whole().T)
+
+    def differs_from(self, other: "LazyTensor", ranks: Group | None = None) -> bool:
+        """`ranks`, which all ask, compare a share each."""
+        if self is other or self.shape != other.shape:
+            return self is not other
+        start, stop = even_range(self.shape.numel(), *((ranks.index, ranks.size) if ranks else (0, 1)))
+        mine, theirs = (x.part(start, torch.Size([stop - start])).pieces() for x in (self, other))
+        differs = not all(map(torch.equal, mine, theirs))
+        return any(ranks.gather(differs)) if ranks else differs
 
 
 def joined(shape: Sequence[int], parts: Sequence[LazyTensor]) -> LazyTensor:
@@ -60,3 +72,16 @@ def joined(shape: Sequence[int], parts: Sequence[LazyTensor]) -> LazyTensor:
 
 def computed(shape: torch.Size, dtype: torch.dtype, compute: Callable[[], Tensor]) -> LazyTensor:
     return LazyTensor(shape, dtype, lambda start, stop: compute().reshape(-1)[start:stop].clone())
+
+
+def by_rows(
+    shape: torch.Size, dtype: torch.dtype, width: int, compute: Callable[[int, int], Tensor]
+) -> LazyTensor:
+    """For values that come `width` at a time: `compute(first, last)` gives those runs of them."""
+
+    def read(start: int, stop: int) -> Tensor:
+        if start >= stop:
+            return torch.empty(0, dtype=dtype)
+        return compute(start // width, -(-stop // width)).reshape(-1)[start % width :][: stop - start]
+
+    return LazyTensor(shape, dtype, read)

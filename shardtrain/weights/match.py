@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from shardtrain.config.problems import counted
+from shardtrain.distributed.world import Group
 from shardtrain.weights.lazy import LazyTensor
 
 _NAMED = 8  # tensors in a message
@@ -31,8 +32,12 @@ def parameters_of(model: nn.Module) -> list[Wanted]:
 
 
 def match(
-    wanted: Iterable[Wanted], tensors: Mapping[str, LazyTensor], skipped: Collection[str] = ()
+    wanted: Iterable[Wanted],
+    tensors: Mapping[str, LazyTensor],
+    skipped: Collection[str] = (),
+    ranks: Group | None = None,
 ) -> Match:
+    """`ranks`, which all call this, share the reading of tied tensors that are stored twice."""
     found: dict[str, LazyTensor] = {}
     missing, misfits, known = [], [], set(skipped)
     for names, shape in wanted:
@@ -43,7 +48,7 @@ def match(
             missing.append(names[0])
         elif shape is not None and (saved := tensors[present[0]].shape) != shape:
             misfits.append(f"{present[0]} is {list(saved)} there, and {list(shape)} in the model")
-        elif apart := [name for name in present[1:] if tensors[name].differs_from(tensors[present[0]])]:
+        elif apart := [x for x in present[1:] if tensors[x].differs_from(tensors[present[0]], ranks)]:
             misfits.append(f"{apart[0]} differs from {present[0]} there, and the model ties them")
         else:
             found |= dict.fromkeys(names, tensors[present[0]])

@@ -132,8 +132,8 @@ class DeepSpeedBackend(Engine):
             share = self._read_range(
                 name, *even_range(blueprint.shapes[name].numel(), dp_shard.index, dp_shard.size)
             )
-            internals.set_partition(parameter, share)
-            if dtype != torch.float32 or not parameter.requires_grad:
+            internals.passes_partition(parameter).zero_()[: len(share)] = share
+            if dtype != torch.float32 and parameter.requires_grad:
                 self._shares[name] = share
         # Gathered for the whole pass, as FSDP's root is: a loss may read them, and ranks may differ in
         # which of them they call.
@@ -156,9 +156,12 @@ class DeepSpeedBackend(Engine):
         parameter, dp_shard = self._parameters[name], self.mesh.dp_shard
         if self._stage == 0:
             return whole_shard(name, parameter)
-        if not parameter.requires_grad:  # the engine keeps no fp32 copy of these, and checkpoints need one
+        if not parameter.requires_grad:  # the engine has only what the passes read
             start, stop = even_range(shape.numel(), dp_shard.index, dp_shard.size)
-            return Shard(name, shape, start, self._exact_weights(name, start, stop).clone(), trainable=False)
+            own = (
+                internals.passes_partition(parameter) if self._stage == 3 else parameter.data.view(-1)[start:]
+            )
+            return Shard(name, shape, start, own[: stop - start], trainable=False)
         if self._stage == 3:
             start, held = internals.partition(
                 self._deepspeed.optimizer, parameter, dp_shard.index, dp_shard.size

@@ -72,10 +72,10 @@ def partition(optimizer: Any, parameter: Any, index: int, parts: int) -> tuple[i
     return start, weight.data[: stop - start]
 
 
-def set_partition(parameter: Any, values: Tensor) -> None:
-    """Stage 3: this rank's range of the weights that the passes gather."""
+def passes_partition(parameter: Any) -> Tensor:
+    """Stage 3: this rank's range of the weights that the passes gather, with its padding."""
     with _private_names():
-        parameter.ds_tensor.data.zero_()[: len(values)] = values
+        return parameter.ds_tensor.data
 
 
 def publish_weights(optimizer: Any, stage: int) -> None:

@@ -1,11 +1,14 @@
 """How peft names a LoRA model's tensors, and how an adapter folds into its weight."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from shardtrain.checkpoint.manifest import AdapterRecord
 from shardtrain.hf.internals import ORIGINAL, is_in_adapter
+from shardtrain.weights.lazy import LazyTensor, by_rows
 
 ADAPTER_FILE, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 ADAPTER_PREFIX = "base_model.model."  # of every key in that file
@@ -13,6 +16,36 @@ ADAPTER_PREFIX = "base_model.model."  # of every key in that file
 
 def is_in_plain_model(name: str) -> bool:
     return not is_in_adapter(name) and ORIGINAL not in name
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    record: AdapterRecord
+    up: LazyTensor
+    down: LazyTensor
+    magnitude: LazyTensor | None = None  # DoRA's
+
+    def folded_into(self, weight: LazyTensor) -> LazyTensor:
+        def read(start: int, stop: int) -> Tensor:
+            up, down = self.up.whole().float(), self.down.whole().float()
+            return fold_(weight.read(start, stop).float(), start, weight.shape, up, down, self.record)
+
+        folded = LazyTensor(weight.shape, torch.float32, read)
+        if self.magnitude is None:
+            return folded
+        if self.record.transposed:
+            return _with_lengths(folded.transposed(), self.magnitude).transposed()
+        return _with_lengths(folded, self.magnitude)
+
+
+def _with_lengths(weight: LazyTensor, lengths: LazyTensor) -> LazyTensor:
+    width = weight.shape[1]
+
+    def read(first: int, last: int) -> Tensor:
+        rows = weight.read(first * width, last * width).view(-1, width)
+        return rows * (lengths.read(first, last) / rows.norm(dim=1))[:, None]
+
+    return by_rows(weight.shape, weight.dtype, width, read)
 
 
 def fold_(

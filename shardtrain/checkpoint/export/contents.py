@@ -1,6 +1,6 @@
 """Which tensors an export holds, and under which names. No value is read here."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from torch import Tensor
 from shardtrain.checkpoint.export.adapters import (
     ADAPTER_CONFIG,
     ADAPTER_PREFIX,
-    fold_,
+    SavedAdapter,
     is_in_plain_model,
 )
 from shardtrain.checkpoint.export.description import read_configs, read_json
@@ -20,10 +20,17 @@ from shardtrain.checkpoint.format import ASSETS
 from shardtrain.checkpoint.manifest import ModelRecord
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.errors import RunError
-from shardtrain.hf.internals import TRAINED_COPY, factor_names, is_in_adapter, plain_name
+from shardtrain.hf.internals import (
+    factor_names,
+    is_in_adapter,
+    key_in_adapter_file,
+    magnitude_name,
+    plain_name,
+)
 from shardtrain.hf.saving import StockClass
 from shardtrain.storage import as_path
 from shardtrain.terminal import log
+from shardtrain.weights.four_bit import Quantization, rounded
 from shardtrain.weights.lazy import LazyTensor
 
 Tensors = dict[str, LazyTensor]
@@ -46,19 +53,31 @@ def stored_tensors(
     return parameters | {name: LazyTensor.of(buffer) for name, buffer in buffers.items()}
 
 
+def adapters_in(model: ModelRecord, tensors: Tensors) -> dict[str, SavedAdapter]:
+    """By the weight that each adapts."""
+    return {
+        record.weight: SavedAdapter(record, tensors[up], tensors[down], tensors.get(magnitude_name(layer)))
+        for layer, record in model.adapters.items()
+        for up, down in [factor_names(layer)]
+    }
+
+
+def as_quantized(tensors: Tensors, quantized: Mapping[str, Sequence[Any]]) -> Tensors:
+    """With the values that a run in 4 bits computed with. `quantized` is as a checkpoint stores it."""
+    return {
+        name: rounded(x, Quantization(*how)) if (how := quantized.get(plain_name(name))) else x
+        for name, x in tensors.items()
+    }
+
+
 def merged(model: ModelRecord, tensors: Tensors) -> Tensors:
     """The model without adapters, with those folded into its weights."""
     if not model.adapters:
         return tensors
 
-    def read(layer: str, start: int, stop: int) -> Tensor:
-        adapter, (up, down) = model.adapters[layer], (tensors[name].whole() for name in factor_names(layer))
-        weight = tensors[adapter.weight]
-        return fold_(weight.read(start, stop), start, weight.shape, up, down, adapter)
-
-    layers = {adapter.weight: layer for layer, adapter in model.adapters.items()}
+    adapters = adapters_in(model, tensors)
     return {
-        plain_name(name): replace(x, read=partial(read, layers[stored])) if stored in layers else x
+        plain_name(name): adapters[stored].folded_into(x) if stored in adapters else x
         for name, x in tensors.items()
         if is_in_plain_model(name)
         for stored in [model.aliases.get(name, name)]
@@ -115,10 +134,7 @@ def adapter_of(
             config["modules_to_save"] = sorted({*config["modules_to_save"], *modules})
     saved = in_dtype({name: tensors[name] for name in names}, dtype)
     saved |= {name: x for name, x in tensors.items() if name.endswith(_RUNNING_STATISTICS)}
-    saved = {
-        ADAPTER_PREFIX + name.replace(TRAINED_COPY, ".").replace(".default.", "."): tensor
-        for name, tensor in saved.items()
-    }
+    saved = {ADAPTER_PREFIX + key_in_adapter_file(name): tensor for name, tensor in saved.items()}
     stock = None if identity.get("model.factory") else _stock_class(assets, identity, dtype)
     if stock and (problems := stock.adapter_misfits(config, saved)):
         raise RunError(f"peft would not load the adapter into a {stock.name}: {_first_few(problems)}.")

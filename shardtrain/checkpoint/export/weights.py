@@ -15,6 +15,7 @@ from shardtrain.checkpoint.export.card import model_card
 from shardtrain.checkpoint.export.contents import (
     Tensors,
     adapter_of,
+    as_quantized,
     in_dtype,
     needs_whole_model,
     stored_tensors,
@@ -49,7 +50,9 @@ class Export:
         dtype: torch.dtype = torch.float32,
         merge: bool = False,
         file_bytes: int | None = None,
+        unquantized: bool = False,
     ) -> None:
+        """The base of a run in 4 bits is what it trained on, unless `unquantized` asks for its files' own."""
         self.checkpoint, self._dtype, manifest = checkpoint, dtype, checkpoint.manifest
         model, identity, trained = manifest.model, manifest.identity, set(manifest.trained)
         if merge and not model.adapters:
@@ -61,6 +64,11 @@ class Export:
         self._json: dict[str, Any] = {}  # these two by their paths in the folder
         self.files: dict[str, TensorFile] = {}
         stored = stored_tensors(model, checkpoint.read_range, checkpoint.read_tensors(BUFFER))
+        self._quantized = origin.get("quantized", {})
+        if unquantized and (self._adapter_only or not self._quantized):
+            raise UserError("--unquantized: it is for merging the adapters of a run in 4 bits, with --merge.")
+        self._is_rounded = bool(self._quantized) and not unquantized
+        stored = as_quantized(stored, self._quantized) if self._is_rounded else stored
         if dtype == torch.float16:
             stored = within_fp16(model, stored)
         if not self._adapter_only:
@@ -74,6 +82,20 @@ class Export:
             self._add_adapter(folder, tensors, read_json(self._assets / ADAPTER_CONFIG))
         elif keeps_adapter:
             self._add_adapter(folder, *adapter_of(model, stored, trained, self._assets, identity, dtype))
+
+    @property
+    def merged_into(self) -> str | None:
+        """In words: the base that the adapters are folded into, if they are."""
+        model = self.checkpoint.manifest.model
+        if self._adapter_only or not model.adapters:
+            return None
+        base = self.checkpoint.manifest.identity.get("model.hf") or "the run's own base"
+        base = model.base.source if model.base else base
+        if self._is_rounded:
+            return f"the 4-bit weights of {base}, dequantized: those that they were trained on"
+        if self._quantized:
+            return f"the weights in the files of {base}, not rounded to 4 bits as they were in training"
+        return f"the unquantized weights of {base}"
 
     def write(self, target: Path) -> None:
         """Create the folder `target`, in this process alone."""
@@ -133,7 +155,10 @@ class Export:
 
     def _add_adapter(self, folder: str, tensors: Tensors, config: dict[str, Any]) -> None:
         self._json[folder + ADAPTER_CONFIG] = config
-        metadata = as_metadata(describe(self.checkpoint.manifest, self.checkpoint.path, with_adapters=True))
+        description = describe(self.checkpoint.manifest, self.checkpoint.path, with_adapters=True)
+        if self._quantized:
+            description["quantized"] = self._quantized
+        metadata = as_metadata(description)
         self.files[folder + ADAPTER_FILE] = TensorFile(tensors, metadata)
 
 

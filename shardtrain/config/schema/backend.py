@@ -11,6 +11,10 @@ Style = Literal[
     "colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", "replicated_with_grad_allreduce"
 ]
 DEFAULT_STAGE = 2
+FOUR_BIT_LAYOUTS = (
+    "ZeRO-3, tensor_parallel and expert_parallel cannot hold those. fsdp shards them, and ddp and ZeRO 0-2 "
+    "keep them whole."
+)
 
 # The name and the stage behind each label that `verify` and `check-config --deep` list.
 BACKENDS: dict[str, tuple[str, int | None]] = {
@@ -38,15 +42,19 @@ class BackendConfig(Section):
     expert_parallel: Count = 1
     """`fsdp` only. Ranks that a layer's experts are spread over. Each takes its own samples."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = "auto"
-    """Of the passes; weights and optimizer state stay fp32. `auto`: bf16 on a GPU that has it, else fp32."""
+    """Of the passes; trained weights and optimizer state stay fp32.
+    `auto`: bf16 on a GPU that has it, else fp32."""
     loss_scale: Annotated[float, Field(ge=1), Number] = 4096.0
     """fp16 only. The first loss scale. It halves at an overflow and doubles after 1,000 steps without one."""
     offload: Annotated[Literal["none", "optimizer", "all"], AnyCase] = "none"
     """Keep the optimizer in host memory; `all` (`fsdp` and ZeRO-3) keeps the weights there too."""
+    offload_embedding: bool = False
+    """Keep a frozen embedding in host memory, unless the head is tied to it."""
     blocks: Annotated[list[str] | None, Auto] = None
     """Shell patterns of the modules to gather, recompute and compile as units. `auto`: the layers."""
-    activation_checkpointing: bool | Annotated[Literal["selective"], AnyCase] = False
-    """Recompute each block in the backward pass. `selective` keeps its matrix products and attention."""
+    activation_checkpointing: bool | Annotated[Literal["selective", "offload"], AnyCase] = False
+    """Recompute each block in the backward pass. `selective` keeps its matrix products and attention;
+    `offload` keeps even its input in host memory."""
     compile: bool | Annotated[Literal["inductor", "aot_eager"], AnyCase] = False
     """Compile the model block by block, and a language model's head with its loss. `true` is `inductor`."""
     reshard_after_forward: bool = True
@@ -77,6 +85,14 @@ class BackendConfig(Section):
     def splits_weights(self) -> bool:
         """Whether a rank computes with only a part of some layers."""
         return self.tensor_parallel > 1 or self.expert_parallel > 1
+
+    @property
+    def recomputes_all(self) -> bool:
+        return self.activation_checkpointing in (True, "offload")
+
+    @property
+    def holds_four_bits(self) -> bool:
+        return not self.splits_weights and self.zero_stage != 3
 
     @property
     def gathers_weights(self) -> bool:

@@ -65,6 +65,10 @@ class LoraConfig(Section):
     """The layers to adapt, as peft names them."""
     modules_to_save: list[str] = Field(default_factory=list)
     """Modules to train whole beside the adapters. A transformers classifier's head always is."""
+    use_dora: bool = False
+    """DoRA: also train the length of each output's weights, apart from their direction."""
+    use_rslora: bool = False
+    """rsLoRA: scale by `alpha / sqrt(r)`, which suits high ranks."""
 
 
 class ModelConfig(Section):
@@ -97,14 +101,20 @@ class ModelConfig(Section):
     """Start from the weights of a run, a checkpoint or an exported folder. Nothing else carries over."""
     init_except: list[str] = Field(default_factory=list)
     """Tensors not to take from `init_from`, such as a head of another size, as shell patterns."""
+    discard: list[str] = Field(default_factory=list)
+    """`hf` only. Tensors of another head in its files that may be left out, as shell patterns."""
     pretrained: bool = True
     """`hf` only. False takes the architecture and starts from random weights."""
     trust_remote_code: bool = False
     """`hf` only. Run Python code that comes with the model."""
     lora: LoraConfig | None = None
     """Not for a built-in model. Train adapters in place of the weights."""
+    quantize: Annotated[Literal["nf4"] | None, AnyCase] = None
+    """`lora` only. Hold the frozen linear layers and experts in 4 bits, which changes the result."""
     freeze: list[str] = Field(default_factory=list)
     """Parameters to leave untrained, as shell patterns of their names."""
+    keep_towers: bool = False
+    """Keep a multimodal model's towers on the device, though your own data or loss looks like text alone."""
 
     @property
     def source(self) -> str | None:
@@ -114,6 +124,15 @@ class ModelConfig(Section):
     @property
     def has_own_loss(self) -> bool:
         return bool(self.loss or self.encode)
+
+    @field_validator("quantize")
+    @classmethod
+    def _require_lora(cls, quantize: str | None, info: ValidationInfo) -> str | None:
+        if quantize and info.data.get("lora", True) is None:
+            raise PydanticCustomError(
+                "quantize", "expected only with model.lora, since 4-bit weights are frozen"
+            )
+        return quantize
 
     @field_validator("revision")
     @classmethod

@@ -1,7 +1,7 @@
 """The `optimizer` section: one class for each optimizer, whose fields are its options."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, ConfigDict, Discriminator, Field, Tag, TypeAdapter, field_validator
 
@@ -97,6 +97,23 @@ class AdamWConfig(BaseOptimizerConfig):
     """Divide by the largest average so far."""
     maximize: bool = False
     """Climb the loss."""
+
+
+class AdamW8bitConfig(BaseOptimizerConfig):
+    """bitsandbytes' `AdamW8bit`, whose state takes 2 bytes for each weight in place of 8."""
+
+    factory: ClassVar[str] = "bitsandbytes.optim:AdamW8bit"  # it runs as a user's optimizer does
+    needs: ClassVar[Needs] = "tensors"
+
+    name: Annotated[Literal["adamw_8bit"], AnyCase] = "adamw_8bit"
+    lr: LearningRate = 1e-3
+    """Learning rate; also spelt `learning_rate`."""
+    weight_decay: NonNegative = 0.0
+    """Decoupled weight decay."""
+    betas: Betas = (0.9, 0.999)
+    """Decay of the averages of the gradient and of its square."""
+    eps: NonNegative = 1e-8
+    """Added to the denominator."""
 
 
 class SGDConfig(BaseOptimizerConfig):
@@ -252,6 +269,7 @@ def nested_references(value: Any, key: str = "optimizer") -> Iterator[tuple[str,
 
 OPTIMIZERS: dict[str, type[BaseOptimizerConfig]] = {
     "adamw": AdamWConfig,
+    "adamw_8bit": AdamW8bitConfig,
     "sgd": SGDConfig,
     "shampoo": ShampooConfig,
     "soap": SOAPConfig,
@@ -269,6 +287,7 @@ def optimizer_kind(section: Any) -> str:
 
 OptimizerConfig = Annotated[
     Annotated[AdamWConfig, Tag("adamw")]
+    | Annotated[AdamW8bitConfig, Tag("adamw_8bit")]
     | Annotated[SGDConfig, Tag("sgd")]
     | Annotated[ShampooConfig, Tag("shampoo")]
     | Annotated[SOAPConfig, Tag("soap")]

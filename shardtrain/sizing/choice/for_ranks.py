@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from shardtrain.backends.frozen_weights import CannotHoldFourBits
 from shardtrain.backends.variants import on_backend
 from shardtrain.checkpoint.folder import CheckpointFolder
 from shardtrain.checkpoint.format import BATCH_CUT
@@ -24,7 +25,7 @@ from shardtrain.seeds import drawing_apart
 from shardtrain.sizing.choice.layouts import SPLITS, with_settings
 from shardtrain.sizing.choice.search import Search
 from shardtrain.sizing.choice.shortages import MOST_RECOVERIES, Shortage
-from shardtrain.sizing.choice.wording import describe_peak, describe_shortage, reason
+from shardtrain.sizing.choice.wording import describe_peak, describe_shortage, quantizing_advice, reason
 from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.footprint import NoEstimate
 from shardtrain.sizing.peak import Peak, predict_peak
@@ -122,7 +123,7 @@ def _is_too_large(plan: Plan, label: str, traced_models: TracedModels, devices: 
     try:
         moved = on_backend(plan, label)
         return not predict_peak(moved, traced_models.size(moved), traced_models.trace(moved)).fits(devices)
-    except NoEstimate:
+    except (NoEstimate, CannotHoldFourBits):
         return False
 
 
@@ -144,6 +145,7 @@ def _decide(
         if not found:
             raise RunError(_none_left(shortages[-1], is_pinned))
         why = reason(found[0], search, traced_models, devices, shortages)
+        why += quantizing_advice(search.in_four_bits(found), devices)
     warn_once.cache_clear()  # nobody has heard those
     option = found[0]
     rows = [

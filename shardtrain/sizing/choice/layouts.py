@@ -84,7 +84,8 @@ def _backends(plan: Plan, devices: Devices, splits: Mapping[str, int]) -> Iterat
     options: dict[str, list[Any]] = {
         "replicas": [plan.replicas] if plan.local_gradients else divisors(plan.world_size),
         "reshard_after_forward": [True, False],
-        "activation_checkpointing": [False, "selective", True],
+        "activation_checkpointing": [False, "selective", True, *["offload"] * devices.are_gpus],
+        "offload_embedding": [False, True] if devices.are_gpus and plan.recipe.model.lora else [False],
         "offload": ["none", "optimizer", "all"] if devices.are_gpus else ["none"],
     }
     options = {key: values for key, values in options.items() if not _is_set(given, key)}

@@ -10,7 +10,7 @@ from shardtrain.config.problems import InvalidConfig, counted
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.sizing.choice.layouts import Layout
 from shardtrain.sizing.choice.search import Option, Search
-from shardtrain.sizing.choice.wording import describe_peak, reason
+from shardtrain.sizing.choice.wording import describe_peak, quantizing_advice, reason
 from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.traced_models import TracedModels, with_a_runs_dropout
 from shardtrain.terminal import format_bytes
@@ -26,6 +26,7 @@ class ChoicePreview:
     options: list[Option]  # the best and the next, on more GPUs if need be
     why: list[str]
     drops_per_sample: bool = False
+    in_four_bits: Option | None = None  # on the GPUs that were asked about
 
     @property
     def fits(self) -> bool:
@@ -42,12 +43,16 @@ class ChoicePreview:
             for option in self.options
         ]
         best, following = (*options, None, None)[:2]
+        advice = {"peak_with_nf4": self.in_four_bits.peak.total} if self.in_four_bits else {}
         if self.fits:
-            return {"choice": best, "next_best": following}
+            return {"choice": best, "next_best": following} | advice
         needed = self.options[0].layout.plan.world_size if self.options else None
-        return {"choice": None, "next_best": None, "gpus_needed": needed}
+        return {"choice": None, "next_best": None, "gpus_needed": needed} | advice
 
     def lines(self) -> list[str]:
+        return self._choice_lines() + quantizing_advice(self.in_four_bits, self.devices)
+
+    def _choice_lines(self) -> list[str]:
         gpus = f"{counted(self.plan.world_size, 'GPU')} of {format_bytes(self.devices.memory)}"
         if not self.options:
             return [
@@ -90,12 +95,16 @@ class ChoicePreview:
 
 def preview(plan: Plan, traced_models: TracedModels, devices: Devices) -> ChoicePreview:
     opened = with_a_runs_dropout(plan if plan.recipe.leaves_layout_open else _opened(plan))
+    in_four_bits = None
     for candidate in _on_more_and_more_ranks(opened):
         search = Search(candidate, traced_models, devices)
-        if options := search.best(2 if candidate.world_size == plan.world_size else 1):
+        options = search.best(2 if candidate is opened else 1)
+        if candidate is opened:
+            in_four_bits = search.in_four_bits(options[:1])
+        if options:
             why = reason(options[0], search, traced_models, devices)
-            return ChoicePreview(plan, devices, options, why, search.drops_per_sample)
-    return ChoicePreview(plan, devices, [], [])
+            return ChoicePreview(plan, devices, options, why, search.drops_per_sample, in_four_bits)
+    return ChoicePreview(plan, devices, [], [], in_four_bits=in_four_bits)
 
 
 def _opened(plan: Plan) -> Plan:

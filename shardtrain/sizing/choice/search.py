@@ -3,7 +3,9 @@
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby, islice
 from math import prod
 
@@ -13,9 +15,12 @@ from shardtrain.sizing.choice.layouts import Layout, layouts, possible_splits
 from shardtrain.sizing.choice.shortages import Shortage, spared_by_all
 from shardtrain.sizing.choice.speed import step_seconds
 from shardtrain.sizing.devices import Devices
+from shardtrain.sizing.footprint import Footprint
+from shardtrain.sizing.model_size import ModelSize
 from shardtrain.sizing.peak import Peak, between_passes, predict_peak
 from shardtrain.sizing.traced_models import TracedModels
 from shardtrain.sizing.traffic import sum_width
+from shardtrain.terminal import quietly
 
 LEANER = 0.9  # of the peak that ran out
 FINER = 0.75  # of the step time of a split that fits, which a finer one must beat
@@ -47,12 +52,16 @@ class Search:
         self._unsplit = list(layouts(plan, devices, {}, traced_models.most_samples))
         # Two samples, since BatchNorm may refuse one.
         first = min(self._unsplit, key=lambda layout: abs(layout.plan.micro_batch_size - 2.1)).plan
-        self._size, trace = traced_models.size(first), traced_models.trace(first)
+        self._first, self._size, trace = first, traced_models.size(first), traced_models.trace(first)
         self.is_traced = trace is not None
         self.drops_per_sample = trace is not None and trace.drops
         self._refused_splits: list[Mapping[str, int]] = []
         if self.drops_per_sample:  # a rank would draw for its own part of a sample
             self._refused_splits += [{"tensor_parallel": 2}, {"context_parallel": 2}]
+        if self._size.in_four_bits:
+            self._refused_splits += [{"tensor_parallel": 2}, {"expert_parallel": 2}]
+        elif plan.recipe.model.lora and plan.recipe.model.lora.use_dora:
+            self._refused_splits += [{"tensor_parallel": 2}]
         flops = trace.flops * first.dims.ranks_per_sample / first.micro_batch_size if trace else 0
         self._sample_flops = flops or 2 * self._size.elements * traced_models.tokens_per_sample
         self._largest_unit = max(unit.trainable for unit in self._size.outline.units.values())
@@ -72,6 +81,19 @@ class Search:
         """What to try: the best, or else one that needs less than all that ran out, or else the leanest."""
         return self.best() or (self._leaner() if self._shortages else []) or self.leanest()
 
+    def in_four_bits(self, found: list[Option]) -> Option | None:
+        """What would fit in nf4, unless what was `found` fits with its weights on the device."""
+        plan, model = self._plan, self._plan.recipe.model
+        is_served = any(x.peak.fits(self._devices) and not self._rank(x.layout)[0] for x in found)
+        if is_served or self._size.in_four_bits or not model.lora or not plan.recipe.backend.holds_four_bits:
+            return None
+        with suppress(UserError), quietly():
+            search = Search(
+                plan.with_keys("model", quantize="nf4"), self._traced_models.anew(), self._devices
+            )
+            return next((x for x in search.best() if not (found and self._rank(x.layout)[0])), None)
+        return None
+
     def _leaner(self) -> list[Option]:
         least = min(shortage.held + shortage.activations for shortage in self._shortages)
         return self._best(1, lambda _, peak: peak.total <= LEANER * least)
@@ -79,10 +101,10 @@ class Search:
     def leanest(self) -> list[Option]:
         """Whether it fits or not, unless it has run out too."""
 
-        def needs(layout: Layout) -> tuple[bool, int, bool, int]:
-            plan, held = layout.plan, between_passes(layout.plan, self._size)
+        def needs(layout: Layout) -> tuple[bool, int, tuple[bool, bool], int]:
+            plan, held = layout.plan, self._between_passes(layout.plan)
             backend, lacks_host = plan.recipe.backend, held.offloaded > self._devices.host_memory
-            keeps = backend.activation_checkpointing is not True
+            keeps = not backend.recomputes_all, backend.activation_checkpointing != "offload"
             return (
                 lacks_host,
                 plan.micro_batch_size,
@@ -96,7 +118,10 @@ class Search:
     def peak(self, layout: Layout) -> Peak:
         trace = self._traced_models.trace(layout.plan) if self.is_traced else None
         return predict_peak(
-            layout.plan, self._traced_models.size(layout.plan) if trace else self._size, trace, self._resumes
+            layout.plan,
+            self._traced_models.size(layout.plan) if trace else self._size_for(layout.plan),
+            trace,
+            self._resumes,
         )
 
     def _best(self, count: int, test: Test) -> list[Option]:
@@ -161,13 +186,27 @@ class Search:
     def _may_fit(self, layout: Layout) -> bool:
         return self._holds_state(layout.plan) and self._least(layout.plan).total <= self._devices.room
 
+    def _between_passes(self, plan: Plan) -> Footprint:
+        return between_passes(plan, self._size_for(plan))
+
+    def _size_for(self, plan: Plan) -> ModelSize:
+        """Of the unsplit model, which is built again only for an embedding on the host."""
+        if plan.recipe.backend.offload_embedding == self._first.recipe.backend.offload_embedding:
+            return self._size
+        return self._other_size
+
+    @cached_property
+    def _other_size(self) -> ModelSize:
+        offloads = not self._first.recipe.backend.offload_embedding
+        return self._traced_models.size(self._first.with_keys("backend", offload_embedding=offloads))
+
     def _holds_state(self, plan: Plan) -> bool:
-        held = between_passes(plan, self._size)
+        held = self._between_passes(plan)
         return held.on_device <= self._devices.room and held.offloaded <= self._devices.host_memory
 
     def _least(self, plan: Plan) -> Peak:
         """A bound on its peak from below, which takes no new trace."""
-        backend, held = plan.recipe.backend, between_passes(plan, self._size)
+        backend, held = plan.recipe.backend, self._between_passes(plan)
         activations = self._traced_models.least_activations(plan)
         # FSDP copies a unit's gradients into a buffer of their own, to sum them.
         reducing = (self._size.width + sum_width(backend)) * self._largest_unit * (backend.name == "fsdp")

@@ -9,12 +9,18 @@ from shardtrain.sizing.model_size import FP32, ModelSize
 from shardtrain.sizing.traffic import bytes_sent
 
 HOST_LINK = 20e9  # bytes a second
+HOST_LOOKUP_COST = 1.02  # of an embedding on the host, for which each pass waits once
 HOST_UPDATES = 1e9  # weights a second
 # More than recomputation costs: a split waits for other ranks in every layer, and not every model allows one.
 SPLIT_COST, SPLIT_COST_PER_DOUBLING = 1.35, 0.05
 # Forward passes that each kind of recomputation adds to the arithmetic, and to the host's work. The selective
 # kind repeats only what is cheap, and its policy sees every operation in Python.
-RECOMPUTED: dict[bool | str, tuple[float, float]] = {False: (0, 0), "selective": (0.25, 2), True: (1, 1)}
+RECOMPUTED: dict[bool | str, tuple[float, float]] = {
+    False: (0, 0),
+    "selective": (0.25, 2),
+    True: (1, 1),
+    "offload": (1.25, 1.25),
+}
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,9 @@ def step_seconds(plan: Plan, model: ModelSize, sample_flops: float, devices: Dev
     held = model.trainable / dims.replica
     offloading = (backend.offload != "none") * held * (2 * FP32 / HOST_LINK + 1 / HOST_UPDATES)
     if backend.offload == "all":
-        offloading += passes * FP32 * (2 * model.elements / dims.replica + held) / HOST_LINK
+        weights = FP32 * held + model.fixed / dims.replica
+        offloading += passes * (2 * weights + FP32 * held) / HOST_LINK
+    computing *= HOST_LOOKUP_COST if backend.offload_embedding else 1
     return computing + sending - rates.overlap * min(computing, sending) + offloading
 
 

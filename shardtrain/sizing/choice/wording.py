@@ -17,6 +17,13 @@ def describe_peak(peak: Peak, devices: Devices) -> str:
     return f"{kind} about {format_bytes(peak.total)} of a rank's {format_bytes(devices.memory)}{host}"
 
 
+def quantizing_advice(option: Option | None, devices: Devices) -> list[str]:
+    """It is never chosen, since it trains another model."""
+    if option is None:
+        return []
+    return [f"model.quantize=nf4 would fit, and changes the result: {describe_peak(option.peak, devices)}"]
+
+
 def describe_shortage(shortage: Shortage) -> str:
     return f"Rank {shortage.rank} ran out of memory with {' '.join(shortage.overrides) or 'this layout'}"
 
