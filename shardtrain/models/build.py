@@ -12,6 +12,7 @@ from torch import nn
 
 from shardtrain.config.schema.model import ConvnetArgs, GptArgs, ModelConfig
 from shardtrain.config.schema.task import task_spec
+from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.factories import blame, load_factory
 from shardtrain.hf.blueprint import hf_blueprint
@@ -34,12 +35,17 @@ Shapes = Mapping[str, Sequence[int]]
 
 
 def build_blueprint(
-    config: ModelConfig, data: DataShape, seed: int, shapes_only: bool = False, resumed: Shapes | None = None
+    config: ModelConfig,
+    data: DataShape,
+    seed: int,
+    shapes_only: bool = False,
+    resumed: Shapes | None = None,
+    ranks: Group | None = None,
 ) -> Blueprint:
-    """`resumed` has the shapes of a checkpoint's parameters."""
+    """`resumed` has the shapes of a checkpoint's parameters. `ranks` all build it together."""
     seed_host(seed)
     if config.hf or config.architecture:
-        blueprint = _from_transformers(config, data, seed, shapes_only, resumed)
+        blueprint = _from_transformers(config, data, seed, shapes_only, resumed, ranks)
     elif config.name == "gpt":
         blueprint = _gpt(GptArgs(**config.args), data, seed)
     elif config.name == "convnet":
@@ -60,10 +66,16 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def _from_transformers(
-    config: ModelConfig, data: DataShape, seed: int, shapes_only: bool, resumed: Shapes | None
+    config: ModelConfig,
+    data: DataShape,
+    seed: int,
+    shapes_only: bool,
+    resumed: Shapes | None,
+    ranks: Group | None,
 ) -> Blueprint:
     """A run goes on with the parameters that it began with, though a new one would be built otherwise."""
-    build = partial(hf_blueprint, config, data, seed, shapes_only)
+    config = config.model_copy(update={"discard": ["*"]}) if resumed else config
+    build = partial(hf_blueprint, config, data, seed, shapes_only, ranks=ranks)
     recorded = {name: torch.Size(shape) for name, shape in (resumed or {}).items()}
     for as_recorded in (False, True) if recorded else ():
         with suppress(UserError):

@@ -13,12 +13,14 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from torch.utils._pytree import tree_leaves
 
+from shardtrain.checkpoint.export.adapters import ADAPTER_FILE
 from shardtrain.checkpoint.export.weights import Export
 from shardtrain.checkpoint.format import BUFFER
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.hf import reloading
 from shardtrain.hf.factory import is_from_transformers
+from shardtrain.hf.quantization import stored_format
 from shardtrain.hf.saving import loader_of
 from shardtrain.hf.sentence import sentence_modules
 from shardtrain.hf.token_limits import vocabulary_of
@@ -50,6 +52,10 @@ def reload_export(recipe: Recipe, path: Path, batch: Any, scratch: Path) -> Relo
             f"not checked; {'its batches are not' if kind else 'its class is not'} transformers'."
         )
     Export(checkpoint).write(folder := scratch / "export")
+    if (folder / ADAPTER_FILE).exists():  # peft puts it on the base as that is stored
+        if recipe.model.source and stored_format(recipe.model.source):
+            return Reloaded("not checked; transformers would compute with its quantized base in 16 bits.")
+        blueprint = replace(blueprint, quantized={})
     blueprint.fill(model.parameters(), _HOST)
     load_buffers(model, checkpoint.read_tensors(BUFFER))
     expected = reloading.first_output(model, inputs)
