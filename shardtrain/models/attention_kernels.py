@@ -24,10 +24,14 @@ class LengthWatch:
 
     def __init__(self) -> None:
         self._seen: set[frozenset[torch.Size]] = set()
+        self._has_gpu = torch.cuda.is_available()
 
     @contextmanager
     def choosing_for(self, batch: Any) -> Iterator[None]:
         """Around a pass. A compiled graph keeps the choice, and the second length is what makes a new one."""
+        if not self._has_gpu:
+            yield
+            return
         if len(self._seen) < 2:
             tensors = (leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor))
             self._seen.add(frozenset(tensor.shape[1:] for tensor in tensors if tensor.ndim > 1))

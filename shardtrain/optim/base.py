@@ -105,7 +105,7 @@ class BaseOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        if any(param.grad is not None and param.grad.is_sparse for param in _members(self.param_groups)):
+        if any(param.grad is not None and param.grad.is_sparse for param in members_of(self.param_groups)):
             raise ValueError(
                 f"{type(self).__name__} needs dense gradients: build embeddings with sparse=False."
             )
@@ -124,7 +124,9 @@ class BaseOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def _copy_state(self, saved: dict[str, Any]) -> None:
-        for index, param in zip(_members(saved["param_groups"]), _members(self.param_groups), strict=True):
+        for index, param in zip(
+            members_of(saved["param_groups"]), members_of(self.param_groups), strict=True
+        ):
             for key, value in saved["state"].get(index, {}).items():
                 if isinstance(value, Tensor):
                     self.state[param][key] = value.to(param.device, state_dtype(param), copy=True)
@@ -164,5 +166,5 @@ def adam_direction(
     return torch.div(momentum, denominator, out=denominator)
 
 
-def _members(groups: list[Group]) -> Iterator[Any]:
+def members_of(groups: list[Group]) -> Iterator[Any]:
     return (param for group in groups for param in group["params"])

@@ -34,13 +34,9 @@ class DeMo(BaseOptimizer):
     A parameter's state is `residual`: what this replica has not sent yet, as DCT coefficients of shape
     (tiles, height, width). That of a stack of matrices is `stacked_residual`.
 
+    Its options are the keys of `optimizer.name: demo`, which docs/reference.md describes.
+
     Args:
-        lr: How far each weight moves in a step.
-        weight_decay: Decoupled weight decay.
-        compression_decay: Decay of the residual.
-        compression_topk: Coefficients sent for each tile.
-        compression_chunk: Longest side of a tile.
-        stacked: Treat a tensor of (..., rows, columns) as separate matrices, as fused experts are.
         process_group: The replicas. Default: every rank, or this process alone without `torch.distributed`.
 
     Attributes:

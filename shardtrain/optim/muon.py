@@ -33,20 +33,9 @@ class Muon(BaseOptimizer):
 
     A matrix's state is `momentum`. That of a tensor under AdamW is `step`, `momentum` and `second_moment`.
 
-    Args:
-        lr: Learning rate of the matrices.
-        weight_decay: Decoupled weight decay.
-        momentum: Decay of the average of the gradient.
-        nesterov: Nesterov momentum.
-        ns_steps: Newton-Schulz iterations.
-        ns_precision: Of the iterations: bf16, fp32, or auto for bf16 on CUDA alone.
-        adjust_lr_fn: How a matrix's shape scales its step, as in `torch.optim.Muon`.
-        use_muon: None sends tensors of two or more dimensions to Muon. Set it to False in a group of the
-            embeddings and the output head, which train better under AdamW.
-        adamw_lr_ratio: AdamW's learning rate as a share of `lr`. Default: 0.15, or 1 with `match_rms_adamw`.
-        adamw_betas: AdamW's `betas`.
-        adamw_eps: AdamW's `eps`.
-        stacked: Treat a tensor of (..., rows, columns) as separate matrices, as fused experts are.
+    Its options are the keys of `optimizer.name: muon`, which docs/reference.md describes.
+    Here `ns_precision="auto"` means bf16 on CUDA alone, and `use_muon=None` takes every tensor of two or more
+    dimensions. Set it to False in a group of the embeddings and the head, which train better under AdamW.
     """
 
     schema = MuonConfig

@@ -23,18 +23,7 @@ NOISE_FLOOR_ULPS = 16
 class Shampoo(BlockwiseOptimizer):
     """Multiplies each block's momentum by an inverse root of the gradient's covariance along each dimension.
 
-    Args:
-        lr: Learning rate, on the grafted method's scale.
-        betas: Decay of the momentum and of the factors. With a second of 1, the factors are plain sums.
-        eps: Added to the factors' eigenvalues.
-        weight_decay: Decoupled weight decay.
-        max_preconditioner_dim: Longest side of a block.
-        precondition_frequency: Steps between computations of the inverse roots.
-        start_preconditioning_step: Before this step, the grafted method steps alone.
-        grafting: The method that gives each block's step its length: adam, adagrad, sgd or none.
-        grafting_beta2: Decay of the squared gradients of `adam` grafting.
-        grafting_eps: Added to the denominator of `adam` and `adagrad` grafting.
-        stacked: Treat a tensor of (..., rows, columns) as separate matrices, as fused experts are.
+    Its options are the keys of `optimizer.name: shampoo`, which docs/reference.md describes.
     """
 
     schema = ShampooConfig

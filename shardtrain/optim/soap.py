@@ -18,14 +18,7 @@ FLOOR = 1e-6  # A refresh does not shrink a direction's second moment much below
 class SOAP(BlockwiseOptimizer):
     """Adam in the eigenbasis of Shampoo's factors. Until the first refresh of the basis it is AdamW.
 
-    Args:
-        lr: Learning rate.
-        betas: Decay of the momentum, and of the squared gradients and the factors.
-        eps: Added to the denominator.
-        weight_decay: Decoupled weight decay.
-        max_preconditioner_dim: Longest side of a block.
-        precondition_frequency: Steps between refreshes of the basis.
-        stacked: Treat a tensor of (..., rows, columns) as separate matrices, as fused experts are.
+    Its options are the keys of `optimizer.name: soap`, which docs/reference.md describes.
     """
 
     schema = SOAPConfig

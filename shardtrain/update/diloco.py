@@ -1,17 +1,29 @@
 """DiLoCo (Douillard et al. 2023, arXiv 2311.08105): the shared weights, and the step that moves them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
+from math import prod
 
 import torch
+from torch.nn.functional import pad
 
 from shardtrain.config.schema.sync import SyncConfig
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
+from shardtrain.optim.batching import pack
+from shardtrain.optim.quantized_sum import QuantizedSum
 from shardtrain.stopwatch import Stopwatch
 from shardtrain.update.agreement import Agreement
+from shardtrain.update.exchange import OwnerExchange
 from shardtrain.update.local_optimizer import LocalOptimizer
-from shardtrain.update.outer_sum import CompressedSum, ExactSum, payload_bytes
+from shardtrain.update.methods import Method, Shape
+from shardtrain.update.schedule import UNSCHEDULED
+
+
+def payload_bytes(shapes: Iterable[Shape], bits: int | None) -> int:
+    """What one replica contributes to a sync."""
+    return sum(QuantizedSum.payload_bytes(shape, bits) if bits else 4 * prod(shape) for shape in shapes)
 
 
 class DiLoCo(Agreement):
@@ -25,10 +37,13 @@ class DiLoCo(Agreement):
         for own, shared in zip(self.own, self.shared, strict=True):
             shared.weight.copy_(own.weight)
         self.is_synced = True  # whether no step has been taken since the last sync
-        self._sum = (
-            CompressedSum(self.own, mesh, bucket_mb, bits) if bits else ExactSum(self.own, mesh, bucket_mb)
-        )
-        self.compressors = self._sum.optimizers
+        self._bucket_mb, self._exchange = bucket_mb, None
+        if bits:  # owners compress whole tensors, so the result does not depend on where the shards are cut
+            create = partial(QuantizedSum, bits=bits, replicas=mesh.dp_outer)
+            method = Method("QuantizedSum", "tensors", create, {}, QuantizedSum.state_elements)
+            in_place = [replace(shard, grad=shard.weight) for shard in self.own]
+            self._exchange = OwnerExchange(in_place, {s.name: {} for s in self.own}, method, mesh, bucket_mb)
+        self.compressors = self._exchange.optimizers if self._exchange else []
         self._payload = payload_bytes((shard.shape for shard in self.own), bits)
 
     def shared_shards(self, shards: list[Shard]) -> list[Shard]:
@@ -58,13 +73,28 @@ class DiLoCo(Agreement):
                 own.weight.copy_(torch.where(own.weight == before, 0, before - own.weight))
             else:
                 own.weight.zero_()
-        self._sum.add_up(stopwatch)
+        if self._exchange:
+            self._exchange.step(set(), UNSCHEDULED, stopwatch)
+        elif self._mesh.dp_outer.size > 1:
+            self._add_up_exactly()
         for index, (own, shared) in enumerate(zip(self.own, self.shared, strict=True)):
             direction = own.weight.div_(sum(counted)).to(shared.weight.device)
             if decay := self._config.momentum:
                 direction.add_(self.momentum[index].weight.mul_(decay).add_(direction), alpha=decay)
             own.weight.copy_(shared.weight.sub_(direction, alpha=self._config.lr))
         self.is_synced = True
+
+    def _add_up_exactly(self) -> None:
+        outer, equal = self._mesh.dp_outer, self._mesh.dp_replicate
+        held = (shard.weight for shard in self.own if len(shard.weight))
+        for tensors in pack(held, lambda weight: weight.nbytes, self._bucket_mb * 1e6):
+            flat = torch.cat(tensors)
+            if equal.size == 1:
+                total = outer.sum_(flat)
+            else:  # ranks with the same values send a part each
+                part = pad(flat, (0, -len(flat) % equal.size)).view(equal.size, -1)[equal.index]
+                total = equal.concatenate(outer.sum_(part))[: len(flat)]
+            torch._foreach_copy_(tensors, total.split([len(tensor) for tensor in tensors]))
 
     def _beside(self, shard: Shard) -> Shard:
         device = "cpu" if self._config.offload else shard.weight.device

@@ -152,7 +152,8 @@ class LocalOptimizer:
         return replace(states[0], own=own)
 
     def _write_back(self) -> None:
+        is_users = self._method.users_module is not None
         for weight, parameter in zip(self._weights, self.parameters, strict=True):
             parameter.grad = None
-            if parameter.data_ptr() != weight.data_ptr():  # it assigned to `.data`
+            if is_users and parameter.data_ptr() != weight.data_ptr():  # it assigned to `.data`
                 parameter.data = weight.copy_(parameter.data)

@@ -95,10 +95,8 @@ def _with_objects(value: Any) -> Any:
         case "import":
             return load_object(value["import"], "optimizer.args")
         case "factory":
-            build, args = (
-                load_factory(value["factory"], "optimizer.args"),
-                _with_objects(value.get("args", {})),
-            )
+            build = load_factory(value["factory"], "optimizer.args")
+            args = _with_objects(value.get("args", {}))
             with blame("optimizer.args", value["factory"]):
                 return build(*args) if isinstance(args, list) else build(**args)
     if isinstance(value, dict):

@@ -25,11 +25,8 @@ class LocalBucket:
         self.owned = _as_shards(self.chunks, _weights(shards, self.chunks), shards)
 
     def collect_gradients(self) -> Callable[[], list[Tensor]]:
-        def shaped() -> list[Tensor]:
-            grads = _gradients(self._shards, self.chunks)
-            return [grad.view(chunk.shape) for grad, chunk in zip(grads, self.chunks, strict=True)]
-
-        return shaped
+        grads = _gradients(self._shards, self.chunks)
+        return lambda: [grad.view(chunk.shape) for grad, chunk in zip(grads, self.chunks, strict=True)]
 
     def return_weights(self) -> Wait:
         return lambda: None

@@ -20,12 +20,11 @@ from shardtrain.update.agreement import Agreement, ThroughOptimizer
 from shardtrain.update.diloco import DiLoCo
 from shardtrain.update.exchange import OwnerExchange
 from shardtrain.update.groups import Options
-from shardtrain.update.layer_norms import LayerNorms
 from shardtrain.update.local_optimizer import LocalOptimizer
 from shardtrain.update.loss_scale import LossScale, SpikeFilter
 from shardtrain.update.methods import Method, choose_method
 from shardtrain.update.schedule import Rates
-from shardtrain.update.statistics import Statistics, means
+from shardtrain.update.statistics import LayerNorms, Statistics, means
 from shardtrain.update.users.trial import settle_method
 
 

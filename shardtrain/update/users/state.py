@@ -1,7 +1,7 @@
 """All that a user's optimizer remembers, sorted by parameter, so that another layout can take it up."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from shardtrain.optim.base import members_of
 from shardtrain.update.users.capture import CLASS, GROUP, TAG, Capture, Restore, is_of_parameter
 
 Path = tuple[Any, ...]  # keys, from the top of a tree
@@ -113,7 +114,7 @@ class StateKeeper:
             return None
         if [len(group["params"]) for group in saved] != [len(group["params"]) for group in groups]:
             return None
-        return dict(zip(_members(saved), _members(groups), strict=True))
+        return dict(zip(members_of(saved), members_of(groups), strict=True))
 
 
 def _joined(state: SortedState) -> dict[str, Any]:
@@ -146,10 +147,6 @@ def _keep_containers(optimizer: Optimizer, before: dict[str, Any]) -> None:
         for group, loaded in zip(groups, optimizer.param_groups, strict=True):
             group.update(loaded)
         optimizer.param_groups = groups
-
-
-def _members(groups: list[dict[str, Any]]) -> Iterator[Any]:
-    return (parameter for group in groups for parameter in group["params"])
 
 
 def _is_branch(tree: Any) -> bool:
