@@ -43,7 +43,7 @@ from scripts.benchmarks.common import (
     write_recipe,
 )
 from scripts.benchmarks.stepping import OurLoop
-from shardtrain.backends.lockstep import Lockstep
+from shardtrain.backends.guards import Lockstep
 from shardtrain.checkpoint.checksums import block_size_for, checksums, share_of_blocks
 from shardtrain.checkpoint.format import INDEX, MANIFEST, STATE, WEIGHT, rank_file
 from shardtrain.checkpoint.manifest import Manifest, Progress

@@ -35,7 +35,15 @@ def runs_transformers_code(model: nn.Module) -> bool:
 def is_no_causal_lm(model: Any) -> bool:
     if not any(cls.__module__.startswith("transformers.models.") for cls in type(model).__mro__):
         return False
-    return not model.can_generate() or getattr(model.config, "is_encoder_decoder", False)
+    return not model.can_generate() or is_encoder_decoder(model)
+
+
+def is_encoder_decoder(model: nn.Module) -> bool:
+    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+
+
+def has_one_output(model: nn.Module) -> bool:
+    return getattr(getattr(model, "config", None), "num_labels", None) == 1
 
 
 def is_unaltered(model: nn.Module) -> bool:

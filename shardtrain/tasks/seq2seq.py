@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from shardtrain.errors import UserError
-from shardtrain.hf.traits import argument_names, runs_transformers_code, without_peft
+from shardtrain.hf.traits import argument_names, is_encoder_decoder, runs_transformers_code, without_peft
 from shardtrain.losses.logits import IGNORED
 from shardtrain.tasks.base import Loss, Task
 
@@ -18,9 +18,8 @@ class Seq2Seq(Task):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         base = without_peft(model)
-        if "labels" not in (names := argument_names(base)) or (
-            runs_transformers_code(base) and not base.config.is_encoder_decoder
-        ):
+        lacks_decoder = runs_transformers_code(base) and not is_encoder_decoder(base)
+        if "labels" not in (names := argument_names(base)) or lacks_decoder:
             raise UserError(
                 f"model: seq2seq needs an encoder-decoder that takes `labels` and returns a `loss`, and "
                 f"{type(base).__name__} is none. Give model.loss, or another task.name."
