@@ -157,6 +157,7 @@ def reference_batches(plan: Plan, data: Data, feed: Feed, steps: int, world: Wor
             replicas,
             replicas,
             ramp=Ramp.of(map(dict, recipe.batch.ramp)),
+            by_length=bool(recipe.batch.group_by_length),
         )
         return Feed(
             data, recipe.data, layout, seed=recipe.seed, device=world.device, epochs=recipe.train.epochs
