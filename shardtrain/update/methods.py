@@ -11,8 +11,15 @@ from typing import Any
 import torch
 
 from shardtrain import optim
-from shardtrain.config.schema.optimizer import FactoryConfig, Needs, OptimizerConfig, names_object
+from shardtrain.config.schema.optimizer import (
+    AdamW8bitConfig,
+    FactoryConfig,
+    Needs,
+    OptimizerConfig,
+    names_object,
+)
 from shardtrain.errors import UserError
+from shardtrain.extras import require
 from shardtrain.factories import blame, load_factory, load_object
 from shardtrain.seeds import drawing_apart
 from shardtrain.update.groups import Options
@@ -40,7 +47,9 @@ def choose_method(
     config: OptimizerConfig, fast_bf16: bool = False, seed: int = 0, **arguments: Any
 ) -> Method:
     """`arguments` go to the optimizer's class, beside the recipe's options."""
-    if isinstance(config, FactoryConfig):
+    if isinstance(config, AdamW8bitConfig):
+        require("bitsandbytes", "qlora")
+    if isinstance(config, FactoryConfig | AdamW8bitConfig):
         return _users_method(config, seed)
     options = config.options()
     if config.name == "adamw":
@@ -55,7 +64,7 @@ def choose_method(
     return Method(cls.__name__, cls.needs, create, options, cls.state_elements, cls.independent_rows, True)
 
 
-def _users_method(config: FactoryConfig, seed: int) -> Method:
+def _users_method(config: FactoryConfig | AdamW8bitConfig, seed: int) -> Method:
     # A module may take the default group as it is imported. Here every rank makes its group of one, too, as
     # all must: torch names some groups by how many there are.
     with alone():

@@ -88,7 +88,8 @@ class Updater:
             self.agreement = DiLoCo(shards, recipe.sync, mesh, backend.exchange_bucket_mb)
         method = choose_method(optimizer, fast_bf16, recipe.seed, **self.agreement.optimizer_arguments())
         shapes, everyone = {shard.name: shard.shape for shard in shards}, mesh.world.everyone
-        method, device = replace(method, attributes=attributes), shards[0].weight.device
+        device = next(shard for shard in shards if shard.trainable).weight.device
+        method = replace(method, attributes=attributes)
         self.method, self.finding = settle_method(method, optimizer, shapes, options, device, everyone)
         if self.finding and self.finding.has_evaluation_weights:
             self._require_one_set_of_weights()

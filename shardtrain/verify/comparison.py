@@ -11,9 +11,11 @@ from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
 
+from shardtrain.backends.frozen_weights import CannotHoldFourBits
 from shardtrain.backends.variants import on_backend
+from shardtrain.checkpoint.export.contents import as_quantized, stored_tensors
 from shardtrain.checkpoint.folder import locate_checkpoint
-from shardtrain.checkpoint.format import BUFFER
+from shardtrain.checkpoint.format import BUFFER, ORIGIN
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.plan import Plan
 from shardtrain.config.problems import counted, listed
@@ -109,7 +111,10 @@ class Comparison:
                 options = RunOptions(stop_after=last_step, held_out_limit=HELD_OUT, is_settled=True)
                 plan = _scratch_run(on_backend(self._plan, label), folder, self._eval_every)
                 free_the_device()
-                run_recipe(plan, self._world, options)
+                try:
+                    run_recipe(plan, self._world, options)
+                except CannotHoldFourBits:
+                    return Finding(Verdict.NOT_CHECKED, reason="it cannot hold 4-bit weights.")
             finding = _judge(self._reference, _read_run(folder)) if self._reference else None
             if with_export and self._reference and self._sample is not None:
                 self.reloaded = reload_export(
@@ -209,7 +214,9 @@ def _read_run(folder: Path) -> Trajectory:
         for key in ("loss", "grad_norm", "eval_loss")
     )
     checkpoint = Checkpoint(locate_checkpoint(folder))
-    weights = {name: checkpoint.read_weight(name) for name in checkpoint.manifest.model.shapes}
+    model, quantized = checkpoint.manifest.model, checkpoint.manifest.values[ORIGIN].get("quantized", {})
+    stored = as_quantized(stored_tensors(model, checkpoint.read_range, {}), quantized)
+    weights = {name: stored[name].whole() for name in model.shapes}
     return Trajectory(
         losses, norms, weights, checkpoint.read_tensors(BUFFER), evaluations[-1] if evaluations else None
     )

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten_with_path, tree_leaves
 
-from shardtrain.config.schema.optimizer import FactoryConfig, Needs, OptimizerConfig
+from shardtrain.config.schema.optimizer import AdamW8bitConfig, FactoryConfig, Needs, OptimizerConfig
 from shardtrain.distributed.shard import Shard
 from shardtrain.distributed.world import Group
 from shardtrain.errors import ShardtrainError, UserError
@@ -57,7 +57,7 @@ def settle_method(
     that an optimizer needs more, but never that it needs less: it may look at a whole tensor only every
     hundredth step. So `elements` is never chosen, only suggested.
     """
-    if not isinstance(config, FactoryConfig):
+    if not isinstance(config, FactoryConfig | AdamW8bitConfig):
         return method, None
 
     def find() -> OptimizerTraits:
