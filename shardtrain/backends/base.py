@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from itertools import chain
 from typing import Any, NoReturn, Protocol
 
@@ -10,13 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from shardtrain.backends.objective import Objective
+from shardtrain.backends.sampling import agreed_free_memory, without_engine_hooks
 from shardtrain.backends.write_guard import ReplicaWriteGuard, WriteGuard, refuse_renormalised_embeddings
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
 from shardtrain.errors import UserError
 from shardtrain.hf.attention import masks_restored
 from shardtrain.models.attention_kernels import LengthWatch
-from shardtrain.tasks.base import Caller, Loss, LossFunction, Result, Sum
+from shardtrain.sampling.peers import Peers
+from shardtrain.sampling.sampler import ModelSampler, Sampler
+from shardtrain.tasks.base import Caller, Loss, LossFunction, Result, Sum, Writer, evaluating
 
 _SHARDED_HINT = (
     "If this runs under ddp: a sharded backend gathers a block's weights only while the block is called "
@@ -25,7 +29,7 @@ _SHARDED_HINT = (
 _REENTRANT_HINT = "If the model calls torch's `checkpoint` itself, ddp needs use_reentrant=False."
 
 
-class Backend(Caller, Protocol):
+class Backend(Caller, Writer, Protocol):
     objective: Objective
     mesh: Mesh
     shards: list[Shard]  # one for each parameter, in the same order on every rank
@@ -111,6 +115,33 @@ class Engine(ABC):
         with masks_restored(self.objective.model), self._lengths.choosing_for(batch):
             return call_inside(self._engine, function, batch, samples)
 
+    def write(self, function: Callable[[Sampler], Result]) -> Result:
+        objective, mesh, memory = self.objective, self.mesh, agreed_free_memory(self.mesh)
+        call: Any = partial(call_inside, objective)
+        in_lockstep = mesh.ep.size > 1
+        with ExitStack() as stack:
+            if (gathering := self._all_weights()) is not None:
+                size = sum(shard.shape.numel() for shard in self.shards) * objective.dtype.itemsize
+                if size // mesh.tp.size <= memory // 2:
+                    stack.enter_context(gathering)
+                    stack.enter_context(without_engine_hooks(objective))
+                    memory -= size // mesh.tp.size
+                else:  # each token's pass gathers the blocks in turn
+                    call, in_lockstep = self.call, True
+            objective.copies.make()
+            stack.callback(objective.copies.drop)
+            stack.enter_context(evaluating(objective.model))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            device, peers = mesh.world.device, Peers(mesh)
+            sampler = ModelSampler(objective.model, device, objective.dtype, memory, peers, in_lockstep)
+
+            def until_all_are_done(*_: Any) -> Result:
+                result = function(sampler)
+                sampler.wait_for_peers()
+                return result
+
+            return call(until_all_are_done, None, 0)
+
     def failed_checks(self) -> Sum:
         return sum(check.failed_checks() for check in self._checks)
 
@@ -144,6 +175,10 @@ class Engine(ABC):
         if self.objective.assumed.is_fixed:
             self._always_unused = unused
         return unused
+
+    def _all_weights(self) -> AbstractContextManager[Any] | None:
+        """Inside, every weight is gathered. None for an engine whose weights always are."""
+        return None
 
     def _pass_context(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext()

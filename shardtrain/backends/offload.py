@@ -9,6 +9,7 @@ import torch
 from shardtrain.backends.base import Backend
 from shardtrain.backends.pinned import host_tensors_like
 from shardtrain.distributed.shard import Shard
+from shardtrain.sampling.sampler import Sampler
 from shardtrain.tasks.base import Loss, Result, Sum
 
 
@@ -33,6 +34,9 @@ class HostShards:
 
     def call(self, function: Callable[[Any, int], Result], batch: Any, samples: int) -> Result:
         return self._inner.call(function, batch, samples)
+
+    def write(self, function: Callable[[Sampler], Result]) -> Result:
+        return self._inner.write(function)
 
     def gradients(self) -> list[Shard]:
         self._inner.gradients()

@@ -37,7 +37,7 @@ def generate(
         f"{prompt}{system}".encode()
     except UnicodeEncodeError:
         raise UserError("The prompt is not valid UTF-8.") from None
-    from shardtrain.inference.language_model import Sampling, open_language_model
+    from shardtrain.inference.language_model import Generation, open_language_model
     from shardtrain.inference.prompting import Transcript, open_saved_tokenizer, pose
 
     with redirect_stdout(sys.stderr):
@@ -46,6 +46,6 @@ def generate(
         posed = pose(prompt, system, chat, model, reader)
         model.load()
     transcript = Transcript(posed, reader, show=lambda text: print(printable(text), end="", flush=True))
-    model.write(posed.ids, Sampling(max_new_tokens, temperature, top_k, seed), transcript.add)
+    model.write(posed.ids, Generation(max_new_tokens, temperature, top_k, seed), transcript.add)
     transcript.finish()
     print()

@@ -1,7 +1,6 @@
 """A language model rebuilt from its saved weights alone, in one process, to write with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,15 +18,19 @@ from shardtrain.hf.config import stored_config
 from shardtrain.hf.generating import silence_warnings, weightless_writer
 from shardtrain.hf.saving import config_from
 from shardtrain.models.gpt import GPT
+from shardtrain.sampling.decoders import Prefix
+from shardtrain.sampling.draws import Sampling
+from shardtrain.sampling.sampler import Completion, Listener, ModelSampler, Request
+from shardtrain.seeds import derive_seed
 from shardtrain.terminal import log
 from shardtrain.training.init_from.loading import load_weights
 from shardtrain.weights.blueprint import Blueprint
 
-Listener = Callable[[int], bool]  # takes each new token, and says whether the text is over
-
 
 @dataclass(frozen=True)
-class Sampling:
+class Generation:
+    """What is to be written."""
+
     max_new_tokens: int
     temperature: float = 0.0
     top_k: int | None = None
@@ -50,13 +53,12 @@ class LanguageModel(ABC):
         blueprint.fill(self.module.parameters(), self._device, compute_dtype("auto", self._device))
         blueprint.move_buffers(self._device)
 
-    def write(self, prompt: list[int], sampling: Sampling, listener: Listener) -> None:
-        torch.manual_seed(sampling.seed)
-        with torch.no_grad():
-            self._write(torch.tensor([prompt], device=self._device), sampling, listener)
-
     @abstractmethod
-    def _write(self, ids_1T: Tensor, sampling: Sampling, listener: Listener) -> None: ...
+    def write(self, prompt: list[int], wanted: Generation, listener: Listener) -> None: ...
+
+    def _complete(self, request: Request, wanted: Generation) -> Completion:
+        sampler = ModelSampler(self.module, self._device, compute_dtype("auto", self._device))
+        return sampler.complete([request], Sampling(wanted.temperature, wanted.top_k or 0))[0]
 
 
 def open_language_model(path: Path, base: str | None) -> LanguageModel:
@@ -90,13 +92,15 @@ class _BuiltIn(LanguageModel):
             module = GPT(**GptArgs(**args).model_dump() | sizes)
         super().__init__(saved, module, ModelConfig(name="gpt", args=args))
 
-    def _write(self, ids_1T: Tensor, sampling: Sampling, listener: Listener) -> None:
+    def write(self, prompt: list[int], wanted: Generation, listener: Listener) -> None:
         """Once its context is full, it sees the latest tokens."""
-        for _ in range(sampling.max_new_tokens):
-            logits_V = self.module(ids_1T[:, -self.module.positions.num_embeddings :])[0, -1].float()
-            if listener(int(token := _draw(logits_V, sampling))):
+        ids, context, end = list(prompt), self.module.context, len(prompt) + wanted.max_new_tokens
+        while len(ids) < end:
+            seen = ids[-context:]
+            request = Request(Prefix(seen), derive_seed(wanted.seed, len(ids)), min(end - len(ids), context + 1 - len(seen)), listener)
+            if (completion := self._complete(request, wanted)).has_stopped:
                 return
-            ids_1T = torch.cat([ids_1T, token.view(1, 1)], 1)
+            ids += completion.ids
 
 
 class _FromTransformers(LanguageModel):
@@ -109,20 +113,30 @@ class _FromTransformers(LanguageModel):
         self.end_tokens = (ends,) if isinstance(ends, int) else tuple(ends or ())
         super().__init__(saved, module, ModelConfig(architecture=config.model_type, hf=base))
 
-    def _write(self, ids_1T: Tensor, sampling: Sampling, listener: Listener) -> None:
+    def write(self, prompt: list[int], wanted: Generation, listener: Listener) -> None:
+        room = self._room(len(prompt), wanted.max_new_tokens)
+        if self.has_encoder:
+            self._answer_source(torch.tensor([prompt], device=self._device), room, wanted, listener)
+        else:
+            self._complete(Request(Prefix(prompt), derive_seed(wanted.seed, len(prompt)), room, listener), wanted)
+
+    def _answer_source(self, ids_1T: Tensor, room: int, wanted: Generation, listener: Listener) -> None:
+        """Through transformers, which knows how each encoder-decoder starts."""
+
         def is_over(so_far_1T: Tensor, *_: object, **__: object) -> Tensor:
             return torch.tensor([listener(int(so_far_1T[0, -1]))], device=so_far_1T.device)
 
-        draws = {"temperature": sampling.temperature, "top_k": sampling.top_k or 0, "top_p": 1.0}
+        draws = {"temperature": wanted.temperature, "top_k": wanted.top_k or 0, "top_p": 1.0}
+        torch.manual_seed(wanted.seed)
         silence_warnings()  # of the settings that these replace
         self.module.generate(
             ids_1T,
             attention_mask=torch.ones_like(ids_1T),
-            max_new_tokens=self._room(ids_1T.shape[1], sampling.max_new_tokens),
+            max_new_tokens=room,
             num_beams=1,
-            do_sample=sampling.temperature > 0,
+            do_sample=wanted.temperature > 0,
             stopping_criteria=[is_over],
-            **(draws if sampling.temperature else {}),
+            **(draws if wanted.temperature else {}),
         )
 
     def _room(self, prompt: int, wanted: int) -> int:
@@ -135,13 +149,6 @@ class _FromTransformers(LanguageModel):
         if room < wanted:
             log.warning(f"The model's context of {context:,} tokens has room for only {room:,} new ones.")
         return min(room, wanted)
-
-
-def _draw(logits_V: Tensor, sampling: Sampling) -> Tensor:
-    if not sampling.temperature:
-        return logits_V.argmax()
-    logits_K, tokens_K = logits_V.topk(min(sampling.top_k or len(logits_V), len(logits_V)))
-    return tokens_K[torch.multinomial(((logits_K - logits_K[0]) / sampling.temperature).softmax(0), 1)]
 
 
 def _no_weights(name: str, *_: int) -> NoReturn:

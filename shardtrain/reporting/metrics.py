@@ -8,6 +8,7 @@ from typing import Any
 from shardtrain.errors import RunError
 
 Metrics = dict[str, Any]
+COMPLETIONS = "completions.jsonl"  # is kept in the same way. Its lines have a `split`
 
 
 class MetricsLog:
@@ -54,7 +55,8 @@ class MetricsLog:
                 if is_later or not line.endswith(b"\n"):
                     break
                 length = position
-                if "eval_loss" in metrics and metrics["step"] == step:
+                is_evaluation = "eval_loss" in metrics or metrics.get("split") in ("eval", "fixed")
+                if is_evaluation and metrics["step"] == step:
                     self._evaluations.append(metrics)
         return length
 

@@ -11,6 +11,7 @@ from shardtrain.tasks.contrastive import Contrastive
 from shardtrain.tasks.custom import UsersLoss
 from shardtrain.tasks.distill import Distill
 from shardtrain.tasks.dpo import DPO
+from shardtrain.tasks.grpo import GRPO
 from shardtrain.tasks.inferred import Inferred
 from shardtrain.tasks.masked_lm import MaskedLM
 from shardtrain.tasks.reference_model import Frozen
@@ -30,6 +31,7 @@ TASK_CLASSES: dict[str | None, type[Task]] = {
     "reward_model": RewardModel,
     "dpo": DPO,
     "distill": Distill,
+    "grpo": GRPO,
     "contrastive": Contrastive,
 }
 

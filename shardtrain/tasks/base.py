@@ -20,6 +20,7 @@ from shardtrain.data.sources import Data
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
+from shardtrain.sampling.sampler import Sampler
 from shardtrain.terminal import warn_once
 from shardtrain.transforms import Compiler
 
@@ -50,13 +51,21 @@ class Caller(Protocol):
         """Without gradients, and with the weights gathered as in a pass. All ranks must call together."""
 
 
-class Step(Protocol):
+class Writer(Protocol):
+    """What a task needs of an engine to have its model write."""
+
+    mesh: Mesh
+
+    def write(self, function: Callable[[Sampler], Result]) -> Result:
+        """All ranks of `mesh.in_step` must call together. Each may then sample as much as it likes."""
+
+
+class Step(Writer, Protocol):
     """The passes of one step on this rank. Every rank of `mesh.in_step` must make the same calls."""
 
     number: int
     seed: int
     micro_batches: Sequence[MicroBatch]
-    mesh: Mesh
     dtype: torch.dtype  # of the passes
     may_run_new_code: bool  # in a process's first step; or in all, since a compiler may switch at any time
 
@@ -132,7 +141,7 @@ class Task(ABC):
                     loss = self.loss(self.to_device(micro.data, step.device), micro.samples)
                 yield loss, 1.0
 
-    def held_out_passes(self, micro_batches: Iterable[MicroBatch], engine: Any) -> Iterable[MicroBatch]:
+    def held_out_passes(self, micro_batches: Iterable[MicroBatch], engine: Writer) -> Iterable[MicroBatch]:
         """What an evaluation gives to `loss`, one for each of these. All ranks ask together."""
         return micro_batches
 

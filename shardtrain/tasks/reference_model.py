@@ -8,11 +8,11 @@ from torch import Tensor
 from shardtrain.losses.logits import Logits
 from shardtrain.losses.token_scores import Result
 from shardtrain.tasks.base import Caller
-from shardtrain.tasks.causal_lm import CausalLM
+from shardtrain.tasks.grouped_lm import GroupedLM
 from shardtrain.weights.blueprint import Blueprint
 
 
-class Frozen(CausalLM):
+class Frozen(GroupedLM):
     """It is a task itself, so that an engine can take it, and tune it, just as it does the trained model."""
 
     is_trained = False

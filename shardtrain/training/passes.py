@@ -12,6 +12,7 @@ from shardtrain.data.feed import MicroBatch
 from shardtrain.models.buffers import buffers_restored
 from shardtrain.preflight.harness import enforce
 from shardtrain.preflight.same_samples import check_same_samples
+from shardtrain.sampling.sampler import Sampler
 from shardtrain.seeds import seed_pass
 from shardtrain.tasks.base import Loss, Result, copied, tokens_in
 from shardtrain.tasks.draws import pass_draws
@@ -47,6 +48,9 @@ class _Passes:
         self._has_called = True
         with self._pass(micro):
             return self._job.backend.call(function, copied(micro.data, self._job.world.device), micro.samples)
+
+    def write(self, function: Callable[[Sampler], Result]) -> Result:
+        return self._job.backend.write(function)
 
     def train(
         self, micro_batches: Sequence[MicroBatch], loss: Callable[[MicroBatch, Any], Loss] | None = None

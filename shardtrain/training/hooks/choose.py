@@ -4,10 +4,12 @@ from contextlib import nullcontext
 
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.factories import load_factory
+from shardtrain.tasks.on_policy import OnPolicy
 from shardtrain.training.hooks.average import Average
 from shardtrain.training.hooks.base import Hook
 from shardtrain.training.hooks.best import Best
 from shardtrain.training.hooks.callbacks import Callbacks
+from shardtrain.training.hooks.completions import Completions, PendingRollouts
 from shardtrain.training.hooks.ruin import RuinCheck
 from shardtrain.training.run import Run
 from shardtrain.update.users.solo import alone
@@ -25,6 +27,10 @@ def choose_hooks(run: Run) -> list[Hook]:
     """In an order in which each sees the metrics that the earlier ones add."""
     recipe = run.job.plan.recipe
     hooks: list[Hook] = [RuinCheck(run)]
+    if is_on_policy := isinstance(task := run.job.backend.objective.task, OnPolicy):
+        hooks.append(PendingRollouts(run, task))
+    if recipe.logging.prompts or (is_on_policy and recipe.logging.completions):
+        hooks.append(Completions(run))
     if recipe.train.ema is not None:
         hooks.append(Average(run.job, recipe.train.ema))
     if recipe.callbacks:

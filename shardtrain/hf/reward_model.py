@@ -1,0 +1,57 @@
+"""A trained reward model, whole on one device."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardtrain.errors import UserError
+from shardtrain.extras import require
+from shardtrain.hf.token_limits import context_of
+from shardtrain.hub import load_tokenizer, split_revision
+
+
+class RewardModel:
+    """Called as a reward function is. It reads a text as `reward_model` trains on one."""
+
+    def __init__(self, source: str, key: str, precision: str, trusted: bool) -> None:
+        device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else "cpu"
+        has_bf16 = device != "cpu" and torch.cuda.is_bf16_supported(including_emulation=False)
+        dtype = torch.bfloat16 if has_bf16 and precision != "fp32" else torch.float32
+        source = str(final) if (final := Path(source, "final")).is_dir() else source
+        name, revision = split_revision(source)
+        kind = require("transformers", "hf").AutoModelForSequenceClassification
+        options = {"revision": revision, "trust_remote_code": trusted, "dtype": dtype, "num_labels": 1}
+        try:
+            self._tokenizer = load_tokenizer(source, trusted)
+            model, report = kind.from_pretrained(name, output_loading_info=True, **options)
+        except (OSError, ValueError, RuntimeError) as error:
+            reason = str(error).partition("\n")[0]
+            raise UserError(f"{key}: cannot load {source} as a model with one output: {reason}") from error
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(f"{key}: {source} has no {missing[0]}. Train it with task.name: reward_model.")
+        self._model, self._key = model.to(device).eval(), key
+        if self._tokenizer.pad_token_id is not None:  # an adapter's base may know of none
+            model.config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
+
+    @torch.no_grad()
+    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
+        """One at a time, so that no score depends on another text or its padding."""
+        rows = [self._ids(*pair) for pair in zip(prompts, completions, strict=True)]
+        context = context_of(self._model)
+        if context and (longest := max(map(len, rows))) > context:
+            raise UserError(
+                f"{self._key}: it takes {context:,} tokens, and a prompt and its completion have {longest:,}. "
+                "Lower task.max_completion_length."
+            )
+        scores = [self._model(torch.tensor([ids], device=self._model.device)).logits[0, 0] for ids in rows]
+        return torch.stack(scores).tolist()
+
+    def _ids(self, prompt: Any, completion: Any) -> list[int]:
+        tokenizer = self._tokenizer
+        if not isinstance(prompt, str):
+            text = tokenizer.apply_chat_template(prompt + completion, tokenize=False)
+            return tokenizer.encode(text, add_special_tokens=False)
+        ids = tokenizer.encode(prompt + completion)
+        is_ended = tokenizer.eos_token_id is None or tokenizer.encode("a")[-1] in tokenizer.all_special_ids
+        return ids if is_ended else [*ids, tokenizer.eos_token_id]
