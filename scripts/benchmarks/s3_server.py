@@ -53,7 +53,11 @@ def client(port: int) -> Any:
 def s3_server() -> Iterator[int]:
     """Yields its port, once it listens."""
     with tempfile.TemporaryDirectory(prefix="seaweedfs-") as folder:
-        user = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
+        user = {
+            "name": "test",
+            "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
+            "actions": ["Admin"],
+        }
         Path(folder, "s3.json").write_text(json.dumps({"identities": [user]}))
         with ExitStack() as stack:
             ports = {

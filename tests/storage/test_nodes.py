@@ -40,7 +40,9 @@ def start_nodes(count, folder, content, *arguments):
         (home := folder / f"node-{rank}").mkdir(parents=True)
         variables |= {"MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
         variables |= {"TMPDIR": home, "XDG_CACHE_HOME": home}
-        nodes.append(Forked(node, arguments[0], write_recipe(home, content), *arguments[1:], env=variables, cwd=home))
+        nodes.append(
+            Forked(node, arguments[0], write_recipe(home, content), *arguments[1:], env=variables, cwd=home)
+        )
     return store, nodes
 
 

@@ -35,7 +35,10 @@ def test_a_remote_folder_answers_as_a_local_one(bucket, tmp_path):
             read = [file.seek(-4, 2), file.read(), file.seek(2), file.read(3)]
         return [
             [(path.exists(), path.is_file(), path.is_dir(), path.suffix) for path in places],
-            [[str(p.relative_to(root)) for p in sorted(root.glob(each))] for each in ("*", "a*/*.txt", "**/*.bin")],
+            [
+                [str(p.relative_to(root)) for p in sorted(root.glob(each))]
+                for each in ("*", "a*/*.txt", "**/*.bin")
+            ],
             [read_range(root / "a-b/e f+%.txt", *span) for span in ((0, 3), (30, 99), (99, 120), (5, 5))],
             read,
         ]
@@ -76,7 +79,9 @@ def test_an_upload_in_parts_starts_again_and_never_leaves_half_a_file(bucket):
     file, chunk = as_path(bucket.url) / "large", os.urandom(2**20)
     cut = bucket.relay.fail_for(0.2, once_asked="partNumber=2")
     write_file(file, lambda: [chunk] * 52)
-    assert cut and bucket.fs.cat_file(str(file), start=-(2**20)) == chunk and file.stat().st_size == 52 * 2**20
+    assert (
+        cut and bucket.fs.cat_file(str(file), start=-(2**20)) == chunk and file.stat().st_size == 52 * 2**20
+    )
 
     def failing():
         yield b"half"

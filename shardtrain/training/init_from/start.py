@@ -178,7 +178,7 @@ def _require_inputs_to_stay(recipe: Recipe, is_resumed: bool) -> None:
             continue
         place = as_path(source).resolve()
         is_the_run = key == "model.init_from" and place == output_dir
-        if is_the_run or any(place.is_relative_to(output_dir / name) for name in WEIGHT_FOLDERS):
+        if is_the_run or any(output_dir / name in (place, *place.parents) for name in WEIGHT_FOLDERS):
             raise UserError(
                 f"{key}: {source} is in this run's own output_dir, whose contents it would move aside. "
                 "Give this stage another output_dir."
