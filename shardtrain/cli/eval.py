@@ -36,12 +36,12 @@ def eval(
     ).absolute()  # a factory may change folder
     from shardtrain.distributed.session import rank_session
     from shardtrain.inference.scoring import evaluate_saved
-    from shardtrain.sizing.choice.for_ranks import settled
+    from shardtrain.sizing.choice.for_ranks import Chooser
 
     # Users' code and the engines print as they load.
     with redirect_stdout(sys.stderr), rank_session(plan.recipe.backend.timeout_s) as world:
-        plan = settled(plan, world)
-        results = evaluate_saved(plan, world, weights)
+        chooser = Chooser(world) if plan.recipe.leaves_layout_open else None
+        results = evaluate_saved(plan, world, weights, chooser)
     if not world.is_first:
         return
     if as_json:  # which has no NaN

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardtrain.cli.arguments import Overrides
-from shardtrain.cli.ranks import NprocOption, cluster_to_start, parse_nodes, plan_quietly
-from shardtrain.config.elastic import plan_elastic
+from shardtrain.cli.ranks import NprocOption, cluster_to_start, parse_nodes, plan_elastic, plan_quietly
 from shardtrain.config.plan import Plan
 from shardtrain.config.ranks import Cluster, detect_ranks, local_rank
 from shardtrain.distributed import recovery, stopped_in_set_up

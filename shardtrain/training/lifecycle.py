@@ -33,6 +33,7 @@ from shardtrain.training.probes import probe_model
 from shardtrain.training.profiling import profile_steps
 from shardtrain.training.reporter import Reporter
 from shardtrain.training.resuming import resume
+from shardtrain.training.resuming.data import data_identity, recognised
 from shardtrain.training.resuming.fingerprints import source_identity
 from shardtrain.training.resuming.identity import Identity, frozen_identity, require_agreement, run_identity
 from shardtrain.training.resuming.notes import LAYOUT_NOTE, stopped_early, write_note
@@ -92,7 +93,7 @@ def prepare(
 
     import_steering_code(plan.recipe)
     data, blueprint = open_task(plan.recipe, start=start_of(plan.recipe, world.everyone, checkpoint))
-    data = data.with_held_out_limit(options.held_out_limit)
+    data = recognised(data, checkpoint).with_held_out_limit(options.held_out_limit)
     if not options.is_settled:
         plan, data = settle_micro_batch(plan, data, blueprint, world, checkpoint)
     if options.chooser is not None:
@@ -102,6 +103,7 @@ def prepare(
     identity |= source_identity(plan.recipe, checkpoint, world)
     require_agreement(plan.recipe, plan.micro_batch_size, identity, world)
     identity |= frozen_identity(blueprint.frozen, world)
+    identity |= world.everyone.gather(data_identity(data, checkpoint))[0]
     if checkpoint is None:
         job, progress = build_job(plan, world, data, blueprint), Progress()
     else:

@@ -13,9 +13,8 @@ from shardtrain.config.problems import counted
 from shardtrain.data.feed import StepBatch
 from shardtrain.errors import RunError
 from shardtrain.reporting.display import open_display, summarise_evaluation
-from shardtrain.reporting.flops import attended_length
 from shardtrain.reporting.metrics import Metrics, MetricsLog
-from shardtrain.reporting.throughput import Throughput
+from shardtrain.reporting.throughput import Throughput, attended_length
 from shardtrain.reporting.trackers import Trackers
 from shardtrain.terminal import format_bytes, log
 from shardtrain.training.job import Job
@@ -82,7 +81,7 @@ class Reporter:
         meeting: SyncPoint | None,
     ) -> None:
         job = self._job
-        more: Metrics = dict(outcome.metrics)
+        more: Metrics = {**outcome.metrics, **batch.metrics}
         sent = job.updater.bytes_between_replicas(outcome.skipped)
         if sent is not None and step % job.plan.recipe.optimizer.metrics_log_interval == 0:
             more["sync_bytes"] = sent
