@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from shardtrain.config.schema.data import DataConfig
+from shardtrain.data.loading.read_ahead import ReadAhead
 from shardtrain.data.loading.workers import WorkerJob, Workers
 from shardtrain.data.samples import Collate
 from shardtrain.errors import ShardtrainError
@@ -36,6 +37,10 @@ class Loader(WorkerJob):
     draws: bool = False  # a built-in format's masks or augmentation
 
     def load(self, requests: Iterable[Request], workers: Workers, *, ahead: int) -> Iterator[Any]:
+        if self.config.streams_tokens and not self.draws:
+            return ReadAhead(self.dataset, self.config, self.collated).load(
+                requests, workers, ahead, self.pin
+            )
         if workers.count:
             return workers.run(self, requests, ahead=ahead, pin=self.pin)
         return (self.pinned(self._batch(request)) for request in requests)
