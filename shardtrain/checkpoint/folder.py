@@ -29,7 +29,7 @@ class CheckpointFolder:
     def published(self) -> dict[int, Path]:
         """By step, oldest first."""
         if is_remote(self.path):
-            entries = [file.parent for file in self.path.glob(f"step-*/{MANIFEST}")]
+            entries: list[Path] = [file.parent for file in self.path.glob(f"step-*/{MANIFEST}")]
         else:
             entries = [*self.path.glob("step-*")]
         matches = (_PUBLISHED.fullmatch(entry.name) for entry in entries)

@@ -55,7 +55,7 @@ def copy_file(source: Path, target: Path) -> None:
 def move(source: Path, target: Path) -> None:
     """Within one store, or between local folders."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    if is_remote(source):
+    if is_remote(source) and is_remote(target):
         source.rename(target)
     else:
         shutil.move(source, target)
