@@ -78,6 +78,7 @@ class Engine(ABC):
         self.objective = objective
         self.mesh = mesh
         self._sharded = sharded
+        self._weight_bytes = objective.elements_of(objective.parameters()) * objective.dtype.itemsize
         self._checks: list[Check] = []
         self._lengths = LengthWatch()
         self._always_unused: set[str] | None = None
@@ -121,11 +122,10 @@ class Engine(ABC):
         in_lockstep = mesh.ep.size > 1
         with ExitStack() as stack:
             if (gathering := self._all_weights()) is not None:
-                size = sum(shard.shape.numel() for shard in self.shards) * objective.dtype.itemsize
-                if size // mesh.tp.size <= memory // 2:
+                if self._weight_bytes <= memory // 2:
                     stack.enter_context(gathering)
                     stack.enter_context(without_engine_hooks(objective))
-                    memory -= size // mesh.tp.size
+                    memory -= self._weight_bytes
                 else:  # each token's pass gathers the blocks in turn
                     call, in_lockstep = self.call, True
             objective.copies.make()

@@ -41,7 +41,7 @@ class RewardModel:
         context = context_of(self._model)
         if context and (longest := max(map(len, rows))) > context:
             raise UserError(
-                f"{self._key}: it takes {context:,} tokens, and a prompt and its completion have {longest:,}. "
+                f"{self._key}: it takes {context:,} tokens, and a prompt with its reply has {longest:,}. "
                 "Lower task.max_completion_length."
             )
         scores = [self._model(torch.tensor([ids], device=self._model.device)).logits[0, 0] for ids in rows]

@@ -97,7 +97,12 @@ class _BuiltIn(LanguageModel):
         ids, context, end = list(prompt), self.module.context, len(prompt) + wanted.max_new_tokens
         while len(ids) < end:
             seen = ids[-context:]
-            request = Request(Prefix(seen), derive_seed(wanted.seed, len(ids)), min(end - len(ids), context + 1 - len(seen)), listener)
+            request = Request(
+                Prefix(seen),
+                derive_seed(wanted.seed, len(ids)),
+                min(end - len(ids), context + 1 - len(seen)),
+                listener,
+            )
             if (completion := self._complete(request, wanted)).has_stopped:
                 return
             ids += completion.ids
@@ -118,7 +123,9 @@ class _FromTransformers(LanguageModel):
         if self.has_encoder:
             self._answer_source(torch.tensor([prompt], device=self._device), room, wanted, listener)
         else:
-            self._complete(Request(Prefix(prompt), derive_seed(wanted.seed, len(prompt)), room, listener), wanted)
+            self._complete(
+                Request(Prefix(prompt), derive_seed(wanted.seed, len(prompt)), room, listener), wanted
+            )
 
     def _answer_source(self, ids_1T: Tensor, room: int, wanted: Generation, listener: Listener) -> None:
         """Through transformers, which knows how each encoder-decoder starts."""

@@ -62,7 +62,7 @@ def _starts_as_its_base(blueprint: Blueprint) -> bool:
 def _teacher(recipe: Recipe, data: DataShape, student: Any, shapes_only: bool) -> Blueprint:
     source, trusted = recipe.task.teacher, recipe.model.trust_remote_code
     assert source is not None
-    config = ModelConfig(hf=source, trust_remote_code=trusted)
+    config = ModelConfig(hf=source, trust_remote_code=trusted, discard=["*"])  # only its logits count
     try:  # told nothing of the tokens, its embeddings do not grow to suit them
         teacher = build_blueprint(
             config, replace(data, largest_token=None, added_tokens=()), recipe.seed, shapes_only

@@ -30,7 +30,9 @@ class SharedPrefixes(NamedTuple):
         """For each row of a batch that is `width` wide: its group, that one's prefix, and its own length."""
         firsts = {group: row for row, group in reversed(list(enumerate(groups)))}
         leaders = sorted(firsts.values())
-        spans = [(row, 0, shared[row]) for row in leaders] + list(zip(range(len(groups)), shared, lengths, strict=True))
+        spans = [(row, 0, shared[row]) for row in leaders] + list(
+            zip(range(len(groups)), shared, lengths, strict=True)
+        )
         origins_N = torch.cat([torch.arange(start, stop) + row * width for row, start, stop in spans])
         sizes = torch.tensor([stop - start for _, start, stop in spans])
         starts, count = sizes.cumsum(0) - sizes, len(leaders)
@@ -77,7 +79,9 @@ class SharedPrefixAttention:
         """The result is (1, N, H, K). No row is longer than a `window`."""
         assert not others, f"attention has {', '.join(others)}"
         layout, group = self._layout, query_1HNK.shape[1] // key_1GNK.shape[1]
-        query, key, value = (x[0].transpose(0, 1).to(self._mask_R1QK.dtype) for x in (query_1HNK, key_1GNK, value_1GNK))
+        query, key, value = (
+            x[0].transpose(0, 1).to(self._mask_R1QK.dtype) for x in (query_1HNK, key_1GNK, value_1GNK)
+        )
         if query.is_cuda and group > 1:  # its fused kernels take no grouped heads with a mask
             key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
 

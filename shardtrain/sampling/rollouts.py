@@ -23,7 +23,9 @@ class Rollout:
 
     completion: Any = ""  # text, or for a chat its messages
     completion_ids: list[int] = field(default_factory=list)
-    tool_spans: list[list[int]] = field(default_factory=list)  # of the ids: the results, which are not sampled
+    tool_spans: list[list[int]] = field(
+        default_factory=list
+    )  # of the ids: the results, which are not sampled
     truncated: bool = False
     tool_calls: int = 0
     tool_failures: int = 0
@@ -85,13 +87,20 @@ class Author:
         )
 
     def _answer_calls(
-        self, rows: list[int], prompts: Sequence[Prompt], keys: Sequence[int], rollouts: list[Rollout], peers: Peers
+        self,
+        rows: list[int],
+        prompts: Sequence[Prompt],
+        keys: Sequence[int],
+        rollouts: list[Rollout],
+        peers: Peers,
     ) -> dict[int, Request]:
         """Returns the rows that have room to go on. The ids so far stay as they were sampled."""
         assert self._tools is not None
         calls = {
             row: [
-                Call(each["name"], each.get("arguments", {}), derive_seed(keys[row], made), prompts[row].where)
+                Call(
+                    each["name"], each.get("arguments", {}), derive_seed(keys[row], made), prompts[row].where
+                )
                 for made, each in enumerate(_calls_of(rollouts[row]), rollouts[row].tool_calls)
             ]
             for row in rows

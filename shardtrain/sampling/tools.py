@@ -43,15 +43,15 @@ class Tools:
         results = self.text_of_results([{"role": "tool", "name": _NAME, "content": "a result"}], "")
         if not (all(name in asking for name in self._tools) and _NAME in shown and "a result" in results):
             raise UserError(
-                "task.tools: the chat template does not show tools, calls and their results. Use a model that "
-                "was trained to call tools, or give such a template in data.chat_template."
+                "task.tools: the chat template does not show tools, calls and their results. Use a model "
+                "that was trained to call tools, or give such a template in data.chat_template."
             )
         if self._tokenizer.parse_reply([], [], []) is None:
             plain = self._rendered([_QUESTION, {"role": "assistant", "content": MARK}]).partition(MARK)[0]
             self._syntax = _Syntax.of(shown[self._template.shared_length(shown, plain) :])
 
     def read(self, ids: list[int]) -> Turn | None:
-        """A reply without its last token, as a message with calls. None if it has none in the template's form."""
+        """A reply without its last token, as a message with calls. None if it makes no well-formed call."""
         text = self._tokenizer.decode(ids)
         if self._syntax is None or (found := self._syntax.calls_in(text)) is None:
             return None
@@ -65,14 +65,20 @@ class Tools:
         """Each call's result, and whether it failed. The model is told of an error, so that it can learn."""
         outcomes = [self._start(call, peers) for call in calls]
         loop = event_loop()
-        waiting = {n: asyncio.ensure_future(o, loop=loop) for n, o in enumerate(outcomes) if inspect.isawaitable(o)}
+        waiting = {
+            n: asyncio.ensure_future(o, loop=loop) for n, o in enumerate(outcomes) if inspect.isawaitable(o)
+        }
         for index, future in waiting.items():
             with peers.busy_with(_activity(calls[index])):
                 loop.run_until_complete(asyncio.wait([future]))
             outcomes[index] = future.exception() or future.result()
         failed = [isinstance(outcome, BaseException) for outcome in outcomes]
-        texts = [str({"error": str(each)} if bad else each) for each, bad in zip(outcomes, failed, strict=True)]
-        return [(text.encode(errors="replace").decode(), bad) for text, bad in zip(texts, failed, strict=True)]
+        texts = [
+            str({"error": str(each)} if bad else each) for each, bad in zip(outcomes, failed, strict=True)
+        ]
+        return [
+            (text.encode(errors="replace").decode(), bad) for text, bad in zip(texts, failed, strict=True)
+        ]
 
     def text_of_results(self, results: list[Turn], written_end: str) -> str:
         """What follows a reply with calls, up to the next one. The model ended it with `written_end`."""
@@ -98,7 +104,9 @@ class Tools:
 
     def _typed(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
         """Where a template writes each value bare, only the schema tells 7 from "7"."""
-        known = self._tools[name].schema["function"]["parameters"]["properties"] if name in self._tools else {}
+        known = (
+            self._tools[name].schema["function"]["parameters"]["properties"] if name in self._tools else {}
+        )
         for key, text in arguments.items():
             if known.get(key, {}).get("type", "string") != "string":
                 with suppress(ValueError, RecursionError):
@@ -127,7 +135,10 @@ class _Syntax(NamedTuple):
             pattern = rf"{_loosely(before_key)}{_WORD}{_loosely(within)}(.*?){_loosely(end)}"
             pairs = re.compile(pattern, re.DOTALL)
         later = opening[max(0, opening.rfind("{")) :]
-        syntax = cls(*(re.compile(_loosely(each.lstrip()) + _WORD + _loosely(lead)) for each in (opening, later)), pairs)
+        syntax = cls(
+            *(re.compile(_loosely(each.lstrip()) + _WORD + _loosely(lead)) for each in (opening, later)),
+            pairs,
+        )
         if not opening.strip() or syntax.calls_in(shown) != ("", [(_NAME, _ARGUMENTS)]):
             raise UserError(
                 f"task.tools: cannot tell how to read a call such as {shown!r:.200}. Give the tokenizer a "
@@ -155,7 +166,9 @@ class _Syntax(NamedTuple):
 
 def _loosely(markup: str) -> str:
     """A pattern for it with any white space between its words and signs."""
-    return reduce(lambda so_far, part: rf"{so_far}{re.escape(part)}\s*", re.findall(r"\w+|\S", markup), r"\s*")
+    return reduce(
+        lambda so_far, part: rf"{so_far}{re.escape(part)}\s*", re.findall(r"\w+|\S", markup), r"\s*"
+    )
 
 
 def _calling(calls: list[tuple[str, dict[str, Any]]]) -> Turn:

@@ -29,7 +29,9 @@ class GroupedLM(CausalLM):
     def tune(self, device: torch.device, compiler: Compiler) -> Forward:
         if self.may_share_prompts and not self._has_extra_terms and _mixes_only_in_attention(self._base):
             self._sharing = MasklessAttention.of(self._base)
-            self._window = min(filter(None, (size for size, _ in traits.attention_widths(self._base))), default=None)
+            self._window = min(
+                filter(None, (size for size, _ in traits.attention_widths(self._base))), default=None
+            )
         return super().tune(device, compiler)
 
     def to_device(self, batch: Any, device: torch.device) -> Any:
@@ -41,7 +43,7 @@ class GroupedLM(CausalLM):
         return Task.to_device(self, pinned(shared, device), device)
 
     def _shared(self, rows: Mapping[str, Tensor], prompts: list[Any]) -> dict[str, Any] | None:
-        """`scored` lists the same tokens in the same order. A prompt's last token goes with each completion."""
+        """`scored` lists the same tokens in the same order. Each row keeps its prompt's last token."""
         ids_BT, targets_BT = rows["input_ids"], rows["targets"]
         width = ids_BT.shape[1]
         if self._sharing is None or width > (self._window or width):
@@ -72,7 +74,9 @@ class GroupedLM(CausalLM):
 
 def pinned(tree: Any, device: torch.device) -> Any:
     """So that the host need not wait for the copies."""
-    return torch.utils._pytree.tree_map_only(Tensor, Tensor.pin_memory, tree) if device.type == "cuda" else tree
+    return (
+        torch.utils._pytree.tree_map_only(Tensor, Tensor.pin_memory, tree) if device.type == "cuda" else tree
+    )
 
 
 def _mixes_only_in_attention(model: Any) -> bool:

@@ -46,7 +46,9 @@ class GRPO(OnPolicy):
         assert isinstance(data.files_format, PromptFormat)
         self.rewards = Rewards(plan.recipe, list(data.files_format.columns))
 
-    def score_groups(self, groups: Mapping[int, tuple[Prompt, list[Rollout]]], step: int, peers: Peers) -> None:
+    def score_groups(
+        self, groups: Mapping[int, tuple[Prompt, list[Rollout]]], step: int, peers: Peers
+    ) -> None:
         seeded = [Group(*group, derive_seed(self._seed, "reward", step, n)) for n, group in groups.items()]
         self.rewards.score(seeded, self.trainer_state, peers)
         for _, rollouts in groups.values():
@@ -66,7 +68,9 @@ class GRPO(OnPolicy):
     def batch_of(self, prompts: list[Prompt], rollouts: list[Rollout], is_fresh: bool) -> dict[str, Any]:
         """It leaves out the completions that give no gradient, and still counts them."""
         config = self.config
-        unmasked = [n for n, each in enumerate(rollouts) if not (each.truncated and config.mask_truncated_completions)]
+        unmasked = [
+            n for n, each in enumerate(rollouts) if not (each.truncated and config.mask_truncated_completions)
+        ]
         has_other_terms = config.beta or self._has_extra_terms
         kept = [n for n in unmasked if has_other_terms or rollouts[n].scores["advantage"]]
         trained, tokens = [rollouts[n] for n in kept], sum(len(rollouts[n].logprobs) for n in unmasked)
@@ -102,7 +106,9 @@ class GRPO(OnPolicy):
         if sums := terms.get("held_out"):
             total, count = sums["reward"]
             return Loss(torch.tensor(-total, dtype=torch.float64), count, sums)
-        reference_N = self._reference_logprobs(batch) if config.beta else None  # while no activations are held
+        reference_N = (
+            self._reference_logprobs(batch) if config.beta else None
+        )  # while no activations are held
         logprobs_N, extra = self.read_logits(batch, partial(logprobs_at, config.temperature))
         if not terms:  # a trial or a trace, on made-up completions
             return self.with_extra_terms(Loss(-logprobs_N.sum(), len(logprobs_N)), extra)
@@ -111,7 +117,9 @@ class GRPO(OnPolicy):
         is_real_N, tokens = weights_N > 0, terms["tokens"]
         metrics: dict[str, tuple[Sum, Sum]] = dict(terms["sums"])
         if terms["is_fresh"] and self._gaps is not None:
-            self._gaps.append((((logprobs_N.detach() - sampled_N).abs() * is_real_N).sum(), terms["trained_tokens"]))
+            self._gaps.append(
+                (((logprobs_N.detach() - sampled_N).abs() * is_real_N).sum(), terms["trained_tokens"])
+            )
         ratios_N = (logprobs_N - (logprobs_N.detach() if terms["is_fresh"] else sampled_N)).exp()
         clipped_N = ratios_N.clamp(1 - config.epsilon, 1 + (config.epsilon_high or config.epsilon))
         free_N, held_N = ratios_N * advantages_N, clipped_N * advantages_N
@@ -155,14 +163,14 @@ class GRPO(OnPolicy):
         self._gaps = None if tokens else []
         if not tokens:
             warn_once(
-                f"Step {step.number} teaches nothing: the completions of each prompt all had one reward, or were "
-                "cut and masked. If that goes on, the model needs a reward that it can sometimes earn."
+                f"Step {step.number} teaches nothing: the completions of each prompt all had one reward, "
+                "or were cut and masked. If that goes on, the model needs a reward that it can earn."
             )
         elif total / tokens > (MOST_GAP_IN_FP32 if step.dtype == torch.float32 else MOST_GAP_IN_16_BITS):
             raise UserError(
-                f"model: a token's log-probability differs by {total / tokens:.2g} on average between sampling "
-                "and training, so it would not learn from its own policy. It may keep state between calls, draw "
-                "random numbers, or read later tokens."
+                f"model: a token's log-probability differs by {total / tokens:.2g} on average between "
+                "sampling and training, so it would not learn from its own policy. It may keep state between "
+                "calls, draw random numbers, or read later tokens."
             )
 
 

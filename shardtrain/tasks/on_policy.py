@@ -57,7 +57,7 @@ class Round:
 
 
 class OnPolicy(GroupedLM):
-    """A rank samples the completions that it trains on. A group may be spread over ranks, and one scores it."""
+    """A rank samples the completions that it trains on. A group may span ranks, and one scores it."""
 
     readers: ClassVar = {"prompts": PromptFormat}
     takes_any_order = False
@@ -94,7 +94,9 @@ class OnPolicy(GroupedLM):
     def held_out_batch_of(self, prompts: list[Prompt], rollouts: list[Rollout]) -> dict[str, Any]:
         return self.batch_of(prompts, rollouts, is_fresh=True)
 
-    def score_groups(self, groups: Mapping[int, tuple[Prompt, list[Rollout]]], step: int, peers: Peers) -> None:
+    def score_groups(
+        self, groups: Mapping[int, tuple[Prompt, list[Rollout]]], step: int, peers: Peers
+    ) -> None:
         """Fill in their rollouts' `scores`."""
 
     def take_step(self, step: Step) -> None:
@@ -140,20 +142,29 @@ class OnPolicy(GroupedLM):
             for micro in (*own, *beside)
             for row, prompt in enumerate(micro.data["prompts"][: micro.samples])
         }
-        hashes = {index: content_hash(prompt.ids) for index, prompt in prompts.items() if index % self.config.group_size == 0}
+        hashes = {
+            index: content_hash(prompt.ids)
+            for index, prompt in prompts.items()
+            if index % self.config.group_size == 0
+        }
         is_kept = self.round.first_step == first_step and prompts.keys() <= self.round.rollouts.keys()
         is_kept = is_kept and hashes.items() <= self.round.prompts.items()
         is_fresh = step == first_step or not all(peers.gather(is_kept))
         if is_fresh:
             rollouts = self._scored_rollouts(prompts, step, self.config.group_size, source, peers)
             self.round = Round(first_step, rollouts, hashes)
+        self.trainer_state.global_step = step
         passes = []
         for micro in own:
             rollouts_of_pass = [self.round.rollouts[micro.offset + row] for row in range(micro.samples)]
-            passes.append(replace(micro, data=self.batch_of(micro.data["prompts"], rollouts_of_pass, is_fresh)))
+            passes.append(
+                replace(micro, data=self.batch_of(micro.data["prompts"], rollouts_of_pass, is_fresh))
+            )
         return passes
 
-    def _held_out(self, micro_batches: Iterable[MicroBatch], source: Source, peers: Peers) -> Iterator[MicroBatch]:
+    def _held_out(
+        self, micro_batches: Iterable[MicroBatch], source: Source, peers: Peers
+    ) -> Iterator[MicroBatch]:
         """Here a sample is a prompt, with all its completions."""
         size, remaining = self.config.num_generations_eval or self.config.group_size, iter(micro_batches)
         while some := list(islice(remaining, HELD_OUT_AT_ONCE)):
@@ -181,7 +192,11 @@ class OnPolicy(GroupedLM):
             for group in theirs.keys() & groups.keys():
                 groups[group] = theirs[group] | groups[group]
         # The rank that has a group's first completion scores it.
-        mine = {group: dict(sorted(members.items())) for group, members in groups.items() if min(members) in prompts}
+        mine = {
+            group: dict(sorted(members.items()))
+            for group, members in groups.items()
+            if min(members) in prompts
+        }
 
         problem = None
         try:
@@ -208,7 +223,9 @@ def rows_of(prompts: Sequence[Prompt], rollouts: Sequence[Rollout]) -> dict[str,
     """Without rollouts, a row of one made-up token: the other ranks wait in this pass's collectives."""
     if not rollouts:
         return collate_prompts(prompts[:1], most=1)
-    return collate_completions(prompts, [each.completion_ids for each in rollouts], [each.targets for each in rollouts])
+    return collate_completions(
+        prompts, [each.completion_ids for each in rollouts], [each.targets for each in rollouts]
+    )
 
 
 def sampling_sums(rollouts: Sequence[Rollout], has_tools: bool = False) -> Sums:

@@ -92,7 +92,9 @@ class Rewards:
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
             for rollout, value in zip(rollouts, values, strict=True):
-                is_plain = isinstance(value, str | int | None) or (type(value) is float and math.isfinite(value))
+                is_plain = isinstance(value, str | int | None) or (
+                    type(value) is float and math.isfinite(value)
+                )
                 rollout.scores.setdefault("extra", {})[column] = value if is_plain else str(value)
 
         lists = {name: [prompt.columns.get(name)] * len(rollouts) for name in self._columns} | {
@@ -102,7 +104,11 @@ class Rewards:
         }
         others = {"trainer_state": trainer_state, "log_metric": log_metric, "log_extra": log_extra}
         # Copied one by one, since a function may write to what it is given.
-        copies = {name: list(map(copy.deepcopy, values)) for name, values in lists.items() if name != "completion_ids"}
+        copies = {
+            name: list(map(copy.deepcopy, values))
+            for name, values in lists.items()
+            if name != "completion_ids"
+        }
         given = copies | {"completion_ids": list(map(list, lists["completion_ids"]))} | others
         return {name: value for name, value in given.items() if reward.takes is None or name in reward.takes}
 
@@ -111,7 +117,9 @@ class Rewards:
         values = result.tolist() if hasattr(result, "tolist") else result
         who = f"{reward.key}: for {group.prompt.where}, {reward.source} returned"
         if not isinstance(values, list | tuple) or len(values) != count:
-            raise UserError(f"{who} {result!r:.100}. It must return a list of {count}, one for each completion.")
+            raise UserError(
+                f"{who} {result!r:.100}. It must return a list of {count}, one for each completion."
+            )
         for rollout, given in zip(group.rollouts, values, strict=True):
             value = given.tolist() if hasattr(given, "tolist") else given
             if value is not None and not (isinstance(value, Real) and abs(value) < 1e38):  # type: ignore[operator]
@@ -141,6 +149,8 @@ def _keywords_of(function: Callable[..., Any], who: str, columns: Sequence[str])
         is_needed = each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
         if is_needed and name not in (*_GIVEN, *columns):
             known = ", ".join([*_GIVEN[:4], *columns])
-            raise UserError(f"{who} takes `{name}`, and the data has no such column. It can be given: {known}.")
+            raise UserError(
+                f"{who} takes `{name}`, and the data has no such column. It can be given: {known}."
+            )
     takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
     return None if takes_any else frozenset(parameters)

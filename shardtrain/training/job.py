@@ -19,7 +19,7 @@ from shardtrain.hf.traits import is_unaltered
 from shardtrain.models.buffers import StepBuffers
 from shardtrain.preflight.harness import enforce
 from shardtrain.preflight.tensor_parallel import check_split_tensors
-from shardtrain.reporting.flops import TokenFlops
+from shardtrain.reporting.throughput import TokenFlops
 from shardtrain.tasks import choose_task
 from shardtrain.tasks.custom import UsersScores
 from shardtrain.training.first_step import BatchCut
@@ -94,20 +94,9 @@ def build_job(
     frozen_backend = build_frozen_backend(plan, task.frozen, world) if task.frozen else None
     backend = build_backend(plan, blueprint, task, world)
     blueprint.forget_weights()
-    updater = Updater(
-        backend.shards,
-        options,
-        backend.mesh,
-        backend.objective.dtype,
-        optimizer=recipe.optimizer,
-        backend=recipe.backend,
-        sync=recipe.sync,
-        max_grad_norm=recipe.train.max_grad_norm,
-        expected_count=plan.train_batch_size * ((task.counts_tokens and data.tokens_per_sample) or 1),
-        spikes=recipe.train.skip_spikes,
-        seed=recipe.seed,
-        attributes=blueprint.attributes,
-    )
+    expected = plan.train_batch_size * ((task.counts_tokens and data.tokens_per_sample) or 1)
+    dtype = backend.objective.dtype
+    updater = Updater(backend.shards, options, backend.mesh, dtype, recipe, expected, blueprint.attributes)
     buffers = StepBuffers(blueprint.module, backend.mesh.in_step)
     most_skipped = 0 if plan.dims.independent else recipe.train.max_skipped_steps  # a sync judges those
     health = Health(updater.agreement.shared_shards(backend.shards), updater.loss_scale, most_skipped, world)

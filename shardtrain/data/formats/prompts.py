@@ -20,7 +20,6 @@ from shardtrain.data.order.holdout import key_of
 from shardtrain.data.preparing.cache import ABOUT, ArrayFile, Writer
 from shardtrain.data.preparing.files import Selection, Source
 from shardtrain.data.preparing.row import Row
-from shardtrain.data.preparing.rows import read_rows
 from shardtrain.data.preparing.text_files import Reading
 from shardtrain.data.preparing.tokenizer import Tokenizer, enough_of
 from shardtrain.data.samples import NO_LOSS, Collate, Corpus, Longest
@@ -208,8 +207,8 @@ class PromptFormat(RowFormat):
         kept, dropped = counts.get("text", 0) + counts.get("chat", 0), counts.get("too_long", 0)
         if dropped:
             problem = (
-                f"{key}: {counted(dropped, 'prompt')} of {kept + dropped:,} dropped for leaving no room within "
-                f"{self.seq_len:,} tokens (first at {firsts['too_long']}).{self.advice_on_length}"
+                f"{key}: {counted(dropped, 'prompt')} of {kept + dropped:,} dropped for leaving no room "
+                f"within {self.seq_len:,} tokens (first at {firsts['too_long']}).{self.advice_on_length}"
             )
             if not kept:
                 raise UserError(problem)

@@ -89,7 +89,6 @@ class PendingRollouts(Hook):
         self._task.trainer_state.global_step = self._run.progress.step
 
     def after_step(self, batch: StepBatch, outcome: Outcome) -> None:
-        self._task.trainer_state.global_step = self._run.progress.step
         if self._run.progress.step % self._task.config.num_iterations == 0:
             self._task.round = Round()
 
@@ -118,8 +117,12 @@ class _FixedPrompts:
                 text = template.attempt(turns, recipe.task.chat_template_kwargs, prompt=True)
             ids = encode_prompt(self._tokenizer, text, is_chat).tolist()
             if not 0 < len(ids) < context:
-                raise UserError(f"logging.prompts.{index}: it has {len(ids):,} tokens, and the model takes {context:,}.")
-            self._requests.append(Request(Prefix(ids), 0, min(recipe.logging.max_new_tokens, context - len(ids))))
+                raise UserError(
+                    f"logging.prompts.{index}: it has {len(ids):,} tokens, and the model takes {context:,}."
+                )
+            self._requests.append(
+                Request(Prefix(ids), 0, min(recipe.logging.max_new_tokens, context - len(ids)))
+            )
         ends = end_tokens(self._tokenizer, recipe.model.source)
         self._sampling = Sampling(temperature=0, stop_tokens=frozenset([*job.data.stop_tokens, *ends]))
 
@@ -131,7 +134,9 @@ class _FixedPrompts:
             completions = job.backend.write(lambda sampler: sampler.complete(self._requests, self._sampling))
         for index, (prompt, completion) in enumerate(zip(self._prompts, completions, strict=True)):
             said = completion.ids[:-1] if completion.has_stopped else completion.ids
-            text = tokenizer.decode([token for token in said if token < tokenizer.vocab_size], skip_special=True)
+            text = tokenizer.decode(
+                [token for token in said if token < tokenizer.vocab_size], skip_special=True
+            )
             line = {"split": "fixed", "index": index, "prompt": prompt, "completion": text}
             lines.append(line | {"truncated": not completion.has_stopped})
         return lines
