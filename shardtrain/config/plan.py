@@ -11,11 +11,16 @@ from shardtrain.config.loading import draft_recipe
 from shardtrain.config.parallel_dims import ParallelDims
 from shardtrain.config.problems import InvalidConfig, Problem, counted, raise_if_fatal, warning
 from shardtrain.config.ranks import Ranks
-from shardtrain.config.replicas import resolve_replicas, slow_link_warnings
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.config.schema.optimizer import DeMoConfig, FactoryConfig, optimizer_kind
 from shardtrain.config.schema.recipe import SECTIONS, BatchConfig, Recipe, TrainConfig
-from shardtrain.config.splits import describe_splits, replica_problems, split_problems
+from shardtrain.config.splits import (
+    describe_splits,
+    replica_problems,
+    resolve_replicas,
+    slow_link_warnings,
+    split_problems,
+)
 from shardtrain.errors import UserError
 
 
@@ -123,6 +128,8 @@ class Plan:
             backend.offload != "none" and f"offload {backend.offload}",
             backend.activation_checkpointing is True and "activation checkpointing",
             backend.activation_checkpointing == "selective" and "selective activation checkpointing",
+            backend.activation_checkpointing == "offload" and "activation checkpointing with offload",
+            backend.offload_embedding and "embedding on the host",
             backend.compile and "compiled",
         ]
         return ", ".join(part for part in parts if part)

@@ -83,7 +83,7 @@ RIVALS = (
     Rivals("train", ("steps", "epochs", "tokens"), required=True),
 )
 NEEDS = (
-    Needs("model", ("pretrained", "trust_remote_code"), "hf"),
+    Needs("model", ("pretrained", "trust_remote_code", "discard"), "hf"),
     Needs("model", ("lora",), "hf", other_switches=("architecture", "factory")),
     Needs("model", ("encode",), "batch_loss"),
     Needs("model", ("batch_loss",), "encode"),

@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator
 
+from shardtrain.config.checks.across_sections import steering_problems, sync_problems, task_problems
 from shardtrain.config.checks.data_rules import data_problems
 from shardtrain.config.checks.deepspeed_keys import pass_through_problems
 from shardtrain.config.checks.rollout_rules import rollout_problems
 from shardtrain.config.checks.schedule_rules import schedule_problems
-from shardtrain.config.checks.steering_rules import steering_problems
-from shardtrain.config.checks.sync_rules import sync_problems
-from shardtrain.config.checks.task_rules import task_problems
 from shardtrain.config.checks.validation import validate
 from shardtrain.config.files.document import dotted
 from shardtrain.config.problems import Problem, did_you_mean, listed, nearest, warning
-from shardtrain.config.schema.backend import BackendConfig
+from shardtrain.config.schema.backend import FOUR_BIT_LAYOUTS, BackendConfig
 from shardtrain.config.schema.base import Section
 from shardtrain.config.schema.data import DEFAULT_SEQ_LEN, DataConfig
 from shardtrain.config.schema.model import BUILT_IN_ARGS, GptArgs, ModelConfig
@@ -41,6 +39,7 @@ def rule_problems(sections: dict[str, Section]) -> Iterator[Problem]:
         yield from _data(data, train if isinstance(train, TrainConfig) else None)
     if isinstance(backend, BackendConfig):
         yield from _backend(backend)
+        yield from _adapters_on(backend, model) if isinstance(model, ModelConfig) else ()
         if backend.tensor_parallel_plan and isinstance(model, ModelConfig) and not model.factory:
             message = "is for a model.factory. Other models are split by their own plans. Remove it."
             yield Problem("backend.tensor_parallel_plan", message)
@@ -100,6 +99,14 @@ def _backend(backend: BackendConfig) -> Iterator[Problem]:
         yield Problem("backend.offload", message)
     if backend.name == "deepspeed":
         yield from pass_through_problems(backend)
+
+
+def _adapters_on(backend: BackendConfig, model: ModelConfig) -> Iterator[Problem]:
+    if model.quantize and not backend.holds_four_bits:
+        yield Problem("model.quantize", f"makes 4-bit weights. {FOUR_BIT_LAYOUTS}")
+    if model.lora and model.lora.use_dora and backend.tensor_parallel > 1:
+        message = "DoRA takes the length of whole rows, which tensor_parallel splits. Use fsdp without it."
+        yield Problem("model.lora.use_dora", message)
 
 
 def _optimizer(optimizer: BaseOptimizerConfig) -> Iterator[Problem]:

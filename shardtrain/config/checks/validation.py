@@ -16,8 +16,7 @@ from shardtrain.config.schema.model import LoraConfig
 from shardtrain.config.schema.optimizer import OPTIMIZERS
 from shardtrain.config.schema.recipe import SECTIONS
 from shardtrain.config.schema.schedule import OptionSchedule
-from shardtrain.config.schema.spikes import SpikesConfig
-from shardtrain.config.schema.steering import BestConfig, CallbackConfig, RampStage
+from shardtrain.config.schema.steering import BestConfig, CallbackConfig, RampStage, SpikesConfig
 
 _NESTED: dict[str, type[Section]] = {
     "model.lora": LoraConfig,
@@ -58,6 +57,7 @@ _KNOWN_ELSEWHERE = {
     "gradient_accumulation_steps": "batch.grad_accum_steps",
     "gradient_checkpointing": "backend.activation_checkpointing",
     "gradient_clipping": "train.max_grad_norm",
+    "load_in_4bit": "model.quantize: nf4",
     "max_steps": "train.steps",
     "mixed_precision": "backend.precision",
     "num_train_epochs": "train.epochs",

@@ -20,8 +20,7 @@ from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.optimizer import AdamWConfig, OptimizerConfig, nested_references
 from shardtrain.config.schema.schedule import ScheduleConfig
-from shardtrain.config.schema.spikes import SpikesConfig, StepRange
-from shardtrain.config.schema.steering import BestConfig, CallbackConfig, RampStage
+from shardtrain.config.schema.steering import BestConfig, CallbackConfig, RampStage, SpikesConfig, StepRange
 from shardtrain.config.schema.sync import SyncConfig
 from shardtrain.config.schema.task import TaskConfig, default_task
 

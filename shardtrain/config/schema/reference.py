@@ -12,8 +12,7 @@ from shardtrain.config.schema.model import BUILT_IN_ARGS, LoraConfig
 from shardtrain.config.schema.optimizer import OPTIMIZERS, BaseOptimizerConfig, GroupConfig
 from shardtrain.config.schema.recipe import SECTIONS, Recipe, RunConfig
 from shardtrain.config.schema.schedule import OptionSchedule
-from shardtrain.config.schema.spikes import SpikesConfig
-from shardtrain.config.schema.steering import BestConfig, CallbackConfig, RampStage
+from shardtrain.config.schema.steering import BestConfig, CallbackConfig, RampStage, SpikesConfig
 
 Schema = dict[str, Any]
 
