@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from shardtrain.checkpoint.carried import read_carried
 from shardtrain.checkpoint.checksums import Damaged
@@ -14,18 +13,27 @@ from shardtrain.checkpoint.export.adapters import (
     ADAPTER_CONFIG,
     ADAPTER_FILE,
     ADAPTER_PREFIX,
-    fold_,
+    SavedAdapter,
     is_in_plain_model,
 )
+from shardtrain.checkpoint.export.contents import adapters_in
 from shardtrain.checkpoint.export.description import describe, read_configs, read_description, read_json
 from shardtrain.checkpoint.folder import CheckpointFolder
-from shardtrain.checkpoint.format import ASSETS, BUFFER, EXTRA_STATE, INDEX, MANIFEST, StoredDescription
+from shardtrain.checkpoint.format import (
+    ASSETS,
+    BUFFER,
+    EXTRA_STATE,
+    INDEX,
+    MANIFEST,
+    ORIGIN,
+    StoredDescription,
+)
 from shardtrain.checkpoint.manifest import AdapterRecord, read_base
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.distributed.world import Group
 from shardtrain.errors import ShardtrainError, UserError
 from shardtrain.hf.files import weight_files
-from shardtrain.hf.internals import LORA_DOWN, factor_names, plain_name
+from shardtrain.hf.internals import LORA_DOWN, factor_names, key_in_adapter_file, magnitude_name, plain_name
 from shardtrain.storage import as_path, local_copy, path_or_file
 from shardtrain.terminal import log
 from shardtrain.weights.files import tensors_in
@@ -38,20 +46,6 @@ _BEYOND_PLAIN_LORA = """alora_invocation_tokens alpha_pattern arrow_config kasa_
 # peft's other ways to start an adapter, such as PiSSA, also change the weights under it at every load.
 _PLAIN_STARTS = (True, False, "eva", "gaussian", "mica", "nora", "orthogonal")
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx*")
-
-
-@dataclass(frozen=True)
-class SavedAdapter:
-    record: AdapterRecord
-    up: LazyTensor
-    down: LazyTensor
-
-    def folded_into(self, weight: LazyTensor) -> LazyTensor:
-        def read(start: int, stop: int) -> Tensor:
-            up, down = self.up.whole().float(), self.down.whole().float()
-            return fold_(weight.read(start, stop).float(), start, weight.shape, up, down, self.record)
-
-        return LazyTensor(weight.shape, torch.float32, read)
 
 
 @dataclass(frozen=True)
@@ -69,6 +63,7 @@ class SavedWeights:
     base: FrozenBase | None = None
     lacks_base: bool = False  # `tensors` has only what was trained beside the adapters
     base_name: str | None = None  # as peft recorded it, with no hash
+    quantized: dict[str, list[Any]] = field(default_factory=dict)  # the adapters' base, in a run in 4 bits
 
 
 def open_saved(path: Path, ranks: Group | None = None) -> SavedWeights:
@@ -113,10 +108,7 @@ def _from_checkpoint(path: Path, ranks: Group | None) -> SavedWeights:
         if stored not in model.borrowed
     }
     tensors |= {name: LazyTensor.of(x) for name, x in checkpoint.read_tensors(BUFFER).items()}
-    adapters = {
-        plain_name(record.weight): SavedAdapter(record, *(tensors[name] for name in factor_names(layer)))
-        for layer, record in model.adapters.items()
-    }
+    adapters = {plain_name(weight): adapter for weight, adapter in adapters_in(model, tensors).items()}
     if adapters:
         tensors = {plain_name(name): tensor for name, tensor in tensors.items() if is_in_plain_model(name)}
     return SavedWeights(
@@ -130,6 +122,7 @@ def _from_checkpoint(path: Path, ranks: Group | None) -> SavedWeights:
         adapters=adapters,
         base=model.base,
         lacks_base=bool(model.borrowed),
+        quantized=manifest.values.get(ORIGIN, {}).get("quantized", {}),
     )
 
 
@@ -172,9 +165,10 @@ def _from_adapter(path: Path) -> SavedWeights:
     description = read_description(path / ADAPTER_FILE) or _describe_as_peft(path, config, tensors)
     adapters = {}
     for layer, stored in description["adapters"].items():
-        factors = [tensors.pop(name.replace(".default.", ".")) for name in factor_names(layer)]
+        up, down = (tensors.pop(key_in_adapter_file(name)) for name in factor_names(layer))
+        magnitude = tensors.pop(key_in_adapter_file(magnitude_name(layer)), None)
         record = AdapterRecord(stored["scale"], stored["transposed"], stored["weight"])
-        adapters[plain_name(record.weight)] = SavedAdapter(record, *factors)
+        adapters[plain_name(record.weight)] = SavedAdapter(record, up, down, magnitude)
     return SavedWeights(
         path,
         {plain_name(name): tensor for name, tensor in tensors.items()},
@@ -185,6 +179,7 @@ def _from_adapter(path: Path) -> SavedWeights:
         adapters=adapters,
         base=read_base(description["base"]),
         lacks_base=True,
+        quantized=description.get("quantized", {}),
         base_name="@".join(filter(None, map(config.get, ("base_model_name_or_path", "revision")))) or None,
     )
 

@@ -24,6 +24,12 @@ def export(
     output: Annotated[Path, typer.Argument(help="The folder to create.")],
     dtype: Annotated[Dtype, typer.Option(case_sensitive=False, help="Of the written weights.")] = Dtype.fp32,
     merge: Annotated[bool, typer.Option("--merge", help="Fold LoRA adapters into the model.")] = False,
+    unquantized: Annotated[
+        bool,
+        typer.Option(
+            "--unquantized", help="Merge a 4-bit run into its base's files, not the rounded weights."
+        ),
+    ] = False,
     ema: Annotated[bool, typer.Option("--ema", help="Write the average that train.ema kept.")] = False,
     max_file_size: Annotated[str, typer.Option(help="Split the weights into files of this size.")] = "50GB",
     base: Base = None,
@@ -51,5 +57,8 @@ def export(
         dtype = Dtype(source.manifest.values[ORIGIN]["dtype"])
     if merge or needs_whole_model(source):
         source.find_base(base and (str(as_path(base)) if is_url(base) else base))
-    Export(source, DTYPES[dtype], merge, file_bytes).write(output.absolute())
+    contents = Export(source, DTYPES[dtype], merge, file_bytes, unquantized)
+    contents.write(output.absolute())
+    if contents.merged_into:
+        log.info(f"Merged the adapters into {contents.merged_into}.")
     log.info(f"Wrote the weights of step {source.manifest.progress.step} to {output}.")

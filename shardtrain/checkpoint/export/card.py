@@ -15,7 +15,7 @@ from shardtrain.config.schema.task import TASKS, default_task
 from shardtrain.redaction import redact
 from shardtrain.storage import is_url
 
-_SETTINGS = ("model.lora", "batch.", "optimizer.", "schedule.", "sync.", "train.", "seed")
+_SETTINGS = ("model.lora", "model.quantize", "batch.", "optimizer.", "schedule.", "sync.", "train.", "seed")
 _DATA_SETTINGS = ("data.format", "data.seq_len", "data.source_prefix", "data.src_lang", "data.tgt_lang")
 
 

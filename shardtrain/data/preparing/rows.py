@@ -1,16 +1,27 @@
 """Rows from .jsonl, .json, .csv, .tsv, .xlsx and .parquet files and from `datasets`."""
 
+import io
 import json
 import re
 from collections.abc import Collection, Iterator
-from itertools import chain
+from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from shardtrain.data.preparing.files import JSON_SUFFIXES, HubDataset, Source, kind_of
+from shardtrain.data.preparing.commits import commit_of_dataset
+from shardtrain.data.preparing.files import (
+    COMPRESSIONS,
+    JSON_SUFFIXES,
+    HubDataset,
+    Source,
+    kind_of,
+    unreadable,
+)
+from shardtrain.data.preparing.parts import WHOLE, Part, lines_in
 from shardtrain.data.preparing.row import LONGEST_ROW, Columns, Row, lines_of, too_deep, too_long
 from shardtrain.data.preparing.spreadsheets import delimited_rows, workbook_rows
-from shardtrain.data.preparing.text_files import Reading, open_text
+from shardtrain.data.preparing.text_files import Reading, encoding_of, open_text
 from shardtrain.errors import ShardtrainError, UserError
 from shardtrain.extras import require
 from shardtrain.hub import split_revision
@@ -23,8 +34,13 @@ _BETWEEN_JSON_ROWS = re.compile(r"[\s,]*")
 _PARQUET_ROWS_AT_ONCE = 256
 
 
-def read_rows(source: Source, names: Collection[str], reading: Reading | None = None) -> Iterator[Row]:
-    """The rows of `source`, with `names` spelt as they are here. A table has at least one of them."""
+def read_rows(
+    source: Source, names: Collection[str], reading: Reading | None = None, part: Part = WHOLE
+) -> Iterator[Row]:
+    """The rows of `source`, with `names` spelt as they are here. A table has at least one of them.
+
+    Only a file that `has_parts` takes a `part`, whose lines are numbered from its own start.
+    """
     columns, reading = Columns(names), reading or Reading()
     if isinstance(source, HubDataset):
         return _hub_rows(source, columns, reading)
@@ -32,14 +48,21 @@ def read_rows(source: Source, names: Collection[str], reading: Reading | None = 
         case ".json":
             return _json_rows(source, columns, reading)
         case kind if kind in JSON_SUFFIXES:
-            return _json_lines(source, columns, reading)
+            return _json_lines(source, columns, reading, part)
         case ".csv" | ".tsv":
             return delimited_rows(source, columns, reading)
         case ".xlsx":
             return workbook_rows(source, columns, reading)
         case ".parquet":
-            return _parquet_rows(source, columns, reading)
+            return _parquet_rows(source, columns, reading, part)
     raise UserError(f"{source}: rows are read from files that end in {', '.join(ROW_SUFFIXES)}.")
+
+
+def has_parts(path: Path) -> bool:
+    """Whether a file of rows can be read from the middle."""
+    return path.suffix.lower() not in COMPRESSIONS and kind_of(path) in {*JSON_SUFFIXES, ".parquet"} - {
+        ".json"
+    }
 
 
 def _json_row(where: str, value: Any, columns: Columns) -> Row:
@@ -54,8 +77,27 @@ def _beyond_limits(where: str, error: Exception) -> UserError:
     return UserError(f"{where}: the row holds too long a number to be read. Correct or remove it.")
 
 
-def _json_lines(path: Path, columns: Columns, reading: Reading) -> Iterator[Row]:
-    with open_text(path, reading) as file:
+@contextmanager
+def _open_part(path: Path, reading: Reading, part: Part) -> Iterator[TextIO]:
+    """Only in UTF-8 can a line's start be found from anywhere. Of another file, the first part has all."""
+    try:
+        is_cut = part != WHOLE and (reading.encoding or _encoding(path, path.stat())).startswith("utf-8")
+        lines = io.TextIOWrapper(io.BytesIO(lines_in(path, part) if is_cut else b""), "utf-8")
+        with lines if is_cut or part.number else open_text(path, reading) as file:
+            yield file
+    except UnicodeError:
+        raise UserError(f"{path}: this is not UTF-8 text.") from None
+    except OSError as error:
+        raise unreadable(error, path) from error
+
+
+@lru_cache(maxsize=1)
+def _encoding(path: Path, version: object) -> str:
+    return encoding_of(path)
+
+
+def _json_lines(path: Path, columns: Columns, reading: Reading, part: Part) -> Iterator[Row]:
+    with _open_part(path, reading, part) as file:
         for number, line in enumerate(lines_of(path, file), 1):
             reading.advance(len(line))
             # Files that were joined with `cat` have a byte order mark at each seam.
@@ -98,7 +140,7 @@ def _json_rows(path: Path, columns: Columns, reading: Reading) -> Iterator[Row]:
         yield _json_row(f"{path}:{line}", value, columns)
 
 
-def _parquet_rows(path: Path, columns: Columns, reading: Reading) -> Iterator[Row]:
+def _parquet_rows(path: Path, columns: Columns, reading: Reading, part: Part) -> Iterator[Row]:
     arrow, parquet = require("pyarrow", "hf"), require("pyarrow.parquet", "hf")
     try:
         with path_or_file(path) as source, parquet.ParquetFile(source, pre_buffer=False) as file:
@@ -106,12 +148,25 @@ def _parquet_rows(path: Path, columns: Columns, reading: Reading) -> Iterator[Ro
             bytes_per_row = path.stat().st_size // max(1, file.metadata.num_rows)
             described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
             names = _class_names(columns.respelt(described.get("info", {}).get("features") or {}))
-            batches = file.iter_batches(_PARQUET_ROWS_AT_ONCE, columns=wanted)
-            for number, fields in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+            span = part.share(file.metadata.num_rows)
+            for number, fields in enumerate(_rows_in(file, wanted, span), span.start + 1):
                 reading.advance(bytes_per_row)
                 yield _table_row(f"{path}, row {number}", columns.respelt(fields), unread, names)
     except (arrow.ArrowException, OSError) as error:
         raise UserError(f"{path}: cannot be read as Parquet: {error}") from error
+
+
+def _rows_in(file: Any, columns: list[str], span: range) -> Iterator[dict[str, Any]]:
+    """Of a Parquet file. Only the row groups that hold them are read."""
+    end = 0
+    for group in range(file.num_row_groups):
+        first, end = end, end + file.metadata.row_group(group).num_rows
+        if end <= span.start or first >= span.stop:
+            continue
+        for batch in file.iter_batches(_PARQUET_ROWS_AT_ONCE, [group], columns):
+            yield from batch[max(0, span.start - first) : span.stop - first].to_pylist()
+            if (first := first + len(batch)) >= span.stop:
+                return
 
 
 def _hub_rows(source: HubDataset, columns: Columns, reading: Reading) -> Iterator[Row]:
@@ -119,8 +174,10 @@ def _hub_rows(source: HubDataset, columns: Columns, reading: Reading) -> Iterato
     name, _, choice = source.name.partition(":")
     name, revision = split_revision(name)
     subset, _, split = choice.rpartition(":")
+    if commit := commit_of_dataset(name, revision):
+        source.commits.append(commit)
     try:
-        splits = datasets.load_dataset(name, subset or None, revision=revision, streaming=True)
+        splits = datasets.load_dataset(name, subset or None, revision=commit or revision, streaming=True)
         wanted = [split] if split else ["validation", "test"] if source.held_out else ["train"]
         dataset = next((splits[split] for split in wanted if split in splits), None)
         if dataset is None:
