@@ -57,11 +57,12 @@ class Replay:
         self,
         task: OnPolicy,
         given: Rollouts,
+        draws: Draws,
         device: torch.device,
         autocast: Callable[[], AbstractContextManager[Any]],
     ) -> None:
         self._task, self._given, self._device, self._autocast = task, given, device, autocast
-        self.draws = Draws()
+        self._draws = draws
 
     @torch.no_grad()
     def __call__(self, wanted: Sequence[Wanted]) -> list[Rollout]:
@@ -84,10 +85,10 @@ class Replay:
             batch, lambda logits, targets: (logits.computed(), targets)
         )
         positions_N, keys_N = batch["scored"] + 1, torch.full_like(tokens_N, wanted.key)
-        self.draws.flips += filter(
+        self._draws.flips += filter(
             None, shortfalls(logits_NV, keys_N, positions_N, sampling, tokens_N).tolist()
         )
         logprobs_NV = (logits_NV / sampling.temperature).log_softmax(1)
         rollout.logprobs = logprobs_NV.gather(1, tokens_N[:, None])[:, 0].tolist()
-        self.draws.rollouts[wanted.step, wanted.index] = rollout
+        self._draws.rollouts[wanted.step, wanted.index] = rollout
         return rollout
