@@ -10,9 +10,9 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor, nn
 
+from shardtrain.backends.guards import ReplicaWriteGuard, WriteGuard, refuse_renormalised_embeddings
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.sampling import agreed_free_memory, without_engine_hooks
-from shardtrain.backends.write_guard import ReplicaWriteGuard, WriteGuard, refuse_renormalised_embeddings
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
 from shardtrain.errors import UserError
