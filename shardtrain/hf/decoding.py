@@ -49,7 +49,9 @@ class CachedCalls:
         """The last position's logits."""
         optional = {"position_ids": positions_BT + self._first_position, "logits_to_keep": 1}
         arguments = {name: value for name, value in optional.items() if name in self._names} | dict(inputs)
-        output = self._model(ids_BT, attention_mask=mask_BT, cache=self._cache, use_cache=True, **arguments)
+        if "position_ids" in self._names:  # otherwise there is no padding
+            arguments["attention_mask"] = mask_BT
+        output = self._model(ids_BT, cache=self._cache, use_cache=True, **arguments)
         self._cache = output.cache
         return output.logits[:, -1]
 
