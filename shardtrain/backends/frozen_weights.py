@@ -110,8 +110,6 @@ class HostEmbedding(nn.Embedding):
         self.weight, self.stored = self.stored.whole(), None  # type: ignore[assignment]
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.weight.is_meta:  # in an estimate
-            return input.new_empty(*input.shape, self.embedding_dim, dtype=self.weight.dtype)
         return F.embedding(input.cpu(), self.weight).to(input.device, non_blocking=True)
 
 

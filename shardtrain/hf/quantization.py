@@ -136,8 +136,10 @@ def _adapted_linear(adapter: Any, x: Tensor) -> Tensor:
     if adapter.disable_adapters:
         return layer(x)
     dropout, down, up, scale = internals.lora_parts(adapter)
-    low = F.linear(dropout(x).reshape(-1, x.shape[-1]), down.weight) * scale
-    return linear(x, layer.weight_4bit, layer.weight_packing, F.linear(low, up.weight, layer.bias))
+    # Autocast would keep its own casts until the forward pass ends, also of blocks that are recomputed.
+    down_RI, up_OR = (factor.weight.to(layer.weight_packing.dtype) for factor in (down, up))
+    low = F.linear(dropout(x).reshape(-1, x.shape[-1]), down_RI) * scale
+    return linear(x, layer.weight_4bit, layer.weight_packing, F.linear(low, up_OR, layer.bias))
 
 
 def _adapted_experts(adapter: Any, *arguments: Any, **keywords: Any) -> Any:

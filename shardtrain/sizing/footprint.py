@@ -33,8 +33,9 @@ class Footprint:
 def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, passes: int) -> Footprint:
     """`passes`: in a step."""
     label, dp_shard, offload = backend.label, dims.replica, backend.offload
-    everything, trainable, width = model.in_passes, model.trainable, model.width
-    in_fp32 = FP32 * trainable + model.fixed
+    on_host = model.lookup if backend.offload_embedding and backend.holds_four_bits else 0
+    trainable, width = model.trainable, model.width
+    everything, in_fp32 = model.in_passes - on_host // width, FP32 * trainable + model.fixed - on_host
     master = FP32 * trainable // dp_shard
     bucket = width * min(ZERO_BUCKET_ELEMENTS, trainable)
     # In fp32, stages 1 and 2 keep the whole gradient of a tensor that straddles two ranks' ranges.
@@ -79,7 +80,7 @@ def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pass
         offloaded = state + owner_buffers + weights + gradients
     sent = bytes_sent(model, backend, dims, passes) + model.frozen.sent(backend, dp_shard, passes)
     in_update = in_flight if offload == "none" else 0
-    weights, offloaded = weights + model.on_host, offloaded + model.on_host
+    weights, offloaded = weights + on_host, offloaded + on_host
     return Footprint(weights, gradients, state, buffers + owner_buffers, offloaded, sent, in_update)
 
 

@@ -29,7 +29,7 @@ class ModelSize:
     width: int  # bytes of an element in the passes
     outline: Trace  # a pass without its activations
     fixed: int  # bytes of the frozen weights that an engine holds
-    on_host: int = 0  # bytes of an embedding that it does not
+    lookup: int = 0  # of those, an embedding's that can be on the host
     in_four_bits: int = 0  # elements
     frozen: FrozenSize = field(default_factory=FrozenSize)  # a reference or a teacher
     averaged: bool = False  # by train.ema

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from shardtrain.transforms import Transform, replace_forward
 
 FEWEST_ALIKE = 8
-RUN_AT_THE_END = 2  # the peak is at one end of the model or the other
+RUN_AT_THE_ENDS = 2  # the peak is at one or the other, and the model may keep the first block's input
 
 
 class Meter(Protocol):
@@ -52,7 +52,7 @@ def replaying_repeats(blocks: Sequence[nn.Module], meter: Meter) -> Iterator[Non
     """Inside, a block that is called as an earlier one was only takes as much memory as that one did."""
     counts, replayer = Counter(map(_kind, blocks)), _Replayer(meter)
     with ExitStack() as stack:
-        for block in blocks[1:-RUN_AT_THE_END]:  # the first's input may be kept
+        for block in blocks[RUN_AT_THE_ENDS:-RUN_AT_THE_ENDS]:
             forward = partial(replayer.call, block, block.forward, counts[_kind(block)] >= FEWEST_ALIKE)
             replace_forward(block, Transform.REPLAY, forward, until=stack)
         yield

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from shardtrain.backends.frozen_weights import HostEmbedding, as_held
+from shardtrain.backends.frozen_weights import as_held, offloadable_embedding
 from shardtrain.backends.objective import Objective, is_lookup
 from shardtrain.backends.precision import keep_norms_in_fp32
 from shardtrain.config.parallel_dims import ParallelDims
@@ -59,10 +59,11 @@ class TracedModel:
             method = with_measured_state(method, shapes, options)
 
         shared = {"precision": devices.precision, "compile": False, "offload": "none"}  # by several layouts
-        backend = recipe.backend.model_copy(update=shared)
+        backend = recipe.backend.model_copy(update=shared | {"offload_embedding": False})
         task = choose_task(recipe, blueprint.module, blueprint.frozen)
         as_held(blueprint, task, recipe.model, backend, HOST)
-        fixed, objective = frozen_bytes(task.model), Objective(task, backend, HOST)
+        fixed, lookup = frozen_bytes(task.model), offloadable_embedding(task.model)
+        objective = Objective(task, backend, HOST)
         if backend.activation_checkpointing == "offload" and devices.kernels != "cpu":
             objective.input_offload.link = TracedLink()
         if devices.are_gpus and objective.dtype != torch.float32:
@@ -89,7 +90,7 @@ class TracedModel:
             objective.dtype.itemsize,
             outline(objective, self._units),
             fixed,
-            sum(layer.weight.nbytes for layer in objective.modules() if isinstance(layer, HostEmbedding)),
+            task.model.get_parameter(lookup).nbytes if lookup else 0,
             sum(shapes[name].numel() for name in blueprint.quantized),
             frozen,
             averaged=recipe.train.ema is not None,

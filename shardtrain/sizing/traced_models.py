@@ -23,7 +23,6 @@ class _Setting(NamedTuple):
     recomputes: bool | str
     casts_weights: bool
     splits: Hashable
-    offloads_embedding: bool
     drops_per_sample: bool = False
     copies_weights: bool = False
 
@@ -85,7 +84,6 @@ class TracedModels:
             backend.activation_checkpointing,
             casts_weights,
             splits if max(splits) > 1 else None,
-            backend.offload_embedding and backend.holds_four_bits,
             drops_per_sample=plan.recipe.batch.dropout_per == "sample",
             copies_weights=casts_weights and casts_again and backend.offload == "none",
         )

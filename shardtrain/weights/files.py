@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -56,7 +57,8 @@ def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
     if is_remote(path) and int.from_bytes(path.read_range(0, 8), "little") > path.stat().st_size:
         raise ValueError("it is no safetensors file.")
     with nullcontext() if is_remote(path) else safe_open(path, "pt"):  # checks the header and the length
-        (header, data), file = read_header(path), path.open("rb", buffering=0 if is_remote(path) else -1)
+        header, data = read_header(path)
+        file: Any = path.open("rb", buffering=0 if is_remote(path) else -1)
 
     def read(offset: int, dtype: torch.dtype, start: int, stop: int) -> torch.Tensor:
         values = torch.empty(stop - start, dtype=dtype)

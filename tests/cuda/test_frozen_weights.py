@@ -64,6 +64,7 @@ def test_they_take_the_memory_that_is_predicted_and_checkpoints_keep_them_exact(
     assert counted["16 bits"] < 2.5 * (linear + 2 * table)
     assert counted["16 bits"] - counted["nf4"] == pytest.approx((2 - 34 / 64) * linear, rel=0.1)
     assert counted["nf4"] - counted["embedding on the host"] == pytest.approx(2 * table, rel=0.05)
-    assert counted["long"] - counted["long, inputs on the host"] >= 5 * 256 * 128 * 2
+    for peaks in (counted, predicted):
+        assert peaks["long"] - peaks["long, inputs on the host"] >= 5 * 256 * 128 * 2
     assert adapters["embedding on the host"] == adapters["nf4"]
     assert adapters["long, inputs on the host"] == adapters["long"]

@@ -94,6 +94,8 @@ def _backends(plan: Plan, devices: Devices, splits: Mapping[str, int]) -> Iterat
         backend = given.model_copy(update=changes)
         if name == "ddp" and _needs_fsdp(backend):
             continue
+        if changes.get("offload_embedding") and (backend.offload == "all" or backend.splits_weights):
+            continue
         if not plan.local_gradients and changes.get("replicas") == (plan.world_size if name == "ddp" else 1):
             del changes["replicas"]  # so that the overrides hold on other ranks too
         yield {key: value for key, value in changes.items() if value != getattr(given, key)}

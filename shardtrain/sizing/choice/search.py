@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import groupby, islice
 from math import prod
 
@@ -15,8 +14,6 @@ from shardtrain.sizing.choice.layouts import Layout, layouts, possible_splits
 from shardtrain.sizing.choice.shortages import Shortage, spared_by_all
 from shardtrain.sizing.choice.speed import step_seconds
 from shardtrain.sizing.devices import Devices
-from shardtrain.sizing.footprint import Footprint
-from shardtrain.sizing.model_size import ModelSize
 from shardtrain.sizing.peak import Peak, between_passes, predict_peak
 from shardtrain.sizing.traced_models import TracedModels
 from shardtrain.sizing.traffic import sum_width
@@ -52,7 +49,7 @@ class Search:
         self._unsplit = list(layouts(plan, devices, {}, traced_models.most_samples))
         # Two samples, since BatchNorm may refuse one.
         first = min(self._unsplit, key=lambda layout: abs(layout.plan.micro_batch_size - 2.1)).plan
-        self._first, self._size, trace = first, traced_models.size(first), traced_models.trace(first)
+        self._size, trace = traced_models.size(first), traced_models.trace(first)
         self.is_traced = trace is not None
         self.drops_per_sample = trace is not None and trace.drops
         self._refused_splits: list[Mapping[str, int]] = []
@@ -65,6 +62,8 @@ class Search:
         flops = trace.flops * first.dims.ranks_per_sample / first.micro_batch_size if trace else 0
         self._sample_flops = flops or 2 * self._size.elements * traced_models.tokens_per_sample
         self._largest_unit = max(unit.trainable for unit in self._size.outline.units.values())
+        if not self._size.lookup:
+            self._unsplit = [x for x in self._unsplit if "backend.offload_embedding" not in x.settings]
         self._unsplit.sort(key=self._rank)
 
     @property
@@ -102,7 +101,7 @@ class Search:
         """Whether it fits or not, unless it has run out too."""
 
         def needs(layout: Layout) -> tuple[bool, int, tuple[bool, bool], int]:
-            plan, held = layout.plan, self._between_passes(layout.plan)
+            plan, held = layout.plan, between_passes(layout.plan, self._size)
             backend, lacks_host = plan.recipe.backend, held.offloaded > self._devices.host_memory
             keeps = not backend.recomputes_all, backend.activation_checkpointing != "offload"
             return (
@@ -119,7 +118,7 @@ class Search:
         trace = self._traced_models.trace(layout.plan) if self.is_traced else None
         return predict_peak(
             layout.plan,
-            self._traced_models.size(layout.plan) if trace else self._size_for(layout.plan),
+            self._traced_models.size(layout.plan) if trace else self._size,
             trace,
             self._resumes,
         )
@@ -186,27 +185,13 @@ class Search:
     def _may_fit(self, layout: Layout) -> bool:
         return self._holds_state(layout.plan) and self._least(layout.plan).total <= self._devices.room
 
-    def _between_passes(self, plan: Plan) -> Footprint:
-        return between_passes(plan, self._size_for(plan))
-
-    def _size_for(self, plan: Plan) -> ModelSize:
-        """Of the unsplit model, which is built again only for an embedding on the host."""
-        if plan.recipe.backend.offload_embedding == self._first.recipe.backend.offload_embedding:
-            return self._size
-        return self._other_size
-
-    @cached_property
-    def _other_size(self) -> ModelSize:
-        offloads = not self._first.recipe.backend.offload_embedding
-        return self._traced_models.size(self._first.with_keys("backend", offload_embedding=offloads))
-
     def _holds_state(self, plan: Plan) -> bool:
-        held = self._between_passes(plan)
+        held = between_passes(plan, self._size)
         return held.on_device <= self._devices.room and held.offloaded <= self._devices.host_memory
 
     def _least(self, plan: Plan) -> Peak:
         """A bound on its peak from below, which takes no new trace."""
-        backend, held = plan.recipe.backend, self._between_passes(plan)
+        backend, held = plan.recipe.backend, between_passes(plan, self._size)
         activations = self._traced_models.least_activations(plan)
         # FSDP copies a unit's gradients into a buffer of their own, to sum them.
         reducing = (self._size.width + sum_width(backend)) * self._largest_unit * (backend.name == "fsdp")
@@ -216,7 +201,9 @@ class Search:
 
     def _is_sound(self, plan: Plan) -> bool:
         """It has a sample for every rank, and offloads no more than the recipe asks for."""
-        is_as_given = plan.recipe.backend.offload == self._plan.recipe.backend.offload
+        chosen, given = plan.recipe.backend, self._plan.recipe.backend
+        moves_inputs = chosen.activation_checkpointing == "offload" != given.activation_checkpointing
+        is_as_given = chosen.offload == given.offload and not moves_inputs
         return is_as_given and plan.train_batch_size >= plan.batch.ranks
 
     def _rank(self, layout: Layout) -> tuple[bool, float]:

@@ -12,6 +12,7 @@ import torch
 
 from shardtrain.checkpoint.base_files import require_base
 from shardtrain.checkpoint.export.adapters import is_in_plain_model
+from shardtrain.checkpoint.export.contents import as_quantized
 from shardtrain.checkpoint.saved import SavedWeights, open_saved
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.distributed.world import Group
@@ -20,7 +21,8 @@ from shardtrain.hf.conversion import locate, model_named_in, names_in, plain_twi
 from shardtrain.hf.factory import is_from_transformers
 from shardtrain.hf.files import weight_files
 from shardtrain.hf.heads import class_parameters
-from shardtrain.hf.internals import ORIGINAL, factor_names, is_in_adapter, plain_name
+from shardtrain.hf.internals import ORIGINAL, factor_names, is_in_adapter, magnitude_name, plain_name
+from shardtrain.hf.lora import with_first_magnitudes
 from shardtrain.hf.towers import absent_towers, language_model_path
 from shardtrain.hf.traits import is_transformers_class
 from shardtrain.hub import split_revision
@@ -74,7 +76,7 @@ def load_weights(
     states = {plain(name): module for name, module in with_extra_state(blueprint.module).items()}
     known = {*tensors, *states, *saved.extra_state, *(name for names, _ in wanted for name in names)}
     skipped = _excepted(config.init_except if as_start else [], known)
-    result = match(wanted, tensors, skipped)
+    result = match(wanted, tensors, skipped, ranks)
     if result.extra:
         in_passing = _carried_by(saved, blueprint)
         result.extra[:] = [name for name in result.extra if name not in in_passing]
@@ -106,7 +108,8 @@ def load_weights(
     names_in_base = {id(tensor): name for name, tensor in in_base.items()}
     from_base = {name: names_in_base[id(x)] for name, x in parameters.items() if id(x) in names_in_base}
     from_base = {name: key for name, key in from_base.items() if ORIGINAL not in name}
-    return Loaded(replace(blueprint, weights=read_range, carried=carried), base, from_base)
+    loaded = with_first_magnitudes(replace(blueprint, weights=read_range, carried=carried), factors)
+    return Loaded(loaded, base, from_base)
 
 
 def _whole_model(
@@ -213,6 +216,7 @@ def _folded(tensors: dict[str, LazyTensor], saved: SavedWeights) -> dict[str, La
             f"{saved.path} adapts weights that the model lacks:{in_words([], absent, [])}\n"
             "If the model only has another head, first write it whole with shardtrain export --merge."
         )
+    tensors = as_quantized(tensors, saved.quantized)
     return tensors | {name: adapter.folded_into(tensors[name]) for name, adapter in saved.adapters.items()}
 
 
@@ -224,7 +228,11 @@ def _same_adapters(blueprint: Blueprint, saved: SavedWeights) -> dict[str, LazyT
         adapter, scale = saved.adapters[weight], blueprint.adapters[layers[weight]].scale
         up, down = factor_names(layers[weight])
         factors |= {up: adapter.up, down: adapter.down}
-        if (shape := blueprint.shapes[down]) != adapter.down.shape or blueprint.shapes[
+        if adapter.magnitude is not None:
+            factors[magnitude_name(layers[weight])] = adapter.magnitude
+        if (adapter.magnitude is not None) != (magnitude_name(layers[weight]) in blueprint.shapes):
+            misfits.append(f"use_dora is {'false' if adapter.magnitude is None else 'true'} there")
+        elif (shape := blueprint.shapes[down]) != adapter.down.shape or blueprint.shapes[
             up
         ] != adapter.up.shape:
             misfits.append(f"{down} is {list(adapter.down.shape)} there, and {list(shape)} in the model")
