@@ -20,6 +20,7 @@ COMMANDS = (
     "init",
     "check-config",
     "show-data",
+    "prepare",
     "run",
     "eval",
     "generate",

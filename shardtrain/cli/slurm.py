@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from shardtrain.cli.arguments import Overrides
+from shardtrain.config.loading import draft_recipe
 from shardtrain.config.loading.environment import overrides_with_placeholders
 from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import Ranks
@@ -44,13 +45,19 @@ def slurm(
     max_restarts: Annotated[
         int, typer.Option(min=0, help="Restart from the last checkpoint on failure.")
     ] = 0,
+    prepare: Annotated[
+        bool, typer.Option("--prepare", help="Print a job without GPUs that only prepares the data.")
+    ] = False,
 ) -> None:
     """Print an sbatch script that saves before the time limit and requeues itself."""
+    if prepare and (nproc or port or max_restarts):
+        raise UserError("--nproc, --port and --max-restarts are for training, and not for --prepare.")
+    gpus_per_node = 0 if prepare else gpus_per_node
     local_ranks = nproc or gpus_per_node or 1
     if 0 < gpus_per_node < local_ranks:
         raise UserError(f"--nproc {local_ranks} needs as many GPUs, but --gpus-per-node is {gpus_per_node}.")
     directives: dict[str, object] = {
-        "job-name": job_name or recipe.stem,
+        "job-name": job_name or recipe.stem + "-prepare" * prepare,
         "partition": partition,
         "account": account,
         "nodes": nodes,
@@ -67,8 +74,11 @@ def slurm(
     ranks = Ranks(
         nodes * local_ranks, "--nodes and --nproc" if nproc else "--nodes and --gpus-per-node", local_ranks
     )
-    plan = plan_recipe(recipe, overrides or (), ranks)
-    if not any(as_path(plan.recipe.output_dir).expanduser().glob("checkpoints/step-*")):
+    plan = None if prepare else plan_recipe(recipe, overrides or (), ranks)
+    if plan is None:
+        if draft_recipe(recipe, overrides or ()).finish().data.factory:
+            raise UserError("--prepare: only a built-in data.format has anything to prepare.")
+    elif not any(as_path(plan.recipe.output_dir).expanduser().glob("checkpoints/step-*")):
         plan.require_stated_replicas()
     for override in overrides or ():
         if overrides_with_placeholders([override], {}) != [override] and "${" not in override:
@@ -77,8 +87,15 @@ def slurm(
                 "in its place, and export NAME before you call sbatch."
             )
 
-    launcher = [sys.executable, "-m", "shardtrain", "run", str(recipe.absolute()), *(overrides or ())]
-    launcher += ["--nproc", str(local_ranks)]
+    launcher = [
+        sys.executable,
+        "-m",
+        "shardtrain",
+        "prepare" if prepare else "run",
+        str(recipe.absolute()),
+        *(overrides or ()),
+    ]
+    launcher += [] if prepare else ["--nproc", str(local_ranks)]
     launcher += ["--max-restarts", str(max_restarts)] if max_restarts else []
     cpus = f"--cpus-per-task={cpus_per_node}" if cpus_per_node else "--cpu-bind=none"
     script = (
@@ -96,9 +113,10 @@ def slurm(
             stopped=Stopped.exit_status,
         )
     )
-    log.info("\n".join(plan.describe()))
-    for problem in plan.warnings:
-        log.warning("%s", problem)
+    if plan is not None:
+        log.info("\n".join(plan.describe()))
+        for problem in plan.warnings:
+            log.warning("%s", problem)
     print(script, end="")
 
 

@@ -25,11 +25,9 @@ class Fingerprints:
         return self._of(list(self.samples), weights)
 
     @property
-    def of_every_id(self) -> str | None:
-        """Where a fingerprint is of parts only, but all the ids have been read anyway."""
-        digests = [self.corpora[key].whole_digest for key in self.samples]
-        is_known = any(digests) and not any(self.corpora[key].is_probed for key in self.samples)
-        return _hash(digests) if is_known else None
+    def checksums(self) -> dict[str, str]:
+        """Of the sources whose digest is of parts only, but which have been read through anyway."""
+        return {key: checksum for key in self.samples if (checksum := self.corpora[key].checksum)}
 
     def alone(self, key: str) -> str:
         return self._of([key], [])

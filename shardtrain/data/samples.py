@@ -45,8 +45,8 @@ class Corpus:
     """Where samples differ in length."""
     read_digest: Callable[[], str] | None = None
     """Where `digest` spares reading all of a large corpus: reads it, for the one that a small corpus has."""
-    whole_digest: str | None = None
-    """Where `digest` is of some parts only, and all have been read anyway."""
+    checksum: str | None = None
+    """Of all its tokens, where `digest` is of some parts only and all have been read anyway."""
     is_probed: bool = False
     """Whether `largest_token` is of those parts only."""
     has_images: bool = False

@@ -21,6 +21,7 @@ from shardtrain.data.loading import user
 from shardtrain.data.loading.stream_reader import StreamReader
 from shardtrain.data.order.holdout import hold_out_spread
 from shardtrain.data.order.mixture import Mixture
+from shardtrain.data.preparing.commits import keep_commits, kept_commits
 from shardtrain.data.preparing.files import Selection, entries
 from shardtrain.data.preparing.selections import announce, keep_apart, leave_out_other_splits
 from shardtrain.data.preparing.tokenizer import Tokenizer, open_tokenizer
@@ -98,7 +99,10 @@ class Data:
 
     def commits(self) -> dict[str, str]:
         """Of the hub's datasets, by their names, as they were when they were prepared."""
-        return {}
+        prints, commits = self.fingerprints, dict[str, str]()
+        for key, selection in self.selections.items():
+            commits |= kept_commits(prints.config, selection, prints.corpora[key].digest) if prints else {}
+        return commits
 
     def known_by(self, fingerprint: str) -> "Data":
         """With the fingerprints that a checkpoint's release took, by reading all of a large corpus."""
@@ -164,6 +168,8 @@ def held_out_fingerprint(data: Data, config: DataConfig) -> str:
 def _checked(collate: Collate, vocabulary: int, samples: list[Any]) -> Any:
     batch = collate(samples)
     fields = [batch.get(key) for key in ("input_ids", "targets")] if isinstance(batch, dict) else []
+    if fields and fields[0] is not None and fields[0].min() < 0:
+        raise UserError(f"data: a file of token ids holds {int(fields[0].min())}, which is negative.")
     if (largest := max((int(ids.max()) for ids in fields if ids is not None), default=0)) >= vocabulary:
         raise UserError(
             f"data: token {largest} is beyond the model's vocabulary of {vocabulary}. "
@@ -220,6 +226,8 @@ def _open_files(config: DataConfig, reader_of: Callable[[DataConfig], Format]) -
     for reader, keys in training_keys.items():
         reader.survey([selections[key] for key in keys or training])
     corpora = {key: formats[key].open(selection) for key, selection in selections.items()}
+    for key, selection in selections.items():
+        keep_commits(config, selection, corpora[key].digest)
 
     splits = {key: Split(corpora[key].samples, None) for key in training}
     for kind in config.formats if config.eval_fraction else ():

@@ -8,12 +8,13 @@ from shardtrain.training.job import Job
 
 def probe_model(job: Job) -> None:
     recipe, splits_sequences = job.plan.recipe, job.plan.dims.cp > 1
-    if not (splits_sequences or recipe.data.pack):
+    if not (splits_sequences or recipe.data.pack or recipe.data.mask_documents):
         return
     for backend in filter(None, (job.backend, job.frozen_backend)):
         with probing(backend.objective.model, bool(recipe.backend.compile)):
             if splits_sequences:  # which keeps packed samples apart itself
                 finding = check_slices(backend.objective.model, job.backend)
             else:
-                finding = check_packing(backend, is_resumed=job.resumed is not None)
+                key = "data.pack" if recipe.data.pack else "data.mask_documents"
+                finding = check_packing(backend, job.resumed is not None, key)
         enforce(agreed(finding, job.world.everyone))

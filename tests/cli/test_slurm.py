@@ -67,6 +67,12 @@ def test_the_script_asks_for_a_launcher_a_node_and_a_signal_before_the_limit(cli
     assert asked.items() >= (expected | {"--requeue": "", "--mem": "200G", "--time": "1-00"}).items()
 
 
+def test_a_job_that_only_prepares_asks_for_no_gpu_and_runs_on_each_node(cli):
+    script = cli("slurm", "small.yaml", "--prepare", "--nodes", "5").out
+    assert "--gpus-per-node" not in directives(script) and directives(script)["--nodes"] == "5"
+    assert " shardtrain prepare " in script and "--ntasks=5" in script and "--nproc" not in script
+
+
 @pytest.mark.parametrize(
     ("text", "seconds"), [("30", 1800), ("2:05", 125), ("1:00:01", 3601), ("1-2", 93600), ("0-1:1", 3660)]
 )

@@ -8,8 +8,8 @@ import secrets
 import shutil
 import socket
 import zlib
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -17,11 +17,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import psutil
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.data.preparing.cache_locks import hold
 from shardtrain.errors import UserError
+from shardtrain.storage import is_remote, read_range
 
 # Raise it whenever the same input would be prepared or stored differently.
 FORMAT_VERSION = 1
@@ -32,7 +33,7 @@ _PRIVATE = 0o700
 
 @dataclass(frozen=True, eq=False)
 class ArrayFile:
-    """A flat array in a file. A worker that is sent one maps the file, rather than receive its content."""
+    """A flat array in a file, which a worker maps for itself. Of a remote one, each slice is a request."""
 
     path: Path
     dtype: str
@@ -43,11 +44,20 @@ class ArrayFile:
         return self.length
 
     def __getitem__(self, index: int | slice) -> Any:
-        return _mapped(self)[index]
+        if not (self.length and is_remote(self.path)):
+            return _mapped(self)[index]
+        assert isinstance(index, slice)
+        (start, stop, _), width = index.indices(self.length), np.dtype(self.dtype).itemsize
+        content = read_range(self.path, self.header_bytes + start * width, self.header_bytes + stop * width)
+        if len(content) != (stop - start) * width:
+            raise UserError(f"{self.path}: has become shorter since it was opened.")
+        return np.frombuffer(content, self.dtype)
 
 
 @lru_cache(maxsize=256)  # a mapping holds a file descriptor, and a corpus can have thousands of files
 def _mapped(file: ArrayFile) -> np.ndarray:
+    if not file.length:
+        return np.empty(0, file.dtype)
     # As a plain ndarray, which is sliced several times faster than a memmap.
     return np.asarray(np.memmap(file.path, file.dtype, "r", file.header_bytes, (file.length,)))
 
@@ -103,14 +113,36 @@ def cached(
     if entry := find(config, kind, inputs):
         return entry
     folder = _folder(config, kind, inputs)
+    with _writing(folder), FileLock(folder.with_suffix(".lock")):
+        # Another process may have built it while we waited.
+        return _read(folder) or _build(folder, build, _source(inputs))
+
+
+def unless_taken(
+    config: DataConfig, kind: str, inputs: Any, build: Callable[[Writer], dict[str, Any]], begun_too: bool
+) -> bool:
+    """Like `cached`, but waits for nobody. Returns whether the entry is there.
+
+    Only with `begun_too` does it take one that some process has begun, and whose lock is free.
+    """
+    folder = _folder(config, kind, inputs)
+    lock = folder.with_suffix(".lock")
+    with _writing(folder), suppress(FileExistsError, Timeout):
+        if not begun_too:
+            lock.touch(exist_ok=False)
+        with FileLock(lock, blocking=False):
+            return bool(_read(folder) or _build(folder, build, _source(inputs), is_first_try=not begun_too))
+    return _read(folder) is not None
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
     root = folder.parent
     try:
         root.parent.mkdir(_PRIVATE, parents=True, exist_ok=True)
         root.mkdir(_mode(root.parent), exist_ok=True)
         hold(folder)  # if the cache is new, there was no file to lock
-        with FileLock(folder.with_suffix(".lock")):
-            # Another process may have built it while we waited.
-            return _read(folder) or _build(folder, build, _source(inputs))
+        yield
     except OSError as error:
         raise UserError(
             f"data.cache_dir: cannot write to {root}: {error.strerror or error}. "
@@ -153,10 +185,12 @@ def _mode(folder: Path) -> int:
     return folder.stat().st_mode & 0o777
 
 
-def _build(folder: Path, build: Callable[[Writer], dict[str, Any]], source: str) -> CacheEntry:
+def _build(
+    folder: Path, build: Callable[[Writer], dict[str, Any]], source: str, is_first_try: bool = False
+) -> CacheEntry:
     """Where locks do not reach other nodes, each builds a draft of its own, and the first to finish wins."""
     on_this_node = f"{folder.name}.unfinished-{zlib.crc32(socket.gethostname().encode()):08x}"
-    for remains in folder.parent.glob(f"{on_this_node}-*"):
+    for remains in () if is_first_try else folder.parent.glob(f"{on_this_node}-*"):
         if not psutil.pid_exists(int(remains.name.split("-")[-2])):
             shutil.rmtree(remains, ignore_errors=True)
     draft = folder.with_name(f"{on_this_node}-{os.getpid()}-{secrets.token_hex(4)}")

@@ -12,6 +12,8 @@ from functools import cache
 from pathlib import Path
 
 LOCKS = "in-use"
+PIECE = "_piece"  # ends the kind of an entry that is one of a corpus's many
+_BYTES_FOR_PIECES = 1 << 13  # the kernel walks through a file's locks for each new one, and joins neighbours
 
 
 def hold(entry: Path) -> None:
@@ -46,4 +48,5 @@ def _descriptor(root: Path) -> int:
 
 def _byte(entry: Path) -> int:
     """One for an entry, its unfinished folder and its builder's lock."""
-    return int.from_bytes(hashlib.sha256(entry.stem.encode()).digest()[:7])
+    byte = int.from_bytes(hashlib.sha256(entry.stem.encode()).digest()[:7])
+    return byte % _BYTES_FOR_PIECES if f"{PIECE}-" in entry.stem else byte

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import Progress
@@ -16,24 +17,27 @@ _SECONDS_BETWEEN_LINES = 10.0
 
 
 @contextmanager
-def progress(action: str, total_bytes: int) -> Iterator[Advance]:
+def progress(action: str, total_bytes: int, is_shown: bool = True) -> Iterator[Advance]:
     """Yield a function to call with each number of bytes done. A total of 0 is an unknown one."""
     # Not through the log, which shows the first rank only: the work falls to whichever rank comes first.
-    console = Console(stderr=True)
+    console = Console(stderr=True, quiet=not is_shown)
     interval = _SECONDS_BETWEEN_REDRAWS if console.is_terminal else _SECONDS_BETWEEN_LINES
-    done, due = 0, time.monotonic() + interval
+    started = time.monotonic()
+    done, due = 0, started + interval
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(action, total=total_bytes or None)
 
         def advance(count: int) -> None:
             nonlocal done, due
             done += count
-            if time.monotonic() < due:
+            if time.monotonic() < due or not count:
                 return
             due = time.monotonic() + interval
             bar.update(task, completed=done)
             if not console.is_terminal:
                 of_total = f" of {format_bytes(total_bytes)}" if total_bytes else ""
-                console.out(f"{action}: {format_bytes(done)}{of_total}", highlight=False)
+                seconds = (time.monotonic() - started) * (total_bytes - done) / done
+                left = f", {timedelta(seconds=round(seconds))} left" if done < total_bytes else ""
+                console.out(f"{action}: {format_bytes(done)}{of_total}{left}", highlight=False)
 
         yield advance

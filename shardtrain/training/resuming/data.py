@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from shardtrain.checkpoint.format import STREAM
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.checkpoint.snapshot import Snapshot
@@ -19,7 +20,6 @@ from shardtrain.data.sources import Data
 from shardtrain.terminal import warn_once
 from shardtrain.training.resuming.identity import BATCH_SIZE, FINGERPRINT, RAMP, Identity
 
-STREAM = "stream"
 _BOOKMARK, _TREE = "bookmark", "tree"
 _AS_THEY_ARE = (type(None), bool, int, float, str, torch.Tensor, np.ndarray)
 
@@ -35,9 +35,7 @@ def data_identity(data: Data, checkpoint: Checkpoint | None) -> Identity:
     identity: Identity = {f"the commit of hf:{name}": commit for name, commit in data.commits().items()}
     if checkpoint and (saved := checkpoint.manifest.identity)[FINGERPRINT] == data.fingerprint:
         identity |= {key: saved[key] for key in saved if key.startswith("the commit of hf:")}
-    if every_id := data.fingerprints.of_every_id:
-        identity["what the files of token ids hold"] = every_id
-    return identity
+    return identity | {f"what {key} holds": value for key, value in data.fingerprints.checksums.items()}
 
 
 def saved_position(manifest: Manifest) -> Saved:
