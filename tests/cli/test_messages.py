@@ -59,7 +59,7 @@ def test_lora_on_earlier_weights_is_not_said_to_be_on_random_ones(cli):
 @pytest.mark.parametrize(
     "arguments",
     [
-        "check-config small.yaml data.cache_dir=s3://bucket/cache",
+        "check-config small.yaml data.tokenizer=s3://bucket/tokenizer",
         "check-config small.yaml model.hf=s3://bucket/model",
     ],
 )

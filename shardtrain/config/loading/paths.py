@@ -39,7 +39,10 @@ def anchor_paths(document: Document) -> Iterator[Problem]:
         try:
             if anchor is not _reference and "://" in written:
                 document.set(
-                    key, written := _url(written, may_be_remote=anchor in (_data, _earlier_run, _as_written))
+                    key,
+                    written := _url(
+                        written, may_be_remote=anchor in (_data, _earlier_run, _as_written, _absolute)
+                    ),
                 )
                 if is_url(written):
                     continue
