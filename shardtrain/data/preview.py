@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset
 
+from shardtrain.config.problems import counted
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.data.formats.chat.preference_rows import SIDES
+from shardtrain.data.formats.chat.samples import ImageChat
 from shardtrain.data.loading.loader import EVALUATION, Loader, Request
 from shardtrain.data.loading.stream_reader import StreamReader
 from shardtrain.data.loading.workers import Workers
@@ -49,11 +51,16 @@ def previews(data: Data, config: DataConfig, seed: int, *, held_out: bool, count
     is_text = config.tokenizer or data.tokenized or not isinstance(data.tokenizer, ByteTokenizer)
     for index, batch in zip(indices, batches, strict=True):
         title = f"sample {index + 1:,}"
-        if config.format == "preferences" and not config.collate:
-            for side, ids, trained in _replies(batch):
-                yield Preview(f"{title}, {side}{_sizes(trained)}", list(_runs(ids, trained, data.tokenizer)))
+        if data.has_images and (chats := _chats_with_images(dataset[index])):
+            for side, chat in chats.items():
+                yield Preview(
+                    f"{title}{side}{_sizes(chat.in_reply.tolist())}", list(_with_images(chat, data))
+                )
         elif data.files_format and not config.collate and (pieces := data.files_format.shown(batch)):
             yield Preview(title, [TextSpan(*piece) for piece in pieces])
+        elif config.format == "preferences" and not config.collate:
+            for side, ids, trained in _replies(batch):
+                yield Preview(f"{title}, {side}{_sizes(trained)}", list(_runs(ids, trained, data.tokenizer)))
         elif tokens := _tokens(batch):
             ids, trained = tokens
             title += _sizes(trained)
@@ -66,6 +73,30 @@ def previews(data: Data, config: DataConfig, seed: int, *, held_out: bool, count
 
 def _sizes(trained: list[bool]) -> str:
     return f": {len(trained):,} tokens, {sum(trained):,} with a loss"
+
+
+def _chats_with_images(sample: Any) -> dict[str, ImageChat]:
+    """By what their titles add."""
+    if type(sample) is tuple and isinstance(sample[0], int):  # a mixture's, after the number of its format
+        sample = sample[1]
+    if isinstance(sample, ImageChat):
+        return {"": sample}
+    pair = zip(SIDES, sample if isinstance(sample, tuple) else (), strict=False)
+    return {f", {side}": chat for side, chat in pair if isinstance(chat, ImageChat)}
+
+
+def _with_images(chat: ImageChat, data: Data) -> Iterator[TextSpan]:
+    def text(start: int, stop: int) -> Iterator[TextSpan]:
+        ids, trained = chat.tokens[start:stop].tolist(), chat.in_reply[start:stop].tolist()
+        return _runs(ids, trained, data.tokenizer) if ids else iter(())
+
+    shown = 0
+    for content, _, (width, height), start, stop in chat.images:
+        name = "from the row" if isinstance(content, bytes) else content.name
+        yield from text(shown, start)
+        yield TextSpan(f"[image {name}, {width}×{height}: {counted(stop - start, 'token')}]", trained=False)
+        shown = stop
+    yield from text(shown, len(chat.tokens))
 
 
 def _replies(batch: Any) -> Iterator[tuple[str, list[int], list[bool]]]:

@@ -1,19 +1,27 @@
 """The parts of a multimodal model that text does not pass through, such as its vision tower."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from torch import nn
 
+from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError
 from shardtrain.extras import require
+from shardtrain.hf.data_shape import DataShape
+from shardtrain.hf.traits import text_config, without_peft
+
+BLANK_AT = "blank_image_at"  # in a batch whose only image is a blank one: the column at which that starts
 
 
 class AbsentTower(nn.Module):
     """Stands where a tower was. Its weights go from their files to the export, and never to a device."""
 
     def forward(self, *_: object, **__: object) -> NoReturn:
-        raise UserError("data: the model was built for text alone. For other inputs, give data.factory.")
+        raise UserError(
+            "model: its towers were left off the device, because the data looked like text alone. To give it "
+            "other inputs, set model.keep_towers: true."
+        )
 
 
 def language_model_path(model: Any) -> str | None:
@@ -42,12 +50,55 @@ def other_modalities(model: Any) -> list[str]:
     ]
 
 
-def remove_towers(model: Any) -> None:
-    """The projectors are small, and some models pass text through them. They stay, frozen."""
-    for path in other_modalities(model):
+def idle_parts(model: Any, config: ModelConfig, data: DataShape) -> list[str]:
+    """Those of its other modalities that this data has no use for."""
+    if config.keep_towers or not (paths := other_modalities(model)):
+        return []
+    if data.chats_have_images:
+        return for_sound(model)
+    return paths if data.vocab_size is not None or data.is_text_alone() else []
+
+
+def for_sound(model: Any) -> list[str]:
+    def listens(path: str) -> bool:
+        return any("audio" in part.input_modalities for _, part in _models_in(model.get_submodule(path)))
+
+    return list(filter(listens, other_modalities(model)))
+
+
+def remove_towers(model: Any, paths: list[str] | None = None) -> None:
+    """The projectors among `paths` are small, and some models pass text through them. They stay, frozen."""
+    for path in other_modalities(model) if paths is None else paths:
         (part := model.get_submodule(path)).requires_grad_(False)
         if next(_models_in(part), None):
             model.set_submodule(path, AbsentTower())
+
+
+def takes_images(model: Any) -> bool:
+    return "image" in getattr(model, "input_modalities", ())
+
+
+def steady_towers(model: Any) -> None:
+    """Turns their dropout off, and has BatchNorm use its stored statistics.
+
+    Their rows are images and not samples, so either would make a sample's loss depend on the others' images.
+    """
+    for path in other_modalities(model):
+        model.get_submodule(path).eval()
+
+
+def tower_parameters(model: Any) -> set[str]:
+    """With the projectors'."""
+    base = without_peft(model)
+    paths = other_modalities(base) if text_config(base) else []
+    own = {id(parameter) for path in paths for parameter in base.get_submodule(path).parameters()}
+    return {name for name, parameter in model.named_parameters() if id(parameter) in own}
+
+
+def kept_busy(model: Any, batch: Any) -> set[str]:
+    """The parameters that a blank image reaches. If their gradient stays zero, they count as unused, and the
+    optimizer leaves them alone, as it would if the blank were not there."""
+    return tower_parameters(model) if isinstance(batch, Mapping) and BLANK_AT in batch else set()
 
 
 def absent_towers(model: nn.Module) -> tuple[str, ...]:

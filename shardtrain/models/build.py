@@ -23,7 +23,8 @@ from shardtrain.hf.heads import kind_of
 from shardtrain.hf.lora import add_lora
 from shardtrain.hf.sentence import as_sentence_model
 from shardtrain.hf.token_limits import context_of, vocabulary_of
-from shardtrain.hf.towers import absent_towers
+from shardtrain.hf.towers import absent_towers, steady_towers, takes_images
+from shardtrain.hf.traits import without_peft
 from shardtrain.models.convnet import ConvNet
 from shardtrain.models.gpt import GPT
 from shardtrain.seeds import seed_host
@@ -54,6 +55,8 @@ def build_blueprint(
         blueprint = _from_factory(config, data, seed, shapes_only)
     if task_spec(data.task).head.outputs == "embeddings" and not config.has_own_loss:
         blueprint = as_sentence_model(blueprint, config, data.seq_len)
+    if data.chats_have_images:
+        _fit_to_images(blueprint.module, config)
     _freeze(blueprint.module, config.freeze)
     if config.factory is None and data.largest_token is not None:
         _check_tokens_fit(blueprint.module, data.largest_token, data.seq_len)
@@ -82,6 +85,13 @@ def _from_transformers(
             if (blueprint := build(as_recorded)).shapes == recorded:
                 return blueprint
     return build()
+
+
+def _fit_to_images(model: nn.Module, config: ModelConfig) -> None:
+    if is_from_transformers(base := without_peft(model)) and takes_images(base):
+        steady_towers(base)
+    elif config.factory is None:
+        raise UserError(f"model: the chats have images, and {type(model).__name__} takes none.")
 
 
 def _gpt(args: GptArgs, data: DataShape, seed: int) -> Blueprint:

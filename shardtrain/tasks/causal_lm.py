@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardtrain.config.plan import Plan
+from shardtrain.data.sources import Data
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.hf import traits
@@ -15,6 +17,7 @@ from shardtrain.hf.attention import MasklessAttention
 from shardtrain.hf.aux_loss import extra_terms_alone, find_samples, has_extra_terms
 from shardtrain.hf.causality import sees_later_tokens
 from shardtrain.hf.task_traits import chooses_modules, has_other_inputs
+from shardtrain.hf.towers import BLANK_AT, tower_parameters
 from shardtrain.losses.chunks import chunk_loss
 from shardtrain.losses.cross_entropy import Totals, loss_of_logits
 from shardtrain.losses.deferred_head import DeferredHead, DeferredLogits
@@ -29,7 +32,8 @@ from shardtrain.tasks.base import Forward, Loss, Task, logits_of, warn_of_unused
 from shardtrain.terminal import warn_once
 from shardtrain.transforms import Compiler
 
-_READ_HERE = {"input_ids", "targets", "labels", "scored", "samples"}
+_READ_HERE = {"input_ids", "targets", "labels", "scored", "samples", BLANK_AT}
+_OF_IMAGES = {"pixel_values", BLANK_AT}
 _ALWAYS_PASSED = {"position_ids", "attention_mask", "sample_starts"}
 
 
@@ -48,7 +52,7 @@ class CausalLM(Task):
         self._base = base = traits.without_peft(model)
         self._has_extra_terms = has_extra_terms(base)
         self._passed = (traits.argument_names(base) | _ALWAYS_PASSED) - _READ_HERE
-        self._has_seen_a_batch = False
+        self._has_seen_a_batch = self._skips_blank_images = False
         self._head: DeferredHead | None = None
         self._kernel: Callable[..., Any] = chunk_loss
         self._attention: MasklessAttention | None = None
@@ -56,6 +60,13 @@ class CausalLM(Task):
 
     def accepts(self, batch: Any) -> bool:
         return isinstance(batch, Mapping) and "input_ids" in batch
+
+    def prepare(self, plan: Plan, data: Data) -> None:
+        """DDP lets ranks differ in what they run. Dropout may go by a batch's shape, though."""
+        if data.has_images and plan.recipe.backend.name == "ddp":
+            trained = {name for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+            is_steady = plan.recipe.batch.dropout_per == "sample" or not traits.has_dropout(self.model)
+            self._skips_blank_images = is_steady and bool(trained - tower_parameters(self.model))
 
     def tune(self, device: torch.device, compiler: Compiler) -> Forward:
         model = self.model
@@ -99,7 +110,11 @@ class CausalLM(Task):
                 f"data: neither the model nor the default loss reads {', '.join(unread)} of a batch. "
                 "If that should change the result, give a model.loss."
             )
+        if self._skips_blank_images and BLANK_AT in batch and not (self.frozen and self.frozen.is_sharded):
+            batch = _without_blank_image(batch, self._passed)
         if self._split:
+            if batch.keys() & _OF_IMAGES:
+                raise UserError("backend.context_parallel: a sequence with images cannot be split. Use 1.")
             return self._split.take_slice(batch, targets_of(batch), self._passed, device)
         # Found on the host, because the number of samples would otherwise have to come back from the GPU.
         if self._attention and batch.keys() & self._passed == {"position_ids"}:
@@ -196,6 +211,12 @@ def _loss(
         f"model.loss is needed: the default loss takes one row of logits for each of the {len(targets)} "
         f"tokens of this batch, and the logits are {list(logits.shape)}."
     )
+
+
+def _without_blank_image(batch: Mapping[str, Tensor], of_the_image: set[str]) -> dict[str, Tensor]:
+    text = {key: batch[key][:, : int(batch[BLANK_AT])].contiguous() for key in ("input_ids", "targets")}
+    scored = (text["targets"] != IGNORED).flatten().nonzero()[:, 0]
+    return {key: batch[key] for key in batch.keys() - of_the_image - {BLANK_AT}} | text | {"scored": scored}
 
 
 def targets_of(batch: Mapping[str, Tensor]) -> Tensor:

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardtrain.config.plan import Plan
 from shardtrain.config.schema.recipe import Recipe
+from shardtrain.data.sources import Data
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.tasks.base import Forward, Loss, Task
@@ -29,6 +31,9 @@ class Inferred(Task):
     @classmethod
     def of(cls, recipe: Recipe, model: nn.Module, frozen: Frozen | None) -> Task:
         return cls(model, recipe.task.z_loss)
+
+    def prepare(self, plan: Plan, data: Data) -> None:
+        self._candidates[-1].prepare(plan, data)
 
     def loss(self, batch: Any, samples: int) -> Loss:
         return self._task_for(batch).loss(batch, samples)

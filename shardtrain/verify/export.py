@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -18,6 +19,9 @@ from shardtrain.checkpoint.export.weights import Export
 from shardtrain.checkpoint.format import BUFFER
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.schema.recipe import Recipe
+from shardtrain.data.formats.chat.image_files import read_image
+from shardtrain.data.formats.chat.vision import Vision
+from shardtrain.extras import require
 from shardtrain.hf import reloading
 from shardtrain.hf.factory import is_from_transformers
 from shardtrain.hf.quantization import stored_format
@@ -30,6 +34,7 @@ from shardtrain.training.inputs import open_task
 
 ALLOWED = 1e-4  # of the largest output
 SAMPLES, TOKENS = 4, 64
+_QUESTION = "What is this?"
 _HOST = torch.device("cpu")
 
 
@@ -44,7 +49,8 @@ def reload_export(recipe: Recipe, path: Path, batch: Any, scratch: Path) -> Relo
     checkpoint = Checkpoint(path)
     if not (path / "assets" / "config.json").exists():
         return Reloaded("not checked; only a transformers model has a standard loader.")
-    blueprint = replace(open_task(recipe)[1], weights=checkpoint.read_range)
+    data, blueprint = open_task(recipe)
+    blueprint = replace(blueprint, weights=checkpoint.read_range)
     model: Any = blueprint.module
     kind = loader_of(model, recipe.model.trust_remote_code) if is_from_transformers(model) else None
     if kind is None or not (inputs := _inputs(model, batch)):
@@ -58,7 +64,9 @@ def reload_export(recipe: Recipe, path: Path, batch: Any, scratch: Path) -> Relo
         blueprint = replace(blueprint, quantized={})
     blueprint.fill(model.parameters(), _HOST)
     load_buffers(model, checkpoint.read_tensors(BUFFER))
-    expected = reloading.first_output(model, inputs)
+    if vision := getattr(data.files_format, "vision", None):
+        own, inputs = _question_on_an_image(vision, scratch / "image.png")
+    expected = reloading.first_output(model, own if vision else inputs)
     if (folder / "modules.json").exists() and find_spec("sentence_transformers"):
         kind, modules = "SentenceTransformer", sentence_modules(recipe.model, model)
         expected = pooled(expected, inputs["attention_mask"], modules.modes)
@@ -83,6 +91,17 @@ def reload_export(recipe: Recipe, path: Path, batch: Any, scratch: Path) -> Relo
     spare = tuple(f"{'.'.join(key.split('.')[-2:])} is unexpected" for key in checkpoint.carried())
     problems = [problem for problem in result["problems"] if not problem.endswith(spare)]
     return _judged(expected, result["loader"], result["output"], problems)
+
+
+def _question_on_an_image(vision: Vision, file: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """As training would give it to the model, and as a user gives it to the export's own processor."""
+    noise = np.random.default_rng(0).integers(256, size=(48, 80, 3), dtype=np.uint8)
+    require("PIL.Image", "vision").fromarray(noise).save(file)
+    read_image(file, vision.longest_side)[0].save(file)  # a processor knows nothing of that limit
+    parts = [{"type": "image", "path": str(file)}, {"type": "text", "text": _QUESTION}]
+    return vision.question([file], _QUESTION, None, "verify"), {
+        "messages": [{"role": "user", "content": parts}]
+    }
 
 
 def _judged(expected: Tensor, loader: str, output: Tensor, problems: list[str]) -> Reloaded:

@@ -184,7 +184,7 @@ def test_replies_that_are_empty_or_switched_off_get_no_loss(chats, warnings):
         ({"messages": [user("q"), reply("a", weight=0.5)]}, r"'messages\[1\].weight' must be 0, 1"),
         ({"messages": [user("q"), call("{broken")]}, "'arguments' .* must be a JSON object"),
         ({"messages": [user("q"), reply("", tool_calls=[5])]}, "a tool call .* must be an object"),
-        ({"messages": [user([{"type": "image_url"}]), reply("a")]}, "part of type 'image_url'"),
+        ({"messages": [user([{"type": "image_url"}]), reply("a")]}, "no processor for images"),
         ({"messages": [user("q"), reply("a", train_detail=[{}])]}, "must be a list of objects"),
         ({"messages": [user("q"), call({"x": "\ud83d"})]}, "half of a character"),
         ({"messages": [user("q"), call("[" * 5000)]}, "nested too deeply"),

@@ -1,19 +1,23 @@
 """From files of preferences to pairs of tokenized chats: one with the chosen reply, one with the rejected."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from shardtrain.data.formats.chat.preference_rows import COLUMNS, read_preference
-from shardtrain.data.formats.chat.samples import Chat, Chats, collate_chats, keys_of_chat
+from shardtrain.data.formats.chat.base import ConversationFormat
+from shardtrain.data.formats.chat.preference_rows import COLUMNS, Preference, read_preference
+from shardtrain.data.formats.chat.samples import AnyChat, Chats, collate_chats, keys_of_chat
 from shardtrain.data.formats.chat.tokenizing import ChatWriter
+from shardtrain.data.formats.fields import Fields
 from shardtrain.data.formats.findings import warn_of_findings
-from shardtrain.data.formats.row_format import RowFormat, longest_span
-from shardtrain.data.preparing.cache import Writer
+from shardtrain.data.formats.row_format import longest_span
 from shardtrain.data.preparing.files import Selection
+from shardtrain.data.preparing.row import Row
 from shardtrain.data.samples import Collate, Corpus, Longest
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
@@ -25,7 +29,7 @@ _OUTCOMES = {
     "same": "dropped for having the same reply twice",
 }
 
-Pair = tuple[Chat, Chat]
+Pair = tuple[AnyChat, AnyChat]
 
 
 @dataclass(frozen=True)
@@ -39,39 +43,36 @@ class PreferencePairs:
         return self.chats[2 * index], self.chats[2 * index + 1]
 
 
-def collate_pairs(pairs: list[Pair]) -> dict[str, torch.Tensor]:
-    return collate_chats([pair[side] for side in range(2) for pair in pairs])
+def collate_pairs(pairs: list[Pair], collate: Collate = collate_chats) -> dict[str, torch.Tensor]:
+    return collate([pair[side] for side in range(2) for pair in pairs])
 
 
-class PreferenceFormat(RowFormat):
+class PreferenceFormat(ConversationFormat):
+    columns = COLUMNS
+    splits_chats = False
+
     def open(self, selection: Selection) -> Corpus:
         settings = [self.tokenizer.recipe_template, self.config.overlong]
-        entry = self.entry(selection, "preferences", settings, self._build)
-        facts, counts = entry.facts, self._report(selection.key, entry.facts)
-        pairs = PreferencePairs(Chats(**entry.arrays))
-        tokens, index = longest_span(pairs.chats.edges)
-        return Corpus(
-            pairs,
-            entry.digest,
-            facts["vocab_size"],
-            facts["largest_token"],
-            counts,
-            tuple(facts["stop_tokens"]),
-            Longest(tokens, pairs[index // 2]),
-        )
+        corpus = self.open_chats(selection, "preferences", settings)
+        assert isinstance(corpus.samples, Chats) and corpus.longest
+        pairs, (tokens, index) = PreferencePairs(corpus.samples), longest_span(corpus.samples.edges)
+        longest = (corpus.longest.sample,) * 2 if corpus.has_images else pairs[index // 2]
+        return replace(corpus, samples=pairs, longest=Longest(tokens, longest))
 
     def keys_of(self, samples: Any, index: int) -> tuple[int, int]:
         return keys_of_chat(samples[index][0])
 
     @property
     def collate(self) -> Collate:
-        return collate_pairs
+        return partial(collate_pairs, collate=self.collate_chats)
 
-    def _build(self, selection: Selection, writer: Writer) -> dict[str, Any]:
-        chats = ChatWriter(writer, self.tokenizer, self.seq_len, split_chats=False)
+    def read_row(self, fields: Fields) -> Preference:
+        return read_preference(fields)
+
+    def write(self, some_rows: Iterator[list[tuple[Row, Any]]], chats: ChatWriter) -> dict[str, Any]:
         firsts: dict[str, str] = {}
         first_with_prompt: dict[bool | None, str] = {}  # by whether that is implicit
-        for rows in self.read(selection, COLUMNS, chats.findings, read_preference):
+        for rows in some_rows:
             texts = [chats.rendered(row, *preference.conversations) for row, preference in rows]
             for (row, preference), (one, other), pair in zip(
                 rows, texts, chats.tokenized(texts), strict=True
@@ -87,19 +88,18 @@ class PreferenceFormat(RowFormat):
                 chats.findings.counts.update(["read", outcome])
                 firsts.setdefault(outcome, row.where)
                 if outcome in ("whole", "cut"):
-                    for tokens, in_reply in _scored(pair, shared):
-                        chats.append(Chat(tokens[: self.seq_len], in_reply[: self.seq_len]))
+                    for chat in _scored(pair, shared):
+                        chats.append(chat.cut(self.seq_len))
         return chats.facts() | {"firsts": firsts}
 
-    def _outcome(self, pair: list[Chat], shared: int) -> str:
+    def _outcome(self, pair: list[AnyChat], shared: int) -> str:
         if max(len(chat.tokens) for chat in pair) <= self.seq_len:
             return "whole" if any(chat.in_reply[shared:].any() for chat in pair) else "same"
         if self.config.overlong == "drop":
             return "too_long"
         return "cut" if any(chat.in_reply[shared : self.seq_len].any() for chat in pair) else "parts_late"
 
-    def _report(self, key: str, facts: dict[str, Any]) -> dict[str, int]:
-        """Tell the user what is not trained on, and return the counts under names for people."""
+    def report(self, key: str, facts: dict[str, Any]) -> dict[str, int]:
         counts = Counter(facts["counts"])
         found = {name: words.format(self.seq_len) for name, words in _OUTCOMES.items() if counts[name]}
         losses = " and ".join(
@@ -117,10 +117,10 @@ class PreferenceFormat(RowFormat):
         return sizes | {words: counts[name] for name, words in found.items()}
 
 
-def _scored(pair: list[Chat], shared: int) -> list[Chat]:
+def _scored(pair: list[AnyChat], shared: int) -> list[AnyChat]:
     """A token may straddle the prompt's end, in one reply only. So both are scored from the same place."""
     start = min([shared, *np.flatnonzero(pair[0].in_reply)[:1]])
-    for _, in_reply in pair:
+    for in_reply in (chat.in_reply for chat in pair):
         in_reply[:start] = False
         in_reply[start : start + in_reply[start:].argmax() if in_reply.any() else start] = True
     return pair

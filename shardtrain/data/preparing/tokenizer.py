@@ -17,6 +17,7 @@ from shardtrain.data.preparing.files import signature
 from shardtrain.data.preparing.text_files import open_text
 from shardtrain.errors import UserError
 from shardtrain.extras import require
+from shardtrain.hf.files import fetch
 from shardtrain.hub import load_tokenizer, split_revision
 
 CHAT_TEMPLATE_FILE = "chat_template.jinja"  # as transformers names it
@@ -290,6 +291,8 @@ class PretrainedTokenizer:
         return tokenizer
 
     def _template(self, tools: list[Any] | None) -> str:
+        if not self._loaded.chat_template and (of_processor := fetch(self._name, "chat_template.json")):
+            return json.loads(of_processor.read_bytes())["chat_template"]
         if not self._loaded.chat_template:
             raise UserError(f"data.chat_template: the tokenizer of {self._name} has none. Give one here.")
         return self._loaded.get_chat_template(tools=tools)

@@ -10,9 +10,10 @@ from shardtrain.data.formats.fields import ANSWERS, PROMPT_PARTS, QUESTIONS, Fie
 
 TURNS = ("messages", "conversations", "conversation")
 SETTINGS = ("system", "tools", "functions", "documents", "chat_template_kwargs")
+IMAGE_COLUMNS = ("images", "image")
 COLUMNS = (
     *("messages", "conversations", "instruction", "prompt", "conversation", "segments"),
-    *(*PROMPT_PARTS, *ANSWERS, "history", "completion", "label", "kto_tag", *SETTINGS),
+    *(*PROMPT_PARTS, *ANSWERS, "history", "completion", "label", "kto_tag", *SETTINGS, *IMAGE_COLUMNS),
 )
 
 _PRINTED_MESSAGES = re.compile(
@@ -31,6 +32,8 @@ class Conversation:
     """Whether the segments still lack the tokenizer's BOS and EOS."""
     empty_replies: int = 0
     """They get no loss, which would teach the model to say nothing."""
+    images: list[Any] = field(default_factory=list)
+    """One for each `IMAGE` in the messages, once `place_images` has found them."""
 
 
 def read_conversation(fields: Fields) -> Conversation:
@@ -73,7 +76,7 @@ def continued(fields: Fields, prompt: str | list[Message], reply: str | list[Mes
         return Conversation(segments=[(prompt, False), (reply, True)], is_completion=True)
     earlier = [said("user", prompt)] if isinstance(prompt, str) else prompt
     later = [said("assistant", reply)] if isinstance(reply, str) else reply
-    return with_settings(fields, [Message(message.fields, trained=False) for message in earlier] + later)
+    return with_settings(fields, [message.without_loss() for message in earlier] + later)
 
 
 def _exchanges(fields: Fields) -> list[Message]:
@@ -103,7 +106,7 @@ def _without_empty_replies(conversation: Conversation) -> Conversation:
         return Conversation(empty_replies=1)
     for index, message in enumerate(messages):
         if message.is_empty_reply:
-            messages[index] = Message(message.fields, trained=False)
+            messages[index] = message.without_loss()
             conversation.empty_replies += 1
     return conversation
 

@@ -8,37 +8,28 @@ import numpy as np
 
 from shardtrain.config.problems import counted
 from shardtrain.config.schema.data import DEFAULT_SEQ_LEN
+from shardtrain.data.formats.chat.base import ChatRow, ConversationFormat
 from shardtrain.data.formats.chat.conversations import COLUMNS, read_conversation
 from shardtrain.data.formats.chat.packing import pack
-from shardtrain.data.formats.chat.samples import Chat, Chats, collate_chats, collate_packs, keys_of_chat
+from shardtrain.data.formats.chat.samples import AnyChat, collate_packs, keys_of_chat
 from shardtrain.data.formats.chat.tokenizing import ChatWriter
-from shardtrain.data.formats.fields import QUESTIONS
+from shardtrain.data.formats.fields import QUESTIONS, Fields
 from shardtrain.data.formats.findings import warn_of_findings
-from shardtrain.data.formats.row_format import RowFormat, longest_span
-from shardtrain.data.preparing.cache import CacheEntry, Writer, find
+from shardtrain.data.preparing.cache import CacheEntry, find
 from shardtrain.data.preparing.files import Selection, kind_of, signature
+from shardtrain.data.preparing.row import Row
 from shardtrain.data.preparing.rows import SPREADSHEET_SUFFIXES
-from shardtrain.data.samples import Collate, Corpus, Longest, Samples
+from shardtrain.data.samples import Collate, Corpus, Samples
 from shardtrain.errors import UserError
 from shardtrain.terminal import log
 
 
-class ChatFormat(RowFormat):
+class ChatFormat(ConversationFormat):
+    columns = COLUMNS
+
     def open(self, selection: Selection) -> Corpus:
         settings = [self.tokenizer.recipe_template, self.config.overlong, self.config.split_chats]
-        entry = self._second_revision(selection) or self.entry(selection, "chat", settings, self._build)
-        facts, counts = entry.facts, self._report(selection.key, entry.facts)
-        chats = Chats(**entry.arrays)
-        tokens, index = longest_span(chats.edges)
-        return Corpus(
-            chats,
-            entry.digest,
-            facts["vocab_size"],
-            facts["largest_token"],
-            counts,
-            tuple(facts["stop_tokens"]),
-            Longest(tokens, chats[index]),
-        )
+        return self.open_chats(selection, "chat", settings)
 
     def keys_of(self, samples: Any, index: int) -> tuple[int, int]:
         return keys_of_chat(samples[index])
@@ -59,9 +50,12 @@ class ChatFormat(RowFormat):
 
     @property
     def collate(self) -> Collate:
-        return collate_packs if self.config.pack else collate_chats
+        return collate_packs if self.config.pack else self.collate_chats
 
-    def _second_revision(self, selection: Selection) -> CacheEntry | None:
+    def read_row(self, fields: Fields) -> ChatRow:
+        return ChatRow([read_conversation(fields)])
+
+    def earlier_entry(self, selection: Selection) -> CacheEntry | None:
         """The entry that the last release built, unless it shows that its rows are now read otherwise."""
         config, tokenizer = self.config, self.tokenizer
         if config.encoding or any(kind_of(path) in SPREADSHEET_SUFFIXES for path in selection.paths):
@@ -78,38 +72,36 @@ class ChatFormat(RowFormat):
             return None if lost or facts["counts"].get("empty") or not facts["replies_end"] else entry
         return None
 
-    def _build(self, selection: Selection, writer: Writer) -> dict[str, Any]:
-        chats = ChatWriter(writer, self.tokenizer, self.seq_len, self.config.split_chats)
+    def write(self, some_rows: Iterator[list[tuple[Row, Any]]], chats: ChatWriter) -> dict[str, Any]:
         findings = chats.findings
-        for rows in self.read(selection, COLUMNS, findings, read_conversation):
-            for row, conversation in rows:
-                if conversation.empty_replies:
+        for rows in some_rows:
+            for row, read in rows:
+                if read.conversations[0].empty_replies:
                     findings.notes.add("an empty reply gets no loss.", row.where)
-            for samples in chats.tokenized([chats.rendered(*each) for each in rows]):
+            for samples in chats.tokenized([chats.rendered(row, *read.conversations) for row, read in rows]):
                 for place, chat in enumerate(self._fit(samples, findings.counts)):
                     if place:
-                        writer.append("continuations", np.array([findings.counts["kept"]]))
+                        chats.continue_row()
                     chats.append(chat)
         return chats.facts()
 
-    def _fit(self, samples: list[Chat], counts: Counter[str]) -> Iterator[Chat]:
+    def _fit(self, samples: list[AnyChat], counts: Counter[str]) -> Iterator[AnyChat]:
         """Cut or drop the samples that are longer than `seq_len`, and count them."""
         seq_len = self.seq_len
         counts.update(
             read=1, split=len(samples) > 1, added=max(0, len(samples) - 1), switched_off=not samples
         )
-        for tokens, in_reply in samples:
-            overlong = len(tokens) > seq_len
+        for chat in samples:
+            overlong, cut = len(chat.tokens) > seq_len, chat.cut(seq_len)
             if overlong and self.config.overlong == "drop":
                 counts["too_long"] += 1
-            elif not in_reply[1:seq_len].any():
+            elif not cut.in_reply[1:].any():
                 counts["no_reply"] += 1
             else:
                 counts["cut"] += overlong
-                yield Chat(tokens[:seq_len], in_reply[:seq_len])
+                yield cut
 
-    def _report(self, key: str, facts: dict[str, Any]) -> dict[str, int]:
-        """Tell the user what is not trained on, and return the counts under names for people."""
+    def report(self, key: str, facts: dict[str, Any]) -> dict[str, int]:
         counts = Counter(facts["counts"])
         read, seq_len = counts["read"], self.seq_len
         outcomes = {

@@ -9,6 +9,7 @@ from shardtrain.data.preparing.row import Row
 
 Span = tuple[int, int]
 
+IMAGE = "\ufdd1"  # stands for one in a message's content. Unicode sets it aside for a program's own use
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 _ROLES = {
@@ -25,6 +26,8 @@ _ROLES = {
     "function": "tool",
     "ipython": "tool",
 }
+_IMAGE_TYPES = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "base64")
 _LOSS_SWITCHES = ("weight", "train", "training")
 
 
@@ -34,6 +37,15 @@ class Message(NamedTuple):
     trained: bool
     parts: list[Span] | None = None
     """The characters of the content that get a loss, if not all do."""
+    images: tuple[Any, ...] | None = None
+    """If the content came in parts: for each `IMAGE` in it, what its part holds, or None."""
+
+    def is_like(self, other: "Message") -> bool:
+        """Whether or not its content came in parts."""
+        return self._replace(images=self.images or None) == other._replace(images=other.images or None)
+
+    def without_loss(self) -> "Message":
+        return self._replace(trained=False, parts=None)
 
     @property
     def role(self) -> str:
@@ -76,9 +88,12 @@ def read_message(row: Row, name: str, turn: Any) -> Message:
         fields["tool_calls"] = [_call(row, name, call) for call in _as_list(calls)]
         content = content or ""
 
+    images = None
     if isinstance(content, list) and all(
-        isinstance(part, dict) and {"type", "text"} & set(part) for part in content
+        isinstance(part, dict) and ({"type", "text"} & set(part) or (role == "user" and _is_image(part)))
+        for part in content
     ):
+        images = tuple(_held_by(part) for part in content if _is_image(part))
         content = _joined(row, f"{name}.{content_key}", content, fields)
     elif role == "tool" and not isinstance(content, str | None):
         content = json.dumps(content, ensure_ascii=False)
@@ -87,7 +102,8 @@ def read_message(row: Row, name: str, turn: Any) -> Message:
         fields[key] = row.string(f"{name}.{key}", fields[key])
 
     parts = _trained_parts(row, name, fields)
-    return Message(fields, _is_trained(row, name, fields, default=role == "assistant" or bool(parts)), parts)
+    trained = _is_trained(row, name, fields, default=role == "assistant" or bool(parts))
+    return Message(fields, trained, parts, images)
 
 
 def _calls_in(text: str) -> tuple[str, list[dict[str, Any]]]:
@@ -127,14 +143,26 @@ def _joined(row: Row, name: str, parts: list[dict[str, Any]], fields: dict[str, 
     texts = []
     for part in parts:
         kind = part.get("type")
-        if kind in ("thinking", "reasoning"):
+        if _is_image(part):
+            texts.append(IMAGE)
+        elif kind in ("thinking", "reasoning"):
             reasoning = row.string(name, part.get(kind, part.get("text")))
             fields["reasoning_content"] = fields.get("reasoning_content", "") + reasoning
         elif kind == "refusal" or "text" in part:
             texts.append(row.string(name, part.get("text", part.get("refusal"))))
         else:
-            raise row.error(f"'{name}' has a part of type {kind!r}, and `chat` reads text only.")
+            raise row.error(f"'{name}' has a part of type {kind!r}, and `chat` reads text and images only.")
     return "".join(texts)
+
+
+def _is_image(part: dict[str, Any]) -> bool:
+    return part["type"] in _IMAGE_TYPES if "type" in part else bool(part.get("image"))
+
+
+def _held_by(part: dict[str, Any]) -> Any:
+    key = next(filter(part.get, _IMAGE_KEYS), None)
+    is_bare_base64 = key == "base64" and not str(part[key]).startswith("data:")
+    return f"data:;base64,{part['base64']}" if is_bare_base64 else part.get(key or "")
 
 
 def _is_trained(row: Row, name: str, fields: dict[str, Any], default: bool) -> bool:

@@ -4,6 +4,7 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from shardtrain.data.formats.chat.conversations import (
+    IMAGE_COLUMNS,
     SETTINGS,
     TURNS,
     Conversation,
@@ -15,7 +16,7 @@ from shardtrain.data.formats.chat.messages import Message
 from shardtrain.data.formats.fields import PROMPT_PARTS, Fields, decoded
 
 SIDES = ("chosen", "rejected")
-COLUMNS = (*SIDES, "prompt", *TURNS, *PROMPT_PARTS, *SETTINGS)
+COLUMNS = (*SIDES, "prompt", *TURNS, *PROMPT_PARTS, *SETTINGS, *IMAGE_COLUMNS)
 
 
 class Preference(NamedTuple):
@@ -71,7 +72,7 @@ def _of_chats(
 ) -> tuple[str | list[Message], int]:
     """The prompt, and how many of the replies' first messages are that."""
     row, shared = fields.row, 0
-    while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
+    while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared].is_like(rejected[shared]):
         shared += 1
     for side, messages in zip(SIDES, (chosen, rejected), strict=True):
         if not messages[shared].is_reply:

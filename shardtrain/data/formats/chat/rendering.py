@@ -1,10 +1,10 @@
 """From a conversation to the texts to train on, each with the spans that get a loss."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardtrain.data.formats.chat.conversations import Conversation
-from shardtrain.data.formats.chat.messages import Message, Span
+from shardtrain.data.formats.chat.messages import IMAGE, Message, Span
 from shardtrain.data.formats.chat.omissions import (
     CALLS,
     REASONING,
@@ -20,11 +20,13 @@ from shardtrain.data.preparing.tokenizer import Tokenizer
 class Text(NamedTuple):
     text: str
     trained: list[Span]
+    images: tuple[Any, ...] = ()
 
 
 class Renderer:
-    def __init__(self, tokenizer: Tokenizer, split_chats: bool) -> None:
-        self._tokenizer, self._split_chats = tokenizer, split_chats
+    def __init__(self, tokenizer: Tokenizer, split_chats: bool, image_template: str | None = None) -> None:
+        """`image_template` takes the place of the tokenizer's, and is given images."""
+        self._tokenizer, self._split_chats, self._image_template = tokenizer, split_chats, image_template
         self._templates: dict[bool, Template] = {}
         self._with_calls: set[Template] = set()
         self._ends_with_eos = False
@@ -56,7 +58,9 @@ class Renderer:
                 elif index in to_learn and index not in later:
                     left_out.add(f"earlier replies' {what} (see data.split_chats)")
             if now := [index for index in to_learn if index not in later]:
-                texts.append(self._ended(_with_spans(chat, messages, now, tagged), template))
+                ended = self._ended(_with_spans(chat, messages, now, tagged), template)
+                images = sum(turn["content"].count(IMAGE) for turn in turns)
+                texts.append(ended._replace(images=tuple(conversation.images[:images])))
             to_learn = sorted(later)
             turns = turns[: max(later, default=0) + 1]
         return texts[::-1], left_out
@@ -86,8 +90,9 @@ class Renderer:
 
     def _template(self, with_tools: bool) -> Template:
         if with_tools not in self._templates:
-            source = self._tokenizer.tool_template if with_tools else self._tokenizer.chat_template
-            self._templates[with_tools] = Template(self._tokenizer, source)
+            tokenizer, own = self._tokenizer, self._image_template
+            source = own or (tokenizer.tool_template if with_tools else tokenizer.chat_template)
+            self._templates[with_tools] = Template(tokenizer, source, with_images=bool(own))
         return self._templates[with_tools]
 
     def _is_shown_when_last(self, chat: RenderedChat, omission: Omission) -> bool:

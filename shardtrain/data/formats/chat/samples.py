@@ -1,6 +1,8 @@
 """Tokenized chats, and the batches that they make."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,41 @@ class Chat(NamedTuple):
     tokens: np.ndarray
     in_reply: np.ndarray
 
+    def cut(self, length: int) -> "Chat":
+        return Chat(self.tokens[:length], self.in_reply[:length])
+
+
+class PlacedImage(NamedTuple):
+    content: Path | bytes
+    key: int
+    """A hash of its file."""
+    size: tuple[int, int]
+    """As the processor gets it."""
+    start: int
+    stop: int
+    """Of its tokens in the chat."""
+
+
+class ImageChat(NamedTuple):
+    """Its images are decoded when it goes into a batch."""
+
+    tokens: np.ndarray
+    in_reply: np.ndarray
+    images: tuple[PlacedImage, ...]
+
+    def cut(self, length: int) -> "ImageChat":
+        """Before an image that would be split."""
+        length = min([length, *(image.start for image in self.images if image.stop > length)])
+        kept = tuple(image for image in self.images if image.stop <= length)
+        return ImageChat(self.tokens[:length], self.in_reply[:length], kept)
+
+
+AnyChat = Chat | ImageChat
+
+
+def images_of(chat: AnyChat) -> tuple[PlacedImage, ...]:
+    return chat.images if isinstance(chat, ImageChat) else ()
+
 
 @dataclass(frozen=True)
 class Chats:
@@ -27,29 +64,35 @@ class Chats:
     def __len__(self) -> int:
         return len(self.edges) - 1
 
-    def __getitem__(self, index: int) -> Chat:
+    def __getitem__(self, index: int) -> AnyChat:
         span = slice(self.edges[index], self.edges[index + 1])
         return Chat(self.tokens[span], self.in_reply[span])
 
 
-def keys_of_chat(chat: Chat) -> tuple[int, int]:
+def keys_of_chat(chat: AnyChat) -> tuple[int, int]:
     """Hashes of its prompt, and of all of it."""
-    return key_of(chat.tokens[: chat.in_reply.argmax()]), key_of(chat.tokens)
+
+    def key(length: int) -> int:
+        part = chat.cut(length)
+        seen = [image.key for image in images_of(part)]
+        return key_of(np.array([key_of(part.tokens), *seen])) if seen else key_of(part.tokens)
+
+    return key(int(chat.in_reply.argmax())), key(len(chat.tokens))
 
 
-def collate_chats(chats: list[Chat]) -> dict[str, torch.Tensor]:
+def collate_chats(chats: Sequence[AnyChat]) -> dict[str, torch.Tensor]:
     batch = collate_packs([[chat] for chat in chats])
     del batch["position_ids"]
     return batch
 
 
-def collate_packs(packs: list[list[Chat]]) -> dict[str, torch.Tensor]:
+def collate_packs(packs: Sequence[Sequence[AnyChat]]) -> dict[str, torch.Tensor]:
     shape = len(packs), max(sum(len(chat.tokens) for chat in pack) for pack in packs)
     input_ids, position_ids = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
     targets = np.full(shape, NO_LOSS, np.int64)
     for row, pack in enumerate(packs):
         end = 0
-        for tokens, in_reply in pack:
+        for tokens, in_reply in (chat[:2] for chat in pack):
             start, end = end, end + len(tokens)
             input_ids[row, start:end] = tokens
             position_ids[row, start:end] = np.arange(len(tokens))

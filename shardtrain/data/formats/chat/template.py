@@ -8,7 +8,7 @@ from itertools import product, starmap
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from shardtrain.data.formats.chat.messages import REASONING_FIELDS, Span
+from shardtrain.data.formats.chat.messages import IMAGE, REASONING_FIELDS, Span
 from shardtrain.data.preparing.tokenizer import GENERATION_TAG, Tokenizer
 from shardtrain.errors import ShardtrainError
 
@@ -61,8 +61,8 @@ class _Dialect(NamedTuple):
 
 
 class Template:
-    def __init__(self, tokenizer: Tokenizer, source: str) -> None:
-        self._tokenizer, self._source = tokenizer, source
+    def __init__(self, tokenizer: Tokenizer, source: str, with_images: bool = False) -> None:
+        self._tokenizer, self._source, self._with_images = tokenizer, source, with_images
         self._with_edges, tags = GENERATION_TAG.subn(rf"{{%\1 if true %}}{_EDGE}{{% endif \2%}}", source)
         self.marks_replies = tags > 0
         """Whether it has `{% generation %}` tags."""
@@ -170,10 +170,27 @@ class Template:
         return next(iter(shown or filter(self.mentions, REASONING_FIELDS)), REASONING_FIELDS[0])
 
     def _in_dialect(self, turns: list[Turn]) -> list[Turn]:
-        return [
+        turns = [
             self._dialects["function" in turn["tool_calls"][0]].turn(turn) if "tool_calls" in turn else turn
             for turn in turns
         ]
+        return [_in_parts(turn) if self._takes_in_parts(turn["content"]) else turn for turn in turns]
+
+    def _takes_in_parts(self, content: str | None) -> bool:
+        return content is not None and (self._needs_parts or (self._with_images and IMAGE in content))
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether it renders a content only as a list of parts, as LLaVA's does."""
+
+        def marks(turns: list[Turn]) -> int:
+            try:
+                return self._tokenizer.render(self._source, turns, False).count(MARK)
+            except Exception:  # as in `attempt`
+                return 0
+
+        chat = [_MARKED_QUESTION, _MARKED_ANSWER]
+        return marks(chat) < len(chat) == marks(list(map(_in_parts, chat))) and self.mentions("text")
 
     @cached_property
     def _dialects(self) -> dict[bool, _Dialect]:
@@ -194,6 +211,12 @@ class Template:
             return False
         garbled = "{'key'" in text or '\\"key' in text  # as Python prints it, or quoted twice
         return "look_up" in text and MARK in text and not garbled
+
+
+def _in_parts(turn: Turn) -> Turn:
+    pieces = list(filter(None, re.split(f"({IMAGE})", turn["content"]))) or [""]
+    parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+    return turn | {"content": parts}
 
 
 def marked(turn: Turn) -> Turn:

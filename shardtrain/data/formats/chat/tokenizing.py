@@ -7,7 +7,7 @@ import numpy as np
 from shardtrain.data.formats.chat.conversations import Conversation
 from shardtrain.data.formats.chat.rendering import Renderer, Text
 from shardtrain.data.formats.chat.replies import UnfitTemplate
-from shardtrain.data.formats.chat.samples import Chat
+from shardtrain.data.formats.chat.samples import AnyChat, Chat
 from shardtrain.data.formats.findings import Findings
 from shardtrain.data.preparing.cache import Writer
 from shardtrain.data.preparing.row import Row
@@ -18,9 +18,9 @@ from shardtrain.errors import ShardtrainError
 class ChatWriter:
     """Renders and tokenizes conversations, and stores the chosen samples as `Chats` reads them."""
 
-    def __init__(self, writer: Writer, tokenizer: Tokenizer, seq_len: int, split_chats: bool) -> None:
+    def __init__(self, writer: Writer, tokenizer: Tokenizer, seq_len: int, renderer: Renderer) -> None:
         self._writer, self._tokenizer, self._seq_len = writer, tokenizer, seq_len
-        self._renderer, self._largest = Renderer(tokenizer, split_chats), 0
+        self._renderer, self._largest = renderer, 0
         self.findings = Findings()
         writer.append("edges", np.array([0]))
 
@@ -38,25 +38,29 @@ class ChatWriter:
                 raise row.error(f"the chat template fails on this chat: {problem}") from error
             texts += own
             left_out |= omitted
-        for text, _ in texts:
-            row.string("the chat", text)
+        for text in texts:
+            row.string("the chat", text.text)
         for what in sorted(left_out):
             self.findings.left_out.add(what, row.where)
         return texts
 
-    def tokenized(self, rows: list[list[Text]]) -> list[list[Chat]]:
+    def tokenized(self, rows: list[list[Text]]) -> list[list[AnyChat]]:
         """Each row's samples. One that is longer than `seq_len` may lack its end."""
-        parts = [enough_of(text, self._seq_len, self._tokenizer) for texts in rows for text, _ in texts]
+        parts = [enough_of(text.text, self._seq_len, self._tokenizer) for texts in rows for text in texts]
         encoded = iter(self._tokenizer.encode_with_ends(parts) if parts else [])
-        return [[_with_loss(text, *next(encoded)) for text in texts] for texts in rows]
+        return [[self._sample(text, *next(encoded)) for text in texts] for texts in rows]
 
-    def append(self, chat: Chat) -> None:
-        counts, (tokens, in_reply) = self.findings.counts, chat
+    def append(self, chat: AnyChat) -> None:
+        counts, tokens, in_reply = self.findings.counts, chat.tokens, chat.in_reply
         counts.update(kept=1, tokens=len(tokens), trained=int(np.count_nonzero(in_reply[1:])))
         self._largest = int(tokens.max(initial=self._largest))
         self._writer.append("tokens", tokens)
         self._writer.append("in_reply", in_reply)
         self._writer.append("edges", np.array([counts["tokens"]]))
+
+    def continue_row(self) -> None:
+        """The next sample is of the same row as the last."""
+        self._writer.append("continuations", np.array([self.findings.counts["kept"]]))
 
     def facts(self) -> dict[str, Any]:
         return vars(self.findings) | {
@@ -66,10 +70,9 @@ class ChatWriter:
             "largest_token": self._largest,
         }
 
-
-def _with_loss(text: Text, tokens: np.ndarray, ends: np.ndarray) -> Chat:
-    in_reply = np.zeros(len(tokens), bool)
-    # By where a token ends, since a reply's first word often takes in the space before it.
-    for start, stop in text.trained:
-        in_reply |= (start < ends) & (ends <= stop)
-    return Chat(tokens, in_reply)
+    def _sample(self, text: Text, tokens: np.ndarray, ends: np.ndarray) -> AnyChat:
+        in_reply = np.zeros(len(tokens), bool)
+        # By where a token ends, since a reply's first word often takes in the space before it.
+        for start, stop in text.trained:
+            in_reply |= (start < ends) & (ends <= stop)
+        return Chat(tokens, in_reply)
