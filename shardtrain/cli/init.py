@@ -28,6 +28,7 @@ class Starter(StrEnum):
     pretrain = "pretrain"
     chat = "chat"
     lora = "lora"
+    qlora = "qlora"
     dpo = "dpo"
     reward_model = "reward_model"
     distill = "distill"
@@ -74,7 +75,7 @@ def init(
 def _companions(kind: Starter) -> dict[str, bytes]:
     """The files that the starter refers to, by their paths from its folder."""
     match kind:
-        case Starter.chat | Starter.lora | Starter.distill:
+        case Starter.chat | Starter.lora | Starter.qlora | Starter.distill:
             return {"chats.jsonl": sample_chats()}
         case Starter.dpo | Starter.reward_model:
             return {"preferences.jsonl": sample_preferences()}

@@ -12,7 +12,8 @@ from shardtrain.checkpoint.format import StoredBatchCut
 from shardtrain.config.batch import BatchSizes
 from shardtrain.config.problems import listed
 from shardtrain.distributed.world import Group
-from shardtrain.preflight.side_effects import generator_states, uses_batch_statistics, written_buffers
+from shardtrain.models.buffers import uses_batch_statistics, written_buffers
+from shardtrain.seeds import generator_states
 from shardtrain.terminal import log
 
 _NAMED_BUFFERS = 3

@@ -19,12 +19,13 @@ from shardtrain.data.sources import Data, open_data
 from shardtrain.errors import UserError
 from shardtrain.hf.data_shape import DataShape
 from shardtrain.hf.sentence import retrieval_prompts
+from shardtrain.hf.token_limits import vocabulary_of
 from shardtrain.models.build import build_blueprint
 from shardtrain.models.input_traits import architecture_of, declared_context
 from shardtrain.models.reference_model import with_frozen_model
 from shardtrain.tasks import TASK_CLASSES
 from shardtrain.training.init_from.start import Start
-from shardtrain.training.resuming.identity import BATCH_SIZE, RAMP
+from shardtrain.training.resuming.data import saved_position
 from shardtrain.weights.blueprint import Blueprint
 
 
@@ -63,7 +64,8 @@ def open_task(
         blueprint = build_blueprint(recipe.model, shape, recipe.seed, shapes_only, start.resumed_shapes)
         return blueprint if shapes_only else start.apply(blueprint)
 
-    return data, with_frozen_model(recipe, shape, build, shapes_only)
+    blueprint = with_frozen_model(recipe, shape, build, shapes_only)
+    return data.within_vocabulary(vocabulary_of(blueprint.module) if data.is_probed else None), blueprint
 
 
 def shape_of(data: Data, recipe: Recipe) -> DataShape:
@@ -101,12 +103,8 @@ def open_feed(
     layout = replace(layout, independent=plan.dims.independent)
     feed = Feed(data, recipe.data, layout, seed=recipe.seed, device=device, epochs=recipe.train.epochs)
     if resumed is not None:
-        step, saved = resumed.progress.step, resumed.identity
-        size = Ramp.of(saved.get(RAMP, [])).size_at(step, saved[BATCH_SIZE])
-        feed.resume(step, resumed.progress.data_position, size)
-    steps = recipe.train.steps
-    if recipe.train.epochs is not None and feed.order is not None:
-        steps = feed.order.last_step_of(recipe.train.epochs)
+        feed.resume(saved_position(resumed))
+    steps = feed.last_step(recipe.train)
     if steps is None and recipe.schedule.name != "constant":
         raise UserError(
             f"schedule.name: {recipe.schedule.name} must know its end, and a stream has no length. "

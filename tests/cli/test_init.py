@@ -7,7 +7,7 @@ from shardtrain.cli.init import Starter
 from tests.support.ranks import shardtrain
 
 DOWNLOADING = (Starter.classification, Starter.masked_lm, Starter.seq2seq, Starter.lora, Starter.distill)
-DOWNLOADING += (Starter.multi_label, Starter.token_classification)
+DOWNLOADING += (Starter.qlora, Starter.multi_label, Starter.token_classification)
 
 
 @pytest.mark.parametrize("kind", Starter)
