@@ -17,7 +17,11 @@ def says_regression(model: nn.Module) -> bool | None:
     config = getattr(model, "config", None)
     if problem := getattr(config, "problem_type", None):
         return problem == "regression"
-    return getattr(config, "num_labels", None) == 1 or None
+    return has_one_output(model) or None
+
+
+def has_one_output(model: nn.Module) -> bool:
+    return getattr(getattr(model, "config", None), "num_labels", None) == 1
 
 
 def class_names(model: nn.Module) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from shardtrain.errors import UserError
+from shardtrain.hf.task_traits import has_one_output
 from shardtrain.losses.cross_entropy import cross_entropy_sum
 from shardtrain.losses.logits import IGNORED
 from shardtrain.tasks.base import Loss, Task, logits_of, warn_of_unused_losses
@@ -16,7 +17,7 @@ class ClassIds(Task):
 
     def accepts(self, batch: Any) -> bool:
         if isinstance(batch, Mapping):
-            is_regression = getattr(getattr(self.model, "config", None), "num_labels", None) == 1
+            is_regression = has_one_output(self.model)
             return _holds_class_ids(batch.get("labels")) and batch["labels"].ndim == 1 and not is_regression
         return isinstance(batch, Sequence) and len(batch) == 2 and _holds_class_ids(batch[1])
 

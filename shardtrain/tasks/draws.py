@@ -25,7 +25,7 @@ def pass_draws(
         with sample_draws(_dropout_on(device), recipe.seed, task, micro, step, device):
             yield
     else:
-        seed_pass(device, recipe.seed, step, micro.offset)
+        seed_pass(device, recipe.seed, step, micro.place_of(0))
         yield
 
 
@@ -36,12 +36,12 @@ def sample_draws(
     """Every pass of a step is seeded alike, so a draw for a whole pass, as LayerDrop's, is the step's."""
     seed_pass(device, seed, step, offset=-3)
     calls = task.samples_of_rows(micro.data, micro.samples) if micro.samples else [[0]]
-    with dropout.applied([list(_keys(seed, step, micro.offset, rows)) for rows in calls]):
+    with dropout.applied([list(_keys(seed, step, micro, rows)) for rows in calls]):
         yield
 
 
-def _keys(seed: int, step: int, offset: int, samples: list[int]) -> Iterator[int]:
+def _keys(seed: int, step: int, micro: MicroBatch, samples: list[int]) -> Iterator[int]:
     rows: Counter[int] = Counter()
     for sample in samples:
         rows[sample] += 1
-        yield derive_seed(seed, "dropout", step, offset + sample, rows[sample])
+        yield derive_seed(seed, "dropout", step, micro.place_of(sample), rows[sample])

@@ -31,9 +31,10 @@ class BatchCut:
 
     def state_dict(self) -> dict[str, Any]:
         per_sample = self.sizes.given.dropout_per == "sample"
-        return dict(
-            StoredBatchCut(micro_batch_size=self.sizes.micro, matters=self.matters, per_sample=per_sample)
-        )
+        cut = StoredBatchCut(micro_batch_size=self.sizes.micro, matters=self.matters, per_sample=per_sample)
+        if self.sizes.given.group_by_length:
+            cut["by_length"] = True
+        return dict(cut)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.matters = state["matters"] and self.sizes.given.dropout_per != "sample"

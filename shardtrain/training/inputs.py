@@ -100,7 +100,7 @@ def open_feed(
     layout = BatchLayout(
         batch.train, batch.micro, rank // batch.sharing, batch.ranks, plan.dims.dp_outer, batch.sharing, ramp
     )
-    layout = replace(layout, independent=plan.dims.independent)
+    layout = replace(layout, independent=plan.dims.independent, by_length=bool(recipe.batch.group_by_length))
     feed = Feed(data, recipe.data, layout, seed=recipe.seed, device=device, epochs=recipe.train.epochs)
     if resumed is not None:
         feed.resume(saved_position(resumed))

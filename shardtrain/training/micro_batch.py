@@ -1,8 +1,11 @@
-"""Settling the micro-batch and dropout's masks so that the result follows from the recipe alone."""
+"""Settling the micro-batches and dropout's masks so that the result follows from the recipe alone."""
+
+import torch
 
 from shardtrain.checkpoint.format import BATCH_CUT
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.plan import Plan
+from shardtrain.config.schema.recipe import Recipe
 from shardtrain.data.feed import with_first_epoch
 from shardtrain.data.sources import Data
 from shardtrain.distributed.world import World
@@ -10,6 +13,7 @@ from shardtrain.errors import UserError
 from shardtrain.preflight.batch_invariance import WRITES_TO_BUFFERS, Invariance, try_together_and_apart
 from shardtrain.preflight.harness import agreed
 from shardtrain.seeds import drawing_apart
+from shardtrain.tasks import TASK_CLASSES
 from shardtrain.terminal import log, quietly, warn_once
 from shardtrain.weights.blueprint import Blueprint
 
@@ -24,20 +28,25 @@ def settle_micro_batch(
     is_stated, wanted = batch.stated_micro_batch is not None, batch.dropout_per
     if checkpoint and wanted is None:
         wanted = "sample" if stored and stored.get("per_sample") else "micro_batch"
+    may_group = _leaves_grouping_open(plan.recipe, data)
+    if may_group and checkpoint:
+        may_group = False
+        plan = plan.with_keys("batch", group_by_length=bool(stored and stored.get("by_length")))
+    if world.is_first and plan.recipe.leaves_layout_open:  # sizing looks into it too
+        data = _with_first_epoch(plan, data, world)
     if stored and stored["matters"] and wanted != "sample":
         return (plan if is_stated else _kept(plan, stored["micro_batch_size"])), data
-    if is_stated and wanted != "sample" and plan.recipe.backend.name != "auto":
+    is_settled = is_stated and wanted != "sample" and plan.recipe.backend.name != "auto"
+    if is_settled and not (may_group and plan.micro_batch_size < plan.train_batch_size):
         return plan, data
 
     finding = Invariance()
     if world.is_first:
-        with quietly(), drawing_apart(world.device, plan.recipe.seed, step=0):
-            data = with_first_epoch(
-                data, plan.recipe.data, plan.recipe.seed, world.device, plan.train_batch_size
-            )
-            finding = try_together_and_apart(plan.recipe, blueprint, data, world.device)
-        warn_once.cache_clear()  # nobody has heard those
+        data = data if data.first_epoch else _with_first_epoch(plan, data, world)
+        finding = _tried(plan, data, blueprint, world, is_needed=not is_settled)
     finding = agreed(finding, world.everyone)
+    if may_group:
+        plan = plan.with_keys("batch", group_by_length=not finding.problem)
     if finding.draws:
         plan = _unsplit(plan, refuses=finding.is_certain and (not is_stated or wanted == "sample"))
 
@@ -64,7 +73,43 @@ def micro_batch_changes(plan: Plan, checkpoint: Checkpoint) -> dict[str, str]:
     if stored["matters"] and stored["micro_batch_size"] != plan.micro_batch_size:
         change = f"{stored['micro_batch_size']} -> {plan.micro_batch_size}, and the result depends on it"
         return {"batch.micro_batch_size": change}
+    grouped, groups = stored.get("by_length", False), bool(plan.recipe.batch.group_by_length)
+    if stored["matters"] and grouped != groups:
+        return {"batch.group_by_length": f"{grouped} -> {groups}, and the result depends on it"}
     return {}
+
+
+def _leaves_grouping_open(recipe: Recipe, data: Data) -> bool:
+    """Grouping by length takes rows that differ in it, and nothing that relies on their order in a step."""
+    is_users = recipe.data.collate or recipe.model.has_own_loss
+    can = (
+        data.ragged and not (recipe.data.pack or is_users) and TASK_CLASSES[recipe.task_name].takes_any_order
+    )
+    if recipe.batch.group_by_length and not can:
+        raise UserError(
+            "batch.group_by_length: is for the unpacked rows of a data.format, with no loss or collate "
+            "function of your own, and no rollouts. Remove this key."
+        )
+    return can and recipe.batch.group_by_length is None
+
+
+def _with_first_epoch(plan: Plan, data: Data, world: World) -> Data:
+    with quietly(), drawing_apart(world.device, plan.recipe.seed, step=0):
+        data = with_first_epoch(data, plan.recipe.data, plan.recipe.seed, world.device, plan.train_batch_size)
+    warn_once.cache_clear()  # nobody has heard those
+    return data
+
+
+def _tried(plan: Plan, data: Data, blueprint: Blueprint, world: World, is_needed: bool) -> Invariance:
+    try:
+        with quietly(), drawing_apart(world.device, plan.recipe.seed, step=0):
+            return try_together_and_apart(plan.recipe, blueprint, data, world.device)
+    except torch.OutOfMemoryError:
+        if is_needed:
+            raise
+        return Invariance("there is no room to try it", is_certain=False)
+    finally:
+        warn_once.cache_clear()
 
 
 def _from_the_recipe(plan: Plan, cause: str) -> Plan:
