@@ -5,7 +5,7 @@ import math
 import os
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from types import FrameType
@@ -62,13 +62,14 @@ class Node:
             "SHARDTRAIN_LAUNCHED_AT": psutil.Process().create_time(),
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", max(1, _cores() // cluster.ranks_per_node)),
         }
+        variables = {name: str(value) for name, value in shared.items()}
         local_ranks = range(cluster.ranks_per_node)
         self._ranks = start_processes(
             "shardtrain",
             sys.executable,
             args=dict.fromkeys(local_ranks, ("-u", "-m", "shardtrain", *arguments)),
             envs={
-                rank: _as_text(shared | {"RANK": self._first_rank + rank, "LOCAL_RANK": rank})
+                rank: variables | {"RANK": str(self._first_rank + rank), "LOCAL_RANK": str(rank)}
                 for rank in local_ranks
             },
             logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
@@ -105,10 +106,6 @@ class Node:
     def _forward(self, number: int, _frame: FrameType | None) -> None:
         self.told_to_stop = True
         self.send(signal.SIGTERM if number == signal.SIGHUP else number)
-
-
-def _as_text(variables: Mapping[str, object]) -> dict[str, str]:
-    return {name: str(value) for name, value in variables.items()}
 
 
 def _cores() -> int:

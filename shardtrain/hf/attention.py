@@ -12,12 +12,7 @@ from shardtrain.extras import require
 from shardtrain.hf import internals
 from shardtrain.hf.aux_loss import adds_only_the_usual_balance, has_extra_terms
 from shardtrain.hf.dry_run import behaviour_of
-from shardtrain.hf.traits import (
-    argument_names,
-    is_no_causal_lm,
-    runs_transformers_code,
-    text_config,
-)
+from shardtrain.hf.traits import argument_names, is_no_causal_lm, runs_transformers_code, text_config
 from shardtrain.ops.attention import causal_attention, dense_mask, has_kernel, heads_for_a_fused_kernel
 
 IMPLEMENTATION = "shardtrain"

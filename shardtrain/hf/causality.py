@@ -24,11 +24,8 @@ def sees_later_tokens(model: Any) -> bool:
     layers = [layer for layer in model.modules() if getattr(layer, "config", text) is text]
     if declared := [layer.is_causal for layer in layers if hasattr(layer, "is_causal")]:
         return not is_decoder and not any(declared)
-    with (
-        suppress(Exception),
-        torch.random.fork_rng(devices=[]),
-        torch.no_grad(),
-    ):  # its code may fail in any way
+    # Its code may fail in any way.
+    with suppress(Exception), torch.random.fork_rng(devices=[]), torch.no_grad():
         if (tried := _first_layers(model)) is not None:
             ids = torch.arange(_TOKENS)[None] + 3
             whole, start = (tried(part, use_cache=False).logits for part in (ids, ids[:, : _TOKENS // 2]))

@@ -1,9 +1,13 @@
 """What sentence-transformers puts around a transformers model: read from `model.hf`, and exported again."""
 
 import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
 
 from shardtrain.config.problems import listed
 from shardtrain.config.schema.model import ModelConfig
@@ -146,3 +150,26 @@ def _read(source: str, name: str) -> Any:
         return json.loads(path.read_bytes()) if path else None
     except ValueError as error:
         raise UserError(f"model.hf: {path} is not JSON: {error}") from error
+
+
+def _weighted(states_BTD: Tensor, weights_BT1: Tensor) -> Tensor:
+    return (states_BTD * weights_BT1).sum(1) / weights_BT1.sum(1)
+
+
+def _last(states_BTD: Tensor, mask_BT1: Tensor) -> Tensor:
+    return states_BTD.take_along_dim(mask_BT1.sum(1, keepdim=True) - 1, dim=1).squeeze(1)
+
+
+POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cls": lambda states, mask: states[:, 0],
+    "max": lambda states, mask: states.masked_fill(mask == 0, -torch.inf).amax(1),
+    "mean": _weighted,
+    "mean_sqrt_len_tokens": lambda states, mask: _weighted(states, mask) * mask.sum(1).sqrt(),
+    "weightedmean": lambda states, mask: _weighted(states, mask.cumsum(1) * mask),
+    "lasttoken": _last,
+}
+
+
+def pooled(states_BTD: Tensor, mask_BT: Tensor, modes: Sequence[str]) -> Tensor:
+    """For texts that are padded on the right. Several modes' vectors are put end to end."""
+    return torch.cat([POOLINGS[mode](states_BTD, mask_BT[..., None]) for mode in modes], dim=1)

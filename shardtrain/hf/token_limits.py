@@ -33,12 +33,6 @@ def context_of(model: Any) -> int | None:
     return positions if padding is None else positions - padding - 1
 
 
-def context_of_encoder(architecture: Any) -> int | None:
-    """It may keep some positions for itself, which only the built model knows."""
-    with torch.device("meta"):
-        return context_of(require("transformers", "hf").AutoModelForMaskedLM.from_config(architecture))
-
-
 def positions_of(architecture: Any) -> int | None:
     positions = getattr(architecture.get_text_config(), "max_position_embeddings", None)
     return positions if positions and positions > 0 else None  # XLNet says -1
@@ -58,7 +52,8 @@ def declared_context(config: ModelConfig) -> int | None:
     if (architecture := architecture_of(config)) is None:
         return None
     if (positions := positions_of(architecture)) and MASKED_LM.takes(architecture):
-        return context_of_encoder(architecture)
+        with torch.device("meta"):  # it may keep some positions for itself, which only the built model knows
+            return context_of(require("transformers", "hf").AutoModelForMaskedLM.from_config(architecture))
     # T5's positions are relative, and its tokenizer knows what it was trained on.
     if positions is None and config.source:
         with suppress(OSError, ValueError):

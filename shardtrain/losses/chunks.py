@@ -33,7 +33,7 @@ def chunk_loss(
     """
     logits_RV, parts, (scale, cap) = logits.computed(), logits.parts, logits.squash
     is_scored_R, targets_R = targets_R != IGNORED, own_targets(targets_R, parts)
-    if grad_KR is not None and logits.weight_VD is None:
+    if grad_KR is not None and logits.weight_VD is None and not z_loss:
         # The backward pass of `cross_entropy_sum`: it needs no scores, and saves a pass over the logits.
         grad_RV = _less_targets_(logits_RV.softmax(-1), targets_R).mul_((grad_KR[0] * is_scored_R)[:, None])
         return grad_KR[:0], grad_RV

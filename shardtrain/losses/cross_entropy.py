@@ -1,9 +1,7 @@
 """Summed cross-entropy in fp32, over logits that exist already."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from shardtrain.losses.chunks import Sweep
 from shardtrain.losses.logits import IGNORED, Logits
@@ -15,18 +13,12 @@ Totals = tuple[Tensor, Tensor]  # the cross-entropy plus the z-loss; and, for th
 
 def loss_of_logits(logits: Tensor, targets: Tensor, z_loss: float) -> Totals:
     """The z-loss of a target is `z_loss` times the square of its logits' log-sum-exp, as in PaLM."""
-    entropy = cross_entropy_sum(logits, targets)
-    if not z_loss:
+    if not z_loss or not targets.numel():
+        entropy = cross_entropy_sum(logits, targets)
         return entropy, entropy.new_zeros(())
-    rows = _chunk_rows(logits)
-    chunks = zip(logits.flatten(0, -2).split(rows), targets.flatten().split(rows), strict=True)
-    squares = [checkpoint(_squared_log_z, *chunk, use_reentrant=False) for chunk in chunks]
-    term = z_loss * torch.stack(squares).sum()
-    return entropy + term, term.detach()
-
-
-def _squared_log_z(logits_RV: Tensor, targets_R: Tensor) -> Tensor:
-    return (logits_RV.float().logsumexp(-1).square() * (targets_R != IGNORED)).sum()
+    sweep = Sweep(targets.flatten(), _chunk_rows(logits), is_summed=True, z_loss=z_loss)
+    total, term = sweep.scores(Logits(logits.flatten(0, -2)))
+    return total, term.detach()
 
 
 def _chunk_rows(logits: Tensor) -> int:
@@ -37,5 +29,5 @@ def cross_entropy_sum(logits: Tensor, targets: Tensor) -> Tensor:
     """It never holds a large fp32 copy of the logits."""
     logits_NV, targets_N, rows = logits.flatten(0, -2), targets.flatten(), _chunk_rows(logits)
     if len(logits_NV) <= rows:
-        return F.cross_entropy(logits_NV.float(), targets_N, reduction="sum")
+        return F.cross_entropy(logits_NV.float(), targets_N, ignore_index=IGNORED, reduction="sum")
     return Sweep(targets_N, rows, is_summed=True).scores(Logits(logits_NV))[0]

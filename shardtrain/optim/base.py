@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from shardtrain.config.schema.base import Section
 Group = dict[str, Any]
 Options = Mapping[str, Any]
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 
 class BaseOptimizer(torch.optim.Optimizer):
@@ -168,3 +169,22 @@ def adam_direction(
 
 def members_of(groups: list[Group]) -> Iterator[Any]:
     return (param for group in groups for param in group["params"])
+
+
+def batch_elements(device: torch.device) -> int:
+    """The size of a batch and of its temporaries: within a CPU's cache, or enough to keep a GPU busy."""
+    return 2**18 if device.type == "cpu" else 2**26
+
+
+def pack(items: Iterable[T], size: Callable[[T], int], limit: float) -> Iterator[list[T]]:
+    """Consecutive items in batches of at most `limit`. A larger item is a batch of its own."""
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        if batch and total + size(item) > limit:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size(item)
+    if batch:
+        yield batch

@@ -15,12 +15,13 @@ from shardtrain.optim.base import (
     Options,
     Shape,
     adam_direction,
+    batch_elements,
     descend,
     gradient,
     is_stack,
+    pack,
     state_dtype,
 )
-from shardtrain.optim.batching import batch_elements, pack
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
 MIN_NORM = 1e-7

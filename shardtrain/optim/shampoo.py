@@ -8,10 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from shardtrain.config.schema.optimizer import ShampooConfig
-from shardtrain.optim.base import (
-    Options,
-    Shape,
-)
+from shardtrain.optim.base import Options, Shape
 from shardtrain.optim.blockwise import BlockwiseOptimizer, accumulate, transform
 from shardtrain.optim.roots import root_by_eigh, root_by_products
 from shardtrain.optim.stacks import Batch, Slot

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardtrain.optim.base import Options, Shape, descend, state_dtype
-from shardtrain.optim.batching import batch_elements, pack
+from shardtrain.optim.base import Options, Shape, batch_elements, descend, pack, state_dtype
 
 States = Mapping[Tensor, dict[str, Any]]
 

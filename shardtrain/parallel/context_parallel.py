@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardtrain.config.parallel_dims import divisors
 from shardtrain.config.problems import listed
 from shardtrain.distributed.collectives import summed
 from shardtrain.distributed.world import Group
@@ -155,8 +156,7 @@ def _has_learnt_positions(model: nn.Module) -> bool:
 def _require_whole_heads(heads: int, ranks: int, tensor_ranks: int) -> None:
     if (held := max(1, heads // tensor_ranks)) % ranks:
         left = f", of which tensor_parallel leaves a rank {held}" if tensor_ranks > 1 else ""
-        sizes = listed(size for size in range(1, held + 1) if held % size == 0)
         raise UserError(
             f"backend.context_parallel: {ranks} does not divide the model's {heads} attention heads{left}. "
-            f"Use {sizes}."
+            f"Use {listed(divisors(held))}."
         )

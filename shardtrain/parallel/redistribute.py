@@ -15,7 +15,7 @@ from torch import Tensor
 from shardtrain.distributed.collectives import Parts, exchanged
 from shardtrain.distributed.shard import Shard
 from shardtrain.distributed.world import Group
-from shardtrain.optim.batching import pack
+from shardtrain.optim.base import pack
 
 
 class Redistribution:
@@ -63,10 +63,8 @@ class Whole(Redistribution):
     def __init__(self, held: Shard, group: Group, is_partial: bool) -> None:
         super().__init__(held, group, width=1)
         self.sends_gradient = is_partial  # otherwise every rank has worked out the same one
-        start, self._own = (
-            held.start + self._rows.start,
-            slice(self._rows.start, self._rows.start + self.length),
-        )
+        start = held.start + self._rows.start
+        self._own = slice(self._rows.start, self._rows.start + self.length)
         self.shard = Shard(held.name, held.shape, start, held.weight[self._own], held.trainable)
 
     def keep_gradient(self) -> None:

@@ -108,11 +108,9 @@ def _splits(
     splits = [] if large else [split(ordered[:2], ordered[middle : middle + 2])]
     if large or size(longest) > size(ordered[middle]):
         splits.append(split(ordered[:1], [longest]))
-    return (
-        Invariance("its collate function draws random numbers")
-        if generator_states(_CPU) != generators
-        else splits
-    )
+    if generator_states(_CPU) != generators:
+        return Invariance("its collate function draws random numbers")
+    return splits
 
 
 def _try(

@@ -1,6 +1,7 @@
 """Whether a user's model still computes the same when it is split. A wrong plan seldom raises an error."""
 
 import copy
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -33,7 +34,10 @@ def check_split_tensors(
 ) -> Finding:
     """Runs a copy of the model whole and then split, on the host and in fp32. All ranks must ask together."""
     plan_split(task.model, config)  # its refusals say more
-    trial = _Trial.of(task, blueprint, data)
+    trial = None
+    if not is_large(task.model) and not isinstance(data.train, IterableDataset):  # reading might use it up
+        with suppress(Exception):  # it may need a GPU. If it is broken, real passes will say how
+            trial = _Trial(task, blueprint, data)
     key = PLAN_KEY if config.tensor_parallel_plan else "backend.tensor_parallel"
     unchecked = f"{key}: whether the split model is the same could not be checked. Run `verify`."
     finding = agreed(Finding(None if trial else unchecked, is_certain=False), mesh.world.everyone)
@@ -55,15 +59,6 @@ class _Trial:
         self._samples = min(SAMPLES, len(data.train))
         self._batch = data.collate([data.train[index] for index in range(self._samples)])
         self._total, self._grads = self._run()
-
-    @classmethod
-    def of(cls, task: Task, blueprint: Blueprint, data: Data) -> "_Trial | None":
-        if is_large(task.model) or isinstance(data.train, IterableDataset):  # reading it might use it up
-            return None
-        try:
-            return cls(task, blueprint, data)
-        except Exception:  # it may need a GPU. If it is broken, real passes will say how
-            return None
 
     def problem(self, config: BackendConfig, mesh: Mesh) -> str | None:
         plan = plan_split(self._model, config.model_copy(update={"expert_parallel": 1}))

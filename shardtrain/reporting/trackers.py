@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -52,8 +51,8 @@ class Trackers:
         if not self._names:
             return
         if not self._senders:  # the first step tells a resumed run from one that starts over in its folder
-            ids = _RunIds(self._run.folder / "trackers.json", resumed=step > 1)
-            self._senders = [_Sender(name, self._run, ids) for name in self._names]
+            self._run.load_ids(resumed=step > 1)
+            self._senders = [_Sender(name, self._run) for name in self._names]
         numbers = {
             key: float(value)
             for key, value in metrics.items()
@@ -83,9 +82,9 @@ def any_tracker_hangs() -> bool:
 class _Sender(threading.Thread):
     """Makes all of one tracker's calls, in order. MLflow's active run belongs to a thread, too."""
 
-    def __init__(self, name: str, run: "_Run", ids: "_RunIds") -> None:
+    def __init__(self, name: str, run: "_Run") -> None:
         super().__init__(name=name, daemon=True)
-        self._run, self._ids = run, ids
+        self._run = run
         self._lines: SimpleQueue[tuple[int, dict[str, float]] | None] = SimpleQueue()
         self._overflowed = False
         self.start()
@@ -109,8 +108,8 @@ class _Sender(threading.Thread):
 
     def run(self) -> None:
         try:
-            tracker, run_id = _STARTERS[self.name](self._run, self._ids.get(self.name))
-            self._ids.set(self.name, run_id)
+            tracker, run_id = _STARTERS[self.name](self._run, self._run.ids.get(self.name))
+            self._run.keep_id(self.name, run_id)
             for step, numbers in iter(self._lines.get, None):
                 if self.name == "wandb":  # its own counter refuses the steps that a resumed run repeats
                     tracker.log({"step": step} | numbers)
@@ -123,31 +122,23 @@ class _Sender(threading.Thread):
             log.warning(f"logging.trackers: going on without {self.name}: {type(error).__name__}: {error}")
 
 
-class _RunIds:
-    """Each tracker's name for the run, kept so that a resumed run continues it."""
-
-    def __init__(self, path: Path, resumed: bool) -> None:
-        self._path, self._lock = path, threading.Lock()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if not resumed:
-            path.unlink(missing_ok=True)
-        self._ids: dict[str, str] = json.loads(path.read_text()) if path.exists() else {}
-
-    def get(self, tracker: str) -> str | None:
-        return self._ids.get(tracker)
-
-    def set(self, tracker: str, run_id: str) -> None:
-        with self._lock:
-            self._ids[tracker] = run_id
-            (partial := self._path.with_suffix(".partial")).write_text(json.dumps(self._ids))
-            partial.replace(self._path)
-
-
-@dataclass(frozen=True)
 class _Run:
-    project: str
-    folder: Path
-    recipe: dict[str, Any]
+    def __init__(self, project: str, folder: Path, recipe: dict[str, Any]) -> None:
+        self.project, self.folder, self.recipe = project, folder, recipe
+        self._path, self._lock = folder / "trackers.json", threading.Lock()
+
+    def load_ids(self, resumed: bool) -> None:
+        """Each tracker's name for the run is kept, so that a resumed run continues it."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if not resumed:
+            self._path.unlink(missing_ok=True)
+        self.ids: dict[str, str] = json.loads(self._path.read_text()) if self._path.exists() else {}
+
+    def keep_id(self, tracker: str, run_id: str) -> None:
+        with self._lock:
+            self.ids[tracker] = run_id
+            (partial := self._path.with_suffix(".partial")).write_text(json.dumps(self.ids))
+            partial.replace(self._path)
 
 
 def _started(tracker: Any) -> Any:

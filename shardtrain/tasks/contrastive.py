@@ -11,12 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 from shardtrain.config.plan import Plan
 from shardtrain.config.schema.recipe import Recipe
-from shardtrain.data.formats.retrieval import RetrievalFormat
+from shardtrain.data.formats.pairs import RetrievalFormat
 from shardtrain.data.sources import Data
 from shardtrain.errors import UserError
-from shardtrain.hf.sentence import sentence_modules
+from shardtrain.hf.sentence import pooled, sentence_modules
 from shardtrain.hf.traits import without_cache
-from shardtrain.models.pooling import pooled
 from shardtrain.tasks.base import Loss, Rows, Task
 from shardtrain.tasks.reference_model import Frozen
 from shardtrain.tasks.rows import described
@@ -38,7 +37,7 @@ class _Pool(NamedTuple):
 
 
 class Contrastive(WholeBatchTask):
-    """Takes the batches of data/formats/retrieval.py. N counts pairs, K the texts of a pair that can be found
+    """Takes the batches of `RetrievalFormat`. N counts pairs, K the texts of a pair that can be found
     (its positive, then its negatives), and M those of all pairs."""
 
     readers: ClassVar = {"pairs": RetrievalFormat}

@@ -33,11 +33,8 @@ class UsersScores:
 
     def __init__(self, model: nn.Module, predict: str, score: str) -> None:
         self._model: Any = model
-        self._predict, self._score = (
-            load_factory(predict, "model.predict"),
-            load_factory(score, "model.score"),
-        )
-        self._score_reference = score
+        self._predict = load_factory(predict, "model.predict")
+        self._score, self._score_reference = load_factory(score, "model.score"), score
 
     @classmethod
     def of(cls, config: ModelConfig, model: nn.Module) -> "UsersScores | None":

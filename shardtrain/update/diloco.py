@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from shardtrain.config.schema.sync import SyncConfig
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
-from shardtrain.optim.batching import pack
+from shardtrain.optim.base import pack
 from shardtrain.optim.quantized_sum import QuantizedSum
 from shardtrain.stopwatch import Stopwatch
 from shardtrain.update.agreement import Agreement

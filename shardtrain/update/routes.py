@@ -12,7 +12,7 @@ from itertools import accumulate, chain, groupby, zip_longest
 from math import prod
 
 from shardtrain.distributed.shard import Range, balanced_sizes, even_range
-from shardtrain.optim.batching import pack
+from shardtrain.optim.base import pack
 from shardtrain.update.groups import Options
 from shardtrain.update.methods import Method, Shape
 

@@ -1,16 +1,17 @@
 """One optimizer step: normalise, clip, and step or skip, with every rank coming to the same decision."""
 
 import math
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from statistics import fmean
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardtrain.config.schema.optimizer import DeMoConfig
+from shardtrain.config.schema.recipe import Recipe
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
 from shardtrain.errors import UserError
@@ -64,15 +65,11 @@ class Updater:
         options: dict[str, Options],
         mesh: Mesh,
         dtype: torch.dtype,
-        recipe: Any = None,
-        expected_count: int = 0,
-        attributes: Any = None,
-        **keys: Any,
+        recipe: Recipe,
+        expected_count: int,
+        attributes: Mapping[str, Mapping[str, Any]],
     ) -> None:
         """`expected_count`: about what the loss's counts add up to in a step, over all ranks."""
-        if recipe is None:
-            train = SimpleNamespace(skip_spikes=keys["spikes"], max_grad_norm=keys["max_grad_norm"])
-            recipe = SimpleNamespace(train=train, **keys)
         optimizer, backend, spikes = recipe.optimizer, recipe.backend, recipe.train.skip_spikes
         self._mesh, self._max_norm = mesh, recipe.train.max_grad_norm
         is_fp16 = dtype == torch.float16

@@ -17,7 +17,7 @@ from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import detect_ranks
 from shardtrain.data.preview import previews
 from shardtrain.errors import UserError
-from shardtrain.models.pooling import POOLINGS, pooled
+from shardtrain.hf.sentence import POOLINGS, pooled
 from shardtrain.tasks import contrastive
 from shardtrain.training.inputs import open_task
 from shardtrain.verify.comparison import Comparison, Verdict

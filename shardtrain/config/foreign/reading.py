@@ -46,21 +46,11 @@ class Checked:
         split = f"; {self.ranks.size // sharing} of them take different samples" if sharing > 1 else ""
         limit = recipe.get("train.max_grad_norm")
         unclipped = "none" if backend["name"] == "deepspeed" else "set by the training script"
-        return aligned(
-            [
-                ("ranks", f"{self.ranks}{split}"),
-                *(
-                    self.batch.describe(BATCH_KEYS)
-                    if self.batch
-                    else [("batch", "set by the training script")]
-                ),
-                (
-                    "backend",
-                    ", ".join([backend.pop("name"), *(f"{key} {value}" for key, value in backend.items())]),
-                ),
-                ("clipping", f"to a global norm of {limit:g}" if limit else unclipped),
-            ]
-        )
+        batch = self.batch.describe(BATCH_KEYS) if self.batch else [("batch", "set by the training script")]
+        engine = ", ".join([backend.pop("name"), *(f"{key} {value}" for key, value in backend.items())])
+        clipping = f"to a global norm of {limit:g}" if limit else unclipped
+        ranks = f"{self.ranks}{split}"
+        return aligned([("ranks", ranks), *batch, ("backend", engine), ("clipping", clipping)])
 
 
 def translate(document: Document, overrides: Sequence[str] = ()) -> Translation:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,7 +54,7 @@ class Workers:
             pin_memory=pin,
             timeout=like.timeout,
             multiprocessing_context=like.multiprocessing_context,
-            worker_init_fn=_SetUp(like.worker_init_fn),
+            worker_init_fn=partial(_set_up, like.worker_init_fn),
             generator=torch.Generator(),  # or it would draw from the global one
         )
         # Workers inherit the mask, which covers them from their first instruction.
@@ -71,24 +72,20 @@ class Workers:
             del results  # ends the workers, which a traceback's hold on this frame would keep alive
 
 
-@dataclass(frozen=True)
-class _SetUp:
-    users_own: Callable[[int], None] | None
-
-    def __call__(self, worker_id: int) -> None:
-        if _STOP_SIGNALS:
-            signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-            threading.Thread(target=_end_with_rank, daemon=True).start()
-        worker: Any = get_worker_info()
-        job = worker.dataset
-        # Users' code expects to find its own dataset here, to open a file or take a shard.
-        object.__setattr__(worker, "dataset", job.dataset)
-        if self.users_own:
-            try:
-                with job.blame():
-                    self.users_own(worker_id)
-            except ShardtrainError as error:
-                job.setup_error = error
+def _set_up(users_own: Callable[[int], None] | None, worker_id: int) -> None:
+    if _STOP_SIGNALS:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        threading.Thread(target=_end_with_rank, daemon=True).start()
+    worker: Any = get_worker_info()
+    job = worker.dataset
+    # Users' code expects to find its own dataset here, to open a file or take a shard.
+    object.__setattr__(worker, "dataset", job.dataset)
+    if users_own:
+        try:
+            with job.blame():
+                users_own(worker_id)
+        except ShardtrainError as error:
+            job.setup_error = error
 
 
 def _end_with_rank() -> None:

@@ -101,10 +101,8 @@ class RuinCheck(Hook):
         if (lower_quartile := sorted(stretch)[len(stretch) // 4]) > margin * max(first, guess):
             return f"{course}, which is far worse than a guess"
         # A trained model can be wrecked, and still beat a guess. A random first batch is then the measure.
-        job = self._job
-        is_random = (
-            job.plan.recipe.data.shuffle and job.feed.order is not None and self._state["first_samples"] >= 4
-        )
+        job, first_samples = self._job, self._state["first_samples"]
+        is_random = job.plan.recipe.data.shuffle and job.feed.order is not None and first_samples >= 4
         if is_random and growth >= GROWN and len(stretch) >= 5 and lower_quartile > first + 1:
             return f"{course}, and {_size_of(growth)}"
         has_moved = growth >= MOVED and not job.record.adapters
@@ -117,19 +115,12 @@ class RuinCheck(Hook):
 
     def _loss_of_a_guess(self) -> float | None:
         """An upper bound, for the tasks whose loss is a cross-entropy."""
-        job = self._job
-        files = job.data.files_format
-        if (
-            job.plan.recipe.task_name is None
-            or job.plan.recipe.task.regression
-            or (files and files.regression)
-        ):
+        recipe, data = self._job.plan.recipe, self._job.data
+        is_regression = recipe.task.regression or (data.files_format and data.files_format.regression)
+        if recipe.task_name is None or is_regression:
             return None
-        return math.log(
-            max(
-                len(job.data.classes or ()), job.data.vocab_size or job.data.largest_token or 0, LEAST_CHOICES
-            )
-        )
+        tokens = data.vocab_size or data.largest_token or 0
+        return math.log(max(len(data.classes or ()), tokens, LEAST_CHOICES))
 
     def _growth(self) -> float:
         return self._rms() / max(self._state["first_rms"], USUAL_RMS)

@@ -88,24 +88,14 @@ class StateKeeper:
             return state_dict
         if (parameters := self._by_number(state_dict)) is None:
             return {key: self._named(value) for key, value in state_dict.items()}
-        state = {parameters.get(key, key): value for key, value in state_dict["state"].items()}
-        groups = [
-            group | {"params": [parameters[number] for number in group["params"]]}
-            for group in state_dict["param_groups"]
-        ]
-        return state_dict | {"state": state, "param_groups": groups}
+        return _rekeyed(state_dict, parameters)
 
     def _numbered(self, named: Any, template: Any) -> Any:
         if not isinstance(template, dict) or not isinstance(named, dict):
             return named
         if (parameters := self._by_number(template)) is None:
             return {key: self._numbered(value, template.get(key)) for key, value in named.items()}
-        numbers = {parameter: number for number, parameter in parameters.items()}
-        state = {numbers.get(key, key): value for key, value in named["state"].items()}
-        groups = [
-            group | {"params": [numbers[p] for p in group["params"]]} for group in named["param_groups"]
-        ]
-        return named | {"state": state, "param_groups": groups}
+        return _rekeyed(named, {parameter: number for number, parameter in parameters.items()})
 
     def _by_number(self, state_dict: dict[Any, Any]) -> dict[Any, Tensor] | None:
         """If this is torch's usual state dict, of this optimizer or of one that it wraps."""
@@ -115,6 +105,12 @@ class StateKeeper:
         if [len(group["params"]) for group in saved] != [len(group["params"]) for group in groups]:
             return None
         return dict(zip(members_of(saved), members_of(groups), strict=True))
+
+
+def _rekeyed(state_dict: dict[str, Any], new: Mapping[Any, Any]) -> dict[str, Any]:
+    state = {new.get(key, key): value for key, value in state_dict["state"].items()}
+    groups = [group | {"params": [new[p] for p in group["params"]]} for group in state_dict["param_groups"]]
+    return state_dict | {"state": state, "param_groups": groups}
 
 
 def _joined(state: SortedState) -> dict[str, Any]:

@@ -220,9 +220,8 @@ class _Trial:
         except (ShardtrainError, TypeError, RuntimeError, copy.Error) as error:
             return f"a trial of a resume failed ({str(error).partition(' raised ')[2] or error})"
         if needs == "tensors":  # batched kernels may round otherwise, with or without a resume
-            gap -= 10 * self._gap(
-                _Attempt(self, "model", self._first).run(self._steps).weights, unbroken.weights
-            )
+            in_one = _Attempt(self, "model", self._first).run(self._steps)
+            gap -= 10 * self._gap(in_one.weights, unbroken.weights)
         if gap > ROUNDING:
             return "a trial took other steps after a resume, so it keeps more than its state and attributes"
         return None
@@ -258,13 +257,9 @@ def _shape_of_odd_state(attempt: _Attempt) -> list[int] | None:
     """Of a tensor that has neither one value for each weight, nor a single one."""
     with suppress(ShardtrainError):
         for name, own in attempt.instances[0].export_users_state().by_parameter.items():
-            for value in tree_leaves(own):
-                if (
-                    isinstance(value, Tensor)
-                    and value.numel() > 1
-                    and value.shape != attempt.weights[name].shape
-                ):
-                    return list(value.shape)
+            for tensor in (leaf for leaf in tree_leaves(own) if isinstance(leaf, Tensor)):
+                if tensor.numel() > 1 and tensor.shape != attempt.weights[name].shape:
+                    return list(tensor.shape)
     return None
 
 

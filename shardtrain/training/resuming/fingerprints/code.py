@@ -60,12 +60,11 @@ def _imported_by(first: Path) -> dict[Path, str]:
         for level, name in _imports_in(_parsed(file)):
             folder = file.parents[min(level, len(file.parents)) - 1] if level else first.parent
             place = folder.joinpath(*name.split("."))
-            loaded = None if level else _file_of(sys.modules.get(name))
-            for path in (
-                [loaded]
-                if loaded
-                else [Path(f"{place}.py"), place / "__init__.py", *(() if level else _places_of(name))]
-            ):
+            paths = [Path(f"{place}.py"), place / "__init__.py"]
+            if not level:
+                loaded = _file_of(sys.modules.get(name))
+                paths = [loaded] if loaded else [*paths, *_places_of(name)]
+            for path in paths:
                 if path not in found and _is_users(path):
                     found[path] = f"{path.parent.name}/{path.name}" if level else name
                     unread.append(path)

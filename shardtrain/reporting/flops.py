@@ -1,5 +1,0 @@
-"""Moved."""
-
-from shardtrain.reporting.throughput import TokenFlops, attended_length
-
-__all__ = ["TokenFlops", "attended_length"]
