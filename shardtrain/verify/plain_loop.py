@@ -17,6 +17,7 @@ from shardtrain.config.plan import Plan
 from shardtrain.config.schema.optimizer import DeMoConfig
 from shardtrain.config.schema.steering import SpikesConfig
 from shardtrain.data.feed import MicroBatch
+from shardtrain.hf.towers import kept_busy
 from shardtrain.models.buffers import load_buffers, saved_buffers
 from shardtrain.tasks import choose_task
 from shardtrain.tasks.base import PlainStep
@@ -143,6 +144,9 @@ def _mean_gradient(
         if torch.is_grad_enabled():
             loss.total.backward()
         total, count = total + share * loss.total.item(), count + share * float(loss.units)
+    for name in set().union(*(kept_busy(model, micro.data) for micro in micro_batches)):
+        if (parameter := model.get_parameter(name)).grad is not None and not parameter.grad.any():
+            parameter.grad = None
     for parameter in model.parameters():
         if parameter.grad is not None:
             parameter.grad /= count or 1
