@@ -1,5 +1,0 @@
-"""Moved."""
-
-from shardtrain.config.checks.across_sections import task_problems
-
-__all__ = ["task_problems"]
