@@ -32,6 +32,8 @@ PARTS = (
     "splits",
     "owner_balance",
     "corpus_growth",
+    "prepare",
+    "object_storage",
     "peak_memory",
     "layout_memory",
     "layout_speed",

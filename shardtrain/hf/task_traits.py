@@ -7,7 +7,13 @@ from torch import nn
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.hf.config import stored_config
 from shardtrain.hf.internals import is_in_adapter
-from shardtrain.hf.traits import runs_transformers_code, without_adapters, without_cache, without_peft
+from shardtrain.hf.traits import (
+    has_one_output,
+    runs_transformers_code,
+    without_adapters,
+    without_cache,
+    without_peft,
+)
 
 _DROPOUT_RATES = ("p", "dropout", "attention_dropout")
 
@@ -18,10 +24,6 @@ def says_regression(model: nn.Module) -> bool | None:
     if problem := getattr(config, "problem_type", None):
         return problem == "regression"
     return has_one_output(model) or None
-
-
-def has_one_output(model: nn.Module) -> bool:
-    return getattr(getattr(model, "config", None), "num_labels", None) == 1
 
 
 def class_names(model: nn.Module) -> list[str]:

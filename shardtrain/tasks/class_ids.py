@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from shardtrain.errors import UserError
-from shardtrain.hf.task_traits import has_one_output
+from shardtrain.hf.traits import has_one_output
 from shardtrain.losses.cross_entropy import cross_entropy_sum
 from shardtrain.losses.logits import IGNORED
 from shardtrain.tasks.base import Loss, Task, logits_of, warn_of_unused_losses

@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shardtrain.config.plan import Plan
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.data.feed import MicroBatch
+from shardtrain.data.sources import Data
 from shardtrain.errors import UserError
 from shardtrain.hf.task_traits import turn_dropout_off
 from shardtrain.losses.logits import IGNORED
@@ -139,6 +141,14 @@ class ORPO(_WithoutReference):
     """
 
     _pairs_per_token: Tensor | float = 1.0
+
+    def prepare(self, plan: Plan, data: Data) -> None:
+        if data.has_images:
+            raise UserError(
+                "task.loss_type: orpo learns the prompts too, and an image's tokens cannot be predicted. "
+                "For chats with images, use sigmoid, ipo or simpo."
+            )
+        super().prepare(plan, data)
 
     def take_step(self, step: Step) -> None:
         counts, device = self._count(step.micro_batches), step.mesh.world.device

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,14 +15,15 @@ from shardtrain.config.schema.recipe import Recipe
 from shardtrain.config.schema.task import task_spec
 from shardtrain.data.feed import BatchLayout, Feed
 from shardtrain.data.formats.base import ModelTraits
+from shardtrain.data.grouped_feed import feed_for
+from shardtrain.data.loading.text_alone import is_text_alone
 from shardtrain.data.order.ramp import Ramp
 from shardtrain.data.sources import Data, open_data
 from shardtrain.errors import UserError
 from shardtrain.hf.data_shape import DataShape
 from shardtrain.hf.sentence import retrieval_prompts
-from shardtrain.hf.token_limits import vocabulary_of
+from shardtrain.hf.token_limits import architecture_of, declared_context, vocabulary_of
 from shardtrain.models.build import build_blueprint
-from shardtrain.models.input_traits import architecture_of, declared_context
 from shardtrain.models.reference_model import with_frozen_model
 from shardtrain.tasks import TASK_CLASSES
 from shardtrain.training.init_from.start import Start
@@ -61,7 +63,8 @@ def open_task(
     shape, start = shape_of(data, recipe), start or Start(recipe.model)
 
     def build() -> Blueprint:
-        blueprint = build_blueprint(recipe.model, shape, recipe.seed, shapes_only, start.resumed_shapes)
+        resumed = start.resumed_shapes
+        blueprint = build_blueprint(recipe.model, shape, recipe.seed, shapes_only, resumed, start.ranks)
         return blueprint if shapes_only else start.apply(blueprint)
 
     blueprint = with_frozen_model(recipe, shape, build, shapes_only)
@@ -88,6 +91,8 @@ def shape_of(data: Data, recipe: Recipe) -> DataShape:
         special_tokens=special_tokens,
         images=recipe.data.format == "images",
         image_size=files.image_size if files else None,
+        chats_have_images=data.has_images,
+        is_text_alone=partial(is_text_alone, data, recipe.seed),
     )
 
 
@@ -101,7 +106,7 @@ def open_feed(
         batch.train, batch.micro, rank // batch.sharing, batch.ranks, plan.dims.dp_outer, batch.sharing, ramp
     )
     layout = replace(layout, independent=plan.dims.independent, by_length=bool(recipe.batch.group_by_length))
-    feed = Feed(data, recipe.data, layout, seed=recipe.seed, device=device, epochs=recipe.train.epochs)
+    feed = feed_for(data, recipe.data, layout, seed=recipe.seed, device=device, epochs=recipe.train.epochs)
     if resumed is not None:
         feed.resume(saved_position(resumed))
     steps = feed.last_step(recipe.train)

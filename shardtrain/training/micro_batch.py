@@ -82,9 +82,8 @@ def micro_batch_changes(plan: Plan, checkpoint: Checkpoint) -> dict[str, str]:
 def _leaves_grouping_open(recipe: Recipe, data: Data) -> bool:
     """Grouping by length takes rows that differ in it, and nothing that relies on their order in a step."""
     is_users = recipe.data.collate or recipe.model.has_own_loss
-    can = (
-        data.ragged and not (recipe.data.pack or is_users) and TASK_CLASSES[recipe.task_name].takes_any_order
-    )
+    is_excluded = is_users or recipe.data.pack or recipe.data.format == "prompts"
+    can = data.ragged and not is_excluded and TASK_CLASSES[recipe.task_name].takes_any_order
     if recipe.batch.group_by_length and not can:
         raise UserError(
             "batch.group_by_length: is for the unpacked rows of a data.format, with no loss or collate "

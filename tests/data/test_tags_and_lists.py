@@ -41,6 +41,7 @@ FORMS = {
         columns("{word}  {tag} NN\r\n").replace("\n\n", "\n \t\n"),
         {"tags_field": 2},
     ),
+    "quoted": (".tsv", columns('"{word}"\t"{tag}"\n'), {}),
     "a header": (".tsv", "word\ttag\n" + columns("{word}\t{tag}\n"), {}),
     "numbered": (".iob2", columns("{n}\t{word}\t{tag}\t-\t-\n", "# text = a b c\n"), {"tags_field": 3}),
     "CoNLL-U": (
@@ -93,6 +94,7 @@ def test_an_exported_tokenizer_makes_the_trained_tokens_of_words_and_of_their_se
     [
         (".conll", "a O\nb\n", None, r"conll:2: the line has 1 of the file's 2 columns"),
         (".iob2", "1\ta\tO\tme\n", None, r"iob2:1: give the tags' column in data.tags_field"),
+        (".tsv", "tokens\ttags\n['a', 'b'\tX Y\n", None, r"tsv:2: 'tokens' looks like a list"),
         (".conll", "a\nb\n", None, r"conll:1: .* a word and its tag"),
         (".conll", "a O\nb B-X\n", "c O\n\nd B-XX\n", r"eval.conll:3: the label 'B-XX' is in no row"),
         (

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from shardtrain.data.formats.chat.conversations import Conversation
+from shardtrain.data.formats.chat.image_rows import has_placeholder
 from shardtrain.data.formats.chat.preference_rows import COLUMNS, SIDES, read_preference
 from shardtrain.data.formats.chat.template import Template
 from shardtrain.data.formats.fields import Fields, decoded
@@ -106,6 +107,8 @@ class RewardPairFormat(TableFormat):
         margin, sides = decoded(fields.take("margin") or 0), read_preference(fields).conversations
         if not isinstance(margin, int | float) or not abs(margin) <= _LARGEST_MARGIN:
             raise fields.row.error(f"'margin' must be a number, such as 0.5, not {margin!r:.60}.")
+        if any(has_placeholder(fields, side) for side in sides):
+            raise fields.row.error("the chat has an image, and a reward model reads text only.")
         prompt = sides[0].segments[:1] or [each.fields for each in sides[0].messages if not each.trained]
         texts = [fields.row.string("the chat", self._text(fields.row, side)) for side in sides]
         return _Written(texts, not sides[0].segments, margin, content_hash(prompt))

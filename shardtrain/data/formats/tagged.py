@@ -30,6 +30,7 @@ _WORDS = ("tokens", "words")
 _TAGS = ("tags", "ner_tags", "labels")
 _LOOKED_AT = 1 << 16  # characters of a .tsv file
 _SEVERAL = re.compile(r'\S \S|^"?\[.*,')
+_MEANT_AS_LIST = re.compile(r"^\S{0,9}\[[^\w\s]\S{1,99}[^\w\s], ")
 _UNTAGGED = -1  # the code of a token without a loss
 
 
@@ -167,8 +168,11 @@ class TaggedFormat(TableFormat):
 
 def _items(row: Row, name: str, value: Any) -> list[Any]:
     """Of a list, or of a text with spaces between them."""
-    items = as_list(value)
-    return row.string(name, value).split() if items is None else items
+    if (items := as_list(value)) is not None:
+        return items
+    if _MEANT_AS_LIST.search(text := row.string(name, value)):
+        raise row.error(f"'{name}' looks like a list, and cannot be read as one. Write it as JSON.")
+    return text.split()
 
 
 def _is_conll(path: Path, reading: Reading) -> bool:

@@ -13,6 +13,7 @@ from shardtrain.errors import UserError
 CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".txt")
 
 _SPACES = re.compile(" +")  # other white space can be part of a word
+_QUOTED = re.compile(r'"([^"]|"")*+"')
 _HEADINGS = ("token", "tokens", "word", "words", "form")
 _NO_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U's ids of a contraction, and of an empty node
 _CONLLU_COLUMNS, _UPOS = 10, 4
@@ -55,9 +56,19 @@ def _lines(path: Path, reading: Reading) -> Iterator[tuple[int, list[str]]]:
         for number, line in enumerate(lines_of(path, file), 1):
             reading.advance(len(line))
             line = line.lstrip("\ufeff").rstrip()
-            cells = line.split("\t") if "\t" in line else _SPACES.split(line.lstrip(" "))
+            cells = _between_tabs(line) if "\t" in line else _SPACES.split(line.lstrip(" "))
             is_gap = not line or line.startswith("-DOCSTART-")
             yield number, [] if is_gap else [cell.strip(" ") for cell in cells]
+
+
+def _between_tabs(line: str) -> list[str]:
+    """A spreadsheet puts quotes around every cell, or around those that hold one."""
+    cells = line.split("\t")
+    are_all = all(map(_QUOTED.fullmatch, cells))
+    return [
+        cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) and (are_all or '"' in cell[1:-1]) else cell
+        for cell in cells
+    ]
 
 
 def _is_comment(cells: list[str], width: int | None) -> bool:
