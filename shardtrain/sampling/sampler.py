@@ -12,7 +12,7 @@ from shardtrain.sampling.decoders import Prefix, open_decoder, row_elements, tak
 from shardtrain.sampling.draws import Sampling, draw
 from shardtrain.sampling.peers import Peers
 
-TOKENS_BETWEEN_LOOKS = 8  # on a GPU, which the host must wait for to see which rows have ended
+TOKENS_BETWEEN_LOOKS = {"cuda": 8, "cpu": 1}  # the host must wait for a GPU, to see which rows have ended
 # Not cuDNN's, which takes a second to plan for each new length.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -109,7 +109,7 @@ class ModelSampler:
         while True:
             # No row runs past its limit, beyond which the model may have no positions.
             span = min(request.max_tokens for request in requests) - written
-            span = min(span, TOKENS_BETWEEN_LOOKS if device.type == "cuda" else 1)
+            span = min(span, TOKENS_BETWEEN_LOOKS[device.type])
             decoder.expect(span - (tokens_B is None))
             draws = []
             for _ in range(span):

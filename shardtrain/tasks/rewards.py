@@ -4,7 +4,6 @@ import asyncio
 import copy
 import inspect
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Real
@@ -88,7 +87,7 @@ class Rewards:
         def log_metric(name: str, value: float) -> None:
             if is_ours(name):
                 raise ValueError(f"{name} is one of the run's own metrics")
-            rollouts[0].scores.setdefault("metrics", defaultdict(list))[name].append(float(value))
+            rollouts[0].scores.setdefault("metrics", {}).setdefault(name, []).append(float(value))
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
             for rollout, value in zip(rollouts, values, strict=True):
