@@ -31,6 +31,13 @@ def warm():
 
 
 @pytest.fixture
+def all_warm(warm, monkeypatch):
+    """The same, for the processes that the code under test starts."""
+    for name, value in warm.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
 def world():
     import torch.distributed as dist
 

@@ -13,7 +13,8 @@ from tests.support.warm_python import warm_python
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("part", PARTS)
+# tests/cuda runs layout_memory, and judges its figures.
+@pytest.mark.parametrize("part", [part for part in PARTS if part != "layout_memory"])
 def test_every_benchmark_gives_figures_or_its_reason(tmp_path, part):
     with warm_python(only_ranks=part == "peak_memory") as warm:  # which looks for its launcher's children
         command = (sys.executable, "-m", "scripts.benchmark", part, "--toy", f"--out={tmp_path}")

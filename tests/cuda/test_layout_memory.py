@@ -25,7 +25,7 @@ AWKWARD = {
 
 
 @pytest.mark.slow
-def test_the_choice_fits_at_once_and_its_peak_is_predicted_within_a_tenth():
+def test_the_choice_fits_at_once_and_its_peak_is_predicted_within_a_tenth(all_warm):
     try:
         figures = layout_memory.measure(Settings(toy=True))
     except Skipped as reason:
@@ -53,7 +53,7 @@ def on_rank(world, folder, toy):
 
 
 @pytest.mark.slow
-def test_what_an_engine_holds_for_a_moment_is_predicted():
+def test_what_an_engine_holds_for_a_moment_is_predicted(all_warm):
     with patch.dict(os.environ, pretend_environment(gpus=2)):
         ratios = on_ranks(__name__, 2, Settings())
     assert ratios == pytest.approx(dict.fromkeys(AWKWARD, 1), abs=0.1)
