@@ -26,10 +26,10 @@ from shardtrain.hf import reloading
 from shardtrain.hf.factory import is_from_transformers
 from shardtrain.hf.quantization import stored_format
 from shardtrain.hf.saving import loader_of
-from shardtrain.hf.sentence import sentence_modules
+from shardtrain.hf.sentence import pooled, sentence_modules
 from shardtrain.hf.token_limits import vocabulary_of
+from shardtrain.hf.traits import is_encoder_decoder
 from shardtrain.models.buffers import load_buffers
-from shardtrain.models.pooling import pooled
 from shardtrain.training.inputs import open_task
 
 ALLOWED = 1e-4  # of the largest output
@@ -129,8 +129,8 @@ def _inputs(model: Any, batch: Any) -> dict[str, Tensor]:
     inputs = {
         key: named[key][:SAMPLES].cpu() for key in (main, "attention_mask", "token_type_ids") if key in named
     }
-    if main == "input_ids" and not getattr(model.config, "is_encoder_decoder", False):
+    if main == "input_ids" and not is_encoder_decoder(model):
         inputs = {key: ids[:, :TOKENS] for key, ids in inputs.items()}  # or the logits take gigabytes
-    if "labels" in named and getattr(model.config, "is_encoder_decoder", False) and model.can_generate():
+    if "labels" in named and is_encoder_decoder(model) and model.can_generate():
         inputs["labels"] = named["labels"][:SAMPLES, :TOKENS].cpu().contiguous()
     return inputs
