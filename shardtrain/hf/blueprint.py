@@ -38,7 +38,7 @@ from shardtrain.hf.init import SeededWeights
 from shardtrain.hf.lora import add_lora
 from shardtrain.hf.pretrained import PretrainedWeights, token_rows
 from shardtrain.hf.quantization import quantizable, stored_format
-from shardtrain.hf.towers import other_modalities, remove_towers
+from shardtrain.hf.towers import idle_parts, remove_towers
 from shardtrain.weights.blueprint import Blueprint, Carried, WeightSource
 from shardtrain.weights.four_bit import LEVELS, Quantization
 from shardtrain.weights.weightless import without_weights
@@ -61,7 +61,7 @@ def hf_blueprint(
     """
     architecture = stored_config(config) if config.hf else new_config(config, data)
     kind, is_pretrained = kind_for(data, architecture), bool(config.hf and config.pretrained)
-    if is_pretrained and not as_recorded:
+    if (is_pretrained or data.chats_have_images) and not as_recorded:
         _require_no_encoder(kind, architecture, config)
         kind = as_named(kind, architecture)
     _require_fit(kind, architecture, config)
@@ -74,10 +74,9 @@ def hf_blueprint(
     class_order = fit_to_data(architecture, config, data)
     model = _weightless_model(kind, architecture, config)
     architecture = model.config  # which may be only the text's part
-    is_for_text = data.vocab_size is not None and not config.has_own_loss and not as_recorded
-    unadapted = other_modalities(model) if is_for_text else []
-    if is_for_text and is_pretrained:
-        remove_towers(model)
+    unadapted = [] if as_recorded else idle_parts(model, config, data)
+    if is_pretrained:
+        remove_towers(model, unadapted)
     require_known_keys(config, model)
     if kind in (CAUSAL_LM, MULTIMODAL_LM) and not config.has_own_loss and sees_later_tokens(model):
         switch = (

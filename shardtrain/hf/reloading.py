@@ -19,6 +19,20 @@ def first_output(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
     return output["logits" if "logits" in output else "last_hidden_state"]
 
 
+def load_processor(name: str, image_settings: dict[str, Any], **where: Any) -> Any:
+    """With Pillow's image processor, and none for videos, which would need torchvision."""
+    import transformers
+    from transformers import processing_utils
+    from transformers.video_processing_utils import VideoProcessorMixin
+
+    # A processor checks its parts' classes by name, and this one is exported only beside torchvision.
+    processing_utils.transformers_module.VideoProcessorMixin = VideoProcessorMixin
+    images = transformers.AutoImageProcessor.from_pretrained(name, backend="pil", **where, **image_settings)
+    return transformers.AutoProcessor.from_pretrained(
+        name, image_processor=images, video_processor=VideoProcessorMixin(), **where
+    )
+
+
 def outputs_of(
     folder: str, inputs: dict[str, Any], kind: str, tokens: int | None, trust_remote_code: bool
 ) -> dict[str, Any]:
@@ -26,6 +40,14 @@ def outputs_of(
     import transformers
 
     settings = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
+    if "messages" in inputs:
+        inputs = load_processor(folder, {}, trust_remote_code=trust_remote_code).apply_chat_template(
+            inputs["messages"],
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+        )
     adapter = Path(folder, "adapter_config.json")
     if kind == "SentenceTransformer":
         from sentence_transformers import SentenceTransformer

@@ -20,6 +20,8 @@ def largest_sample(data: Data) -> Any:
     None if they cannot be read, which the run itself will explain.
     """
     try:
+        if data.has_images:  # collating them decodes them, and the format has already found the heaviest
+            return max(data.longest, key=lambda sample: collated_bytes(data, sample))
         return max(chain(data.longest, _first_samples(data)), key=lambda sample: collated_bytes(data, sample))
     except ShardtrainError:
         raise

@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate
@@ -19,6 +19,7 @@ from torch.utils.flop_counter import flop_registry
 from shardtrain.backends.activation_offload import HostLink
 from shardtrain.backends.objective import Objective
 from shardtrain.ops.autocast import COPY
+from shardtrain.sizing.known_values import KnownValues
 from shardtrain.sizing.repeats import replaying_repeats
 from shardtrain.sizing.splits import Traffic, without_other_ranks
 
@@ -103,9 +104,16 @@ class Tracer:
     """Traces passes of a model, whose parameters it replaces for good with ones that have no storage."""
 
     def __init__(
-        self, objective: Objective, weights: torch.dtype, units: list[nn.Module], traffic: Traffic
+        self,
+        objective: Objective,
+        weights: torch.dtype,
+        units: list[nn.Module],
+        traffic: Traffic,
+        reads_values: bool = False,
     ) -> None:
+        """`reads_values`: whether the model needs those of its batch."""
         self._objective, self._mode = objective, FakeTensorMode(allow_non_fake_inputs=True)
+        self._reads_values = reads_values
         self._traffic, self._units = traffic, units
         with self._mode:
             _replace_parameters(objective, weights)
@@ -129,8 +137,10 @@ class Tracer:
             for model in models if replays else ():  # a frozen one is among them
                 stack.enter_context(replaying_repeats(model.blocks, meter))
             meter.listen(stack)
-            batch = tree_map_only(Tensor, self._mode.from_tensor, batch)
-            with self._mode, without_other_ranks(), meter:
+            if not self._reads_values:
+                batch = tree_map_only(Tensor, self._mode.from_tensor, batch)
+            values = KnownValues() if self._reads_values else nullcontext()
+            with self._mode, values, without_other_ranks(), meter:
                 loss = objective(tree_map_only(Tensor, torch.clone, batch), samples, 1.0)[0]
                 flops = meter.flops
                 meter.enter(ROOT, is_backward=True)

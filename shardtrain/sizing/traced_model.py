@@ -68,7 +68,7 @@ class TracedModel:
             objective.input_offload.link = TracedLink()
         if devices.are_gpus and objective.dtype != torch.float32:
             normalise_in_fp32(objective)
-        self._devices = devices
+        self._devices, self._has_images = devices, data.has_images
         self._backend, self._objective, self._collate = backend, objective, data.collate
         self._traffic = Traffic()
         split = partial(split_alone, config=backend, dims=plan.dims, traffic=self._traffic)
@@ -154,7 +154,7 @@ class TracedModel:
         weights = self._objective.dtype if self._backend.is_sharded else torch.float32
         if weights != torch.float32:
             keep_norms_in_fp32(self._objective, HOST)
-        return Tracer(self._objective, weights, self._units, self._traffic)
+        return Tracer(self._objective, weights, self._units, self._traffic, self._has_images)
 
 
 def _may_attend_without_a_mask(task: Task) -> bool:
