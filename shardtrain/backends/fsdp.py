@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 from shardtrain.backends.base import Engine, whole_shard
-from shardtrain.backends.lockstep import Lockstep
+from shardtrain.backends.guards import Lockstep
 from shardtrain.backends.objective import Objective, is_lookup
 from shardtrain.backends.pinned import CAN_PIN_IN_PLACE, pin_in_place
 from shardtrain.backends.precision import DTYPES, keep_norms_in_fp32

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from shardtrain.backends.fsdp import FSDPBackend
+from shardtrain.backends.guards import SameGradients
 from shardtrain.backends.objective import Objective
-from shardtrain.backends.same_gradients import SameGradients
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardtrain.backends.base import Engine, keep_aliased, whole_shard
 from shardtrain.backends.deepspeed import internals
 from shardtrain.backends.deepspeed.config import engine_config
-from shardtrain.backends.lockstep import Lockstep, SameParameters
+from shardtrain.backends.guards import Lockstep, SameParameters
 from shardtrain.backends.objective import Objective
 from shardtrain.backends.precision import keep_norms_in_fp32
 from shardtrain.config.batch import BatchSizes

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
 
 from shardtrain.backends.frozen_weights import CannotHoldFourBits
 from shardtrain.backends.variants import on_backend
@@ -20,7 +19,6 @@ from shardtrain.data.sources import Data
 from shardtrain.distributed import recovery
 from shardtrain.distributed.world import World
 from shardtrain.errors import RunError, ShardtrainError
-from shardtrain.preflight.fork import in_a_fork
 from shardtrain.seeds import drawing_apart
 from shardtrain.sizing.choice.layouts import SPLITS, with_settings
 from shardtrain.sizing.choice.search import Search
@@ -32,10 +30,9 @@ from shardtrain.sizing.peak import Peak, predict_peak
 from shardtrain.sizing.samples import largest_sample
 from shardtrain.sizing.traced_models import TracedModels
 from shardtrain.terminal import log, quietly, warn_once
-from shardtrain.training.inputs import open_recipe_data, open_task
+from shardtrain.training.inputs import open_recipe_data
 from shardtrain.training.lifecycle import RunOptions, run_recipe
 from shardtrain.training.memory_advice import OutOfMemory
-from shardtrain.training.micro_batch import settle_micro_batch
 from shardtrain.training.resuming.notes import LAYOUT_NOTE, read_note
 
 _ADVICE = "Use more ranks or shorter samples, or leave more keys of `backend` and `batch` to be chosen."
@@ -89,16 +86,6 @@ def choose_and_run(plan: Plan, world: World, options: RunOptions) -> bool:
         return run_recipe(plan, world, replace(options, chooser=chooser))
 
 
-def settled(plan: Plan, world: World) -> Plan:
-    """For commands that resume nothing."""
-    if not plan.recipe.leaves_layout_open:
-        return plan
-    with quietly():
-        data, blueprint = open_task(plan.recipe)
-    plan, data = settle_micro_batch(plan, data, blueprint, world)
-    return Chooser(world).choose(plan, data)
-
-
 def backends_that_fit(plan: Plan, world: World, labels: Sequence[str]) -> list[str]:
     """Of `labels`, the plan's own and those on which it would fit these GPUs. Every rank must ask."""
     devices, own = Devices.at_hand(plan, world), plan.recipe.backend.label
@@ -112,7 +99,7 @@ def backends_that_fit(plan: Plan, world: World, labels: Sequence[str]) -> list[s
             quietly(),
             drawing_apart(torch.device("cpu"), plan.recipe.seed, step=0),
         ):
-            traced_models = _traced_models(open_recipe_data(plan.recipe), devices)
+            traced_models = TracedModels(data := open_recipe_data(plan.recipe), largest_sample(data), devices)
             too_large = {x for x in set(labels) - {own} if _is_too_large(plan, x, traced_models, devices)}
         warn_once.cache_clear()
     too_large = world.everyone.gather(too_large)[0]
@@ -127,18 +114,11 @@ def _is_too_large(plan: Plan, label: str, traced_models: TracedModels, devices: 
         return False
 
 
-def _traced_models(data: Data, devices: Devices) -> TracedModels:
-    may_be_used_up = isinstance(data.train, IterableDataset) and data.first_epoch is None
-    return TracedModels(
-        data, in_a_fork(largest_sample, data) if may_be_used_up else largest_sample(data), devices
-    )
-
-
 def _decide(
     plan: Plan, data: Data, devices: Devices, shortages: list[Shortage], resumes: bool, is_pinned: bool
 ) -> dict[str, Any]:
     with quietly(), drawing_apart(torch.device("cpu"), plan.recipe.seed, step=0):
-        traced_models = _traced_models(data, devices)
+        traced_models = TracedModels(data, largest_sample(data), devices)
         search = Search(plan, traced_models, devices, shortages, resumes)
         is_last_try = len(recovery.findings()) == MOST_RECOVERIES
         found = (is_last_try and search.leanest()) or search.next()
