@@ -9,6 +9,7 @@ import torch
 from shardtrain.config.plan import Plan
 from shardtrain.config.schema.optimizer import FactoryConfig
 from shardtrain.data.feed import MicroBatch
+from shardtrain.hf.towers import kept_busy
 from shardtrain.models.buffers import buffers_restored
 from shardtrain.preflight.harness import enforce
 from shardtrain.preflight.same_samples import check_same_samples
@@ -72,7 +73,7 @@ class _Passes:
             loss, unused = job.backend.train_pass(batch, micro.samples, weight, last, function)
         tally.add(loss.total, loss.units, loss.metrics, micro.samples)
         if micro.samples:
-            tally.unused &= unused
+            tally.unused &= unused | kept_busy(task.model, micro.data)
             tally.tokens += tokens_in(batch) * job.plan.dims.cp
 
     @contextmanager
