@@ -49,7 +49,8 @@ def bucket(s3_port, monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
         monkeypatch.delenv(name)
     own = {"SHARDTRAIN_URL_CREDENTIALS": "{}", "SHARDTRAIN_STORE_PATIENCE_S": "30"}
-    # botocore's own retries would only add waiting.
+    # The client's own retries would hide ours.
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
     for name, value in (client_variables(relay.port) | own | {"AWS_MAX_ATTEMPTS": "1"}).items():
         monkeypatch.setenv(name, value)
     pytest.importorskip("fsspec.config").conf.clear()

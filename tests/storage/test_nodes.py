@@ -3,6 +3,7 @@
 import json
 import re
 import tempfile
+import time
 from collections import Counter
 
 import numpy as np
@@ -27,6 +28,9 @@ RECIPE = {
 
 
 def node(*arguments):
+    import s3fs
+
+    s3fs.S3FileSystem.retries = 1
     lease.RENEW_EVERY_S, lease.EXPIRES_AFTER_S = 0.5, 1.5
     tempfile.tempdir = None
     command_line(*arguments)
@@ -55,20 +59,23 @@ def test_nodes_lose_the_store_are_killed_in_an_upload_and_resume_as_more(bucket,
     content = recipe(RECIPE, data={"train": bucket.put(shards, "shards")}, output_dir=f"{bucket.url}/run")
     relay = bucket.relay
 
+    def manifests():
+        return [name for name in bucket.names("run") if "manifest" in name]
+
     cut = relay.fail_for(1.0, once_asked="PUT .*step-00000004/rank")
     outage = relay.rule
     relay.rule = lambda line: outage(line) or (re.match("PUT .*step-00000008/rank-00001", line) and "hold")
     _store, nodes = start_nodes(2, tmp_path / "first", recipe(content, backend={"name": "fsdp"}), "run")
     try:
-        is_uploading = relay.holds.wait(90)
+        is_uploading, deadline = relay.holds.wait(90), time.monotonic() + 30
+        while not manifests() and time.monotonic() < deadline:  # rank 0 may be a checkpoint behind
+            time.sleep(0.1)
     finally:
         for each in nodes:
             each.process.kill()
     output = finish_all(nodes)[1]
     assert is_uploading and cut and "Trying again" in output, output
-    assert [name for name in bucket.names("run") if "manifest" in name] == [
-        "checkpoints/step-00000004/manifest.json"
-    ]
+    assert manifests() == ["checkpoints/step-00000004/manifest.json"]
 
     relay.fail_for(0)
     relay.requests.clear()

@@ -79,9 +79,8 @@ def test_an_upload_in_parts_starts_again_and_never_leaves_half_a_file(bucket):
     file, chunk = as_path(bucket.url) / "large", os.urandom(2**20)
     cut = bucket.relay.fail_for(0.2, once_asked="partNumber=2")
     write_file(file, lambda: [chunk] * 52)
-    assert (
-        cut and bucket.fs.cat_file(str(file), start=-(2**20)) == chunk and file.stat().st_size == 52 * 2**20
-    )
+    assert cut and sum("?uploads" in request.line for request in bucket.relay.requests) > 1
+    assert bucket.fs.cat_file(str(file), start=-(2**20)) == chunk and file.stat().st_size == 52 * 2**20
 
     def failing():
         yield b"half"
