@@ -4,12 +4,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import groupby
+from math import inf
 from pathlib import Path
 
 from shardtrain.errors import ShardtrainError
 from shardtrain.storage.operations import copy_file
 from shardtrain.storage.path import is_remote
 from shardtrain.storage.store import concurrently
+from shardtrain.terminal import log
 
 UPLOAD_EVERY_S = 30.0
 
@@ -22,17 +25,23 @@ class Mirror:
         self._uploaded: dict[Path, tuple[int, int]] = {}
         self._lock = threading.Lock()
 
-    def download(self, is_wanted: Callable[[str], bool]) -> None:
-        """The files and folders with these names, which are to be continued."""
+    def download(self, is_wanted: Callable[[str], bool], most_bytes: float = inf) -> None:
+        """The files and folders with these names, which are to be continued, but for any that is larger."""
 
         def fetch(name: Path) -> None:
             copy_file(self._folder / name, local := self.local / name)
             self._uploaded[local] = _stamp(local)
 
-        if is_remote(self._folder):
-            names = (file.relative_to(self._folder) for file in self._folder.files())
+        if not is_remote(self._folder):
+            return
+        depth = len(self._folder.parts)
+        for name, group in groupby(self._folder.files(), lambda file: file.parts[depth]):
+            files = list(group) if is_wanted(name) else []
+            if sum(file.stat().st_size for file in files) > most_bytes:
+                log.warning(f"{self._folder / name} is too large to fetch, so callbacks do not see it.")
+                continue
             with self._lock:
-                concurrently(fetch, (name for name in names if is_wanted(name.parts[0])))
+                concurrently(fetch, (file.relative_to(self._folder) for file in files))
 
     def upload(self) -> None:
         """What has changed."""

@@ -148,12 +148,12 @@ class RemotePath(_LikePath):  # type: ignore[misc, valid-type]
         except IsADirectoryError:
             return self.is_dir()
 
-    def files(self, incomplete_too: bool = False) -> list["RemotePath"]:
-        """At any depth, in order."""
+    def files(self, incomplete_too: bool = False, long: bool = False) -> list["RemotePath"]:
+        """At any depth, in order. A `long` listing has no limit of time."""
         store, key = self._locate()
         prefix, found = key.rstrip("/") + "/", {}
         with suppress(FileNotFoundError):
-            found = store.ask(str(self), partial(store.fs.find, key, detail=True), long=True)
+            found = store.ask(str(self), partial(store.fs.find, key, detail=True), long=long)
         files = sorted(
             self._at(self._path / name.removeprefix(prefix), _status_in(info))
             for name, info in found.items()
@@ -162,8 +162,8 @@ class RemotePath(_LikePath):  # type: ignore[misc, valid-type]
         hidden = [] if incomplete_too else [file.parent for file in files if file.name == INCOMPLETE]
         return [file for file in files if not any(map(file.is_relative_to, hidden))]
 
-    def glob(self, pattern: str) -> Iterator["RemotePath"]:
-        files, depth = self.files(), len(self.parts)
+    def glob(self, pattern: str, long: bool = False) -> Iterator["RemotePath"]:
+        files, depth = self.files(long=long), len(self.parts)
         from fsspec.utils import glob_translate
 
         folders = {
@@ -244,10 +244,10 @@ class RemotePath(_LikePath):  # type: ignore[misc, valid-type]
             concurrently(RemotePath.unlink, (file for file in files if file != marker))
             marker.unlink()
 
-    def remove_incomplete(self) -> None:
-        """The folders in it that a killed process was writing or removing."""
+    def remove_incomplete(self, within: str = "") -> None:
+        """The folders that a killed process was writing or removing, if their paths here start so."""
         for file in self.files(incomplete_too=True):
-            if file.name == INCOMPLETE:
+            if file.name == INCOMPLETE and re.match(within, file.relative_to(self).as_posix()):
                 file.parent.remove_tree()
 
     @contextmanager

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache, partial
+from math import inf
 from typing import Any, TypeVar
 
 from shardtrain.errors import RunError, UserError, first_line
@@ -83,12 +84,12 @@ class Store:
         require_client(scheme)
         from fsspec.core import url_to_fs
 
-        self._name, self._patience_s, self._warned_at = f"{scheme}://{host}", FIRST_PATIENCE_S, -1e9
+        self._name, self._most_patience_s, self._warned_at = f"{scheme}://{host}", FIRST_PATIENCE_S, -inf
         options = as_keys(login) if login and scheme in ("s3", "s3a") else {}
         self._root = self._name if options else f"{scheme}://{login}{host}"
         connect = partial(url_to_fs, self._root, use_listings_cache=False, skip_instance_cache=True)
         self.fs: Any = self.ask(self._name, lambda: connect(**options)[0])
-        self._patience_s = FIRST_PATIENCE_S  # that may have taken no request
+        self._most_patience_s = FIRST_PATIENCE_S  # that may have taken no request
 
     def key(self, path: str) -> str:
         """What the file system calls it."""
@@ -99,18 +100,18 @@ class Store:
     ) -> T:
         """`check` runs before each attempt. A `long` one is many requests, and has no limit of time."""
 
-        def attempt(limit_s: float) -> T:
+        def attempt(lost_s: float) -> T:
             if check:
                 check()
-            return self._once(url, request, None if long else limit_s)
+            return self._once(url, request, -inf if long else lost_s)
 
         return self._persist(url, attempt)
 
     def upload(self, url: str, key: str, chunks: Chunks, check: Callable[[], None]) -> None:
         """The object appears whole or not at all."""
 
-        def attempt(limit_s: float) -> None:
-            once = partial(self._once, url, limit_s=limit_s)
+        def attempt(lost_s: float) -> None:
+            once = partial(self._once, url, lost_s=lost_s)
             check()
             once(partial(self.make_parent, key))
             file: Any = once(partial(self.fs.open, key, "wb"))
@@ -122,60 +123,52 @@ class Store:
             except BaseException:
                 with suppress(AttributeError):
                     file.closed = True  # or fsspec would commit the part that it has, when it is collected
-                with suppress(Exception):
-                    self._once(url, file.discard, LAST_PATIENCE_S)
+                _in_background(file.discard)
                 raise
 
         self._persist(url, attempt)
 
     def make_parent(self, key: str) -> None:
-        if (
-            not self.fs.async_impl
-        ):  # those are the object stores, which have no folders, and would make a bucket
+        if not self.fs.async_impl:  # object stores are. They have no folders, and would make a bucket
             self.fs.makedirs(key.rpartition("/")[0], exist_ok=True)
 
+    @property
+    def _patience_s(self) -> float:
+        """Once one request has given up, so do those that are waiting."""
+        return min(self._most_patience_s, float(os.environ.get(_PATIENCE, 300)))
+
     def _persist(self, url: str, attempt: Callable[[float], T]) -> T:
-        patience_s = min(self._patience_s, float(os.environ.get(_PATIENCE, 300)))
         lost_s, pause_s = 0.0, 0.1
         while True:
             try:
-                return attempt(max(patience_s - lost_s, 1.0))
+                return attempt(lost_s)
             except _Failed as failure:
                 lost_s += failure.seconds
-                if lost_s >= patience_s:
-                    self._patience_s = LAST_PATIENCE_S
+                if lost_s >= self._patience_s:
+                    self._most_patience_s = LAST_PATIENCE_S
                     raise StoreError(
-                        f"{url}: the store has failed for {lost_s:.0f} s: {failure}\n"
+                        f"{url}: the store keeps failing: {failure}\n"
                         "Nothing that was complete is lost. Run the same command again when it is back."
                     ) from None
                 if time.monotonic() > self._warned_at + 60:
                     self._warned_at = time.monotonic()
-                    log.warning(f"{self._name}: {failure} Trying again for up to {patience_s:.0f} s.")
+                    log.warning(f"{self._name}: {failure} Trying again for up to {self._patience_s:.0f} s.")
             time.sleep(waited_s := pause_s * random.Random().uniform(0.5, 1))  # not all ranks at once
             lost_s, pause_s = lost_s + waited_s, min(2 * pause_s, _LONGEST_PAUSE_S)
 
-    def _once(self, url: str, request: Callable[[], T], limit_s: float | None) -> T:
-        """In a thread that can be left behind: no client gives up on a server that has stopped reading."""
-        outcome: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(request())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        started = time.monotonic()
-        threading.Thread(target=run, daemon=True).start()
-        if not wait([outcome], limit_s).done:
-            raise _Failed("It does not answer.", time.monotonic() - started)
+    def _once(self, url: str, request: Callable[[], T], lost_s: float) -> T:
+        started, outcome = time.monotonic(), _in_background(request)
+        while not wait([outcome], 1.0).done:
+            if lost_s + time.monotonic() - started >= self._patience_s:
+                raise _Failed("It does not answer.", inf)
         error = outcome.exception()
-        if error is None or isinstance(error, FileNotFoundError):
-            if not _is_disguised(error):
-                self._patience_s = float("inf")
-                if error:
-                    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
-                return outcome.result()
-            error = error and error.__cause__
+        if isinstance(error, FileNotFoundError) and _is_from_http(error.__cause__):
+            error = error.__cause__
+        elif error is None or isinstance(error, FileNotFoundError):
+            self._most_patience_s = inf
+            if error:
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
+            return outcome.result()
         assert isinstance(error, Exception)
         cause = redact(without_queries(first_line(error) or type(error).__name__)).rstrip(".") + "."
         if _is_lasting(error):
@@ -183,10 +176,23 @@ class Store:
         raise _Failed(cause, time.monotonic() - started) from None
 
 
-def _is_disguised(error: BaseException | None) -> bool:
+def _in_background(request: Callable[[], T]) -> Future[T]:
+    """In a thread that can be left behind: no client gives up on a server that has stopped reading."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(request())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
+
+
+def _is_from_http(cause: BaseException | None) -> bool:
     """fsspec's HTTP client reports any failure as a missing file."""
-    cause = error and error.__cause__
-    is_http = type(cause).__module__.startswith(("aiohttp", "asyncio")) or isinstance(cause, TimeoutError)
+    is_http = type(cause).__module__.startswith("aiohttp") or isinstance(cause, TimeoutError)
     return is_http and getattr(cause, "status", None) != 404
 
 

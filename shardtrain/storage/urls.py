@@ -29,7 +29,7 @@ def split_url(url: str) -> tuple[str, str, str]:
     scheme, rest, login, query = match[1].lower(), url[match.end() :], "", ""
     if found := _PASSWORD.match(rest) or (scheme in WEB and _TOKEN.match(rest)):
         login, rest = found[0], rest[found.end() :]
-        remember(found[1])
+        remember(found[1])  # the password, or the token
     if found := _QUERY.search(rest):
         query, rest = found[0], rest[: found.start()]
         remember(query[1:])

@@ -155,7 +155,7 @@ def _train(
     checkpoints, first_step = open_checkpoints(job, identity, output_dir, mirror), progress.step
     take_over = partial(_take_over, output_dir, mirror, job, options.chooser)
     if job.plan.recipe.callbacks:
-        mirror.download(resume.may_be_a_callbacks)
+        mirror.download(resume.may_be_a_callbacks, most_bytes=256e6)  # a corpus may lie there too
     with (
         checkpoints.kept_through_failure(job.plan.recipe.backend.timeout_s),
         closing(Reporter(job, mirror.local, first_step, take_over)) as reporter,

@@ -71,7 +71,7 @@ def test_a_failing_store_is_tried_again_and_a_lost_one_is_not_taken_for_an_empty
     for verdict in ("cut", "hold"):
         bucket.relay.rule = lambda line, verdict=verdict: verdict
         for question in (file.exists, file.parent.is_dir)[: 1 + (verdict == "cut")]:
-            with pytest.raises(StoreError, match=f"{bucket.url}.*the store has failed for"):
+            with pytest.raises(StoreError, match=f"{bucket.url}.*the store keeps failing"):
                 question()
 
 

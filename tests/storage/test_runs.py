@@ -96,7 +96,7 @@ def test_a_lost_store_ends_the_run_and_a_damaged_checkpoint_is_skipped(bucket, t
     expected = train_here(content, "local").weights
     content["output_dir"] = f"{bucket.url}/run"
     bucket.relay.fail_for(99, once_asked="PUT .*step-00000003/manifest")
-    with pytest.raises(RunError, match=r"step 3 .*the store has failed for"):
+    with pytest.raises(RunError, match=r"step 3 .*the store keeps failing"):
         train_here(recipe(content, backend={"timeout_s": 4}))
     bucket.relay.fail_for(0)
     damaged = f"{bucket.url}/run/checkpoints/step-00000002/rank-00000.safetensors"

@@ -17,6 +17,7 @@ from shardtrain.storage import as_path, is_remote, is_url
 from shardtrain.storage.store import require_client
 
 BUILT_IN_DATA = "builtin:python-stdlib"
+_CHAINED_URLS = re.compile(r"\w+::.*://")
 _DATASETS_ID = re.compile(r"\w[\w-]*/\w[\w-]*")
 
 # Unlike pathlib's, these take any text: an unknown ~user, a name that is too long, a locked folder.
@@ -37,7 +38,7 @@ def anchor_paths(document: Document) -> Iterator[Problem]:
             yield Problem(key, f"expected a path, not {shown(written)}.")
             continue
         try:
-            if anchor is not _reference and "://" in written:
+            if anchor is not _reference and (is_url(written) or _CHAINED_URLS.match(written)):
                 document.set(
                     key,
                     written := _url(

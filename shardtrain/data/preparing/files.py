@@ -108,7 +108,7 @@ def select(files: Files, key: str, suffixes: Collection[str]) -> Selection:
 
 def matches(entry: str, key: str) -> list[Path]:
     """The files and folders that a path or glob names. In a glob, the extension matches in any case."""
-    if (path := as_path(entry)).exists():
+    if _exists(path := as_path(entry)):
         return [path]
     if not _is_glob(entry):
         raise UserError(f"{key}: {entry} does not exist.")
@@ -117,7 +117,7 @@ def matches(entry: str, key: str) -> list[Path]:
         folder = next(
             parent for parent in path.parents if not _is_glob(str(parent)) or parent == parent.parent
         )
-        found: list[Path] = [*folder.glob(any_case.removeprefix(f"{folder}/"))]
+        found: list[Path] = [*folder.glob(any_case.removeprefix(f"{folder}/"), long=True)]
     else:
         found = sorted(map(Path, glob.glob(any_case, recursive=True)))  # noqa: PTH207 (the pattern is absolute)
     if not found:
@@ -128,7 +128,11 @@ def matches(entry: str, key: str) -> list[Path]:
 def files_under(folder: Path) -> list[Path]:
     """At any depth, without the hidden files and other clutter that tools leave behind."""
     if is_remote(folder):
-        return [file for file in folder.files() if not any(map(is_clutter, file.relative_to(folder).parts))]
+        return [
+            file
+            for file in folder.files(long=True)
+            if not any(map(is_clutter, file.relative_to(folder).parts))
+        ]
     found = []
     for parent, folders, names in os.walk(folder, followlinks=True, onerror=_refuse_unreadable):
         folders[:] = [name for name in folders if not is_clutter(name)]
@@ -170,6 +174,20 @@ def unreadable(error: OSError, path: Path) -> UserError:
     return UserError(f"{path}: cannot be read: {error.strerror or error}.")
 
 
+def _exists(path: Path) -> bool:
+    """This and `_is_folder` spare a listing of a remote folder, which may hold millions of files."""
+    if not is_remote(path):
+        return path.exists()
+    try:
+        return bool(path.stat())
+    except OSError as error:
+        return isinstance(error, IsADirectoryError)
+
+
+def _is_folder(path: Path) -> bool:
+    return not path.is_file() if is_remote(path) else path.is_dir()
+
+
 def _is_dataset_id(entry: str) -> bool:
     is_bare = _BARE_DATASET_ID.fullmatch(entry) and not Path(entry).exists()
     return bool(is_bare) or (entry.startswith("hf:") and not entry.startswith("hf://"))
@@ -181,7 +199,7 @@ def _find_files(entry: str, key: str, suffixes: Collection[str]) -> tuple[list[P
     names_its_kind = not _is_glob(Path(entry).suffix or Path(entry).name)
     wanted: dict[Path, bool] = {}  # `corpus/**` matches a folder and also what is in it
     for match in matches(entry, key):
-        for path in files_under(match) if match.is_dir() else [match]:
+        for path in files_under(match) if _is_folder(match) else [match]:
             wanted[path] = wanted.get(path) or kind_of(path) in suffixes or (names_its_kind and path == match)
     if not any(wanted.values()):
         raise UserError(f"{key}: {entry} holds no file that ends in {', '.join(suffixes)}.")

@@ -131,7 +131,7 @@ def _header(content: bytes) -> bytes:
 def clear_leftovers(output_dir: Path) -> None:
     """What a killed run was writing or replacing."""
     if is_remote(output_dir):
-        output_dir.remove_incomplete()
+        output_dir.remove_incomplete(within=rf"({'|'.join(WEIGHT_FOLDERS)}|\.best-\w+|earlier-\d+)/")
     if (old := output_dir / ".best-old").exists() and not (output_dir / "best").exists():
         old.rename(output_dir / "best")  # its replacement never arrived
     for pattern in (".writing-*", ".best-old", ".best-new", ".seen-by-all-*", "trackers.partial"):
