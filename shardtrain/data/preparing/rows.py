@@ -39,11 +39,11 @@ def read_rows(
 ) -> Iterator[Row]:
     """The rows of `source`, with `names` spelt as they are here. A table has at least one of them.
 
-    Only a file that `has_parts` takes a `part`, whose lines are numbered from its own start.
+    Only a dataset, or a file that `has_parts`, takes a `part`. Its lines are numbered from its own start.
     """
     columns, reading = Columns(names), reading or Reading()
     if isinstance(source, HubDataset):
-        return _hub_rows(source, columns, reading)
+        return _hub_rows(source, columns, reading, part)
     match kind_of(source):
         case ".json":
             return _json_rows(source, columns, reading)
@@ -169,21 +169,16 @@ def _rows_in(file: Any, columns: list[str], span: range) -> Iterator[dict[str, A
                 return
 
 
-def _hub_rows(source: HubDataset, columns: Columns, reading: Reading) -> Iterator[Row]:
-    datasets, where = require("datasets", "hf"), f"hf:{source.name}"
-    name, _, choice = source.name.partition(":")
-    name, revision = split_revision(name)
-    subset, _, split = choice.rpartition(":")
-    if commit := commit_of_dataset(name, revision):
-        source.commits.append(commit)
-    try:
-        splits = datasets.load_dataset(name, subset or None, revision=commit or revision, streaming=True)
-        wanted = [split] if split else ["validation", "test"] if source.held_out else ["train"]
-        dataset = next((splits[split] for split in wanted if split in splits), None)
-        if dataset is None:
-            raise UserError(
-                f"{where}: has no split '{wanted[0]}'. Write hf:ID:SPLIT with one of: {', '.join(splits)}."
-            )
+def hub_shards(source: HubDataset) -> int:
+    """Into how many parts it can be cut."""
+    with _hub_dataset(source) as dataset:
+        return dataset.num_shards
+
+
+def _hub_rows(source: HubDataset, columns: Columns, reading: Reading, part: Part) -> Iterator[Row]:
+    where = f"hf:{source.name}" + f", shard {part.number + 1}" * (part != WHOLE)
+    with _hub_dataset(source) as dataset:
+        dataset = dataset if part == WHOLE else dataset.shard(part.of, part.number, contiguous=True)
         unread: tuple[str, ...] = ()
         if dataset.column_names:  # leaves out images and audio, which would be decoded
             wanted, unread = _columns_of(where, dataset.column_names, columns)
@@ -194,6 +189,27 @@ def _hub_rows(source: HubDataset, columns: Columns, reading: Reading) -> Iterato
         for number, fields in enumerate(dataset, 1):
             reading.advance(len(str(fields)))
             yield _table_row(f"{where}, row {number}", columns.respelt(fields), unread, names)
+
+
+@contextmanager
+def _hub_dataset(source: HubDataset) -> Iterator[Any]:
+    """As a stream, at the commit that it was first opened at."""
+    datasets, where = require("datasets", "hf"), f"hf:{source.name}"
+    name, _, choice = source.name.partition(":")
+    name, revision = split_revision(name)
+    subset, _, split = choice.rpartition(":")
+    if not source.commits and (commit := commit_of_dataset(name, revision)):
+        source.commits.append(commit)
+    try:
+        revision = source.commits[-1] if source.commits else revision
+        splits = datasets.load_dataset(name, subset or None, revision=revision, streaming=True)
+        wanted = [split] if split else ["validation", "test"] if source.held_out else ["train"]
+        dataset = next((splits[split] for split in wanted if split in splits), None)
+        if dataset is None:
+            raise UserError(
+                f"{where}: has no split '{wanted[0]}'. Write hf:ID:SPLIT with one of: {', '.join(splits)}."
+            )
+        yield dataset
     except ShardtrainError:
         raise
     except Exception as error:  # `datasets` passes on those of every library that it reads through
