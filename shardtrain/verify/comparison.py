@@ -34,6 +34,7 @@ from shardtrain.training.micro_batch import settle_micro_batch
 from shardtrain.verify.export import Reloaded, reload_export
 from shardtrain.verify.plain_loop import Trajectory
 from shardtrain.verify.reference import Gap, Reference, reference_batches
+from shardtrain.verify.rollouts import read_draws
 from shardtrain.verify.room import free_the_device
 
 HELD_OUT = 64  # samples
@@ -51,7 +52,7 @@ class Finding:
     verdict: Verdict
     gap: Gap | None = None
     allowed: Gap | None = None
-    reason: str = ""  # why there is no gap
+    reason: str = ""  # why there is no gap, or what to know beside it
 
 
 _TOO_LARGE = Finding(Verdict.NOT_CHECKED, reason="by the estimate, it does not fit on these GPUs.")
@@ -158,10 +159,20 @@ def _judge(reference: Reference, run: Trajectory) -> Finding:
         )
     if reference.draws_differently:
         return Finding(Verdict.NOT_CHECKED, reason="the CPU draws other masks. Set the model's dropout to 0.")
-    gap = reference.gap(run)
-    if not gap.within(reference.allowed):
-        return Finding(Verdict.MISMATCH, gap, reference.allowed)
-    return Finding(Verdict.OK if reference.is_conclusive else Verdict.INCONCLUSIVE, gap, reference.allowed)
+    flips = reference.flips_in(run)
+    gap, faults = reference.gap(run), [flip for flip in flips if flip > reference.near_tie]
+    note = (
+        f"rounding flipped {counted(len(flips), 'draw')}, so it is held to its own completions."
+        if flips
+        else ""
+    )
+    if faults:
+        note = f"the plain loop would not have made {counted(len(faults), 'draw')}, even with rounding."
+    if faults or not gap.within(reference.allowed):
+        return Finding(Verdict.MISMATCH, gap, reference.allowed, note)
+    return Finding(
+        Verdict.OK if reference.is_conclusive else Verdict.INCONCLUSIVE, gap, reference.allowed, note
+    )
 
 
 def _row(finding: Finding) -> str:
@@ -177,8 +188,9 @@ def _row(finding: Finding) -> str:
         gap.movement,
         allowed.movement,
     )
+    verdict = "; ".join(filter(None, [finding.verdict, finding.reason]))
     texts = ("-" if cell is None else f"{cell:.1e}" for cell in cells)
-    return "".join(map(str.rjust, texts, (10, 11, 10, 10, 12, 10, 10))) + f"  {finding.verdict}"
+    return "".join(map(str.rjust, texts, (10, 11, 10, 10, 12, 10, 10))) + f"  {verdict}"
 
 
 def _enough_steps(plan: Plan) -> int:
@@ -199,7 +211,8 @@ def _with_two_syncs(plan: Plan, steps: int) -> Plan:
 def _scratch_run(plan: Plan, folder: Path, eval_every: int | None) -> Plan:
     off = dict.fromkeys(("checkpoint_every", "checkpoint_every_s", "time_limit_s", "ema", "best"))
     train = plan.recipe.train.model_copy(update=off | {"eval_every": eval_every})
-    changes = {"output_dir": str(folder), "train": train, "logging": LoggingConfig(), "callbacks": []}
+    logging = LoggingConfig(completions=2**31)  # all of them
+    changes = {"output_dir": str(folder), "train": train, "logging": logging, "callbacks": []}
     return replace(plan, recipe=plan.recipe.model_copy(update=changes))
 
 
@@ -218,7 +231,12 @@ def _read_run(folder: Path) -> Trajectory:
     stored = as_quantized(stored_tensors(model, checkpoint.read_range, {}), quantized)
     weights = {name: stored[name].whole() for name in model.shapes}
     return Trajectory(
-        losses, norms, weights, checkpoint.read_tensors(BUFFER), evaluations[-1] if evaluations else None
+        losses,
+        norms,
+        weights,
+        checkpoint.read_tensors(BUFFER),
+        evaluations[-1] if evaluations else None,
+        read_draws(folder),
     )
 
 

@@ -5,7 +5,7 @@ touches a gradient or a weight.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean, median
 from typing import Any
@@ -17,16 +17,19 @@ from shardtrain.config.plan import Plan
 from shardtrain.config.schema.optimizer import DeMoConfig
 from shardtrain.config.schema.steering import SpikesConfig
 from shardtrain.data.feed import MicroBatch
+from shardtrain.data.sources import Data
 from shardtrain.hf.towers import kept_busy
 from shardtrain.models.buffers import load_buffers, saved_buffers
 from shardtrain.tasks import choose_task
-from shardtrain.tasks.base import PlainStep
+from shardtrain.tasks.base import PlainStep, Task
 from shardtrain.tasks.draws import pass_draws
+from shardtrain.tasks.on_policy import OnPolicy
 from shardtrain.training.passes import seed_update
 from shardtrain.training.skipping import is_among
 from shardtrain.update.groups import group_options
 from shardtrain.update.methods import choose_method
 from shardtrain.update.schedule import Scheduler, rates_at
+from shardtrain.verify.rollouts import Draws, Replay, Rollouts
 from shardtrain.verify.room import Room
 from shardtrain.verify.simulated_replicas import SimulatedDeMo, SimulatedDiLoCo
 from shardtrain.weights.blueprint import Blueprint
@@ -38,6 +41,8 @@ Step = Sequence[Sequence[MicroBatch]]  # the micro-batches of each replica that 
 class Batches:
     steps: Sequence[Step]
     held_out: Sequence[MicroBatch]
+    data: Data
+    rollouts: Rollouts = field(default_factory=dict)  # to train on, in place of its own
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class Trajectory:
     weights: dict[str, Tensor]
     buffers: dict[str, Tensor]
     eval_loss: float | None
+    draws: Draws
 
 
 def train_plainly(
@@ -73,6 +79,11 @@ def train_plainly(
         optimizer = create(list(groups.values()))
         getattr(optimizer, "train", lambda: None)()
     scheduler = Scheduler(optimizer, list(groups.values()), method.options)
+    task, draws = choose_task(recipe, model, blueprint.frozen), Draws()
+    if isinstance(task, OnPolicy):
+        task.prepare(plan, batches.data)
+        task.trainer_state.max_steps = total_steps
+        task.plain_source = Replay(task, batches.rollouts, draws, device, _autocast(device, dtype))
 
     losses, norms = list[float](), list[float]()
     for step, replicas in enumerate(batches.steps, 1):
@@ -89,7 +100,7 @@ def train_plainly(
                 optimizer.enter(replica)
                 beside = []
             with room.computing():
-                sums += _mean_gradient(plan, blueprint, micro_batches, step, device, dtype, beside)
+                sums += _mean_gradient(plan, task, micro_batches, step, device, dtype, beside)
             limit = recipe.train.max_grad_norm or float("inf")
             replica_norms.append(nn.utils.clip_grad_norm_(model.parameters(), limit).item())
             if plan.local_gradients:
@@ -108,11 +119,11 @@ def train_plainly(
     weights = {name: p.detach().cpu() for name, p in parameters.items()}
     buffers = {name: buffer.to("cpu", copy=True) for name, buffer in saved_buffers(model).items()}
     if not batches.held_out:
-        return Trajectory(losses, norms, weights, buffers, None)
+        return Trajectory(losses, norms, weights, buffers, None, draws)
     model.eval()
     with torch.no_grad(), room.computing():
-        total, count = _mean_gradient(plan, blueprint, batches.held_out, 0, device, dtype)
-    return Trajectory(losses, norms, weights, buffers, (total / count).item())
+        total, count = _mean_gradient(plan, task, batches.held_out, 0, device, dtype)
+    return Trajectory(losses, norms, weights, buffers, (total / count).item(), draws)
 
 
 def _is_spike(norm: float, earlier: list[float], config: SpikesConfig | None) -> bool:
@@ -122,9 +133,13 @@ def _is_spike(norm: float, earlier: list[float], config: SpikesConfig | None) ->
     return norm > config.factor * median(recent[-config.window :])
 
 
+def _autocast(device: torch.device, dtype: torch.dtype) -> Callable[[], Any]:
+    return partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
+
+
 def _mean_gradient(
     plan: Plan,
-    blueprint: Blueprint,
+    task: Task,
     micro_batches: Sequence[MicroBatch],
     step: int,
     device: torch.device,
@@ -132,10 +147,8 @@ def _mean_gradient(
     beside: Sequence[MicroBatch] = (),
 ) -> Tensor:
     """Leaves the gradient of total / count in the model, and returns those two."""
-    model = blueprint.module
-    task = choose_task(plan.recipe, model, blueprint.frozen)
     draws = partial(pass_draws, plan.recipe, task, step=step, device=device)
-    autocast = partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
+    autocast = _autocast(device, dtype)
     plain = PlainStep(
         step, plan.recipe.seed, micro_batches, beside, plan.train_batch_size, device, draws, autocast
     )
@@ -144,10 +157,10 @@ def _mean_gradient(
         if torch.is_grad_enabled():
             loss.total.backward()
         total, count = total + share * loss.total.item(), count + share * float(loss.units)
-    for name in set().union(*(kept_busy(model, micro.data) for micro in micro_batches)):
-        if (parameter := model.get_parameter(name)).grad is not None and not parameter.grad.any():
+    for name in set().union(*(kept_busy(task.model, micro.data) for micro in micro_batches)):
+        if (parameter := task.model.get_parameter(name)).grad is not None and not parameter.grad.any():
             parameter.grad = None
-    for parameter in model.parameters():
+    for parameter in task.model.parameters():
         if parameter.grad is not None:
             parameter.grad /= count or 1
     return torch.tensor([total, count], dtype=torch.float64)

@@ -16,12 +16,14 @@ from shardtrain.config.batch import resolve_batch
 from shardtrain.config.plan import Plan
 from shardtrain.config.schema.optimizer import DeMoConfig
 from shardtrain.data.feed import BatchLayout, Feed, MicroBatch, StepBatch
+from shardtrain.data.grouped_feed import feed_for
 from shardtrain.data.order.ramp import Ramp
 from shardtrain.data.sources import Data
 from shardtrain.distributed.world import World
 from shardtrain.hf.traits import has_dropout
 from shardtrain.training.inputs import open_task
 from shardtrain.verify.plain_loop import Batches, Trajectory, train_plainly
+from shardtrain.verify.rollouts import NEAR_TIE_IN_16_BITS, NEAR_TIE_IN_FP32, Rollouts
 from shardtrain.verify.room import Room, free_the_device, rooms_for, where_it_fits
 from shardtrain.weights.blueprint import sliced
 
@@ -51,8 +53,9 @@ class Gap:
             apart += difference.square().sum().item()
             moved += (weight - initial[name]).double().square().sum().item()
             largest = max(largest, difference.abs().max().item() if difference.numel() else 0.0)
+        least = 1.0 if reference.draws.rollouts else 0.0  # a policy's loss is zero but for rounding
         return cls(
-            _largest_relative(run.losses, reference.losses),
+            _largest_relative(run.losses, reference.losses, least),
             _largest_relative(run.grad_norms, reference.grad_norms),
             largest,
             math.sqrt(apart / (moved or 1.0)),
@@ -88,8 +91,8 @@ def _distance(buffer: Tensor | None, reference: Tensor) -> float:
     return apart / max(size, 1.0) if math.isfinite(apart) else math.inf  # a mean may be zero but for rounding
 
 
-def _largest_relative(values: list[float], references: list[float]) -> float:
-    gaps = [abs(a - b) / (abs(b) or 1.0) for a, b in zip(values, references, strict=True)]
+def _largest_relative(values: list[float], references: list[float], least: float = 0.0) -> float:
+    gaps = [abs(a - b) / (max(abs(b), least) or 1.0) for a, b in zip(values, references, strict=True)]
     return max(gaps) if all(map(math.isfinite, gaps)) else math.inf
 
 
@@ -105,17 +108,18 @@ class Reference:
         draws, rooms = has_dropout(blueprint.module), rooms_for(device)
         del blueprint
 
-        def train(room: Room, nudged: bool) -> Trajectory:
+        def train(rollouts: Rollouts, room: Room, nudged: bool = False) -> Trajectory:
             blueprint = open_task(plan.recipe)[1]
             if nudged:
                 blueprint = replace(blueprint, weights=sliced(lambda name: _nudged(self._initial[name])))
-            return train_plainly(
-                plan, blueprint, batches, total_steps, room, dtype if nudged else torch.float32
-            )
+            given, passes_in = replace(batches, rollouts=rollouts), dtype if nudged else torch.float32
+            return train_plainly(plan, blueprint, given, total_steps, room, passes_in)
 
-        self._trajectory = where_it_fits(rooms, partial(train, nudged=False))
+        self._train_on = lambda rollouts: where_it_fits(rooms, partial(train, rollouts))
+        self._trajectory = self._train_on({})
+        self.near_tie = NEAR_TIE_IN_FP32 if dtype == torch.float32 else NEAR_TIE_IN_16_BITS
         free_the_device()
-        rounded = self.gap(where_it_fits(rooms, partial(train, nudged=True)))
+        rounded = self.gap(where_it_fits(rooms, partial(train, self._trajectory.draws.rollouts, nudged=True)))
         self.notes += filter(None, [rooms[0].note])
         self.draws_differently = draws and rooms[0].device != device
         compresses = isinstance(plan.recipe.optimizer, DeMoConfig) or plan.recipe.sync.compression_bits
@@ -132,6 +136,13 @@ class Reference:
         if not self.is_conclusive:
             advice = "fewer --steps or a larger eps" if dtype == torch.float32 else "backend.precision=fp32"
             self.notes.append(f"That is too much for this check to prove anything. Try {advice}.")
+
+    def flips_in(self, run: Trajectory) -> list[float]:
+        """Of the run's draws. If they are not the plain loop's, that trains again, on the run's."""
+        if not run.draws.are_among(self._trajectory.draws):
+            free_the_device()
+            self._trajectory = self._train_on(run.draws.rollouts)
+        return self._trajectory.draws.flips
 
     def gap(self, run: Trajectory) -> Gap:
         return Gap.between(run, self._trajectory, self._initial)
@@ -159,7 +170,7 @@ def reference_batches(plan: Plan, data: Data, feed: Feed, steps: int, world: Wor
             ramp=Ramp.of(map(dict, recipe.batch.ramp)),
             by_length=bool(recipe.batch.group_by_length),
         )
-        return Feed(
+        return feed_for(
             data, recipe.data, layout, seed=recipe.seed, device=world.device, epochs=recipe.train.epochs
         )
 
@@ -180,7 +191,7 @@ def reference_batches(plan: Plan, data: Data, feed: Feed, steps: int, world: Wor
         [passes(step[first : first + width]) for first in range(0, len(step), width)]
         for step in zip(*drawn, strict=True)
     ]
-    return Batches(of_replicas, held_out)
+    return Batches(of_replicas, held_out, data)
 
 
 def _nudged(weight: torch.Tensor) -> torch.Tensor:
