@@ -1,5 +1,0 @@
-"""Moved."""
-
-from shardtrain.backends.guards import SameGradients
-
-__all__ = ["SameGradients"]

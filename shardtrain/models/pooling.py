@@ -1,5 +1,0 @@
-"""Moved."""
-
-from shardtrain.hf.sentence import pooled
-
-__all__ = ["pooled"]
