@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -22,6 +23,8 @@ _FILES = ("processor_config.json", "preprocessor_config.json")
 _OFFSETS = "text_replacement_offsets"
 _BLANK_SIZE = (56, 56)
 
+_in_this_process: WeakValueDictionary[str, "Processor"] = WeakValueDictionary()
+
 
 def has_processor(source: str) -> bool:
     return any(fetch(source, name) for name in _FILES)
@@ -34,15 +37,15 @@ class Processor:
     """
 
     def __init__(self, source: str, settings: Mapping[str, Any], trust_remote_code: bool) -> None:
-        self.source, self._settings = source, dict(settings)
+        self.source, self._settings, self._is_trusted = source, dict(settings), trust_remote_code
         try:
             self._loaded = _load(source, self._settings, trust_remote_code)
             self.placeholder: str = self._loaded.image_token
             """What a chat template writes for an image."""
-            self._blank = self._call([[_white(_BLANK_SIZE)]])
+            self.blank = _white(_BLANK_SIZE)
+            self._blank = self._call([[self.blank]])
             self.blank_text: str = self._blank[_OFFSETS][0][0]["replacement"]
             self.blank_ids: list[int] = self._blank["input_ids"][0]
-            """Of a small white image."""
             if others := [name for name in self._blank if not _is_understood(name, self._blank[name])]:
                 raise ValueError(f"its {others[0]} depends on the text around an image")
         except ShardtrainError:
@@ -50,9 +53,14 @@ class Processor:
         except Exception as error:  # the hub client and the processors each have their own types
             reason = textwrap.shorten(f"{type(error).__name__}: {error}", 300)
             raise UserError(
-                f"data: the rows have images, and {source} has no processor that can put them in a chat "
-                f"({reason}). Name one in data.image_processor."
+                f"{source} has no processor that can put images in a chat "
+                f"({reason}). A recipe can name another in data.image_processor."
             ) from error
+        _in_this_process[repr(self.__reduce__()[1])] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A batch of prompts refers to it, and should not bring a tokenizer from its worker each time."""
+        return _found_again, (self.source, self._settings, self._is_trusted)
 
     @property
     def template(self) -> str | None:
@@ -101,6 +109,10 @@ class Processor:
             text_kwargs={"add_special_tokens": False, "padding": False, f"return_{_OFFSETS}": True},
             images_kwargs={"return_tensors": "pt"},
         )
+
+
+def _found_again(*arguments: Any) -> Processor:
+    return _in_this_process.get(repr(arguments)) or Processor(*arguments)
 
 
 def _token_types(output: Mapping[str, Any], ids_BT: Tensor) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 """The parts of a multimodal model that text does not pass through, such as its vision tower."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from torch import nn
@@ -99,6 +99,13 @@ def kept_busy(model: Any, batch: Any) -> set[str]:
     """The parameters that a blank image reaches. If their gradient stays zero, they count as unused, and the
     optimizer leaves them alone, as it would if the blank were not there."""
     return tower_parameters(model) if isinstance(batch, Mapping) and BLANK_AT in batch else set()
+
+
+def leave_unused(model: Any, batches: Sequence[Any]) -> None:
+    """For a plain loop, after the backward passes over these batches: what `kept_busy` is for an engine."""
+    for name in set.intersection(*(kept_busy(model, batch) for batch in batches)) if batches else ():
+        if (parameter := model.get_parameter(name)).grad is not None and not parameter.grad.any():
+            parameter.grad = None
 
 
 def absent_towers(model: nn.Module) -> tuple[str, ...]:

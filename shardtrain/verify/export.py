@@ -65,7 +65,7 @@ def reload_export(recipe: Recipe, path: Path, batch: Any, scratch: Path) -> Relo
     blueprint.fill(model.parameters(), _HOST)
     load_buffers(model, checkpoint.read_tensors(BUFFER))
     if vision := getattr(data.files_format, "vision", None):
-        own, inputs = _question_on_an_image(vision, scratch / "image.png")
+        own, inputs = _question_on_an_image(vision, data.tokenizer, scratch / "image.png")
     expected = reloading.first_output(model, own if vision else inputs)
     if (folder / "modules.json").exists() and find_spec("sentence_transformers"):
         kind, modules = "SentenceTransformer", sentence_modules(recipe.model, model)
@@ -93,15 +93,17 @@ def reload_export(recipe: Recipe, path: Path, batch: Any, scratch: Path) -> Relo
     return _judged(expected, result["loader"], result["output"], problems)
 
 
-def _question_on_an_image(vision: Vision, file: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _question_on_an_image(
+    vision: Vision, tokenizer: Any, file: Path
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """As training would give it to the model, and as a user gives it to the export's own processor."""
     noise = np.random.default_rng(0).integers(256, size=(48, 80, 3), dtype=np.uint8)
     require("PIL.Image", "vision").fromarray(noise).save(file)
     read_image(file, vision.longest_side)[0].save(file)  # a processor knows nothing of that limit
     parts = [{"type": "image", "path": str(file)}, {"type": "text", "text": _QUESTION}]
-    return vision.question([file], _QUESTION, None, "verify"), {
-        "messages": [{"role": "user", "content": parts}]
-    }
+    ids, images = vision.question(tokenizer, [{"role": "user", "content": _QUESTION}], [file], "verify")
+    own = {"input_ids": torch.tensor([ids])} | vision.inputs(torch.tensor([ids]), [images])
+    return own, {"messages": [{"role": "user", "content": parts}]}
 
 
 def _judged(expected: Tensor, loader: str, output: Tensor, problems: list[str]) -> Reloaded:

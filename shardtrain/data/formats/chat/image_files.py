@@ -44,7 +44,7 @@ def name_of(content: Path | bytes) -> str:
 def _read(path: Path) -> bytes:
     try:
         if not path.is_file():
-            raise UserError(f"{name_of(path)} is missing. A path starts from the folder of its data file.")
+            raise UserError(f"{name_of(path)} is missing.")
         if path.stat().st_size > MOST_BYTES:
             raise UserError(f"{name_of(path)} has more than {MOST_BYTES:,} bytes, which is the limit.")
         return path.read_bytes()

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +21,8 @@ class Chat(NamedTuple):
 
 
 class PlacedImage(NamedTuple):
-    content: Path | bytes
+    content: Any
+    """Its path, its bytes, or once it is decoded, Pillow's image."""
     key: int
     """A hash of its file."""
     size: tuple[int, int]
@@ -30,6 +30,9 @@ class PlacedImage(NamedTuple):
     start: int
     stop: int
     """Of its tokens in the chat."""
+
+    def moved(self, tokens: int) -> "PlacedImage":
+        return self._replace(start=self.start + tokens, stop=self.stop + tokens)
 
 
 class ImageChat(NamedTuple):

@@ -174,7 +174,7 @@ class Template:
             self._dialects["function" in turn["tool_calls"][0]].turn(turn) if "tool_calls" in turn else turn
             for turn in turns
         ]
-        return [_in_parts(turn) if self._takes_in_parts(turn["content"]) else turn for turn in turns]
+        return [in_parts(turn) if self._takes_in_parts(turn["content"]) else turn for turn in turns]
 
     def _takes_in_parts(self, content: str | None) -> bool:
         return content is not None and (self._needs_parts or (self._with_images and IMAGE in content))
@@ -190,7 +190,7 @@ class Template:
                 return 0
 
         chat = [_MARKED_QUESTION, _MARKED_ANSWER]
-        return marks(chat) < len(chat) == marks(list(map(_in_parts, chat))) and self.mentions("text")
+        return marks(chat) < len(chat) == marks(list(map(in_parts, chat))) and self.mentions("text")
 
     @cached_property
     def _dialects(self) -> dict[bool, _Dialect]:
@@ -213,7 +213,7 @@ class Template:
         return "look_up" in text and MARK in text and not garbled
 
 
-def _in_parts(turn: Turn) -> Turn:
+def in_parts(turn: Turn) -> Turn:
     pieces = list(filter(None, re.split(f"({IMAGE})", turn["content"]))) or [""]
     parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
     return turn | {"content": parts}

@@ -1,6 +1,6 @@
 """From a chat's images to what the model takes: tokens in the text, and tensors in the batch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from shardtrain.data.formats.chat.samples import (
     collate_chats,
     images_of,
 )
-from shardtrain.data.formats.chat.template import Template
+from shardtrain.data.formats.chat.template import Template, Turn
 from shardtrain.data.preparing.tokenizer import Tokenizer
 from shardtrain.data.samples import NO_LOSS
 from shardtrain.errors import UserError
@@ -33,7 +33,7 @@ class Vision:
     """What turns images into a model's inputs. Called with chats, it makes their batch."""
 
     def __init__(self, processor: Processor, tokenizer: Tokenizer, longest_side: int | None) -> None:
-        self.processor, self._tokenizer, self.longest_side = processor, tokenizer, longest_side
+        self.processor, self.longest_side = processor, longest_side
         self.template = tokenizer.recipe_template or processor.template or tokenizer.chat_template
         if tokenizer.encode([processor.blank_text])[0].tolist() != processor.blank_ids:
             raise UserError(
@@ -51,13 +51,7 @@ class Vision:
         One that has no image gets a blank after its end, where no token with a loss can see it: a sharded
         engine's collectives need every rank to run the same modules, the vision tower among them.
         """
-        ids_BT, changed = batch["input_ids"], {}
-        # Padding, or a token that the model wrote, must not be taken for an image's.
-        is_stray_BT = torch.isin(ids_BT, torch.tensor(list(self.processor.reserved)))
-        for is_stray_T, own in zip(is_stray_BT, images, strict=True):
-            for image in own:
-                is_stray_T[image.start : image.stop] = False
-        ids_BT = ids_BT.masked_fill(is_stray_BT, self.padding)
+        ids_BT, changed = self.without_strays(batch["input_ids"], images), {}
         if not any(images):
             width, blank = ids_BT.shape[1], torch.tensor(self.processor.blank_ids)
             ids_BT = F.pad(ids_BT, (0, len(blank)), value=self.padding)
@@ -66,12 +60,19 @@ class Vision:
             changed = {"targets": targets_BT, "scored": scored, BLANK_AT: torch.tensor(width)}
         return {**batch, "input_ids": ids_BT} | changed | self.inputs(ids_BT, images)
 
+    def without_strays(self, ids_BT: torch.Tensor, images: Sequence[Sequence[PlacedImage]]) -> torch.Tensor:
+        """Padding, or a token that the model wrote, must not be taken for an image's."""
+        is_stray_BT = torch.isin(ids_BT, torch.tensor(list(self.processor.reserved)))
+        for is_stray_T, own in zip(is_stray_BT, images, strict=True):
+            for image in own:
+                is_stray_T[image.start : image.stop] = False
+        return ids_BT.masked_fill(is_stray_BT, self.padding)
+
     def inputs(
         self, ids_BT: torch.Tensor, images: Sequence[Sequence[PlacedImage]]
     ) -> dict[str, torch.Tensor]:
         """What the model takes beside these tokens, given each row's images."""
-        distinct = {image.key: image for own in images for image in own}
-        decoded = {key: self._decoded(image) for key, image in distinct.items()}
+        decoded = self.decoded(image for own in images for image in own)
         return self.processor.inputs(ids_BT, [[decoded[image.key] for image in own] for own in images])
 
     def expanded(self, text: Text, expansions: Expansions | None = None) -> Text:
@@ -98,23 +99,33 @@ class Vision:
         ):
             raise UserError(f"{where}: the text holds {token}, which the model keeps for images. Remove it.")
 
+    def blank(self) -> tuple[list[int], tuple[PlacedImage, ...]]:
+        """As a prompt of its own."""
+        image, ids = self.processor.blank, self.processor.blank_ids
+        return ids, (PlacedImage(image, 0, image.size, 0, len(ids)),)
+
     def question(
-        self, images: Sequence[Path | bytes], text: str, system: str | None, where: str
-    ) -> dict[str, torch.Tensor]:
-        """The model's inputs for answering one message, which has the images and then the text."""
-        self.require_plain(f"{text}{system}", where)
-        turns = [{"role": "system", "content": system}] if system else []
-        turns.append({"role": "user", "content": IMAGE * len(images) + text})
-        rendered = Template(self._tokenizer, self.template, with_images=True).render(turns, {}, prompt=True)
+        self, tokenizer: Tokenizer, turns: list[Turn], images: Sequence[Path], where: str
+    ) -> tuple[list[int], tuple[PlacedImage, ...]]:
+        """The tokens that ask for a reply to these turns, and the images, which begin the last one."""
+        self.require_plain("".join(turn["content"] for turn in turns), where)
+        turns = [*turns[:-1], turns[-1] | {"content": IMAGE * len(images) + turns[-1]["content"]}]
+        rendered = Template(tokenizer, self.template, with_images=True).render(turns, {}, prompt=True)
         asked = self.expanded(Text(rendered, [], tuple(RowImage(where, image) for image in images)))
-        ids_1T = torch.from_numpy(self._tokenizer.encode([asked.text])[0].astype(np.int64))[None]
-        return {"input_ids": ids_1T} | self.inputs(ids_1T, [asked.images])
+        ((ids, ends),) = tokenizer.encode_with_ends([asked.text])
+        return ids.tolist(), in_tokens(asked, ends)
+
+    def decoded(self, images: Iterable[PlacedImage]) -> dict[int, Any]:
+        """Each once, by its key."""
+        return {key: self._decoded(image) for key, image in {image.key: image for image in images}.items()}
 
     def _checked(self, content: Path | bytes) -> PlacedImage:
         decoded, key = read_image(content, self.longest_side)
         return PlacedImage(content, key, decoded.size, 0, 0)
 
     def _decoded(self, image: PlacedImage) -> Any:
+        if not isinstance(image.content, bytes) and not hasattr(image.content, "read_bytes"):
+            return image.content
         decoded, key = read_image(image.content, self.longest_side)
         if key != image.key:
             raise UserError(f"data: {name_of(image.content)} has changed since the run began. Put it back.")
