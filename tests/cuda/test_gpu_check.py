@@ -117,6 +117,6 @@ def test_trainer_and_our_loop_are_given_the_same_chats_and_targets(bench):
     data = open_recipe_data(bench.plan(fine_tuning.chat_recipe(bench, "chats")).recipe)
     chats = [data.train[index] for index in range(len(data.train))]
     ours = data.collate(chats)["targets"]
-    theirs = fine_tuning._padded([*map(fine_tuning._for_trainer, chats)], 8)["labels"][:, 1:]
+    theirs = fine_tuning._padded([*map(fine_tuning.for_trainer, chats)], 8)["labels"][:, 1:]
     assert len({len(chat.tokens) for chat in chats}) > 3
     assert ours[ours >= 0].tolist() == theirs[theirs >= 0].tolist()

@@ -10,6 +10,7 @@ PARTS = (
     "chats",
     "experts",
     "lora",
+    "qlora",
     "fsdp",
     "dropout",
     "muon",

@@ -30,11 +30,9 @@ Sample = dict[str, list[int]]
 def beside_trainer(part: str, bench: Bench) -> Iterator[Check]:
     recipe, warmup = chat_recipe(bench, part), speed.WARMUP_STEPS if bench.toy else WARMUP_STEPS
     data, blueprint = open_task(bench.plan(recipe).recipe)
-    samples = [_for_trainer(data.train[index]) for index in range(len(data.train))]
-    timed = samples[warmup * recipe["batch"]["train_batch_size"] :]
-    tokens_a_step = sum(len(sample["input_ids"]) for sample in timed) / (recipe["train"]["steps"] - warmup)
-    ours = speed.timed_run(bench, recipe, warmup, tokens_a_step)
-    yield _pace("ours", ours)
+    samples = [for_trainer(data.train[index]) for index in range(len(data.train))]
+    ours = speed.timed_run(bench, recipe, warmup, tokens_a_step(recipe, samples, warmup))
+    yield pace("ours", ours)
 
     theirs = {}
     for name, setting in trainer_settings(bench).items():
@@ -46,7 +44,7 @@ def beside_trainer(part: str, bench: Bench) -> Iterator[Check]:
             traceback.print_exc()
             yield Check(f"Trainer, {name}", Status.MEASURED, f"it cannot run so: {in_a_line(error)}")
         else:
-            yield _pace(f"Trainer, {name}", theirs[name])
+            yield pace(f"Trainer, {name}", theirs[name])
     if not theirs:
         yield Check("our tokens/s over its best", Status.UNPROVEN, "Trainer ran with none of its settings")
         return
@@ -54,6 +52,11 @@ def beside_trainer(part: str, bench: Bench) -> Iterator[Check]:
     ratio, figures = ours["tokens_per_s"] / theirs[best]["tokens_per_s"], ours | {"trainer_setting": best}
     least = LEAST_SPEED_OVER_TRAINER[part]
     yield speed.against_target(bench, "our tokens/s over its best", ratio, figures, at_least=least)
+
+
+def tokens_a_step(recipe: Recipe, samples: list[Sample], warmup: int) -> float:
+    timed = samples[warmup * recipe["batch"]["train_batch_size"] :]
+    return sum(len(sample["input_ids"]) for sample in timed) / (recipe["train"]["steps"] - warmup)
 
 
 def chat_recipe(bench: Bench, part: str) -> Recipe:
@@ -125,7 +128,7 @@ def trainer_run(
     }
 
 
-def _for_trainer(chat: Any) -> Sample:
+def for_trainer(chat: Any) -> Sample:
     ids = chat.tokens.astype(np.int64)
     return {"input_ids": ids.tolist(), "labels": np.where(chat.in_reply, ids, NO_LOSS).tolist()}
 
@@ -139,6 +142,6 @@ def _padded(samples: list[Sample], multiple: int) -> dict[str, torch.Tensor]:
     }
 
 
-def _pace(name: str, figures: dict[str, Any]) -> Check:
-    pace = figures["tokens_per_s"]
-    return Check(name, Status.MEASURED, f"{pace:,.0f} tokens/s", {"value": pace} | figures)
+def pace(name: str, figures: dict[str, Any]) -> Check:
+    rate = figures["tokens_per_s"]
+    return Check(name, Status.MEASURED, f"{rate:,.0f} tokens/s", {"value": rate} | figures)

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +28,7 @@ from shardtrain.sizing.footprint import NoEstimate
 from shardtrain.sizing.peak import Peak, predict_peak
 from shardtrain.sizing.samples import largest_sample
 from shardtrain.sizing.traced_models import TracedModels
+from shardtrain.storage import as_path
 from shardtrain.terminal import log, quietly, warn_once
 from shardtrain.training.inputs import open_recipe_data
 from shardtrain.training.lifecycle import RunOptions, run_recipe
@@ -47,7 +47,7 @@ class Chooser:
         self.record: dict[str, Any] = {}
 
     def choose(self, plan: Plan, data: Data, checkpoint: Checkpoint | None = None) -> Plan:
-        world, output_dir = self._world, Path(plan.recipe.output_dir).expanduser()
+        world, output_dir = self._world, as_path(plan.recipe.output_dir).expanduser()
         is_own = checkpoint is not None and CheckpointFolder(output_dir).holds(checkpoint.path)
         earlier = read_note(output_dir / LAYOUT_NOTE, world) if is_own else {}
         known = earlier.get("out_of_memory", [])
