@@ -202,28 +202,22 @@ class Watchdog:
         self._exiting.acquire()  # never released: this rank's other thread must not speak too
         status, message, linger_s, finding = json.loads(self._store.get("verdict"))
         speaks = self._store.add(f"told/{self._world.rank - local_rank()}", 1) == 1  # once on each node
-        if finding is not None and self._restart:
-            if speaks:
-                print(printable(f"warning: {message}"), file=sys.stderr, flush=True)
-            self._start_again(self._restart, finding)
-        if speaks:
+        restart = None if finding is None else self._restart
+        if speaks and restart:
+            print(printable(f"warning: {message}"), file=sys.stderr, flush=True)
+        elif speaks:
             report_failure(message)
         time.sleep(linger_s)
-        try:
+        try:  # until all have heard: a rank that left sooner would look dead to the others
             self._store.add("heard", 1)
-            _wait_until(lambda: self._store.add("heard", 0) >= self._world.size)
-        finally:
-            self._exit(status, "")
-
-    def _start_again(self, restart: Restart, finding: Any) -> NoReturn:
-        """Once all have heard: a rank that left sooner would look dead to the others."""
-        try:
-            self._store.add("heard", 1)
-            _wait_until(lambda: self._store.add("heard", 0) >= self._world.size, self._timeout_s)
-            if self._world.is_first:  # which may host the store
+            patience_s = self._timeout_s if restart else ANSWER_TIMEOUT_S
+            _wait_until(lambda: self._store.add("heard", 0) >= self._world.size, patience_s)
+            if restart and self._world.is_first:  # which may host the store
                 time.sleep(POLL_INTERVAL_S)
         finally:
-            restart(finding)
+            if restart:
+                restart(finding)
+            self._exit(status, "")
 
     @staticmethod
     def _exit(status: int, message: str) -> NoReturn:

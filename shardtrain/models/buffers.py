@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardtrain.config.files.document import dotted
 from shardtrain.distributed.world import Group, World
 from shardtrain.hf.traits import is_library_code
 
@@ -20,7 +21,7 @@ class StepBuffers:
     def __init__(self, model: nn.Module, ranks: Group) -> None:
         # What a library does not save is a cache, such as a mask or rotary frequencies, and may be large.
         self._slots = [
-            (_joined(prefix, name), module, name)
+            (dotted(prefix, name), module, name)
             for prefix, module in model.named_modules()
             for name in (_saved_by(module) if is_library_code(module) else module._buffers)
         ]
@@ -119,7 +120,7 @@ class RunningStatistics:
 def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
     """Modules that add to `state_dict()` through `get_extra_state`, by its key there."""
     return {
-        _joined(name, "_extra_state"): module
+        dotted(name, "_extra_state"): module
         for name, module in model.named_modules(remove_duplicate=False)
         if type(module).get_extra_state is not nn.Module.get_extra_state
     }
@@ -128,7 +129,7 @@ def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
     """The buffers that `state_dict()` would list. Calling that would make an engine gather the weights."""
     return {
-        _joined(prefix, name): buffer
+        dotted(prefix, name): buffer
         for prefix, module in model.named_modules(remove_duplicate=False)
         for name in _saved_by(module)
         if (buffer := module._buffers[name]) is not None
@@ -204,10 +205,6 @@ def _put_back(module: nn.Module, name: str, value: Tensor | None) -> None:
 
 def _saved_by(module: nn.Module) -> list[str]:
     return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
-
-
-def _joined(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix else name
 
 
 def _cloned(buffer: Tensor | None) -> Tensor | None:

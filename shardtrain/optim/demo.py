@@ -10,15 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from shardtrain.config.schema.optimizer import DeMoConfig
-from shardtrain.optim.base import (
-    BaseOptimizer,
-    Options,
-    Shape,
-    descend,
-    gradient,
-    is_stack,
-    state_dtype,
-)
+from shardtrain.optim.base import BaseOptimizer, Options, Shape, descend, gradient, is_stack, state_dtype
 from shardtrain.optim.dct import Tiling, add_dct, decode, take_largest
 
 VALUE_BYTES, INDEX_BYTES, FLAG_BYTES = 4, 2, 1

@@ -87,10 +87,7 @@ class DiLoCoSyncPoints(SyncPoints, Hook):
         self._failures = [0] * self._mesh.dp_outer.size  # syncs that left each out, since it last was well
         self._ending: str | None = None  # why a hook has asked for the end, which comes with a sync
         self._may_end = False
-
-    @property
-    def hooks(self) -> list[Hook]:
-        return [self]
+        self.hooks = [self]
 
     def kept(self) -> AbstractContextManager[None]:
         return self._relay.listening()

@@ -19,10 +19,7 @@ class SyncPoint:
 class SyncPoints:
     """The usual one: all ranks take every step together."""
 
-    @property
-    def hooks(self) -> list[Hook]:
-        """Its own, which come after a run's others."""
-        return []
+    hooks: Sequence[Hook] = ()  # its own, which come after a run's others
 
     def kept(self) -> AbstractContextManager[None]:
         """Around the loop."""

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
@@ -179,17 +179,8 @@ def _row(finding: Finding) -> str:
     gap, allowed = finding.gap, finding.allowed
     if gap is None or allowed is None:
         return f"{finding.verdict}; {finding.reason}"
-    cells = (
-        gap.loss,
-        gap.grad_norm,
-        gap.evaluation,
-        gap.buffers,
-        gap.largest_weight,
-        gap.movement,
-        allowed.movement,
-    )
     verdict = "; ".join(filter(None, [finding.verdict, finding.reason]))
-    texts = ("-" if cell is None else f"{cell:.1e}" for cell in cells)
+    texts = ("-" if cell is None else f"{cell:.1e}" for cell in (*astuple(gap), allowed.movement))
     return "".join(map(str.rjust, texts, (10, 11, 10, 10, 12, 10, 10))) + f"  {verdict}"
 
 

@@ -36,14 +36,14 @@ NOISE_MARGIN = 5.0
 
 @dataclass(frozen=True)
 class Gap:
-    """How far two trajectories are apart."""
+    """How far two trajectories are apart, in the order of the table's columns."""
 
     loss: float  # the largest over the steps, relative
     grad_norm: float  # likewise
+    evaluation: float | None  # of the held-out loss, relative. None: there is nothing to compare
+    buffers: float | None  # the largest distance between two, relative
     largest_weight: float  # absolute
     movement: float  # the distance between the weights, as a share of how far training moved them
-    buffers: float | None  # the largest distance between two, relative
-    evaluation: float | None  # of the held-out loss, relative. None: there is nothing to compare
 
     @classmethod
     def between(cls, run: Trajectory, reference: Trajectory, initial: dict[str, Tensor]) -> "Gap":
@@ -54,29 +54,25 @@ class Gap:
             moved += (weight - initial[name]).double().square().sum().item()
             largest = max(largest, difference.abs().max().item() if difference.numel() else 0.0)
         least = 1.0 if reference.draws.rollouts else 0.0  # a policy's loss is zero but for rounding
+        held_out = reference.eval_loss
+        buffers = (_distance(run.buffers.get(name), buffer) for name, buffer in reference.buffers.items())
         return cls(
             _largest_relative(run.losses, reference.losses, least),
             _largest_relative(run.grad_norms, reference.grad_norms),
+            None if held_out is None else _largest_relative([run.eval_loss or 0.0], [held_out]),
+            max(buffers, default=None),
             largest,
             math.sqrt(apart / (moved or 1.0)),
-            max(
-                (_distance(run.buffers.get(name), buffer) for name, buffer in reference.buffers.items()),
-                default=None,
-            ),
-            None
-            if reference.eval_loss is None
-            else _largest_relative([run.eval_loss or 0.0], [reference.eval_loss]),
         )
 
     def allowance(self, floor: float) -> "Gap":
         """What to tolerate, given that rounding alone made this gap."""
         movement = max(floor, NOISE_MARGIN * self.movement)
         # One number is too noisy a sample of the noise; weights that far apart can change these as much.
-        loss, grad_norm, buffers, evaluation = (
-            max(movement, NOISE_MARGIN * (gap or 0.0))
-            for gap in (self.loss, self.grad_norm, self.buffers, self.evaluation)
+        loss, grad_norm, evaluation, buffers, *_ = (
+            max(movement, NOISE_MARGIN * (gap or 0.0)) for gap in astuple(self)
         )
-        return Gap(loss, grad_norm, math.inf, movement, buffers, evaluation)
+        return Gap(loss, grad_norm, evaluation, buffers, math.inf, movement)
 
     def within(self, allowed: "Gap") -> bool:
         return all((gap or 0.0) <= limit for gap, limit in zip(astuple(self), astuple(allowed), strict=True))

@@ -89,9 +89,8 @@ def _word(config: Translation, key: str, choices: tuple[str, ...]) -> str | None
 
 
 def _processes(config: Translation, kind: str | None) -> None:
-    processes = (
-        None if config.source.get("num_processes") == -1 else config.take("num_processes", int, least=1)
-    )
+    takes_all = config.source.get("num_processes") == -1
+    processes = None if takes_all else config.take("num_processes", int, least=1)
     machines = config.take("num_machines", int, least=1) or 1
     if kind == "NO":
         if processes and processes > 1:
@@ -105,9 +104,8 @@ def _processes(config: Translation, kind: str | None) -> None:
     if (config.take("machine_rank", int, least=0) or 0) >= machines and kind != "NO":
         config.refuse("machine_rank", f"counts from 0, so it must be below num_machines, {machines}.")
     config.processes, config.machines = processes, machines
-    flags = f"--nproc {(processes or machines) // machines}" + (
-        f" --nnodes {machines}" if machines > 1 else ""
-    )
+    nodes = f" --nnodes {machines}" if machines > 1 else ""
+    flags = f"--nproc {(processes or machines) // machines}{nodes}"
     for key in ("num_processes", "num_machines", "machine_rank"):
         if config.source.get(key) is not None:
             advice = f": pass {flags} to `shardtrain run`" if key == "num_processes" and processes else ""

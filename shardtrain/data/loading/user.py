@@ -95,15 +95,10 @@ def _dataset_of(loader: DataLoader[Any], source: str) -> Any:
         return Subset(loader.dataset, [int(index) for index in loader.sampler.indices])
     batches = loader.batch_sampler
     sampler = batches.sampler if type(batches) is BatchSampler else batches
-    if isinstance(loader.dataset, IterableDataset) or isinstance(
-        sampler, DistributedSampler | SequentialSampler
-    ):
-        return loader.dataset
-    if (
-        type(sampler) is RandomSampler
-        and not sampler.replacement
-        and len(sampler) == len(sampler.data_source)
-    ):
+    is_in_order = isinstance(sampler, DistributedSampler | SequentialSampler)
+    is_shuffle = type(sampler) is RandomSampler and not sampler.replacement
+    draws_each_once = is_in_order or (is_shuffle and len(sampler) == len(sampler.data_source))
+    if isinstance(loader.dataset, IterableDataset) or draws_each_once:
         return loader.dataset
     return _drawn_by(sampler, loader.dataset, source, in_batches=sampler is batches)
 
