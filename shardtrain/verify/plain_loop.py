@@ -18,7 +18,6 @@ from shardtrain.config.schema.optimizer import DeMoConfig
 from shardtrain.config.schema.steering import SpikesConfig
 from shardtrain.data.feed import MicroBatch
 from shardtrain.data.sources import Data
-from shardtrain.hf.towers import kept_busy
 from shardtrain.models.buffers import load_buffers, saved_buffers
 from shardtrain.tasks import choose_task
 from shardtrain.tasks.base import PlainStep, Task
@@ -157,9 +156,6 @@ def _mean_gradient(
         if torch.is_grad_enabled():
             loss.total.backward()
         total, count = total + share * loss.total.item(), count + share * float(loss.units)
-    for name in set().union(*(kept_busy(task.model, micro.data) for micro in micro_batches)):
-        if (parameter := task.model.get_parameter(name)).grad is not None and not parameter.grad.any():
-            parameter.grad = None
     for parameter in task.model.parameters():
         if parameter.grad is not None:
             parameter.grad /= count or 1
