@@ -1,6 +1,7 @@
 """Does a rank's memory, or its wait for the first batch, grow with the corpus? Needs Linux.
 
-Every figure comes from a fresh process. The corpus is .jsonl text, tokenized as bytes.
+Every figure comes from a fresh process. One corpus is .jsonl text, tokenized as bytes, from a warm cache. The
+other is one token shard or ten, from a cold one.
 """
 
 import itertools
@@ -13,6 +14,7 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -25,12 +27,14 @@ from shardtrain.data.sources import open_data
 
 STEPS = 2000
 RATIOS = [
-    Ratio(f"{what}: 10x / 1x", f"{what}, 10x", f"{what}, 1x") for what in ("own MB", "ms to the first batch")
+    Ratio(f"{kind}{what}: 10x / 1x", f"{kind}{what}, 10x", f"{kind}{what}, 1x")
+    for kind in ("", "shards, ")
+    for what in ("own MB", "ms to the first batch")
 ]
 
 
 def measure(settings: Settings) -> Figures:
-    megabytes, rounds = (2, 1) if settings.toy else (50, 5)
+    megabytes, rounds = (2, 1) if settings.toy else (50, 3)
     figures = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         corpora = {scale: Path(folder, f"{scale}x.jsonl") for scale in (1, 10)}
@@ -42,6 +46,9 @@ def measure(settings: Settings) -> Figures:
             figures[f"own MB, {scale}x"].append(warm["own_mb"])
             figures[f"ms to the first batch, {scale}x"].append(warm["first_batch_ms"])
             figures[f"ms a step, {scale}x"].append(warm["step_ms"])
+            cold = in_new_process(write_shards(Path(folder, f"{scale}x"), scale, 2 * megabytes))
+            figures[f"shards, own MB, {scale}x"].append(cold["own_mb"])
+            figures[f"shards, ms to the first batch, {scale}x"].append(cold["first_batch_ms"])
     return dict(sorted(figures.items()))
 
 
@@ -53,6 +60,15 @@ def write_corpus(path: Path, megabytes: int) -> None:
         file.writelines(itertools.repeat(megabyte, megabytes))
 
 
+def write_shards(folder: Path, count: int, megabytes: int) -> Path:
+    folder.mkdir(exist_ok=True)
+    for number in range(count):
+        with (folder / f"{number}.bin").open("wb") as file:
+            file.write(random.Random(number).randbytes(1 << 18))
+            file.truncate(megabytes * 10**6)  # the rest takes no room on the disk
+    return folder
+
+
 def in_new_process(corpus: Path) -> dict[str, float]:
     return json.loads(
         subprocess.check_output([sys.executable, "-m", __name__, corpus], cwd=ROOT, timeout=600)
@@ -60,7 +76,8 @@ def in_new_process(corpus: Path) -> dict[str, float]:
 
 
 def read_as_a_rank(corpus: Path) -> dict[str, float]:
-    config = DataConfig(format="text", train=str(corpus), cache_dir=str(corpus.parent / "cache"))
+    kind: Any = "tokens" if corpus.is_dir() else "text"
+    config = DataConfig(format=kind, train=str(corpus), cache_dir=str(corpus.parent / "cache"))
     layout = BatchLayout(train_batch_size=8, micro_batch_size=8, rank=0, world_size=1)
     started = time.perf_counter()
     data = open_data(config, ModelConfig(), TaskConfig(), seed=0)

@@ -10,6 +10,7 @@ from shardtrain.cli.arguments import Overrides
 from shardtrain.config.loading import draft_recipe
 from shardtrain.config.plan import aligned
 from shardtrain.errors import RunError, Stopped, UserError
+from shardtrain.storage import as_path
 from shardtrain.terminal import printable
 
 
@@ -27,7 +28,7 @@ def prepare(
     from shardtrain.data.preparing.pieces import MOST_WORKERS
     from shardtrain.training.inputs import open_recipe_data  # imports torch
 
-    root = Path(recipe.data.cache_dir or default_root())
+    root = as_path(recipe.data.cache_dir) if recipe.data.cache_dir else default_root()
 
     def entries() -> set[Path]:
         return set(root.glob(f"v{FORMAT_VERSION}/*/{MANIFEST}"))

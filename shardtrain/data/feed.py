@@ -68,9 +68,8 @@ class Feed:
         """None for a stream."""
         return self.order.steps_per_epoch if self.order else None
 
-    def resume(self, saved: Saved, *parts: Any) -> None:
+    def resume(self, saved: Saved) -> None:
         """Go on from where a run left off."""
-        saved = Saved(saved, *parts) if parts else saved  # type: ignore[arg-type]
         step, self._resumed_step = saved.step, saved.step
         self._has_another_batch_size = saved.batch_size != self._layout.size_at(step)
         if not self.order:
@@ -101,7 +100,7 @@ class Feed:
                 raise UserError(
                     "train.epochs: a stream has no length to take a fraction of. Give train.steps."
                 )
-            return self.order and self._last_step_of(self.order, train.epochs)
+            return self._last_step_of(self.order, train.epochs) if self.order else None
         if (tokens := train.tokens) is None:
             return train.steps
         if not all(source.tokens for source in self._data.sources):

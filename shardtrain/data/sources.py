@@ -10,13 +10,13 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, default_collate
 
-from shardtrain.config.schema.data import DEFAULT_SEQ_LEN, DataConfig, Files
+from shardtrain.config.schema.data import DEFAULT_SEQ_LEN, DataConfig, Files, OwnFormat
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.task import TaskConfig
 from shardtrain.data.fingerprints import Fingerprints
 from shardtrain.data.formats import FORMATS
 from shardtrain.data.formats.base import Format, ModelTraits, Purpose, Split
-from shardtrain.data.formats.mixed import MixedCollate, OfFormat
+from shardtrain.data.formats.mixed import OfFormat, mixed_collate
 from shardtrain.data.loading import user
 from shardtrain.data.loading.stream_reader import StreamReader
 from shardtrain.data.order.holdout import hold_out_spread
@@ -154,7 +154,9 @@ def open_data(
         purpose = Purpose(model, task, traits or ModelTraits())
         data = _open_files(config, lambda own: (reader or FORMATS[own.format or ""])(own, tokenizer, purpose))
     if config.collate:
-        data = replace(data, collate=load_factory(config.collate, "data.collate"), eval_collate=None)
+        data = replace(
+            data, collate=load_factory(config.collate, "data.collate"), eval_collate=None, is_probed=False
+        )
     return data
 
 
@@ -213,7 +215,10 @@ def _open_factory(config: DataConfig, tokenizer: Tokenizer, seed: int) -> Data:
 
 def _open_files(config: DataConfig, reader_of: Callable[[DataConfig], Format]) -> Data:
     training, named = config.training_files, config.training_files | config.held_out_files
-    alike = {key: (own.format, own.text_field, own.token_dtype) for key, (_, own) in named.items()}
+    alike = {
+        key: own.model_dump_json(include=set(OwnFormat.model_fields), exclude_unset=True)
+        for key, (_, own) in named.items()
+    }
     readers = {kind: reader_of(named[key][1]) for kind, key in {alike[key]: key for key in named}.items()}
     formats = {key: readers[alike[key]] for key in named}
     training_keys = {
@@ -245,7 +250,9 @@ def _open_files(config: DataConfig, reader_of: Callable[[DataConfig], Format]) -
     trained = {k: formats[k].augmented(packed(k, s.train, "train", s.identity)) for k, s in splits.items()}
     held_out = {key: packed(key, s.held_out, "eval", s.identity) for key, s in splits.items() if s.held_out}
     held_out |= {key: packed(key, corpora[key].samples, "all") for key in config.held_out_files}
-    longest = {k: [each.sample] for k in training if (each := corpora[k].longest) and not config.pack}
+    longest: dict[str, Any] = {
+        k: [each.sample] for k in training if (each := corpora[k].longest) and not config.pack
+    }
 
     collates = {reader.config.format: reader.collate for reader in readers.values()}
     if len(collates) > 1:
@@ -278,7 +285,9 @@ def _open_files(config: DataConfig, reader_of: Callable[[DataConfig], Format]) -
         train=train,
         eval=ConcatDataset(evaluated) if evaluated else None,
         eval_sets={name: len(held_out[f"data.eval.{name}"]) for name in names},
-        collate=MixedCollate(list(collates.values())) if len(collates) > 1 else first.collate,
+        collate=mixed_collate(list((collates | {first.config.format: first.collate}).values()))
+        if len(collates) > 1
+        else first.collate,
         fingerprint=prints.of_training,
         fingerprints=prints,
         sources=sources,

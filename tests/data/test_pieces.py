@@ -68,6 +68,18 @@ def test_files_of_every_kind_give_the_tokens_of_their_documents(
     assert data.counts["data.train"]["documents"] == 601 and len(entries(cache)) > 20
 
 
+def test_a_dataset_is_prepared_shard_by_shard(tmp_path, cache, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setattr(pieces, "cores", lambda: 2)
+    texts = documents(30)
+    for shard in range(3):
+        rows = datasets.Dataset.from_dict({"text": texts[10 * shard : 10 * shard + 10]})
+        rows.to_parquet(tmp_path / "corpus" / f"train-{shard}.parquet")
+    assert opened(f"hf:{tmp_path / 'corpus'}").train.tokens[:].tobytes() == "\n".join(texts).encode()
+    assert len(entries(cache)) == 3
+
+
 def test_the_cut_changes_neither_the_fingerprints_nor_what_is_held_out(tmp_path, monkeypatch):
     texts = documents(1500)
     path, seen = rows_in(tmp_path / "a.jsonl", texts + texts[100:110]), []
@@ -203,7 +215,7 @@ def test_a_run_records_the_commit_that_its_dataset_was_read_at(train_here, tmp_p
 
     def load_dataset(name, subset, revision, streaming):
         asked.append(revision)
-        return {"train": datasets.Dataset.from_dict({"text": documents(5)}).to_iterable_dataset()}
+        return {"train": datasets.Dataset.from_dict({"text": documents(5)}).to_iterable_dataset(2)}
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     monkeypatch.setattr(hub, "dataset_info", lambda name, **_: type("Info", (), {"sha": head[0]}))
@@ -216,11 +228,11 @@ def test_a_run_records_the_commit_that_its_dataset_was_read_at(train_here, tmp_p
 
     def recorded(run):
         manifest = max(run.folder.glob("checkpoints/*/manifest.json"))
-        return json.loads(manifest.read_text())["identity"]["the commit of hf:org/rows"]
+        return json.loads(manifest.read_text())["content"]["identity"]["the commit of hf:org/rows"]
 
     assert recorded(train_here(content, stop_after=1)) == "a" * 40
     head[0] = "b" * 40
     assert recorded(train_here(content, "from-the-cache")) == "a" * 40
     content["data"]["cache_dir"] = "cold"
     assert "Resuming after step 1" in train_here(content).log  # the samples are the same
-    assert asked == ["a" * 40, "b" * 40]
+    assert asked == ["a" * 40] * 3 + ["b" * 40] * 3  # to count the shards, and for each of the two

@@ -107,7 +107,7 @@ def test_a_stream_of_datasets_resumes_exactly_even_where_its_state_drops_a_buffe
         "collate": f"{__name__}:numbers",
     }
     rest, resumed = resumed_after(12, keys)
-    assert resumed == rest and (shuffled or warnings == [])
+    assert resumed == rest and bool(warnings) == shuffled
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ def test_a_dataset_is_asked_for_at_its_revision(train_here, tmp_path, monkeypatc
 
     def load_dataset(name, subset, revision, streaming):
         assert (name, subset, revision) == ("org/rows", "small", "refs/pr/1")
-        return {"dev": datasets.Dataset.from_dict({"text": [TEXT]})}
+        return {"dev": datasets.Dataset.from_dict({"text": [TEXT]}).to_iterable_dataset()}
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     data = {"format": "text", "train": "hf:org/rows@refs/pr/1:small:dev", "seq_len": 4}

@@ -225,7 +225,7 @@ class DataConfig(Section):
     read_ahead: Annotated[int, Field(ge=0), BeforeValidator(_in_bytes)] = 64_000_000
     """The most that a rank holds of samples that it has fetched from object storage ahead of their step."""
     cache_dir: str | None = None
-    """`format` only. Where tokenized data is kept. Default: `shardtrain` in the user's cache folder."""
+    """`format` only. Where prepared data is kept; for `text`, also a URL. Default: `~/.cache/shardtrain`."""
 
     @property
     def stated_seq_len(self) -> int | None:
@@ -260,9 +260,13 @@ class DataConfig(Section):
         return list(dict.fromkeys(filter(None, [config.format for _, config in readers] or [self.format])))
 
     @property
+    def caches_in_bucket(self) -> bool:
+        return "://" in (self.cache_dir or "") and not (self.cache_dir or "").lower().startswith("file:")
+
+    @property
     def streams_tokens(self) -> bool:
-        """Whether some token files lie in object storage."""
-        return any(
+        """Whether some tokens are read from object storage as they are needed."""
+        return (self.caches_in_bucket and "text" in self.formats) or any(
             config.format == "tokens" and "://" in entry
             for files, config in (self.training_files | self.held_out_files).values()
             for entry in ([files] if isinstance(files, str) else files)

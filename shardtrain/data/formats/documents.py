@@ -1,5 +1,6 @@
 """Windows over documents, and keeping the copies of held-out documents out of training."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -38,13 +39,12 @@ class Documents(Windows):
         """The same tokens may be other documents, so the digest does not say where they start."""
         return [arrays["tokens"].path.parent.name for arrays in self._pieces]
 
-    def starts(self) -> np.ndarray:
+    def by_piece(self, backwards: bool = False) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Where each document starts in the corpus, and its key."""
         offsets = accumulate((len(arrays["tokens"]) for arrays in self._pieces), initial=-self._lead)
-        starts = [arrays[STARTS][:] + offset for arrays, offset in zip(self._pieces, offsets, strict=False)]
-        return np.concatenate(starts).clip(min=0)
-
-    def keys(self) -> np.ndarray:
-        return np.concatenate([arrays[KEYS][:] for arrays in self._pieces if KEYS in arrays])
+        for arrays, offset in list(zip(self._pieces, offsets, strict=False))[:: -1 if backwards else 1]:
+            if len(arrays[STARTS]):
+                yield (arrays[STARTS][:] + offset).clip(min=0), arrays[KEYS][:]
 
 
 def without_held_out_copies(corpora: list[Corpus], splits: list[Split], config: DataConfig) -> list[Split]:
@@ -53,15 +53,21 @@ def without_held_out_copies(corpora: list[Corpus], splits: list[Split], config: 
     trained = [len(split.train) * source.seq_len + 1 for source, split in zip(sources, splits, strict=True)]
 
     def build(writer: Writer) -> dict[str, Any]:
-        # The document in which training ends is on both sides.
-        lasts = [int(s.starts().searchsorted(end)) - 1 for s, end in zip(sources, trained, strict=True)]
-        held_out = np.concatenate([s.keys()[last:].copy() for s, last in zip(sources, lasts, strict=True)])
-        for index, (source, last, end) in enumerate(zip(sources, lasts, trained, strict=True)):
-            keys, edges = source.keys()[: last + 1], np.append(source.starts()[: last + 1], end)
-            is_copy = np.isin(keys, held_out)
-            is_copy[last] = np.count_nonzero(held_out == keys[last]) > 1
-            copies = np.flatnonzero(is_copy)
-            writer.append(str(index), np.r_[0, np.stack([edges[copies], edges[copies + 1]], 1).ravel(), end])
+        ends = [_end_of(source, end) for source, end in zip(sources, trained, strict=True)]
+        held_out = np.sort(np.concatenate([keys for _, keys in ends]))
+        for index, (source, (last_start, _), end) in enumerate(zip(sources, ends, trained, strict=True)):
+            writer.append(str(index), np.array([0]))
+            follows_copy = False
+            for starts, keys in source.by_piece():
+                if starts[0] > last_start:
+                    break
+                starts, keys = starts[starts <= last_start], keys[starts <= last_start]
+                found = held_out.searchsorted(keys, "right") - held_out.searchsorted(keys)
+                is_copy = found > (starts == last_start)  # the last one finds itself
+                # What is kept ends at a copy's start, and begins again at the next document's.
+                writer.append(str(index), starts.repeat(is_copy + np.r_[int(follows_copy), is_copy[:-1]]))
+                follows_copy = bool(is_copy[-1])
+            writer.append(str(index), np.array([end] * (1 + follows_copy)))
         return {}
 
     entry = cached(
@@ -71,6 +77,16 @@ def without_held_out_copies(corpora: list[Corpus], splits: list[Split], config: 
         _keeping(entry.arrays[str(index)][:].reshape(-1, 2), source, split)
         for index, (source, split) in enumerate(zip(sources, splits, strict=True))
     ]
+
+
+def _end_of(source: Documents, end: int) -> tuple[int, np.ndarray]:
+    """The start of the document in which training ends, which is on both sides, and the keys from it on."""
+    keys = []
+    for starts, own in source.by_piece(backwards=True):
+        keys.append(own[max(0, last := int(starts.searchsorted(end)) - 1) :])
+        if last >= 0:
+            break
+    return int(starts[last]), np.concatenate(keys)
 
 
 def _keeping(spans: np.ndarray, source: Documents, split: Split) -> Split:

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
+from shardtrain.data.formats.chat.samples import collate_chats, images_of
+from shardtrain.data.formats.chat.vision import Vision
 from shardtrain.data.samples import NO_LOSS, Collate, Samples
 
 
@@ -40,13 +43,24 @@ class MixedCollate:
             length = part["input_ids"].shape[1]
             for key, value in part.items():
                 if getattr(value, "shape", None) != part["input_ids"].shape:
-                    batch[key] = value  # such as the images of chats
+                    batch[key] = value
                     continue
                 if key not in batch:
                     batch[key] = _blank(key, shape, value.dtype)
                 padding = batch[key][rows[kind], : shape[1] - length]
                 batch[key][rows[kind]] = torch.cat([value, padding], 1)
         return batch | {"scored": (batch["targets"] != NO_LOSS).flatten().nonzero().flatten()}
+
+
+def mixed_collate(functions: Sequence[Collate]) -> Collate:
+    """Images come last, since a batch needs one also where it has no chat."""
+    vision = next((function for function in functions if isinstance(function, Vision)), None)
+    collate = MixedCollate([collate_chats if function is vision else function for function in functions])
+    return partial(_with_images, collate, vision) if vision else collate
+
+
+def _with_images(collate: Collate, vision: Vision, samples: list[tuple[int, Any]]) -> dict[str, Any]:
+    return vision.added_to(collate(samples), [images_of(sample) for _, sample in samples])
 
 
 def _blank(key: str, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:

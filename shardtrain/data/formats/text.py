@@ -18,7 +18,8 @@ from shardtrain.data.formats.digests import SMALL, Checksum, digest_of, probes, 
 from shardtrain.data.formats.documents import KEYS, STARTS, Documents, without_held_out_copies
 from shardtrain.data.formats.findings import warn_of_findings
 from shardtrain.data.formats.windows import WindowFormat
-from shardtrain.data.preparing.cache import CacheEntry, Writer, find
+from shardtrain.data.preparing.bucket_cache import by_content, with_local
+from shardtrain.data.preparing.cache import CacheEntry, Writer, cached, find
 from shardtrain.data.preparing.files import (
     COMPRESSIONS,
     HubDataset,
@@ -32,11 +33,17 @@ from shardtrain.data.preparing.parts import WHOLE, Part, in_parts
 from shardtrain.data.preparing.pieces import Piece, prepared
 from shardtrain.data.preparing.progress import Advance
 from shardtrain.data.preparing.row import some_fields
-from shardtrain.data.preparing.rows import ROW_SUFFIXES, SPREADSHEET_SUFFIXES, has_parts, read_rows
+from shardtrain.data.preparing.rows import (
+    ROW_SUFFIXES,
+    SPREADSHEET_SUFFIXES,
+    has_parts,
+    hub_shards,
+    read_rows,
+)
 from shardtrain.data.preparing.text_files import Reading, open_text
 from shardtrain.data.samples import Corpus
 from shardtrain.errors import UserError
-from shardtrain.storage import is_remote
+from shardtrain.storage import concurrently, is_remote
 
 # Raise it whenever a file would give other tokens, so that no older entry is taken for it.
 _REVISION = 3
@@ -63,6 +70,7 @@ class TextFormat(WindowFormat):
         settings = [self.tokenizer.identity(), config.text_field]
         released = self._first_revision(selection, [signature(selection.sources), *settings])
         entries = [released] if released else self._prepared(selection, settings)
+        entries = with_local(config, entries, STARTS) if config.mask_documents else entries
         facts = [entry.facts for entry in entries]
         warn_of_findings(key, {"notes": _joined_notes(facts)})
         windows = Documents(entries, facts[0].get("lead", 0), self.seq_len, key, config.mask_documents)
@@ -83,9 +91,10 @@ class TextFormat(WindowFormat):
             return hashlib.sha256(bytes.fromhex(digest)).hexdigest()
 
         is_small = len(ids) <= SMALL
+        each: Any = concurrently if config.caches_in_bucket else map
         return Corpus(
             windows,
-            whole() if is_small else f"{len(ids)} {digest_of(ids[probe] for probe in probes(ids))}",
+            whole() if is_small else f"{len(ids)} {digest_of(each(ids.__getitem__, probes(ids)))}",
             facts[0]["vocab_size"],
             _largest_token(facts),
             counts,
@@ -120,12 +129,31 @@ class TextFormat(WindowFormat):
 
     def _prepared(self, selection: Selection, settings: list[Any]) -> list[CacheEntry]:
         config = self.config
+        settings = by_content(settings) if config.caches_in_bucket else settings
         settings = [*settings, config.add_bos, config.encoding, _REVISION]
         pieces = [
-            Piece([signature(sources), *settings, part], size, partial(self._build, sources, part))
-            for sources, part, size in in_parts(selection.sources, _most_parts)
+            Piece(
+                [signature(sources), *settings, part, getattr(sources[0], "commits", [])[-1:]],
+                size,
+                partial(self._build, sources, part),
+            )
+            for sources, part, size in in_parts(selection.sources, self._most_parts)
         ]
         return prepared(config, "text", pieces, f"Tokenizing {selection.key}", self._before_documents)
+
+    def _most_parts(self, source: Source) -> int:
+        if isinstance(source, HubDataset):  # the hub is asked once, and every piece is of that commit
+
+            def ask(_: Writer) -> dict[str, Any]:
+                return {"shards": hub_shards(source), "commits": source.commits}
+
+            facts = cached(self.config, "dataset", [signature([source])], ask).facts
+            source.commits[:] = facts["commits"]
+            return facts["shards"]
+        if not _is_plain(source):
+            return sys.maxsize if has_parts(source) else 1
+        # Each part of a plain file decodes all before it, to cut the text where a single reader would.
+        return 1 if is_remote(source) or source.suffix.lower() in COMPRESSIONS else _MOST_PLAIN_PARTS
 
     def _build(self, sources: list[Source], part: Part, writer: Writer, advance: Advance) -> dict[str, Any]:
         """Any document may turn out to follow another, so each gets the separator."""
@@ -151,7 +179,7 @@ class TextFormat(WindowFormat):
                 documents += len(starts)
                 checksum.add(tokens)
         except UserError:
-            if part != WHOLE:  # only from the file's start can the line be told
+            if part != WHOLE and not isinstance(sources[0], HubDataset):  # for the line's number
                 deque(
                     _passages(sources[0], field, Reading(self.config.encoding, lambda _: advance(0)), WHOLE),
                     0,
@@ -195,13 +223,6 @@ def _joined_notes(facts: list[dict[str, Any]]) -> dict[str, tuple[int, str]]:
 
 def _is_plain(path: Path) -> bool:
     return kind_of(path) not in ROW_SUFFIXES
-
-
-def _most_parts(path: Path) -> int:
-    if not _is_plain(path):
-        return sys.maxsize if has_parts(path) else 1
-    # Each part of a plain file decodes all before it, to cut the text where a single reader would.
-    return 1 if is_remote(path) or path.suffix.lower() in COMPRESSIONS else _MOST_PLAIN_PARTS
 
 
 def _passages(source: Source, field: str, reading: Reading, part: Part) -> Iterator[_Passage]:

@@ -111,7 +111,7 @@ class TokenFormat(WindowFormat):
         # A file's .idx may come or go, so only where looking is dear is what was seen kept.
         survey = cached(config, "shards", [*inputs, is_stated], look).facts if is_far else look()
         released = find(config, "tokens", inputs) if survey["are_raw"] else None
-        return survey, released and released.facts
+        return survey, released.facts if released else None
 
     def _is_read_through(self, selection: Selection, tokens: int) -> bool:
         if tokens <= _ALWAYS_CHECKED and not any(map(is_remote, selection.paths)):

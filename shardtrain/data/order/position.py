@@ -36,7 +36,8 @@ def order_at(
     alone = next((source for source in sources if source.fingerprint == saved.fingerprint), None)
     if stored:
         stage, size = Stage.from_stored(stored), stored["samples"]
-    elif saved.weights and sources:  # an earlier release knew its sources by their places in the list
+    elif saved.step and saved.weights and sources:
+        # An earlier release knew its sources by their places in the list.
         known = sources[: len(saved.weights)]
         stage = first_stage([source.id for source in known], saved.weights[: len(known)])
         size = sum(source.samples for source in known)

@@ -22,7 +22,7 @@ from filelock import FileLock, Timeout
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.data.preparing.cache_locks import hold
 from shardtrain.errors import UserError
-from shardtrain.storage import is_remote, read_range
+from shardtrain.storage import as_path, is_remote, read_range
 
 # Raise it whenever the same input would be prepared or stored differently.
 FORMAT_VERSION = 1
@@ -42,6 +42,9 @@ class ArrayFile:
 
     def __len__(self) -> int:
         return self.length
+
+    def is_whole(self) -> bool:
+        return self.path.stat().st_size == self.header_bytes + self.length * np.dtype(self.dtype).itemsize
 
     def __getitem__(self, index: int | slice) -> Any:
         if not (self.length and is_remote(self.path)):
@@ -153,7 +156,7 @@ def _writing(folder: Path) -> Iterator[None]:
 def find(config: DataConfig, kind: str, inputs: Any) -> CacheEntry | None:
     """The entry for `inputs`, if there is one. An earlier release may have built it."""
     folder = _folder(config, kind, inputs)
-    if config.cache_dir is None:
+    if config.cache_dir is None or config.caches_in_bucket:
         with suppress(OSError):  # earlier releases left it open to everyone
             default_root().chmod(_PRIVATE)
     hold(folder)
@@ -167,6 +170,15 @@ def default_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardtrain"
 
 
+def local_root(config: DataConfig) -> Path:
+    """A bucket holds only the pieces of text. All else is mapped, and stays on the node."""
+    return as_path(config.cache_dir) if config.cache_dir and not config.caches_in_bucket else default_root()
+
+
+def entry_name(kind: str, inputs: Any) -> str:
+    return f"{kind}-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]}"
+
+
 def _source(inputs: Any) -> str:
     """For a listing. The inputs of most entries start with the signature of their files."""
     match inputs:
@@ -176,8 +188,7 @@ def _source(inputs: Any) -> str:
 
 
 def _folder(config: DataConfig, kind: str, inputs: Any) -> Path:
-    name = f"{kind}-{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]}"
-    return Path(config.cache_dir or default_root(), f"v{FORMAT_VERSION}", name)
+    return local_root(config) / f"v{FORMAT_VERSION}" / entry_name(kind, inputs)
 
 
 def _mode(folder: Path) -> int:
@@ -223,9 +234,7 @@ def _read(folder: Path) -> CacheEntry | None:
         arrays = {
             name: ArrayFile(folder / f"{name}.bin", **spec) for name, spec in manifest["arrays"].items()
         }
-        if any(
-            file.path.stat().st_size != len(file) * np.dtype(file.dtype).itemsize for file in arrays.values()
-        ):
+        if not all(file.is_whole() for file in arrays.values()):
             return None
     except (OSError, ValueError):
         return None

@@ -31,9 +31,9 @@ WHOLE = Part()
 
 
 def in_parts(
-    sources: Sequence[Source], most_parts: Callable[[Path], int]
+    sources: Sequence[Source], most_parts: Callable[[Source], int]
 ) -> Iterator[tuple[list[Source], Part, int]]:
-    """A part of a large file, a whole one, or some tiny ones; and their bytes."""
+    """A part of a large file or of a dataset, a whole file, or some tiny ones; and their bytes, if known."""
     tiny: list[Source] = []
     tiny_bytes = 0
     for source in sources:
@@ -47,14 +47,12 @@ def in_parts(
         if tiny and (ends_group or not is_tiny):
             yield tiny, WHOLE, tiny_bytes
             tiny, tiny_bytes = [], 0
-        if isinstance(source, HubDataset):
-            yield [source], WHOLE, 0
-        elif not is_tiny:
-            count = max(1, min(size // _LEAST_BYTES, _PARTS_OF_A_FILE), size // _MOST_BYTES)
-            count = min(count, most_parts(source))
-            yield from (
-                ([source], part, len(part.share(size))) for part in (Part(n, count) for n in range(count))
-            )
+        if not is_tiny:
+            count = most_parts(source)
+            if size:
+                count = min(count, max(1, min(size // _LEAST_BYTES, _PARTS_OF_A_FILE), size // _MOST_BYTES))
+            for part in (Part(number, count) for number in range(count)):
+                yield [source], part, len(part.share(size))
     if tiny:
         yield tiny, WHOLE, tiny_bytes
 

@@ -16,11 +16,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from shardtrain.config.problems import counted
 from shardtrain.config.schema.data import DataConfig
+from shardtrain.data.preparing.bucket_cache import BucketCache, Build
 from shardtrain.data.preparing.cache import CacheEntry, Writer, cached, find, unless_taken
 from shardtrain.data.preparing.cache_locks import PIECE
 from shardtrain.data.preparing.progress import Advance, progress
 from shardtrain.errors import RunError
+from shardtrain.terminal import format_bytes
 
 MOST_WORKERS: ContextVar[int | None] = ContextVar("most_workers", default=None)
 
@@ -33,8 +36,25 @@ class Piece:
     inputs: Any
     """JSON: everything that its entry depends on."""
     size: int
-    """In bytes of its files. 0 for a dataset of the hub, which no worker reads."""
+    """In bytes of its files. 0 where that is not known, as for a dataset of the hub."""
     build: Callable[[Writer, Advance], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class FolderCache:
+    """As `BucketCache`, on a disk."""
+
+    config: DataConfig
+    kind: str
+
+    def find_all(self, inputs: Sequence[Any]) -> list[CacheEntry | None]:
+        return [find(self.config, self.kind, each) for each in inputs]
+
+    def unless_taken(self, inputs: Any, build: Build, begun_too: bool) -> bool:
+        return unless_taken(self.config, self.kind, inputs, build, begun_too)
+
+    def finish(self, inputs: Any, build: Build) -> None:
+        cached(self.config, self.kind, inputs, build)
 
 
 def prepared(
@@ -45,21 +65,14 @@ def prepared(
     load: Callable[[], Any] = lambda: None,
 ) -> list[CacheEntry]:
     """The pieces' entries. `load` makes ready what building them needs, once for all workers."""
-    kind += PIECE
-    entries = [find(config, kind, piece.inputs) for piece in pieces]
-    missing = [piece for piece, entry in zip(pieces, entries, strict=True) if entry is None]
-    if missing:
+    is_far = config.caches_in_bucket and kind == "text"
+    cache = BucketCache(config, kind + PIECE) if is_far else FolderCache(config, kind + PIECE)
+    while True:
+        entries = cache.find_all([piece.inputs for piece in pieces])
+        if not (missing := [piece for piece, entry in zip(pieces, entries, strict=True) if entry is None]):
+            return [entry for entry in entries if entry]
         load()
-        total = sum(piece.size for piece in missing) if all(piece.size for piece in missing) else 0
-        with progress(action, total, is_shown=os.environ.get("LOCAL_RANK", "0") == "0") as advance:
-            work = _Work(config, kind, missing)
-            for piece in work.share(advance):  # wait for those in other hands, or take them over
-                with _counted(piece, advance) as own:
-                    cached(config, kind, piece.inputs, partial(_build, piece, own))
-    return [
-        entry or cached(config, kind, piece.inputs, partial(_build, piece, lambda _: None))
-        for piece, entry in zip(pieces, entries, strict=True)
-    ]
+        _Work(cache, missing).finish(action)
 
 
 def cores() -> int:
@@ -68,30 +81,46 @@ def cores() -> int:
     return MOST_WORKERS.get() or max(1, usable // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
 
 
-@dataclass
 class _Work:
-    config: DataConfig
-    kind: str
-    pieces: list[Piece]
+    def __init__(self, cache: FolderCache | BucketCache, pieces: list[Piece]) -> None:
+        self._cache, self._pieces = cache, pieces
+        self._in_bytes = len(pieces) == 1 or all(piece.size for piece in pieces)
 
-    def share(self, advance: Advance) -> list[Piece]:
-        """Build what no other process is building. Returns the rest."""
-        left = [number for number, piece in enumerate(self.pieces) if piece.size]
-        size = sum(piece.size for piece in self.pieces)
-        workers = min(cores(), len(left), size // _LEAST_BYTES_PER_WORKER)
-        with self._attempts(workers, advance) as attempt:
-            # Where locks do not pass between nodes, a lock's file still shows that a piece has been begun.
-            for begun_too in (False, True):
-                left = [n for n, is_done in zip(left, attempt(left, begun_too), strict=True) if not is_done]
-        return [self.pieces[number] for number in left] + [piece for piece in self.pieces if not piece.size]
+    def finish(self, action: str) -> None:
+        left, size = list(range(len(self._pieces))), sum(piece.size for piece in self._pieces)
+        workers = min(cores(), len(left), size // _LEAST_BYTES_PER_WORKER if self._in_bytes else len(left))
+        total, words = (size, format_bytes) if self._in_bytes else (len(left), partial(counted, noun="piece"))
+        with progress(action, total, words, is_shown=os.environ.get("LOCAL_RANK", "0") == "0") as advance:
+            with self._attempts(workers, advance) as attempt:
+                # Where locks do not pass between nodes, a lock's file still shows that a piece is begun.
+                for begun_too in (False, True):
+                    left = [
+                        n for n, is_done in zip(left, attempt(left, begun_too), strict=True) if not is_done
+                    ]
+            for number in left:  # wait for those in other hands, or take them over
+                self.attempt(number, None, advance)
 
-    def attempt(self, number: int, begun_too: bool, advance: Advance) -> bool:
-        piece = self.pieces[number]
-        with _counted(piece, advance) as own:
-            own.is_done = unless_taken(
-                self.config, self.kind, piece.inputs, partial(_build, piece, own), begun_too
-            )
-        return own.is_done
+    def attempt(self, number: int, begun_too: bool | None, advance: Advance) -> bool:
+        """Returns whether the piece is finished. Without `begun_too` it is, whoever has it in hand."""
+        piece = self._pieces[number]
+        left = piece.size if self._in_bytes else 1
+
+        def own(count: int) -> None:
+            """It comes to the piece's size, however its reader counts."""
+            nonlocal left
+            count = 0 if not self._in_bytes else min(count, left) if piece.size else count
+            left -= count
+            advance(count)
+
+        def build(writer: Writer) -> dict[str, Any]:
+            return piece.build(writer, own)
+
+        if begun_too is None:
+            self._cache.finish(piece.inputs, build)
+        elif not self._cache.unless_taken(piece.inputs, build, begun_too):
+            return False
+        advance(max(0, left))
+        return True
 
     @contextmanager
     def _attempts(self, workers: int, advance: Advance) -> Iterator[Callable[[list[int], bool], list[bool]]]:
@@ -126,29 +155,6 @@ class _Work:
         finally:
             is_over.value = True
             pool.shutdown(cancel_futures=True)
-
-
-def _build(piece: Piece, advance: Advance, writer: Writer) -> dict[str, Any]:
-    return piece.build(writer, advance)
-
-
-class _Counter:
-    """A piece's progress, which comes to its size however its reader counts."""
-
-    def __init__(self, size: int, advance: Advance) -> None:
-        self.left, self.is_done, self._size, self._advance = size, True, size, advance
-
-    def __call__(self, count: int) -> None:
-        count = min(count, self.left) if self._size else count
-        self.left -= count
-        self._advance(count)
-
-
-@contextmanager
-def _counted(piece: Piece, advance: Advance) -> Iterator[_Counter]:
-    yield (counter := _Counter(piece.size, advance))
-    if counter.is_done and counter.left > 0:
-        advance(counter.left)
 
 
 @contextmanager
