@@ -25,6 +25,9 @@ def generate(
         typer.Option("--chat/--raw", help="Default: a chat if it has a template, unless it trained on text."),
     ] = None,
     system: Annotated[str | None, typer.Option(help="A chat's system message.")] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="An image for the message to begin with. Repeat it for more.")
+    ] = None,
     tokenizer: Annotated[
         str | None, typer.Option(help="bytes, a hub id or a folder, for weights that come without one.")
     ] = None,
@@ -38,14 +41,18 @@ def generate(
     except UnicodeEncodeError:
         raise UserError("The prompt is not valid UTF-8.") from None
     from shardtrain.inference.language_model import Generation, open_language_model
-    from shardtrain.inference.prompting import Transcript, open_saved_tokenizer, pose
+    from shardtrain.inference.prompting import Transcript, open_saved_tokenizer, open_saved_vision, pose
+    from shardtrain.sampling.decoders import Prefix
 
     with redirect_stdout(sys.stderr):
-        model = open_language_model(as_path(path), base)
+        model = open_language_model(as_path(path), base, sees_images=bool(image))
         reader = open_saved_tokenizer(model, tokenizer)
-        posed = pose(prompt, system, chat, model, reader)
+        model.vision = open_saved_vision(model, reader) if image else None
+        posed = pose(prompt, system, chat, model, reader, image or ())
         model.load()
     transcript = Transcript(posed, reader, show=lambda text: print(printable(text), end="", flush=True))
-    model.write(posed.ids, Generation(max_new_tokens, temperature, top_k, seed), transcript.add)
+    model.write(
+        Prefix(posed.ids, posed.images), Generation(max_new_tokens, temperature, top_k, seed), transcript.add
+    )
     transcript.finish()
     print()

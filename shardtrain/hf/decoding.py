@@ -42,20 +42,30 @@ class CachedCalls:
         self._first_position = (positions_of(base.config) or 0) - (context_of(base) or 0)  # RoBERTa's is 2
         self._cache = _over(past, base) if takes_positions(base) else None
         self._is_ours = self._cache is not None
+        # Qwen-VL and its kin give an image's tokens positions of their own, which shifts the text's.
+        self._body = base.base_model if hasattr(base.base_model, "rope_deltas") else None
+        self._moved_B1: Tensor | None = None
 
     def __call__(
         self, ids_BT: Tensor, positions_BT: Tensor, mask_BT: Tensor, inputs: Mapping[str, Tensor]
     ) -> Tensor:
         """The last position's logits."""
+        positions_BT = positions_BT if self._moved_B1 is None else positions_BT + self._moved_B1
         optional = {"position_ids": positions_BT + self._first_position, "logits_to_keep": 1}
         arguments = {name: value for name, value in optional.items() if name in self._names} | dict(inputs)
         if "position_ids" in self._names:  # otherwise there is no padding
             arguments["attention_mask"] = mask_BT
+        if body := self._body if inputs else None:
+            del arguments["position_ids"]
         output = self._model(ids_BT, cache=self._cache, use_cache=True, **arguments)
+        if body:
+            self._moved_B1 = body.rope_deltas
         self._cache = output.cache
         return output.logits[:, -1]
 
     def select(self, rows_B: Tensor) -> None:
+        if self._moved_B1 is not None:
+            self._moved_B1 = self._moved_B1[rows_B]
         if not self._is_ours:
             self._cache.reorder_cache(rows_B)
 

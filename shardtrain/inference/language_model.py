@@ -12,6 +12,7 @@ from shardtrain.backends.precision import compute_dtype
 from shardtrain.checkpoint.base_files import describe_base
 from shardtrain.checkpoint.saved import SavedWeights, open_saved
 from shardtrain.config.schema.model import GptArgs, ModelConfig
+from shardtrain.data.formats.chat.vision import Vision
 from shardtrain.distributed.device import choose_device
 from shardtrain.errors import UserError
 from shardtrain.hf.config import stored_config
@@ -42,6 +43,7 @@ class LanguageModel(ABC):
 
     end_tokens: tuple[int, ...] = ()
     has_encoder = False
+    vision: Vision | None = None  # if it is to be shown images
 
     def __init__(self, saved: SavedWeights, module: Any, config: ModelConfig) -> None:
         self.saved, self.module, self._config = saved, module.eval(), config
@@ -54,14 +56,14 @@ class LanguageModel(ABC):
         blueprint.move_buffers(self._device)
 
     @abstractmethod
-    def write(self, prompt: list[int], wanted: Generation, listener: Listener) -> None: ...
+    def write(self, prompt: Prefix, wanted: Generation, listener: Listener) -> None: ...
 
     def _complete(self, request: Request, wanted: Generation) -> Completion:
         sampler = ModelSampler(self.module, self._device, compute_dtype("auto", self._device))
-        return sampler.complete([request], Sampling(wanted.temperature, wanted.top_k or 0))[0]
+        return sampler.complete([request], Sampling(wanted.temperature, wanted.top_k or 0), self.vision)[0]
 
 
-def open_language_model(path: Path, base: str | None) -> LanguageModel:
+def open_language_model(path: Path, base: str | None, sees_images: bool = False) -> LanguageModel:
     """`base` says where a LoRA run's frozen weights have moved."""
     saved = open_saved(path)
     if base and not saved.lacks_base:
@@ -70,11 +72,11 @@ def open_language_model(path: Path, base: str | None) -> LanguageModel:
         return _BuiltIn(saved)
     if saved.lacks_base and not saved.settings and (source := base or saved.base_name):  # peft's own
         config = stored_config(ModelConfig(hf=source))
-        return _FromTransformers(replace(saved, base=describe_base(source)), config, source)
+        return _FromTransformers(replace(saved, base=describe_base(source)), config, source, sees_images)
     if values := saved.configs.get("config.json"):
         if (config := config_from(values)) is None:
             raise UserError(f"{saved.path} needs Python code of its own. Generate with transformers instead.")
-        return _FromTransformers(saved, config, base)
+        return _FromTransformers(saved, config, base, sees_images)
     if not saved.settings:
         raise UserError(f"{saved.path} does not say what model it is. Name its run, or export it again.")
     raise UserError(
@@ -92,9 +94,9 @@ class _BuiltIn(LanguageModel):
             module = GPT(**GptArgs(**args).model_dump() | sizes)
         super().__init__(saved, module, ModelConfig(name="gpt", args=args))
 
-    def write(self, prompt: list[int], wanted: Generation, listener: Listener) -> None:
+    def write(self, prompt: Prefix, wanted: Generation, listener: Listener) -> None:
         """Once its context is full, it sees the latest tokens."""
-        ids, context, end = list(prompt), self.module.context, len(prompt) + wanted.max_new_tokens
+        ids, context, end = list(prompt.ids), self.module.context, len(prompt.ids) + wanted.max_new_tokens
         while len(ids) < end:
             seen = ids[-context:]
             request = Request(
@@ -109,23 +111,23 @@ class _BuiltIn(LanguageModel):
 
 
 class _FromTransformers(LanguageModel):
-    def __init__(self, saved: SavedWeights, config: Any, base: str | None) -> None:
+    def __init__(self, saved: SavedWeights, config: Any, base: str | None, sees_images: bool) -> None:
         self.has_encoder = bool(getattr(config, "is_encoder_decoder", False))
-        if (module := weightless_writer(config, saved.configs.get("generation_config.json"))) is None:
+        if (
+            module := weightless_writer(config, saved.configs.get("generation_config.json"), sees_images)
+        ) is None:
             name = (config.architectures or [config.model_type])[0]
             raise UserError(f"{saved.path} holds a {name}, which writes no text. Try shardtrain eval.")
         ends = module.generation_config.eos_token_id
         self.end_tokens = (ends,) if isinstance(ends, int) else tuple(ends or ())
         super().__init__(saved, module, ModelConfig(architecture=config.model_type, hf=base))
 
-    def write(self, prompt: list[int], wanted: Generation, listener: Listener) -> None:
-        room = self._room(len(prompt), wanted.max_new_tokens)
+    def write(self, prompt: Prefix, wanted: Generation, listener: Listener) -> None:
+        room = self._room(len(prompt.ids), wanted.max_new_tokens)
         if self.has_encoder:
-            self._answer_source(torch.tensor([prompt], device=self._device), room, wanted, listener)
+            self._answer_source(torch.tensor([prompt.ids], device=self._device), room, wanted, listener)
         else:
-            self._complete(
-                Request(Prefix(prompt), derive_seed(wanted.seed, len(prompt)), room, listener), wanted
-            )
+            self._complete(Request(prompt, derive_seed(wanted.seed, len(prompt.ids)), room, listener), wanted)
 
     def _answer_source(self, ids_1T: Tensor, room: int, wanted: Generation, listener: Listener) -> None:
         """Through transformers, which knows how each encoder-decoder starts."""

@@ -1,13 +1,18 @@
 """From a prompt to the tokens that a model was trained to see, and from its tokens back to text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from shardtrain.config.schema.data import is_jinja
+from shardtrain.data.formats.chat.samples import PlacedImage
+from shardtrain.data.formats.chat.template import Template, Turn
+from shardtrain.data.formats.chat.vision import Vision
 from shardtrain.data.preparing.framing import FramingTokenizer
 from shardtrain.data.preparing.tokenizer import CHAT_TEMPLATE_FILE, ByteTokenizer, Tokenizer, open_tokenizer
 from shardtrain.errors import UserError
+from shardtrain.hf.processor import Processor, has_processor
+from shardtrain.hf.towers import takes_images
 from shardtrain.inference.language_model import LanguageModel
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
@@ -22,6 +27,7 @@ class Posed:
     end_text: str = ""  # with which the template ends a reply
     continued: str | None = None  # the prompt, if what is written goes on from it
     hidden_tokens: tuple[int | None, ...] = ()
+    images: Sequence[PlacedImage] = ()
 
 
 def open_saved_tokenizer(model: LanguageModel, given: str | None) -> Tokenizer:
@@ -44,10 +50,27 @@ def open_saved_tokenizer(model: LanguageModel, given: str | None) -> Tokenizer:
     return open_tokenizer(given, template, trust_remote_code=False)
 
 
+def open_saved_vision(model: LanguageModel, tokenizer: Tokenizer) -> Vision:
+    saved = model.saved
+    if not takes_images(model.module) or model.has_encoder:
+        raise UserError(f"--image: {saved.path} holds a model that takes no images in a chat.")
+    source = str(saved.assets) if has_processor(str(saved.assets)) or not saved.base else saved.base.source
+    return Vision(Processor(source, {}, False), tokenizer, saved.settings.get("data.max_image_size"))
+
+
 def pose(
-    prompt: str, system: str | None, chat: bool | None, model: LanguageModel, tokenizer: Tokenizer
+    prompt: str,
+    system: str | None,
+    chat: bool | None,
+    model: LanguageModel,
+    tokenizer: Tokenizer,
+    images: Sequence[Path] = (),
 ) -> Posed:
     settings, template = model.saved.settings, None if model.has_encoder else _template(tokenizer)
+    if model.vision:
+        if chat is False:
+            raise UserError("--image: only a chat has a place for one. Leave out --raw.")
+        chat, template = True, model.vision.template
     if chat is None:  # a tokenizer may have a template that this model has never seen
         chat = bool(template) and (bool(system) or settings.get("data.format") not in ("text", "tokens"))
     if (chat or system) and not template:
@@ -59,8 +82,13 @@ def pose(
         (source,) = tokenizer.framed([(settings.get("data.source_prefix") or "") + prompt], _WHOLE)
         posed = Posed(source.ids.tolist(), ends, hidden_tokens=tuple(tokenizer.special_tokens.values()))
     elif chat and template:
-        text, end_text = _render(tokenizer, template, prompt, system)
+        messages = [{"role": "system", "content": system}] if system else []
+        messages.append({"role": "user", "content": prompt})
+        text, end_text = _render(Template(tokenizer, template), messages)
         posed = Posed(tokenizer.encode([text])[0].tolist(), ends, end_text)
+        if model.vision:
+            ids, placed = model.vision.question(tokenizer, messages, images, "--image")
+            posed = Posed(ids, ends, end_text, images=placed)
     else:
         adds_bos = tokenizer.adds_bos if (setting := settings.get("data.add_bos")) is None else setting
         ids = tokenizer.encode([(tokenizer.bos_token if adds_bos else "") + prompt])[0].tolist()
@@ -78,15 +106,11 @@ def _template(tokenizer: Tokenizer) -> str | None:
         return None
 
 
-def _render(tokenizer: Tokenizer, template: str, prompt: str, system: str | None) -> tuple[str, str]:
+def _render(template: Template, messages: list[Turn]) -> tuple[str, str]:
     """The text that asks for a reply, and the text that would follow one."""
-    messages = [{"role": "system", "content": system}] if system else []
-    messages.append({"role": "user", "content": prompt})
     try:
-        asked = tokenizer.render(template, messages, prompt=True)
-        answered = tokenizer.render(
-            template, [*messages, {"role": "assistant", "content": _REPLY}], prompt=False
-        )
+        asked = template.render(messages, {}, prompt=True)
+        answered = template.render([*messages, {"role": "assistant", "content": _REPLY}], {})
     except Exception as error:  # a template raises what it likes
         raise UserError(f"The chat template refuses this prompt: {error}") from error
     after = answered.rpartition(_REPLY)[2] if _REPLY in answered else ""

@@ -1,7 +1,7 @@
 """Running a language model a token at a time, over rows that continue some prompts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import count
 from typing import Any, Protocol
 
@@ -9,6 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shardtrain.data.formats.chat.samples import PlacedImage
+from shardtrain.data.formats.chat.vision import Vision
+from shardtrain.errors import UserError
 from shardtrain.hf import decoding, traits
 from shardtrain.models.gpt import GPT
 from shardtrain.ops.key_values import KeyValues
@@ -19,7 +22,7 @@ class Prefix:
     """What some rows continue. It is read once for all requests that have this very object."""
 
     ids: Sequence[int]
-    inputs: Mapping[str, Tensor] = field(default_factory=dict)  # for that first pass, such as an image
+    images: Sequence[PlacedImage] = ()
 
 
 class Decoder(Protocol):
@@ -36,9 +39,11 @@ class Decoder(Protocol):
         """Go on with only these rows, in this order."""
 
 
-def open_decoder(model: Any, device: torch.device) -> Decoder:
+def open_decoder(model: Any, device: torch.device, vision: Vision | None = None) -> Decoder:
     is_cached = type(model) is GPT or decoding.takes_a_cache(model)
-    return _Cached(model, device) if is_cached else _Uncached(model, device)
+    if vision and not is_cached:
+        raise UserError("model: to reply to images, it must run transformers' own code, with a cache.")
+    return _Cached(model, device, vision) if is_cached else _Uncached(model, device)
 
 
 def takes_ragged_prefixes(model: Any) -> bool:
@@ -59,19 +64,25 @@ def row_elements(model: Any, prefix: int, tokens: int) -> int:
 
 
 class _Cached:
-    def __init__(self, model: Any, device: torch.device) -> None:
-        self._model, self._device = model, device
+    def __init__(self, model: Any, device: torch.device, vision: Vision | None) -> None:
+        self._model, self._device, self._vision = model, device, vision
 
     def start(self, prefixes: Sequence[Prefix], prefix_of_rows: Sequence[int], tokens: int) -> Tensor:
         width, device = max(len(prefix.ids) for prefix in prefixes), self._device
         lengths_P = torch.tensor([len(prefix.ids) for prefix in prefixes], device=device)
-        ids_PT = torch.tensor([[0] * (width - len(p.ids)) + list(p.ids) for p in prefixes], device=device)
+        ids_PT = torch.tensor([[0] * (width - len(p.ids)) + list(p.ids) for p in prefixes])
         positions_PT = torch.arange(-width, 0, device=device) + lengths_P[:, None]
         self._past = KeyValues(positions_PT >= 0)
         kind = _GptCalls if type(self._model) is GPT else decoding.CachedCalls
         self._calls = kind(self._model, self._past)
-        inputs = {name: value.to(device) for name, value in _joined_inputs(prefixes, width).items()}
-        logits_PV = self._calls(ids_PT, positions_PT.clamp(min=0), self._past.mask_BT, inputs)
+        inputs: dict[str, Tensor] = {}
+        if vision := self._vision:
+            self._reserved = torch.tensor(list(vision.processor.reserved), device=device)
+            images = [[image.moved(width - len(p.ids)) for image in p.images] for p in prefixes]
+            ids_PT = vision.without_strays(ids_PT, images)
+            if any(images):
+                inputs = {name: value.to(device) for name, value in vision.inputs(ids_PT, images).items()}
+        logits_PV = self._calls(ids_PT.to(device), positions_PT.clamp(min=0), self._past.mask_BT, inputs)
 
         rows_B = torch.tensor(prefix_of_rows, device=device)
         self._past.spread(rows_B, tokens)
@@ -87,6 +98,10 @@ class _Cached:
         if not self._calls.writes_in_place:  # its mask must be as wide as its cache
             self._past.reveal(1)
         self._past.advance()
+        if self._vision:  # as the training pass reads such a token
+            tokens_B = tokens_B.masked_fill(
+                (tokens_B[:, None] == self._reserved).any(1), self._vision.padding
+            )
         return self._calls(tokens_B[:, None], self._positions_B1.add_(1), self._past.mask_BT, {})
 
     def keep(self, rows: Sequence[int]) -> None:
@@ -151,17 +166,3 @@ class _Uncached:
         output = self._model(self._ids_BT[:, : max(self._lengths)], **traits.without_cache(self._model))
         logits_BTV = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
         return logits_BTV[torch.arange(len(self._last_B), device=self._device), self._last_B]
-
-
-def _joined_inputs(prefixes: Sequence[Prefix], width: int) -> dict[str, Tensor]:
-    """End to end along their first dimension. One of shape (1, tokens) is padded as the ids are."""
-    joined = {}
-    for name in dict.fromkeys(name for prefix in prefixes for name in prefix.inputs):
-        given = {prefix: prefix.inputs[name] for prefix in prefixes if name in prefix.inputs}
-        if all(value.shape == (1, len(prefix.ids)) for prefix, value in given.items()):
-            absent = next(iter(given.values()))[:, :0]
-            rows = (given.get(prefix, absent) for prefix in prefixes)
-            joined[name] = torch.cat([F.pad(row, (width - row.shape[1], 0)) for row in rows])
-        else:
-            joined[name] = torch.cat(list(given.values()))
-    return joined

@@ -49,16 +49,16 @@ class Author:
         self.sampling = Sampling(task.temperature, task.top_k, task.top_p, frozenset(stop_tokens))
         self._tools = Tools(prompts) if prompts.tools else None
         self._schemas = [tool.schema for tool in prompts.tools.values()]
-        self._most_rounds = task.max_tool_calling_iterations
+        self._most_rounds, self._vision = task.max_tool_calling_iterations, prompts.vision
 
     def roll_out(
         self, prompts: Sequence[Prompt], keys: Sequence[int], peers: Peers, sampler: Sampler
     ) -> list[Rollout]:
         rollouts = [Rollout("" if isinstance(prompt.content, str) else []) for prompt in prompts]
-        shared = {prompt: Prefix(prompt.ids, prompt.inputs) for prompt in prompts}
+        shared = {prompt: Prefix(prompt.ids, prompt.images) for prompt in prompts}
         requests = {row: Request(shared[p], keys[row], p.room) for row, p in enumerate(prompts)}
         for rounds in count():
-            completions = sampler.complete(list(requests.values()), self.sampling)
+            completions = sampler.complete(list(requests.values()), self.sampling, self._vision)
             for (row, request), completion in zip(requests.items(), completions, strict=True):
                 self._add_turn(rollouts[row], prompts[row].content, request.prefix, completion)
             calling = [row for row in requests if self._tools and _calls_of(rollouts[row])]
@@ -120,7 +120,7 @@ class Author:
                 rollout.tool_spans.append([len(ids), len(ids) + len(added)])
                 ids += added
                 rollout.completion += results
-                requests[row] = Request(Prefix(prompt.ids + ids, prompt.inputs), keys[row], room)
+                requests[row] = Request(Prefix(prompt.ids + ids, prompt.images), keys[row], room)
         return requests
 
 

@@ -8,6 +8,7 @@ import psutil
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from shardtrain.data.formats.chat.vision import Vision
 from shardtrain.sampling.decoders import Prefix, open_decoder, row_elements, takes_ragged_prefixes
 from shardtrain.sampling.draws import Sampling, draw
 from shardtrain.sampling.peers import Peers
@@ -37,7 +38,9 @@ class Completion:
 class Sampler(Protocol):
     """All that rollouts need of a model. Both ways it is plain data, so a server could stand here."""
 
-    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]: ...
+    def complete(
+        self, requests: Sequence[Request], sampling: Sampling, vision: Vision | None = None
+    ) -> list[Completion]: ...
 
 
 def free_memory(device: torch.device) -> int:
@@ -63,13 +66,16 @@ class ModelSampler:
         in_lockstep: bool = False,
     ) -> None:
         self._model, self._device, self._peers, self._in_lockstep = model, device, peers, in_lockstep
+        self._vision: Vision | None = None
         # Half, for what the estimate misses. A power of two, so that a rerun cuts the rows alike.
         memory = free_memory(device) if memory is None else memory
         self._elements = 2 ** max(0, memory.bit_length() - 2) // dtype.itemsize
 
     @torch.no_grad()
-    def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        completions = [Completion() for _ in requests]
+    def complete(
+        self, requests: Sequence[Request], sampling: Sampling, vision: Vision | None = None
+    ) -> list[Completion]:
+        completions, self._vision = [Completion() for _ in requests], vision
         with sdpa_kernel(_KERNELS):
             for wave in self._waves(requests):
                 self._decode([requests[row] for row in wave], [completions[row] for row in wave], sampling)
@@ -77,7 +83,7 @@ class ModelSampler:
 
     @torch.no_grad()
     def wait_for_peers(self) -> None:
-        while self._in_lockstep and self._peers.any(False):
+        while self._in_lockstep and self._before_a_pass(is_wanted=False):
             with sdpa_kernel(_KERNELS):
                 open_decoder(self._model, self._device).start([Prefix([0])], [0], 0)
             self._peers.tick()
@@ -99,11 +105,11 @@ class ModelSampler:
             yield wave
 
     def _decode(self, requests: list[Request], completions: list[Completion], sampling: Sampling) -> None:
-        device, decoder = self._device, open_decoder(self._model, self._device)
+        device, decoder = self._device, open_decoder(self._model, self._device, self._vision)
         places = {prefix: index for index, prefix in enumerate(dict.fromkeys(r.prefix for r in requests))}
         keys_B, positions_B = torch.tensor([(r.key, len(r.prefix.ids)) for r in requests], device=device).T
         most = max(request.max_tokens for request in requests)
-        self._before_a_pass()
+        self._before_a_pass(has_images=any(prefix.images for prefix in places))
         logits_BV = decoder.start(list(places), [places[request.prefix] for request in requests], most - 1)
         written, tokens_B = 0, None
         while True:
@@ -133,9 +139,18 @@ class ModelSampler:
                 tokens_B, keys_B, positions_B = tokens_B[rows_B], keys_B[rows_B], positions_B[rows_B]
                 requests, completions = [requests[row] for row in rows], [completions[row] for row in rows]
 
-    def _before_a_pass(self) -> None:
-        if self._in_lockstep:
-            self._peers.any(True)
+    def _before_a_pass(self, is_wanted: bool = True, has_images: bool = False) -> bool:
+        """Returns whether any rank makes one. If one has images, all run the tower with it."""
+        if not self._in_lockstep:
+            return is_wanted
+        while self._vision and self._peers.any(has_images):
+            if has_images:
+                return True
+            with sdpa_kernel(_KERNELS):
+                open_decoder(self._model, self._device, self._vision).start(
+                    [Prefix(*self._vision.blank())], [0], 0
+                )
+        return self._peers.any(is_wanted)
 
 
 def _extend(request: Request, completion: Completion, draws: list[list[float]], sampling: Sampling) -> bool:

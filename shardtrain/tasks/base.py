@@ -20,6 +20,7 @@ from shardtrain.data.sources import Data
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
+from shardtrain.hf.towers import leave_unused
 from shardtrain.sampling.sampler import Sampler
 from shardtrain.terminal import warn_once
 from shardtrain.transforms import Compiler
@@ -140,6 +141,7 @@ class Task(ABC):
                 with step.autocast():
                     loss = self.loss(self.to_device(micro.data, step.device), micro.samples)
                 yield loss, 1.0
+        leave_unused(self.model, [micro.data for micro in step.micro_batches if micro.samples])
 
     def held_out_passes(self, micro_batches: Iterable[MicroBatch], engine: Writer) -> Iterable[MicroBatch]:
         """What an evaluation gives to `loss`, one for each of these. All ranks ask together."""

@@ -44,7 +44,7 @@ class GRPO(OnPolicy):
     def prepare(self, plan: Plan, data: Data) -> None:
         super().prepare(plan, data)
         assert isinstance(data.files_format, PromptFormat)
-        self.rewards = Rewards(plan.recipe, list(data.files_format.columns))
+        self.rewards = Rewards(plan.recipe, list(data.files_format.given_columns))
 
     def score_groups(
         self, groups: Mapping[int, tuple[Prompt, list[Rollout]]], step: int, peers: Peers

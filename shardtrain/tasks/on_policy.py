@@ -82,6 +82,7 @@ class OnPolicy(GroupedLM):
 
     def prepare(self, plan: Plan, data: Data) -> None:
         assert isinstance(data.files_format, PromptFormat)
+        super().prepare(plan, data)
         self.author = Author(data.files_format, data.stop_tokens)
 
     def split_sequences(self, group: Group, tensor_ranks: int) -> None:
@@ -143,7 +144,7 @@ class OnPolicy(GroupedLM):
             for row, prompt in enumerate(micro.data["prompts"][: micro.samples])
         }
         hashes = {
-            index: content_hash(prompt.ids)
+            index: content_hash([*prompt.ids, *(image.key for image in prompt.images)])
             for index, prompt in prompts.items()
             if index % self.config.group_size == 0
         }
@@ -222,7 +223,7 @@ class OnPolicy(GroupedLM):
 def rows_of(prompts: Sequence[Prompt], rollouts: Sequence[Rollout]) -> dict[str, Any]:
     """Without rollouts, a row of one made-up token: the other ranks wait in this pass's collectives."""
     if not rollouts:
-        return collate_prompts(prompts[:1], most=1)
+        return collate_prompts([replace(prompts[0], images=())], most=1)  # which leaves a tower unused
     return collate_completions(
         prompts, [each.completion_ids for each in rollouts], [each.targets for each in rollouts]
     )

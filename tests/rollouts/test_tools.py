@@ -75,7 +75,7 @@ class Scripted:
     def __init__(self, tokenizer, *replies):
         self.replies, self.prefixes = [tokenizer.encode(reply) for reply in replies], []
 
-    def complete(self, requests, sampling):
+    def complete(self, requests, sampling, vision):
         for request in requests:
             self.prefixes.append(request.prefix.ids)
             ids = self.replies.pop(0)
