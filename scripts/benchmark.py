@@ -24,6 +24,7 @@ PARTS = (
     "trainer",
     "classification",
     "dpo",
+    "qlora",
     "optimizer_steps",
     "optimizer_work",
     "checkpoint_pause",

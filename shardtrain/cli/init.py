@@ -15,6 +15,7 @@ from shardtrain.cli.sample_data import (
     sample_images,
     sample_pairs,
     sample_preferences,
+    sample_prompts,
     sample_retrieval,
     sample_reviews,
     sample_topics,
@@ -31,6 +32,7 @@ class Starter(StrEnum):
     qlora = "qlora"
     dpo = "dpo"
     reward_model = "reward_model"
+    grpo = "grpo"
     distill = "distill"
     classification = "classification"
     multi_label = "multi_label"
@@ -81,6 +83,8 @@ def _companions(kind: Starter) -> dict[str, bytes]:
             return {"preferences.jsonl": sample_preferences()}
         case Starter.classification | Starter.masked_lm:
             return {"reviews.csv": sample_reviews()}
+        case Starter.grpo:
+            return {"prompts.jsonl": sample_prompts(), "rewards.py": _starter("rewards.py")}
         case Starter.multi_label:
             return {"topics.jsonl": sample_topics()}
         case Starter.token_classification:

@@ -67,6 +67,15 @@ def sample_preferences() -> bytes:
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
+def sample_prompts() -> bytes:
+    sounds = {"cow": "moo", "sheep": "baa", "cat": "mew", "dog": "arf", "raven": "caw", "bee": "hum"}
+    kinds = ("A", "The", "My", "Our", "Your", "Her", "His", "That", "This", "One")
+    rows = [
+        {"prompt": f"{kind} {animal}", "answer": sound} for animal, sound in sounds.items() for kind in kinds
+    ]
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
 def sample_pairs() -> bytes:
     chats = (json.loads(line)["messages"] for line in sample_chats().splitlines())
     pairs = ({"source": question["content"], "target": reply["content"]} for question, reply in chats)

@@ -33,4 +33,4 @@ def test_each_starter_trains(cli, warm, kind):
     status, output = shardtrain("run", "recipe.yaml", "train.steps=2", env=warm)
     assert status == 0, output
     last = json.loads(Path(f"runs/{kind}/metrics.jsonl").read_text().splitlines()[-1])
-    assert last["step"] == 2 and last["eval_loss"] > 0
+    assert last["step"] == 2 and last["eval_reward" if kind == Starter.grpo else "eval_loss"] > 0
