@@ -6,6 +6,8 @@
 import json
 import sys
 import warnings
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +41,7 @@ def outputs_of(
     """`kind` names the transformers class, and `tokens` is the size of a vocabulary that may have grown."""
     import transformers
 
-    settings = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
+    settings = {"dtype": torch.float32, "trust_remote_code": trust_remote_code, "use_kernels": False}
     if "messages" in inputs:
         inputs = load_processor(folder, {}, trust_remote_code=trust_remote_code).apply_chat_template(
             inputs["messages"],
@@ -81,5 +83,8 @@ def outputs_of(
 
 
 if __name__ == "__main__":
-    sys.modules["kernels"] = None  # type: ignore[assignment]  # or bitsandbytes may fetch code from the hub
+    if find_spec("bitsandbytes"):  # peft would import it, and on some CPUs it then fetches code from the hub
+        sys.modules["kernels"] = None  # type: ignore[assignment]
+        import_module("bitsandbytes")
+        del sys.modules["kernels"]
     torch.save(outputs_of(**torch.load(sys.argv[1], weights_only=True)), sys.argv[2])

@@ -142,7 +142,7 @@ def test_a_run_that_held_the_auto_class_goes_on(model_type, lora, train_here, wo
     saved(tmp_path, WHOLE, model_type, **MULTIMODAL[model_type])
     content = recipe(on_text(tmp_path), model={"lora": lora})
     with monkeypatch.context() as earlier:
-        earlier.setattr(build, "hf_blueprint", lambda *given: hf_blueprint(*given[:4], as_recorded=True))
+        earlier.setattr(build, "hf_blueprint", lambda *given, **_: hf_blueprint(*given[:4], as_recorded=True))
         losses = train_here(content, "unbroken").column("loss")
         stopped = newest(train_here(content, stop_after=1))
     assert scored(world, tmp_path, content, stopped) == pytest.approx(losses[1], rel=1e-5)
