@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from scripts.benchmarks.common import Figures, Ratio, Settings
-from shardtrain.optim import SOAP, DeMo, Muon, Shampoo, refresh
+from shardtrain.optim import SOAP, DeMo, Muon, Shampoo, blockwise
 
 RATIOS: list[Ratio] = []
 PERIOD = 10
@@ -85,7 +85,7 @@ def count_steps(
     optimizer, steps = build([{"params": matrices}, {"params": others, "use_muon": False}]), []
     # A weightless tensor has no value by which to tell whether a refresh has failed.
     with mock.patch.object(
-        refresh.Refresher, "compute", lambda _, __, products, inputs, last: products(*inputs)
+        blockwise.Refresher, "compute", lambda _, __, products, inputs, last: products(*inputs)
     ):
         for _ in range(3):
             with Work() as work:

@@ -41,12 +41,8 @@ def encode(value: Any, store: Callable[[Tensor], str]) -> Any:
 
 def _is_plain(tensor: Tensor) -> bool:
     has_own_memory = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return (
-        has_own_memory
-        and tensor.layout == torch.strided
-        and tensor.dtype in CODES
-        and not tensor.is_complex()
-    )
+    has_plain_type = tensor.dtype in CODES and not tensor.is_complex()
+    return has_own_memory and has_plain_type and tensor.layout == torch.strided
 
 
 def decode(tree: Any, fetch: Callable[[str], Tensor]) -> Any:

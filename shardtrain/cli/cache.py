@@ -57,9 +57,8 @@ def cache(
         return
     freed, kept = 0, 0
     for entry in entries:
-        if left - freed <= limit or (
-            older_than is not None and time.time() - entry.used_at < older_than * _DAY_S
-        ):
+        is_recent = older_than is not None and time.time() - entry.used_at < older_than * _DAY_S
+        if left - freed <= limit or is_recent:
             break
         if is_in_use(entry) is False if dry_run else remove(entry):
             freed += entry.size

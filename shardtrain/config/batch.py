@@ -60,9 +60,8 @@ class BatchSizes:
         short = f"uneven: {self.train} < {product}, so the last passes are short or empty"
         rows.append(("", f"{self.train} = {product}" if self.even else short))
         if is_open:
-            rows[1:] = [
-                ("micro_batch_size", f"as many samples as fit in one forward pass, up to {self.micro}")
-            ]
+            fitted = f"as many samples as fit in one forward pass, up to {self.micro}"
+            rows[1:] = [("micro_batch_size", fitted)]
         last_steps = accumulate(stage.steps for stage in given.ramp)
         stages = (
             f"{s.train_batch_size} up to step {last}" for s, last in zip(given.ramp, last_steps, strict=True)

@@ -41,7 +41,8 @@ def split_problems(backend: BackendConfig, ranks: Ranks) -> Iterator[Problem]:
         node = f"a node's {counted(ranks.per_node, 'rank')}, and a tensor group must stay inside a node"
         yield _does_not_divide(TENSORS, tp, ranks.per_node, node)
     elif (groups := ranks.size // tp) % cp:
-        yield _does_not_divide(SEQUENCES, cp, groups, _ranks_or_groups(groups, tp))
+        described = counted(groups, "rank") if tp == 1 else f"{counted(groups, 'tensor group')} of {tp} ranks"
+        yield _does_not_divide(SEQUENCES, cp, groups, described)
 
 
 def resolve_replicas(backend: BackendConfig, apart: bool, ranks: Ranks) -> int:
@@ -106,7 +107,3 @@ def describe_splits(dims: ParallelDims) -> list[tuple[str, str]]:
 
 def _does_not_divide(key: str, size: int, whole: int, described: str) -> Problem:
     return Problem(key, f"{size} does not divide {described}. Use {listed(divisors(whole))}.")
-
-
-def _ranks_or_groups(count: int, tp: int) -> str:
-    return counted(count, "rank") if tp == 1 else f"{counted(count, 'tensor group')} of {tp} ranks"

@@ -41,7 +41,7 @@ class Parts:
         return _whole(part, self)
 
 
-def _differentiable(there: Callable[..., Tensor], back: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def differentiable(there: Callable[..., Tensor], back: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """`there`, whose gradient goes through `back`. Both take a tensor, and the same other arguments."""
 
     class Collective(torch.autograd.Function):
@@ -85,8 +85,8 @@ def _exchange(rows: Tensor, group: Group, sent: Any = None, received: Any = None
     return arrived
 
 
-summed = _differentiable(_sum, _unchanged)
+summed = differentiable(_sum, _unchanged)
 # For a tensor that all ranks have, and that each uses for its own part of the work.
-with_summed_gradient = _differentiable(_unchanged, _sum)
-exchanged = _differentiable(_exchange, lambda rows, group, *counts: _exchange(rows, group, *counts[::-1]))
-_own, _whole = _differentiable(_take, _gather), _differentiable(_gather, _take)
+with_summed_gradient = differentiable(_unchanged, _sum)
+exchanged = differentiable(_exchange, lambda rows, group, *counts: _exchange(rows, group, *counts[::-1]))
+_own, _whole = differentiable(_take, _gather), differentiable(_gather, _take)

@@ -34,11 +34,8 @@ def typical_keys(keys: Iterable[str]) -> list[str]:
 def config_from(values: Mapping[str, Any]) -> Any:
     """The config that a config.json holds, or None for a model type that transformers does not have."""
     kinds = require("transformers", "hf").CONFIG_MAPPING
-    return (
-        kinds[values["model_type"]].from_dict(copy.deepcopy(values))
-        if values.get("model_type") in kinds
-        else None
-    )
+    is_known = values.get("model_type") in kinds
+    return kinds[values["model_type"]].from_dict(copy.deepcopy(values)) if is_known else None
 
 
 class StockClass:

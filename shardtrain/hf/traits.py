@@ -89,10 +89,8 @@ def attention_widths(model: nn.Module) -> Iterator[tuple[int | None, int]]:
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
     for kind in kinds or ["sliding_attention"] * getattr(config, "num_hidden_layers", 0):
         if kind in _HAVE_SCORES:
-            yield (
-                window if kind in ("sliding_attention", "chunked_attention") else None,
-                heads * (queries + values),
-            )
+            is_windowed = kind in ("sliding_attention", "chunked_attention")
+            yield window if is_windowed else None, heads * (queries + values)
 
 
 def output_head(model: Any) -> nn.Module | None:

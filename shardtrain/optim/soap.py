@@ -6,8 +6,7 @@ from torch.optim.optimizer import ParamsT
 
 from shardtrain.config.schema.optimizer import SOAPConfig
 from shardtrain.optim.base import Options, Shape, adam_direction
-from shardtrain.optim.blockwise import BlockwiseOptimizer, accumulate, transform
-from shardtrain.optim.refresh import Refresher
+from shardtrain.optim.blockwise import BlockwiseOptimizer, Refresher, accumulate, transform
 from shardtrain.optim.stacks import Batch, Slot
 
 # Both are shares of a factor's trace, and lie above its rounding noise in fp32.

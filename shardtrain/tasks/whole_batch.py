@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shardtrain.config.plan import Plan
 from shardtrain.data.feed import MicroBatch
 from shardtrain.data.sources import Data
+from shardtrain.distributed.collectives import differentiable
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.factories import blame, load_factory
@@ -224,7 +225,7 @@ class WholeBatchStep:
                 continue
             start = solution.starts[micro.offset]
             own = (slice(start, start + samples), *map(slice, tensor.shape[1:]))
-            carrier = carrier + _Carry.apply(tensor, solution.gradients[index][own])  # type: ignore[index]
+            carrier = carrier + _carry(tensor, solution.gradients[index][own])  # type: ignore[index]
             if self._is_checked:
                 before = solution.rows[index][own]
                 self._drifts.append((tensor.detach() - before).norm() / before.norm())
@@ -235,17 +236,8 @@ class WholeBatchStep:
         return Loss(carrier + loss.total * share, loss.units * share, metrics)
 
 
-class _Carry(torch.autograd.Function):
-    """Zero, with a given gradient by `rows`."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, gradient: Tensor) -> Tensor:
-        ctx.save_for_backward(gradient)
-        return rows.new_zeros((), dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: Any, *weight: Tensor) -> tuple[Tensor, None]:
-        return ctx.saved_tensors[0] * weight[0], None
+# Zero, with a given gradient by the rows.
+_carry = differentiable(lambda rows, _: rows.new_zeros((), dtype=torch.float32), torch.mul)
 
 
 def _shared(

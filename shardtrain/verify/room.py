@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ContextDecorator, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -40,7 +40,7 @@ class Room:
         if self.home != self.device:
             train_without_cache(model)
             for block in find_blocks(model):
-                forward = self._fetching(block.forward)
+                forward = _OnDevice(self.device)(block.forward)  # a pass's mode is off in a recomputation
                 forward = unless_cached(recomputed(forward, block), forward)
                 replace_forward(block, Transform.RECOMPUTE_AND_COMPILE, forward)
 
@@ -53,15 +53,6 @@ class Room:
             if self.home != self.device:
                 stack.enter_context(torch.autograd.graph.save_on_cpu())
             yield
-
-    def _fetching(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        """A mode that was around the pass is off when a block is recomputed."""
-
-        def fetching(*arguments: Any, **keywords: Any) -> Any:
-            with _OnDevice(self.device):
-                return forward(*arguments, **keywords)
-
-        return fetching
 
 
 def rooms_for(device: torch.device) -> list[Room]:
@@ -94,7 +85,7 @@ def free_the_device() -> None:
         torch.cuda.empty_cache()
 
 
-class _OnDevice(TorchFunctionMode):
+class _OnDevice(TorchFunctionMode, ContextDecorator):
     """Brings a weight on the host to the operation that reads it, and keeps attention fused in fp32."""
 
     def __init__(self, device: torch.device) -> None:

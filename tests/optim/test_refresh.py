@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shardtrain.optim import SOAP, Shampoo, refresh, roots
+from shardtrain.optim import SOAP, Shampoo, blockwise, roots
 from shardtrain.optim.roots import root_by_products
 from tests.optim.support import ODD_SHAPES, assert_identical, random_grads, random_tensors, train
 
@@ -61,7 +61,7 @@ def test_a_run_may_change_method_at_any_step(cls, monkeypatch):
     expected = train(cls([torch.zeros(shape) for shape in shapes]), grads)
     optimizer = cls([torch.zeros(shape) for shape in shapes])
     train(optimizer, grads[:15])
-    monkeypatch.setattr(refresh, "prefers_products", lambda factors: True)
+    monkeypatch.setattr(blockwise, "prefers_products", lambda factors: True)
     monkeypatch.setattr(roots, "PANEL", 7)
     monkeypatch.delattr(torch.linalg, "eigh")
     monkeypatch.delattr(torch.linalg, "qr")

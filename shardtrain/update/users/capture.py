@@ -178,9 +178,8 @@ class Restore:
             case "parameter":
                 return self._parameters.get(tree["name"], present)
             case "enum":
-                return (type(present) if isinstance(present, Enum) else self._class(tree[CLASS]))[
-                    tree["name"]
-                ]
+                members = type(present) if isinstance(present, Enum) else self._class(tree[CLASS])
+                return members[tree["name"]]
             case "device":
                 return torch.device("cpu") if tree["is_host"] else self._device
             case "set":
