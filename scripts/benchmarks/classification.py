@@ -1,7 +1,7 @@
 """distilbert classifying texts beside transformers' Trainer: samples a second, and peak memory.
 
 A step is all the texts, in two passes, so every side does the same work. Trainer pads each pass to its
-longest text, and is also tried with the texts grouped by length. The second step is timed.
+longest text, and is also tried with the texts grouped by length, as ours are. The second step is timed.
 """
 
 import json
