@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
@@ -11,6 +12,7 @@ from shardtrain.config.problems import counted
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.data.formats.chat.preference_rows import SIDES
 from shardtrain.data.formats.chat.samples import ImageChat
+from shardtrain.data.formats.prompts import Prompt
 from shardtrain.data.loading.loader import EVALUATION, Loader, Request
 from shardtrain.data.loading.stream_reader import StreamReader
 from shardtrain.data.loading.workers import Workers
@@ -79,6 +81,8 @@ def _chats_with_images(sample: Any) -> dict[str, ImageChat]:
     """By what their titles add."""
     if type(sample) is tuple and isinstance(sample[0], int):  # a mixture's, after the number of its format
         sample = sample[1]
+    if isinstance(sample, Prompt) and sample.images:
+        sample = ImageChat(np.array(sample.ids), np.zeros(len(sample.ids), bool), sample.images)
     if isinstance(sample, ImageChat):
         return {"": sample}
     pair = zip(SIDES, sample if isinstance(sample, tuple) else (), strict=False)

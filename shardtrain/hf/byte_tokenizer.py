@@ -8,6 +8,8 @@ from shardtrain.extras import require
 
 # Byte-level tokenizers spell a printable byte as itself, and the others as the characters from 256 on.
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_STAND_INS = iter(range(256, 512))
+BYTE_TOKENS = [chr(byte if byte in _PRINTABLE else next(_STAND_INS)) for byte in range(256)]
 
 
 def byte_level_tokenizer(tokens: Sequence[str], **settings: Any) -> Any:
@@ -27,6 +29,4 @@ def byte_level_tokenizer(tokens: Sequence[str], **settings: Any) -> Any:
 
 
 def save_byte_tokenizer(folder: Path, chat_template: str | None) -> None:
-    stand_ins = iter(range(256, 512))
-    tokens = [chr(byte if byte in _PRINTABLE else next(stand_ins)) for byte in range(256)]
-    byte_level_tokenizer(tokens, chat_template=chat_template).save_pretrained(folder)
+    byte_level_tokenizer(BYTE_TOKENS, chat_template=chat_template).save_pretrained(folder)

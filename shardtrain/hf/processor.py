@@ -106,7 +106,8 @@ class Processor:
         return self._loaded(
             text=[self.placeholder * len(own) for own in images],
             images=images,
-            text_kwargs={"add_special_tokens": False, "padding": False, f"return_{_OFFSETS}": True},
+            text_kwargs={"add_special_tokens": False, "padding": False},
+            return_text_replacement_offsets=True,
             images_kwargs={"return_tensors": "pt"},
         )
 

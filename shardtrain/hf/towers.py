@@ -66,9 +66,9 @@ def for_sound(model: Any) -> list[str]:
     return list(filter(listens, other_modalities(model)))
 
 
-def remove_towers(model: Any, paths: list[str] | None = None) -> None:
+def remove_towers(model: Any, paths: list[str]) -> None:
     """The projectors among `paths` are small, and some models pass text through them. They stay, frozen."""
-    for path in other_modalities(model) if paths is None else paths:
+    for path in paths:
         (part := model.get_submodule(path)).requires_grad_(False)
         if next(_models_in(part), None):
             model.set_submodule(path, AbsentTower())

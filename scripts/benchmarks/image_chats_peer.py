@@ -1,0 +1,47 @@
+"""A user's script for TRL's SFTTrainer on images. It prints its last step's time and loss, and its peak."""
+
+import json
+import sys
+from pathlib import Path
+
+import datasets
+import torch
+import transformers
+import trl
+
+from scripts.benchmarks.trainer_peer import Clock
+from shardtrain.reporting.throughput import peak_memory
+
+
+def main(model_id: str, chats: str, image_args: str, arguments: str) -> None:
+    rows = list(map(json.loads, Path(chats).read_text(encoding="utf-8").splitlines()))
+    settings = trl.SFTConfig(
+        max_length=None,
+        optim="adamw_torch_fused",
+        lr_scheduler_type="constant",
+        bf16=False,
+        gradient_checkpointing=False,
+        model_init_kwargs={"dtype": torch.float32},
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        use_cpu=not torch.cuda.is_available(),
+        **json.loads(arguments),
+    )
+    trainer = trl.SFTTrainer(
+        model_id,
+        args=settings,
+        train_dataset=datasets.Dataset.from_list(rows).cast_column("images", datasets.List(datasets.Image())),
+        processing_class=transformers.AutoProcessor.from_pretrained(model_id, **json.loads(image_args)),
+        callbacks=[clock := Clock()],
+    )
+    trainer.train()
+    loss = trainer.state.log_history[settings.max_steps - 1]["loss"]
+    print(
+        "figures", json.dumps([clock.times[-1] - clock.times[-3], peak_memory(settings.device) / 1e6, loss])
+    )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
