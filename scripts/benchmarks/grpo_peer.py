@@ -1,6 +1,7 @@
-"""A user's script for TRL's GRPOTrainer, set as a recipe is. It prints its step's time and its peak memory."""
+"""A user's script for TRL's GRPOTrainer, set as a recipe is. It prints a step's time and peak memory."""
 
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -54,5 +55,6 @@ def main(recipe: Recipe, warmup: int, setting: dict[str, Any], output_dir: str) 
 
 
 if __name__ == "__main__":
+    os.environ.pop("LOCAL_RANK", None)  # of the rank that started it
     with tempfile.TemporaryDirectory() as folder:
         main(*json.loads(sys.argv[1]), output_dir=folder)  # type: ignore[misc]

@@ -21,7 +21,7 @@ class Shown(NamedTuple):
 
 
 def read_completions(path: Path) -> dict[str, list[Shown]]:
-    """Under a title for each split: those of its first and last steps, and of some between, the last first."""
+    """For each split, by its title: those of its last and first steps, and of some between."""
     splits: dict[str, dict[int, list[Shown]]] = defaultdict(lambda: defaultdict(list))
     for text in path.read_bytes().splitlines() if path.exists() else ():
         try:
