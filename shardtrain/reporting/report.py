@@ -6,7 +6,7 @@ import json
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ from shardtrain.errors import UserError
 from shardtrain.extras import require
 from shardtrain.metric_names import HELD_OUT, LAYER_NORMS, SCHEDULED, is_ours
 from shardtrain.redaction import with_placeholders
+from shardtrain.reporting.completions import Shown, read_completions
+from shardtrain.reporting.metrics import COMPLETIONS
 
 MAX_POINTS = 600
 LARGEST = 1e100  # a value beyond it counts as infinite: sums and axes would overflow
@@ -51,6 +53,7 @@ class LoggedRun:
     name: str
     series: dict[str, dict[int, float]]  # metric -> step -> value
     settings: dict[str, Any]  # the recipe, by dotted key
+    completions: dict[str, list[Shown]] = field(default_factory=dict)
 
     def summary(self, held_out: Sequence[str] = ()) -> dict[str, float | None]:
         """`held_out`: further metrics to give the last value of."""
@@ -93,7 +96,8 @@ def read_run(path: Path) -> LoggedRun:
     recipe = resolved if resolved.exists() else metrics.with_name("recipe.yaml")
     settings = dict(leaves(with_placeholders(read_yaml(recipe).values))) if recipe.exists() else {}
     settings.pop("output_dir", None)
-    return LoggedRun(str(metrics.parent if metrics.name == "metrics.jsonl" else metrics), series, settings)
+    name = str(metrics.parent if metrics.name == "metrics.jsonl" else metrics)
+    return LoggedRun(name, series, settings, read_completions(metrics.with_name(COMPLETIONS)))
 
 
 def render_report(runs: Sequence[LoggedRun]) -> str:
