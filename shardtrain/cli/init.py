@@ -20,6 +20,7 @@ from shardtrain.cli.sample_data import (
     sample_reviews,
     sample_topics,
 )
+from shardtrain.cli.sample_image_chats import sample_image_chats
 from shardtrain.config.problems import listed
 from shardtrain.errors import UserError
 from shardtrain.terminal import printable
@@ -38,6 +39,7 @@ class Starter(StrEnum):
     multi_label = "multi_label"
     token_classification = "token_classification"
     images = "images"
+    image_chat = "image_chat"
     masked_lm = "masked_lm"
     seq2seq = "seq2seq"
     contrastive = "contrastive"
@@ -93,6 +95,8 @@ def _companions(kind: Starter) -> dict[str, bytes]:
             return {"pairs.jsonl": sample_pairs()}
         case Starter.images:
             return {f"images/{name}": image for name, image in sample_images().items()}
+        case Starter.image_chat:
+            return sample_image_chats()
         case Starter.contrastive:
             return {"retrieval.jsonl": sample_retrieval()}
         case Starter.custom:

@@ -41,7 +41,7 @@ def longest_branching_row(model: Any) -> float:
 @torch.no_grad()
 def _reads_branches_apart(kind: type, config: Any) -> bool:
     torch.default_generator.manual_seed(0)
-    model = without_weights(lambda: kind(copy.deepcopy(config))).eval()
+    model: Any = without_weights(lambda: kind(copy.deepcopy(config))).eval()
     if any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules()):  # and slow to try
         return False
     _replace_weights(model)

@@ -109,7 +109,7 @@ class RewardPairFormat(TableFormat):
             raise fields.row.error(f"'margin' must be a number, such as 0.5, not {margin!r:.60}.")
         if any(has_placeholder(fields, side) for side in sides):
             raise fields.row.error("the chat has an image, and a reward model reads text only.")
-        prompt = sides[0].segments[:1] or [each.fields for each in sides[0].messages if not each.trained]
+        prompt = sides[0].segments[:1], [each.fields for each in sides[0].messages if not each.trained]
         texts = [fields.row.string("the chat", self._text(fields.row, side)) for side in sides]
         return _Written(texts, not sides[0].segments, margin, content_hash(prompt))
 

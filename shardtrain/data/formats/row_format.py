@@ -27,7 +27,7 @@ _EDGES_AT_ONCE = 1 << 20
 
 
 class RowFormat(Format):
-    suffixes = ROW_SUFFIXES
+    suffixes: tuple[str, ...] = ROW_SUFFIXES
     tokenizes = ragged = True
 
     @property

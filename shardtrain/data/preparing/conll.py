@@ -25,7 +25,7 @@ def conll_rows(path: Path, tag_column: int | None, reading: Reading) -> Iterator
     for is_gap, lines in groupby(_lines(path, reading), lambda line: not line[1]):
         if is_gap:
             continue
-        words, tags, size, first = [], [], 0, None
+        words, tags, size, first = list[str](), list[str](), 0, None
         for number, cells in lines:
             if cells[0].startswith("#") and not words and _is_comment(cells, width):
                 continue
