@@ -71,4 +71,5 @@ def _row(param: Any, label: str, text: str) -> tuple[str, str]:
     if param.metavar or param.is_flag:
         return label, text
     flags, kind = re.split(r" (?=[<\[A-Z])", label, maxsplit=1)
-    return f"{flags} {'NAME' if choices else _VALUES[re.findall('[a-z]+', kind.lower())[0]]}", text
+    item = re.findall("[a-z]+", kind.lower().replace("list", ""))  # a repeated option takes one at a time
+    return f"{flags} {'NAME' if choices else _VALUES[item[0]]}", text
