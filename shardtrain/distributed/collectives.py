@@ -78,15 +78,11 @@ def _gather(part: Tensor, parts: Parts) -> Tensor:
     return torch.cat([each.narrow(dim, 0, size) for each, size in zip(padded, parts.sizes, strict=True)], dim)
 
 
-def _exchange(rows: Tensor, group: Group, sent: Any = None, received: Any = None) -> Tensor:
-    """An all-to-all. The lists count rows, by rank. Without them, every rank is sent as many."""
-    arrived = rows.new_empty(len(rows) if received is None else sum(received), *rows.shape[1:])
-    dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group.handle)
-    return arrived
-
-
 summed = differentiable(_sum, _unchanged)
 # For a tensor that all ranks have, and that each uses for its own part of the work.
 with_summed_gradient = differentiable(_unchanged, _sum)
-exchanged = differentiable(_exchange, lambda rows, group, *counts: _exchange(rows, group, *counts[::-1]))
+exchanged = differentiable(
+    lambda rows, group, *counts: group.all_to_all(rows, *counts),
+    lambda rows, group, *counts: group.all_to_all(rows, *counts[::-1]),
+)
 _own, _whole = differentiable(_take, _gather), differentiable(_gather, _take)

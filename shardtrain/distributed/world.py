@@ -43,6 +43,12 @@ class Group:
         dist.all_gather(list(whole.view(self.size, -1)), part, self.handle)
         return whole
 
+    def all_to_all(self, rows: torch.Tensor, sent: Any = None, received: Any = None) -> torch.Tensor:
+        """The lists count rows, by rank. Without them, every rank is sent as many."""
+        arrived = rows.new_empty(len(rows) if received is None else sum(received), *rows.shape[1:])
+        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, self.handle)
+        return arrived
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank. For set-up, not for a step."""
         values: list[Any] = [value] * self.size

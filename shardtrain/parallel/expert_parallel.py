@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -45,8 +44,7 @@ class Dispatcher:
         if ep.size == 1:
             return self._run_here(hidden_ND, choices_NK, weights_NK)
 
-        arriving_E = torch.empty_like(counts_E)  # for each rank, for each of the experts here
-        dist.all_to_all_single(arriving_E, counts_E, group=ep.handle)
+        arriving_E = ep.all_to_all(counts_E)  # for each rank, for each of the experts here
         order = choices.argsort(stable=True)
         rows = hidden_ND.index_select(0, order // choices_NK.shape[1])
         sent, received = torch.stack([counts_E, arriving_E]).view(2, ep.size, -1).sum(2).tolist()

@@ -12,7 +12,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from shardtrain.distributed.collectives import Parts, exchanged
+from shardtrain.distributed.collectives import Parts
 from shardtrain.distributed.shard import Shard
 from shardtrain.distributed.world import Group
 from shardtrain.optim.base import pack
@@ -85,7 +85,7 @@ def trade_gradients(trades: Sequence[Redistribution], group: Group, bucket_mb: f
         grads = [torch.zeros_like(t.held.weight) if t.held.grad is None else t.held.grad for t in bucket]
         pieces, sizes = _by_rank(grads, bucket)
         own = sizes[group.index]
-        arrived = exchanged(torch.cat(pieces), group, sizes, [own] * group.size).view(group.size, own)
+        arrived = group.all_to_all(torch.cat(pieces), sizes, [own] * group.size).view(group.size, own)
         for trade, by_rank in zip(bucket, arrived.split([t.length for t in bucket], 1), strict=True):
             trade.take_gradient(by_rank)
 
@@ -97,7 +97,7 @@ def trade_weights(trades: Sequence[Redistribution], group: Group, bucket_mb: flo
         outgoing = pieces[0].new_empty(group.size, own)
         for trade, by_rank in zip(bucket, outgoing.split([t.length for t in bucket], 1), strict=True):
             trade.give_weights(by_rank)
-        arrived = exchanged(outgoing.view(-1), group, [own] * group.size, sizes)
+        arrived = group.all_to_all(outgoing.view(-1), [own] * group.size, sizes)
         torch._foreach_copy_(pieces, arrived.split([len(piece) for piece in pieces]))
 
 

@@ -153,8 +153,7 @@ def _tell_owners(owners: Sequence[Buckets], ranges: Mapping[str, Range], within:
     sizes = [len(message) for message in messages]
     mine = sizes[within.index]
     outgoing = torch.tensor([(each.start, each.stop) for each in chain(*messages)], device="cpu")
-    told = outgoing.new_zeros(within.size, mine, 2)
-    dist.all_to_all_single(told.flatten(0, 1), outgoing, [mine] * within.size, sizes, within.handle)
+    told = within.all_to_all(outgoing, sizes, [mine] * within.size).view(within.size, mine, 2)
     names = [each.name for each in messages[within.index]]
     return [[Range(name, *ends) for name, ends in zip(names, row, strict=True)] for row in told.tolist()]
 

@@ -94,7 +94,7 @@ def _dataset_of(loader: DataLoader[Any], source: str) -> Any:
     if isinstance(loader.sampler, SubsetRandomSampler):  # a common way to keep held-out samples apart
         return Subset(loader.dataset, [int(index) for index in loader.sampler.indices])
     batches = loader.batch_sampler
-    sampler = batches.sampler if type(batches) is BatchSampler else batches
+    sampler: Any = batches.sampler if type(batches) is BatchSampler else batches
     is_in_order = isinstance(sampler, DistributedSampler | SequentialSampler)
     is_shuffle = type(sampler) is RandomSampler and not sampler.replacement
     draws_each_once = is_in_order or (is_shuffle and len(sampler) == len(sampler.data_source))
