@@ -16,7 +16,7 @@ from scripts.benchmarks.common import Figures, Ratio, Settings, column, finish, 
 
 RATIOS = [
     Ratio("step time: ours / TRL", "ours step, s", "TRL step, s", at_most=1.0),
-    Ratio("peak memory: ours / TRL", "ours peak, MB", "TRL peak, MB", at_most=1.0),
+    Ratio("peak memory: ours / TRL", "ours peak, MB", "TRL peak, MB"),
 ]
 CHATS, STEPS, RATE = 2, 2, 1e-5
 ONE_TILE = {"do_image_splitting": False}

@@ -88,11 +88,13 @@ def steady_towers(model: Any) -> None:
 
 
 def tower_parameters(model: Any) -> set[str]:
-    """With the projectors'."""
+    """All that are not its language model's: the projectors' too, and such as an image's line break."""
     base = without_peft(model)
-    paths = other_modalities(base) if text_config(base) else []
-    own = {id(parameter) for path in paths for parameter in base.get_submodule(path).parameters()}
-    return {name for name, parameter in model.named_parameters() if id(parameter) in own}
+    if not text_config(base) or (path := language_model_path(base)) is None:
+        return set()
+    parts = base.get_submodule(path), base.get_input_embeddings(), base.get_output_embeddings()
+    of_text = {id(parameter) for part in filter(None, parts) for parameter in part.parameters()}
+    return {name for name, parameter in model.named_parameters() if id(parameter) not in of_text}
 
 
 def kept_busy(model: Any, batch: Any) -> set[str]:

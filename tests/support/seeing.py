@@ -26,7 +26,8 @@ CONFIGS = {
     "qwen3_vl": {"text_config": TEXT | M_ROPE, "vision_config": QWEN_VISION, "image_token_id": 5}
     | {"video_token_id": 7, "vision_start_token_id": 4, "vision_end_token_id": 6},
 }
-WRITTEN = {"llava": "<img>", "gemma3": "<boi>", "qwen3_vl": "<boi><img><eoi>"}
+WRITTEN = {"gemma3": "<boi>", "qwen3_vl": "<boi><img><eoi>"}
+TILES = {"image_grid_pinpoints": [[8, 16], [16, 8], [16, 16]]}
 
 
 def template(name):
@@ -38,7 +39,11 @@ def template(name):
         else f"{{% if m.content is string %}}{{{{ m.content }}}}{{% else %}}{parts}{{% endif %}}"
     )
     turns = f"{{% for m in messages %}}<turn>{{{{ m.role[0] }}}}:{content}<end>{{% endfor %}}"
-    return "<s>" + turns.replace("IMAGE", WRITTEN[name]) + "{% if add_generation_prompt %}<turn>a:{% endif %}"
+    return (
+        "<s>"
+        + turns.replace("IMAGE", WRITTEN.get(name, "<img>"))
+        + "{% if add_generation_prompt %}<turn>a:{% endif %}"
+    )
 
 
 def tokenizer():
@@ -63,10 +68,13 @@ class Qwen3VLProcessor(transformers.Qwen3VLProcessor):
 
 def processor(name):
     square, shared = {"height": 8, "width": 8}, {"tokenizer": tokenizer(), "chat_template": template(name)}
+    options = {"patch_size": 4, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
     if name == "llava":
         images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=square)
-        options = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
-        return transformers.LlavaProcessor(images, patch_size=4, **options, **shared)
+        return transformers.LlavaProcessor(images, **options, **shared)
+    if name == "llava_next":
+        images = transformers.LlavaNextImageProcessorPil(size={"shortest_edge": 8}, crop_size=square, **TILES)
+        return transformers.LlavaNextProcessor(images, **options, **shared)
     if name == "gemma3":
         return transformers.Gemma3Processor(
             transformers.Gemma3ImageProcessorPil(size=square), image_seq_length=4, **shared
@@ -78,7 +86,8 @@ def processor(name):
 
 
 def save_model(folder, name, **changes):
-    config = transformers.AutoConfig.for_model(name, **json.loads(json.dumps(CONFIGS[name] | changes)))
+    settings = CONFIGS["llava"] | TILES if name == "llava_next" else CONFIGS[name]
+    config = transformers.AutoConfig.for_model(name, **json.loads(json.dumps(settings | changes)))
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     for weight in model.parameters():

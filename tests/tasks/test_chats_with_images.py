@@ -86,6 +86,12 @@ def test_the_projector_alone_is_trained_also_through_steps_with_no_image(folder,
     }
 
 
+def test_a_weight_beside_the_tower_rests_with_it_in_a_step_with_no_image(folder, rows, train_here):
+    """LLaVA-NeXT's line break. Its images are cut into tiles, as many as suit each."""
+    run = train_here(on_chats(folder, seeing.save_model(folder, "llava_next").name, backend=BACKENDS["fsdp"]))
+    assert_matches(run, expected_of(folder, "llava_next", rows))
+
+
 def test_a_frozen_tower_matches_a_plain_loop(folder, rows, train_here):
     run = train_here(on_chats(folder, "qwen3_vl", model={"freeze": ["model.visual"]}))
     assert_matches(run, expected_of(folder, "qwen3_vl", rows, ["model.visual"]))
