@@ -30,6 +30,8 @@ class Clock(transformers.TrainerCallback):
 
 def main(recipe: dict[str, Any], samples: list[dict[str, list[int]]], warmup: int, folder: Path) -> None:
     peft, trl = require("peft", "hf"), require("trl", "bench")  # which keeps bitsandbytes from the hub
+    for is_available in (transformers.utils.is_bitsandbytes_available, peft.import_utils.is_bnb_available):
+        is_available.cache_clear()  # the tests fork this process from one that had no bitsandbytes
     lora, size, micro = (
         recipe["model"]["lora"],
         *map(recipe["batch"].get, ("train_batch_size", "micro_batch_size")),

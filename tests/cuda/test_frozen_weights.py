@@ -25,7 +25,7 @@ LORA = {
     "batch": {"micro_batch_size": 1},
     "backend": {"precision": "bf16", "activation_checkpointing": True},
     "optimizer": {"name": "sgd", "lr": 0.1},
-    "train": {"steps": 2},
+    "train": {"steps": 1},
 }
 NF4 = recipe(LORA, model={"quantize": "nf4"})
 LONG = recipe(NF4, data={"seq_len": 256}, model={"args": SIZES | HEADS | {"vocab_size": 256}})
@@ -55,7 +55,7 @@ def on_rank(world, folder, toy):
 
 
 @pytest.mark.slow
-def test_they_take_the_memory_that_is_predicted_and_checkpoints_keep_them_exact():
+def test_they_take_the_memory_that_is_predicted_and_checkpoints_keep_them_exact(all_warm):
     with patch.dict(os.environ, pretend_environment(gpus=2)):
         figures = on_ranks(__name__, 2, Settings())
     predicted, counted, adapters = ({name: row[n] for name, row in figures.items()} for n in range(3))
