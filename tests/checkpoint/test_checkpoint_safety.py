@@ -21,7 +21,7 @@ from shardtrain.errors import RunError, UserError
 from shardtrain.training import inputs
 from shardtrain.training.resuming import output_dir
 from shardtrain.training.resuming.identity import changes, run_identity, with_defaults
-from shardtrain.update import owners
+from shardtrain.update import routes
 from tests.support.oracle import largest_gap
 from tests.support.ranks import TASKS, recipe
 
@@ -228,7 +228,7 @@ def test_state_follows_a_tensor_whose_cuts_have_moved(train_here, monkeypatch, o
     content = recipe(EVERY_TWO, optimizer=optimizer)
     unbroken, cuts = train_here(content, "unbroken"), []
     for smallest_piece, step in ((14, 2), (28, 3), (21, 4), (10**4, None)):
-        monkeypatch.setattr(owners, "SMALLEST_CHUNK", smallest_piece)
+        monkeypatch.setattr(routes, "SMALLEST_CHUNK", smallest_piece)
         resumed = train_here(content, stop_after=step)
         saved = Checkpoint(locate_checkpoint(resumed.folder))
         cuts.append(len(saved.stored_ranges("tokens.weight", 0, 77, STATE)))
