@@ -1,6 +1,7 @@
 """A user's script for QLoRA in TRL. It prints its pace, its peak memory and its first loss."""
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -29,9 +30,13 @@ class Clock(transformers.TrainerCallback):
 
 
 def main(recipe: dict[str, Any], samples: list[dict[str, list[int]]], warmup: int, folder: Path) -> None:
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # gpu-check's worker has set them for itself
+        os.environ.pop(name, None)
+    # The tests fork this process from one that had no bitsandbytes on its path.
+    sys.path += os.environ.get("PYTHONPATH", "").split(os.pathsep)
     peft, trl = require("peft", "hf"), require("trl", "bench")  # which keeps bitsandbytes from the hub
-    for is_available in (transformers.utils.is_bitsandbytes_available, peft.import_utils.is_bnb_available):
-        is_available.cache_clear()  # the tests fork this process from one that had no bitsandbytes
+    transformers.utils.is_bitsandbytes_available.cache_clear()
+    peft.import_utils.is_bnb_available.cache_clear()
     lora, size, micro = (
         recipe["model"]["lora"],
         *map(recipe["batch"].get, ("train_batch_size", "micro_batch_size")),
@@ -44,7 +49,7 @@ def main(recipe: dict[str, Any], samples: list[dict[str, list[int]]], warmup: in
         gradient_accumulation_steps=size // micro,
         train_sampling_strategy="sequential",
         max_length=None,
-        learning_rate=recipe["optimizer"]["lr"],
+        learning_rate=float(recipe["optimizer"]["lr"]),
         lr_scheduler_type="constant",
         optim="adamw_torch_fused",
         bf16=dtype == torch.bfloat16,

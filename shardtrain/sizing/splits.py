@@ -79,9 +79,9 @@ class _Absent(Group):
         self._note(2 * tensor.nbytes)
         return tensor
 
-    def all_to_all(self, parts: Tensor) -> Tensor:
-        self._note(parts.nbytes)
-        return parts.clone(memory_format=torch.contiguous_format)
+    def all_to_all(self, rows: Tensor, sent: object = None, received: object = None) -> Tensor:
+        self._note(rows.nbytes)
+        return rows.clone(memory_format=torch.contiguous_format)
 
     def _note(self, size: int) -> None:
         self.traffic.sent += size * (self.size - 1) / self.size
