@@ -2,7 +2,7 @@
 
 A step samples eight replies to each of two questions, and trains on them in fp32. Every reply has a reward of
 its own, so none can be skipped. Each side draws its own, and their mean length shows that the work is alike.
-The second step is timed. TRL recomputes nothing, and its default cache is its quickest on a CPU.
+The second step is timed. TRL recomputes nothing.
 """
 
 import json

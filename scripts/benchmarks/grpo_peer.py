@@ -19,12 +19,13 @@ from shardtrain.reporting.throughput import peak_memory
 
 
 def main(recipe: Recipe, warmup: int, setting: dict[str, Any], output_dir: str) -> None:
-    batch, on_gpu = recipe["batch"], torch.cuda.is_available()
+    batch, on_gpu = recipe["batch"], torch.cuda.is_available() and not setting.get("use_cpu")
     rows = list(map(json.loads, Path(recipe["data"]["train"]).read_text().splitlines()))
     usual = {
         "per_device_train_batch_size": batch["micro_batch_size"],
         "gradient_accumulation_steps": batch["train_batch_size"] // batch["micro_batch_size"],
         "gradient_checkpointing": False,
+        "use_cpu": not on_gpu,
         # On a GPU, weights in bf16 spare it every cast, and half of its optimizer's state.
         "model_init_kwargs": {"dtype": torch.bfloat16 if on_gpu else torch.float32},
     }
@@ -35,7 +36,6 @@ def main(recipe: Recipe, warmup: int, setting: dict[str, Any], output_dir: str) 
         optim="adamw_torch_fused",
         lr_scheduler_type="constant",
         bf16=on_gpu,
-        use_cpu=not on_gpu,
         logging_steps=1,
         save_strategy="no",
         report_to="none",

@@ -40,7 +40,10 @@ class CachedCalls:
         base = traits.without_peft(model)
         self._model, self._names = model, traits.argument_names(base)
         self._first_position = (positions_of(base.config) or 0) - (context_of(base) or 0)  # RoBERTa's is 2
-        self._cache = _over(past, base) if takes_positions(base) else None
+        self._cache: Any = _over(past, base) if takes_positions(base) else None
+        # Or a mixture of experts would work out its balancing loss, which takes no cache into account.
+        balances = getattr(traits.text_config(base), "output_router_logits", False)
+        self._settings = {"use_cache": True} | ({"output_router_logits": False} if balances else {})
         self._is_ours = self._cache is not None
         # Qwen-VL and its kin give an image's tokens positions of their own, which shifts the text's.
         self._body = base.base_model if hasattr(base.base_model, "rope_deltas") else None
@@ -57,7 +60,7 @@ class CachedCalls:
             arguments["attention_mask"] = mask_BT
         if body := self._body if inputs else None:
             del arguments["position_ids"]
-        output = self._model(ids_BT, cache=self._cache, use_cache=True, **arguments)
+        output = self._model(ids_BT, cache=self._cache, **self._settings, **arguments)
         if body:
             self._moved_B1 = body.rope_deltas
         self._cache = output.cache

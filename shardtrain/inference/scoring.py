@@ -9,6 +9,7 @@ from shardtrain.data.sources import Data
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
 from shardtrain.reporting.metrics import Metrics
+from shardtrain.tasks.on_policy import OnPolicy
 from shardtrain.training.evaluation import evaluate
 from shardtrain.training.init_from.loading import load_weights
 from shardtrain.training.init_from.start import PastStart
@@ -37,6 +38,8 @@ def evaluate_saved(plan: Plan, world: World, path: Path, chooser: LayoutChooser 
         blueprint = load_weights(blueprint, saved, model, world.everyone).blueprint
         job = build_job(plan, world, data, blueprint)
         probe_model(job)
+        if isinstance(task := job.backend.objective.task, OnPolicy):  # for rewards that follow the step
+            task.trainer_state.global_step, task.trainer_state.max_steps = saved.step or 0, job.steps
         with world.expect_progress(plan.recipe.backend.timeout_s):
             return {"step": saved.step} | evaluate(job)
 

@@ -87,7 +87,10 @@ class SharedPrefixAttention:
 
         def attend(queries: Tensor, keys: Tensor, mask: Tensor | None) -> Tensor:
             rows = (_rows(query, queries), _rows(key, keys), _rows(value, keys))
-            options = {"is_causal": mask is None, "enable_gqa": query.shape[1] != key.shape[1]}
+            options: dict[str, Any] = {
+                "is_causal": mask is None,
+                "enable_gqa": query.shape[1] != key.shape[1],
+            }
             mixed = F.scaled_dot_product_attention(*rows, mask, dropout, scale=scale, **options)
             return mixed.transpose(1, 2).flatten(0, 1)
 

@@ -1,5 +1,7 @@
 """What the ranks owe each other while they sample and score, each at its own pace."""
 
+import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -7,7 +9,9 @@ from typing import TypeVar
 
 import torch
 
+from shardtrain.config.ranks import is_launched
 from shardtrain.distributed.mesh import Mesh
+from shardtrain.terminal import report_failure
 
 T = TypeVar("T")
 
@@ -46,7 +50,29 @@ class Peers:
 
     @contextmanager
     def busy_with(self, activity: str) -> Iterator[None]:
-        """Around a user's code, which the watchdog then names if it hangs."""
-        with self.mesh.world.busy_with(activity) if self.mesh else nullcontext():
+        """Around a user's code. If it hangs, the job ends with a message that names it."""
+        if self.mesh is None:
             yield
-        self.tick()
+            return
+        world = self.mesh.world
+        seconds = None if is_launched() else world.stall_timeout_s  # launched ranks have a watchdog
+        with world.busy_with(activity), _deadline(seconds, activity) if seconds else nullcontext():
+            yield
+        world.tick()
+
+
+@contextmanager
+def _deadline(seconds: float, activity: str) -> Iterator[None]:
+    """For a process without a launcher. An exception could be caught by the code that hangs."""
+
+    def give_up() -> None:
+        report_failure(f"No progress for {seconds:g} s (backend.timeout_s), in {activity}.")
+        os._exit(1)
+
+    timer = threading.Timer(seconds, give_up)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

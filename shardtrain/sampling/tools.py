@@ -135,10 +135,10 @@ class _Syntax(NamedTuple):
             pattern = rf"{_loosely(before_key)}{_WORD}{_loosely(within)}(.*?){_loosely(end)}"
             pairs = re.compile(pattern, re.DOTALL)
         later = opening[max(0, opening.rfind("{")) :]
-        syntax = cls(
-            *(re.compile(_loosely(each.lstrip()) + _WORD + _loosely(lead)) for each in (opening, later)),
-            pairs,
+        first, following = (
+            re.compile(_loosely(each.lstrip()) + _WORD + _loosely(lead)) for each in (opening, later)
         )
+        syntax = cls(first, following, pairs)
         if not opening.strip() or syntax.calls_in(shown) != ("", [(_NAME, _ARGUMENTS)]):
             raise UserError(
                 f"task.tools: cannot tell how to read a call such as {shown!r:.200}. Give the tokenizer a "

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import islice
-from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -40,7 +39,7 @@ class Wanted(NamedTuple):
 
     prompt: Prompt
     step: int  # 0 in an evaluation
-    index: int  # in the step's batch, or among the held-out completions
+    place: int  # in the step's batch, or among the held-out completions
     key: int  # of its draws
 
 
@@ -54,6 +53,19 @@ class Round:
     first_step: int = 0
     rollouts: dict[int, Rollout] = field(default_factory=dict)
     prompts: dict[int, int] = field(default_factory=dict)  # hashed, to know them again after a resume
+
+
+@dataclass
+class TrainerState:
+    """What rewards read of transformers' class of this name."""
+
+    global_step: int = 0  # the finished steps
+    max_steps: int | None = None
+    steps_per_epoch: int = 1
+
+    @property
+    def epoch(self) -> float:
+        return self.global_step / self.steps_per_epoch
 
 
 class OnPolicy(GroupedLM):
@@ -71,7 +83,7 @@ class OnPolicy(GroupedLM):
             frozen.may_share_prompts = True
         self.round = Round()
         self.lines: list[dict[str, Any]] = []  # for completions.jsonl, until they are taken
-        self.trainer_state = SimpleNamespace(global_step=0, max_steps=recipe.train.steps)
+        self.trainer_state = TrainerState()
         self._logged_groups = recipe.logging.completions
         if turn_dropout_off(model):  # the sampler has none, and the two must be one policy
             log.info(f"{recipe.task_name} turns the model's dropout off.")
@@ -84,6 +96,8 @@ class OnPolicy(GroupedLM):
         assert isinstance(data.files_format, PromptFormat)
         super().prepare(plan, data)
         self.author = Author(data.files_format, data.stop_tokens)
+        rounds = -(-len(data.train) * self.config.group_size // plan.train_batch_size)
+        self.trainer_state.steps_per_epoch = rounds * self.config.num_iterations
 
     def split_sequences(self, group: Group, tensor_ranks: int) -> None:
         raise UserError("backend.context_parallel: sampled completions cannot be split. Remove it.")

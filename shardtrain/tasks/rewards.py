@@ -5,7 +5,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from numbers import Real
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -56,26 +56,29 @@ class Rewards:
 
     def score(self, groups: Sequence[Group], trainer_state: Any, peers: Peers) -> None:
         """Gives each rollout's `scores` its `rewards`, and their weighted sum. Async ones all run at once."""
-        loop, waiting = event_loop(), []
-        for group in groups:
-            for rollout in group.rollouts:
-                rollout.scores = {"reward": None, "rewards": dict.fromkeys(self._rewards)}
-            for name, reward in self._rewards.items():
-                seed_host(group.seed)
-                with _calling(reward, group, peers):
-                    result = reward.function(**self._arguments(reward, group, trainer_state))
-                if inspect.isawaitable(result):
-                    waiting.append((name, group, asyncio.ensure_future(result, loop=loop)))
-                else:
-                    self._note(name, group, result)
+        loop, waiting = event_loop(), list[tuple[str, Group, asyncio.Future[Any]]]()
         try:
+            for group in groups:
+                for rollout in group.rollouts:
+                    rollout.scores = {"reward": None, "rewards": dict.fromkeys(self._rewards)}
+                for name, reward in self._rewards.items():
+                    seed_host(group.seed)
+                    with _calling(reward, group, peers):
+                        result = reward.function(**self._arguments(reward, group, trainer_state))
+                    if inspect.isawaitable(result):
+                        waiting.append((name, group, asyncio.ensure_future(result, loop=loop)))
+                    else:
+                        self._note(name, group, result)
             for name, group, future in waiting:
                 with _calling(self._rewards[name], group, peers):
                     result = loop.run_until_complete(future)
                 self._note(name, group, result)
-        finally:
-            for *_, future in waiting:
-                future.cancel() or future.cancelled() or future.exception()  # or asyncio would report it
+        except ShardtrainError:
+            for *_, future in waiting:  # or asyncio would report on each, after our one message
+                future.cancel()
+                with suppress(Exception, SystemExit, asyncio.CancelledError):
+                    loop.run_until_complete(future)
+            raise
         for scores in (rollout.scores for group in groups for rollout in group.rollouts):
             given = {name: value for name, value in scores["rewards"].items() if value is not None}
             if given:

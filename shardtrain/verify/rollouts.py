@@ -67,16 +67,16 @@ class Replay:
     @torch.no_grad()
     def __call__(self, wanted: Sequence[Wanted]) -> list[Rollout]:
         model, known = self._task.model, {**self._given}
-        missing = [each for each in wanted if (each.step, each.index) not in known]
+        missing = [each for each in wanted if (each.step, each.place) not in known]
         with evaluating(model), self._autocast():
             prompts, keys = [each.prompt for each in missing], [each.key for each in missing]
             sampled = self._task.author.roll_out(
                 prompts, keys, Peers(), ModelSampler(model, self._device, torch.float32)
             )
             known |= {
-                (each.step, each.index): rollout for each, rollout in zip(missing, sampled, strict=True)
+                (each.step, each.place): rollout for each, rollout in zip(missing, sampled, strict=True)
             }
-            return [self._drawn_again(each, copy.deepcopy(known[each.step, each.index])) for each in wanted]
+            return [self._drawn_again(each, copy.deepcopy(known[each.step, each.place])) for each in wanted]
 
     def _drawn_again(self, wanted: Wanted, rollout: Rollout) -> Rollout:
         task, sampling = self._task, self._task.author.sampling
@@ -90,5 +90,5 @@ class Replay:
         )
         logprobs_NV = (logits_NV / sampling.temperature).log_softmax(1)
         rollout.logprobs = logprobs_NV.gather(1, tokens_N[:, None])[:, 0].tolist()
-        self._draws.rollouts[wanted.step, wanted.index] = rollout
+        self._draws.rollouts[wanted.step, wanted.place] = rollout
         return rollout

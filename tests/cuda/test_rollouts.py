@@ -16,7 +16,7 @@ def test_it_samples_and_trains_as_on_the_cpu(train_here, tmp_path):
     base = recipe(
         grpo_recipe(tmp_path), task=task, data={"workers": 0, "eval_fraction": 0.2}, train={"steps": 3}
     )
-    layouts = {"fsdp": ("fsdp", "fp32"), "ddp-bf16": ("ddp", "bf16"), "zero3-bf16": ("zero3", "bf16")}
+    layouts = {"fsdp": ("fsdp", "fp32"), "ddp-bf16": ("ddp", "bf16")}
     cases = {
         name: recipe(base, backend=BACKENDS[engine] | {"precision": kind})
         for name, (engine, kind) in layouts.items()

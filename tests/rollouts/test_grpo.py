@@ -8,7 +8,7 @@ from shardtrain.errors import UserError
 from shardtrain.tasks import grouped_lm
 from tests.support import rollouts as support
 from tests.support.frozen import turn, write_rows
-from tests.support.ranks import recipe, weights_in
+from tests.support.ranks import recipe, shardtrain, weights_in, write_recipe
 from tests.support.rollouts import ROWS, grpo_recipe, lines_of, save_policy
 
 CASES = {
@@ -91,6 +91,16 @@ def test_sharing_the_prompts_changes_no_weight(train_here, base, monkeypatch, ki
     assert tokens[0] < 0.8 * tokens[1]
 
 
+def test_the_experts_balance_does_not_depend_on_the_micro_batch(train_here, base):
+    experts = {"num_local_experts": 4, "num_key_value_heads": 2, "output_router_logits": True}
+    model = {"architecture": "mixtral", "args": support.SIZES | experts | {"router_aux_loss_coef": 1.0}}
+    content = recipe(base, task={"loss_type": "grpo"}, data={"tokenizer": base["model"]["hf"]}) | {
+        "model": model
+    }
+    one, other = (train_here(recipe(content, batch={"micro_batch_size": n}), f"of-{n}") for n in (1, 5))
+    torch.testing.assert_close(one.weights, other.weights, atol=2e-6, rtol=1e-5)
+
+
 def test_on_policy_distillation_is_a_plain_loops_on_the_students_completions(train_here, tmp_path, base):
     teacher = save_policy(tmp_path / "teacher", seed=1, num_hidden_layers=1)
     task = {"name": "distill", "teacher": teacher, "temperature": 1.5, "max_completion_length": 10}
@@ -158,13 +168,28 @@ def test_a_bad_reward_is_named_with_its_row_and_the_checkpoint_stays(
     train_here, tmp_path, base, ending, words
 ):
     (tmp_path / "bad.py").write_text(
-        "def bad(prompts, completions):\n"
+        f"{'async ' * ('KeyError' in ending)}def bad(prompts, completions):\n"
         f"    if prompts[0] == {ROWS[4]['prompt']!r}:\n        {ending}\n"
         "    return list(map(len, completions))\n"
     )
     with pytest.raises(UserError) as error:
         train_here(recipe(base, task={"rewards": ["bad.py:bad"]}, train={"checkpoint_every": 1}))
     assert all(each in str(error.value) for each in ("bad.py:bad", "prompts.jsonl:5", words))
+    assert (tmp_path / "run" / "checkpoints" / "step-00000001" / "manifest.json").exists()
+
+
+@pytest.mark.slow
+def test_a_reward_that_hangs_is_named_with_its_row(tmp_path, base, warm):
+    (tmp_path / "stuck.py").write_text(
+        "import time\n"
+        "def stuck(completions, trainer_state):\n"
+        "    time.sleep(1000 * trainer_state.global_step)\n"
+        "    return list(map(len, completions))\n"
+    )
+    sections = {"backend": {"timeout_s": 3}, "train": {"checkpoint_every": 1}}
+    path = write_recipe(tmp_path, recipe(base, task={"rewards": ["stuck.py:stuck"]}, **sections))
+    status, output = shardtrain("run", path, env=warm, timeout=60)
+    assert status and "stuck.py:stuck, for" in output and "prompts.jsonl:4" in output, output
     assert (tmp_path / "run" / "checkpoints" / "step-00000001" / "manifest.json").exists()
 
 

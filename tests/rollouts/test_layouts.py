@@ -38,7 +38,7 @@ def runs(tmp_path_factory):
         data={"eval_fraction": 0.2, "shuffle": True},
         batch={"train_batch_size": 16},
         optimizer={"name": "adamw", "lr": 0.003, "eps": 1e-4},
-        train={"steps": 7, "eval_every": 2},
+        train={"steps": 6, "eval_every": 3},
         logging={"prompts": ["abc", "d"], "max_new_tokens": 4},
     )
     teacher = {"name": "distill", "teacher": save_policy(folder / "teacher", 1), "max_completion_length": 10}

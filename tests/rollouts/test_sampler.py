@@ -21,7 +21,9 @@ MODELS = {
     "mistral": GROUPED | {"sliding_window": 4},
     "gemma2": GROUPED | MIXED,
     "gpt_oss": GROUPED | MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "qwen3_moe": GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_moe": GROUPED
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    | {"output_router_logits": True},
     "gpt2": {},
     "gpt_neox": {},
     "bloom": {},

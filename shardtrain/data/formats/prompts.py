@@ -74,12 +74,12 @@ def collate_completions(
     prompts: Sequence[Prompt], completions: Sequence[Sequence[int]], targets: Sequence[Sequence[int]]
 ) -> dict[str, Any]:
     """A language model's batch. `targets` are the completions, with `NO_LOSS` for what was not sampled."""
-    lengths = [len(prompt.ids) + len(ids) - 1 for prompt, ids in zip(prompts, completions, strict=True)]
+    lengths = [len(prompt.ids) + len(ids) for prompt, ids in zip(prompts, completions, strict=True)]
     ids_BT = np.zeros((len(prompts), max(lengths)), np.int64)
     targets_BT = np.full_like(ids_BT, NO_LOSS)
     for row, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
-        ids_BT[row, :length] = [*prompt.ids, *completions[row][:-1]]
-        targets_BT[row, len(prompt.ids) - 1 : length] = targets[row]
+        ids_BT[row, :length] = [*prompt.ids, *completions[row]]
+        targets_BT[row, len(prompt.ids) - 1 : length - 1] = targets[row]
     arrays = {"input_ids": ids_BT, "targets": targets_BT, "scored": np.flatnonzero(targets_BT != NO_LOSS)}
     batch: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
     if vision := prompts[0].vision:
