@@ -107,7 +107,7 @@ class HostEmbedding(nn.Embedding):
 
     def load(self) -> None:
         assert self.stored is not None
-        self.weight, self.stored = self.stored.whole(), None  # type: ignore[assignment]
+        self.weight, self.stored = self.stored.whole(), None
 
     def forward(self, input: Tensor) -> Tensor:
         return F.embedding(input.cpu(), self.weight).to(input.device, non_blocking=True)

@@ -85,13 +85,13 @@ def pack_layers(
         layer.register_parameter(key + PACKED, nn.Parameter(rows, requires_grad=False))
         setattr(layer, f"{key}_packing", Packing(shape[::-1] if how.transposed else shape, how.kind, dtype))
         is_linear = key == "weight"
-        layer.__class__ = _subclass(type(layer), _linear if is_linear else None, key, how.transposed)
+        layer.__class__ = _subclass(layer.__class__, _linear if is_linear else None, key, how.transposed)
     for layer in model.modules():
         if internals.adapts_a_parameter(layer):
             if hasattr(without_adapters(layer), layer.parameter_name + PACKED):
-                layer.__class__ = _subclass(type(layer), _adapted_experts)
+                layer.__class__ = _subclass(layer.__class__, _adapted_experts)
         elif internals.is_plain_lora(layer) and hasattr(without_adapters(layer), f"weight{PACKED}"):
-            layer.__class__ = _subclass(type(layer), _adapted_linear)
+            layer.__class__ = _subclass(layer.__class__, _adapted_linear)
 
 
 def weight_keepers(model: nn.Module) -> list[nn.Module]:
