@@ -58,7 +58,7 @@ def test_no_step_makes_the_host_wait_and_owners_share_in_two_collectives(launch)
     """The model has an unused layer, and two of the steps refresh. Three optimizers have owners to share."""
     assert [(event.what, event.where) for event in launch[1] if event.kind != "nccl"] == []
     sources = Counter(event.where.partition(":")[0] for event in launch[1])
-    assert sources == {"update/transfers.py": 2 * STEPS * 3 * 2, "optim/payload.py": 2 * STEPS}
+    assert sources == {"update/transfers.py": 2 * STEPS * 3 * 2, "optim/demo.py": 2 * STEPS}
 
 
 def test_a_failed_refresh_is_reported_once_the_device_has_finished():
