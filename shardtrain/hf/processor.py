@@ -96,10 +96,10 @@ class Processor:
             if path := fetch(self.source, name):
                 shutil.copyfile(path, folder / name)
         for name, section in zip(_FILES, ("image_processor", None), strict=True):
-            if self._settings and (path := folder / name).exists():
-                content = json.loads(path.read_bytes())
+            if self._settings and (file := folder / name).exists():
+                content = json.loads(file.read_bytes())
                 (content.get(section, {}) if section else content).update(self._settings)
-                path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+                file.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
     def _call(self, images: list[list[Any]]) -> Any:
         """On placeholders alone: the chat around them has been tokenized, once and for all."""

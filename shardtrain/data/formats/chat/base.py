@@ -73,7 +73,7 @@ class ConversationFormat(ImageRowFormat):
             )
 
         renderer = Renderer(
-            self.tokenizer, self.splits_chats and self.config.split_chats, vision and vision.template
+            self.tokenizer, self.splits_chats and self.config.split_chats, vision.template if vision else None
         )
         settings = writer, self.tokenizer, self.seq_len, renderer
         chats = ImageChatWriter(*settings, vision) if vision else ChatWriter(*settings)

@@ -64,7 +64,7 @@ def place_images(fields: Fields, conversation: Conversation) -> Conversation:
 
 def _listed(fields: Fields) -> list[Any]:
     given = [fields.take(name) for name in IMAGE_COLUMNS]
-    value = next(filter(None, given), [])
+    value: Any = next(filter(None, given), [])
     if isinstance(value, str) and value.startswith("["):  # a table holds a list as JSON text
         value = decoded(value)
     return value if isinstance(value, list) else [value]
