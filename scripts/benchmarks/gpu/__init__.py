@@ -11,6 +11,7 @@ PARTS = (
     "experts",
     "lora",
     "qlora",
+    "grpo",
     "fsdp",
     "dropout",
     "muon",

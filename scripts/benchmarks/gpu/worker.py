@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from scripts.benchmarks.gpu import fine_tuning, parity, qlora, results, speed
+from scripts.benchmarks.gpu import fine_tuning, grpo, parity, qlora, results, speed
 from scripts.benchmarks.gpu.bench import Bench
 from scripts.benchmarks.gpu.results import Check
 from shardtrain.distributed.session import rank_session
@@ -21,6 +21,7 @@ RUNNERS: dict[str, Callable[[Bench], Iterator[Check]]] = {
     "trainer": speed.beside_trainer,
     "logits": speed.logits_memory,
     "qlora": qlora.beside_trl,
+    "grpo": grpo.beside_trl,
     "fsdp": speed.fsdp_beside_ddp,
     "dropout": speed.dropout_for_each_sample,
     **{name: partial(fine_tuning.beside_trainer, name) for name in fine_tuning.LEAST_SPEED_OVER_TRAINER},
