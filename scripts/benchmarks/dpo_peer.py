@@ -5,11 +5,10 @@ import sys
 from pathlib import Path
 
 import datasets
-import torch
 import transformers
 import trl
 
-from scripts.benchmarks.trainer_peer import Clock
+from scripts.benchmarks.trainer_peer import TRL_IN_FP32, Clock
 from shardtrain.reporting.throughput import peak_memory
 
 
@@ -20,16 +19,7 @@ def main(model_id: str, template: str, pairs: str, arguments: str) -> None:
     settings = trl.DPOConfig(
         max_steps=2,
         per_device_train_batch_size=1,
-        optim="adamw_torch_fused",
-        lr_scheduler_type="constant",
-        bf16=False,
-        gradient_checkpointing=False,
-        model_init_kwargs={"dtype": torch.float32},
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        use_cpu=not torch.cuda.is_available(),
+        **TRL_IN_FP32,
         **json.loads(arguments),
     )
     trainer = trl.DPOTrainer(

@@ -5,11 +5,10 @@ import sys
 from pathlib import Path
 
 import datasets
-import torch
 import transformers
 import trl
 
-from scripts.benchmarks.trainer_peer import Clock
+from scripts.benchmarks.trainer_peer import TRL_IN_FP32, Clock
 from shardtrain.reporting.throughput import peak_memory
 
 
@@ -17,16 +16,7 @@ def main(model_id: str, chats: str, image_args: str, arguments: str) -> None:
     rows = list(map(json.loads, Path(chats).read_text(encoding="utf-8").splitlines()))
     settings = trl.SFTConfig(
         max_length=None,
-        optim="adamw_torch_fused",
-        lr_scheduler_type="constant",
-        bf16=False,
-        gradient_checkpointing=False,
-        model_init_kwargs={"dtype": torch.float32},
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        use_cpu=not torch.cuda.is_available(),
+        **TRL_IN_FP32,
         **json.loads(arguments),
     )
     trainer = trl.SFTTrainer(

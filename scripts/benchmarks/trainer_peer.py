@@ -9,6 +9,20 @@ from typing import Any
 import torch
 import transformers
 
+# TRL's quickest on a CPU, and quiet.
+TRL_IN_FP32 = {
+    "optim": "adamw_torch_fused",
+    "lr_scheduler_type": "constant",
+    "bf16": False,
+    "gradient_checkpointing": False,
+    "model_init_kwargs": {"dtype": torch.float32},
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "use_cpu": not torch.cuda.is_available(),
+}
+
 
 class Clock(transformers.TrainerCallback):
     def __init__(self) -> None:
