@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import groupby
+from itertools import count, groupby
 from math import inf
 from pathlib import Path
 
@@ -23,10 +23,15 @@ class Mirror:
     def __init__(self, folder: Path, local: Path | None = None) -> None:
         self._folder, self.local = folder, local or folder
         self._uploaded: dict[Path, tuple[int, int]] = {}
+        self._unfetched: set[Path] = set()
+        self._beside: dict[Path, Path] = {}  # where this run's file goes, for each of those that it writes
         self._lock = threading.Lock()
 
     def download(self, is_wanted: Callable[[str], bool], most_bytes: float = inf) -> None:
-        """The files and folders with these names, which are to be continued, but for any that is larger."""
+        """The files and folders with these names, which are to be continued, but for any that is larger.
+
+        What is left in the store is never written over.
+        """
 
         def fetch(name: Path) -> None:
             copy_file(self._folder / name, local := self.local / name)
@@ -38,7 +43,11 @@ class Mirror:
         for name, group in groupby(self._folder.files(), lambda file: file.parts[depth]):
             files = list(group) if is_wanted(name) else []
             if sum(file.stat().st_size for file in files) > most_bytes:
-                log.warning(f"{self._folder / name} is too large to fetch, so callbacks do not see it.")
+                log.warning(
+                    f"{self._folder / name} is too large to fetch, so callbacks do not see it. "
+                    "It stays as it is, and a new file of the same name is stored beside it, with a number."
+                )
+                self._unfetched.update(files)
                 continue
             with self._lock:
                 concurrently(fetch, (file.relative_to(self._folder) for file in files))
@@ -49,7 +58,7 @@ class Mirror:
         def send(local: Path) -> None:
             with suppress(FileNotFoundError):  # its writer has just renamed it
                 if local.is_file() and (stamp := _stamp(local)) != self._uploaded.get(local):
-                    copy_file(local, self._folder / local.relative_to(self.local))
+                    copy_file(local, self._place_of(local))
                     self._uploaded[local] = stamp
 
         if is_remote(self._folder):
@@ -79,6 +88,14 @@ class Mirror:
             self.upload()
         finally:
             closed.set()
+
+    def _place_of(self, local: Path) -> Path:
+        if (place := self._folder / local.relative_to(self.local)) in self._unfetched:
+            if place not in self._beside:
+                others = (place.with_name(f"{place.stem}.{number}{place.suffix}") for number in count(2))
+                self._beside[place] = next(other for other in others if not other.exists())
+            return self._beside[place]
+        return place
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -17,6 +17,7 @@ from scripts.benchmarks.s3_server import KEY, SECRET
 from shardtrain.errors import RunError, UserError
 from shardtrain.storage import StoreError, as_path, concurrently, lease, read_range, store, write_file
 from shardtrain.storage.lease import Lease
+from shardtrain.storage.mirror import Mirror
 
 
 def fill(folder):
@@ -162,3 +163,19 @@ def test_local_paths_import_no_client():
     assert as_path("file:///runs/a") == Path("/runs/a") and as_path("a:b/c") == Path("a:b/c")
     code = "import sys, shardtrain.cli, shardtrain.config.plan; assert 'fsspec' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+def test_a_file_that_was_too_large_to_fetch_is_not_written_over(bucket, tmp_path):
+    folder = as_path(bucket.url)
+    (folder / "notes.txt").write_text("Of the first run.")
+    for run in ("second", "third"):
+        (mirror := Mirror(folder, tmp_path / run)).local.mkdir()
+        mirror.download(lambda _: True, most_bytes=10)
+        for text in ("begun...", run):
+            (mirror.local / "notes.txt").write_text(text + ".")
+            mirror.upload()
+    assert {file.name: file.read_text() for file in folder.files()} == {
+        "notes.txt": "Of the first run.",
+        "notes.2.txt": "second.",
+        "notes.3.txt": "third.",
+    }
