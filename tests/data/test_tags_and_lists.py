@@ -43,6 +43,8 @@ FORMS = {
     ),
     "quoted": (".tsv", columns('"{word}"\t"{tag}"\n'), {}),
     "a header": (".tsv", "word\ttag\n" + columns("{word}\t{tag}\n"), {}),
+    "a title": (".tsv", "Some report\t\n\t\n" + columns("{word}\t{tag}\n"), {}),
+    "named columns": (".tsv", "A title\nTag\tWord\tRemark\n" + columns("{tag}\t{word}\tseen\n"), {}),
     "numbered": (".iob2", columns("{n}\t{word}\t{tag}\t-\t-\n", "# text = a b c\n"), {"tags_field": 3}),
     "CoNLL-U": (
         ".conllu",

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 from shardtrain.data.preparing.files import kind_of
@@ -15,12 +15,17 @@ CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".txt")
 _SPACES = re.compile(" +")  # other white space can be part of a word
 _QUOTED = re.compile(r'"([^"]|"")*+"')
 _HEADINGS = ("token", "tokens", "word", "words", "form")
+_TAG_HEADING = re.compile("tag|label|^ner|^pos")
 _NO_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U's ids of a contraction, and of an empty node
 _CONLLU_COLUMNS, _UPOS = 10, 4
+_MOST_TITLE_LINES = 30
 
 
 def conll_rows(path: Path, tag_column: int | None, reading: Reading) -> Iterator[Row]:
-    """Each sentence's `tokens` and `tags`. The tags are in the last column, or in CoNLL-U's for UPOS."""
+    """Each sentence's `tokens` and `tags`. The tags are in the last column, or in CoNLL-U's for UPOS.
+
+    A header that names the two columns decides.
+    """
     width = None
     for is_gap, lines in groupby(_lines(path, reading), lambda line: not line[1]):
         if is_gap:
@@ -31,8 +36,12 @@ def conll_rows(path: Path, tag_column: int | None, reading: Reading) -> Iterator
                 continue
             if width is None:
                 width, is_numbered = len(cells), _is_numbered(path, cells)
-                column = _tag_column(f"{path}:{number}", width, is_numbered, tag_column)
-                if cells[0].lower() in _HEADINGS and re.search("tag|label|^ner|^pos", cells[-1].lower()):
+                word, column = (
+                    1 + is_numbered,
+                    _tag_column(f"{path}:{number}", width, is_numbered, tag_column),
+                )
+                if not is_numbered and (header := _named_columns(cells)):
+                    word, column = header[0], tag_column or header[1]
                     reading.notes.add("skipped, since it is a header.", f"{path}:{number}")
                     continue
             if len(cells) != width:
@@ -44,7 +53,7 @@ def conll_rows(path: Path, tag_column: int | None, reading: Reading) -> Iterator
                 raise too_long(f"{path}:{first or number}")
             if not (is_numbered and _NO_WORD.fullmatch(cells[0])):
                 first = first or number
-                words.append(cells[is_numbered])
+                words.append(cells[word - 1])
                 tags.append(cells[column - 1])
         if words:
             yield Row(f"{path}:{first}", {"tokens": words, "tags": tags})
@@ -53,9 +62,15 @@ def conll_rows(path: Path, tag_column: int | None, reading: Reading) -> Iterator
 def _lines(path: Path, reading: Reading) -> Iterator[tuple[int, list[str]]]:
     """Each line's number and cells. One that parts two sentences has none."""
     with open_text(path, reading) as file:
-        for number, line in enumerate(lines_of(path, file), 1):
+        lines = enumerate(lines_of(path, file), 1)
+        top = list(islice(lines, _MOST_TITLE_LINES * (kind_of(path) == ".tsv")))
+        first_with_tabs = next((number for number, line in top if "\t" in line.strip()), 0)
+        for number, line in chain(top, lines):
             reading.advance(len(line))
             line = line.lstrip("\ufeff").rstrip()
+            if number < first_with_tabs and line and not line.startswith(("#", "-DOCSTART-")):
+                reading.notes.add("skipped, since it stands above the columns.", f"{path}:{number}")
+                continue
             cells = _between_tabs(line) if "\t" in line else _SPACES.split(line.lstrip(" "))
             is_gap = not line or line.startswith("-DOCSTART-")
             yield number, [] if is_gap else [cell.strip(" ") for cell in cells]
@@ -76,6 +91,14 @@ def _is_comment(cells: list[str], width: int | None) -> bool:
     if cells[0] == "#":
         return len(cells) != width or "=" in cells
     return cells[0].startswith("# ") or len(cells) == 1
+
+
+def _named_columns(cells: list[str]) -> tuple[int, int] | None:
+    """The numbers of the words' column and the tags', if a file's first line is a header."""
+    names = list(enumerate(map(str.lower, cells), 1))
+    words = [number for number, name in names if name in _HEADINGS]
+    tags = [number for number, name in names if _TAG_HEADING.search(name)]
+    return (words[0], tags[-1]) if words and tags else None
 
 
 def _is_numbered(path: Path, cells: list[str]) -> bool:
