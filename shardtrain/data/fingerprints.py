@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardtrain.config.schema.data import DataConfig
+from shardtrain.config.schema.data import DEFAULT_SEQ_LEN, ROW_FORMATS, DataConfig
 from shardtrain.data.samples import Corpus, content_hash
 
 _IN_PARTS = "p"  # begins a fingerprint for which a large corpus was not read from end to end
@@ -53,7 +53,10 @@ class Fingerprints:
     def _of(self, keys: list[str], shares: list[Any]) -> str:
         config, content = self.config, [[self.corpora[key].digest, self.samples[key]] for key in keys]
         is_in_parts = any(self.corpora[key].read_digest for key in keys)
-        shape = [config.stated_seq_len, config.pack, config.eval_fraction, shares]
+        # Only the settings that shape these sources, so that text is still known once chats have joined it.
+        has_rows = any(config.training_files[key][1].format in ROW_FORMATS for key in keys)
+        seq_len = config.seq_len or (None if has_rows else DEFAULT_SEQ_LEN)
+        shape = [seq_len, config.pack and has_rows, config.eval_fraction, shares]
         return _IN_PARTS * is_in_parts + _hash([content, shape])
 
 

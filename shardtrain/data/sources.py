@@ -221,15 +221,12 @@ def _open_files(config: DataConfig, reader_of: Callable[[DataConfig], Format]) -
     }
     readers = {kind: reader_of(named[key][1]) for kind, key in {alike[key]: key for key in named}.items()}
     formats = {key: readers[alike[key]] for key in named}
-    training_keys = {
-        reader: [key for key in training if formats[key] is reader] for reader in readers.values()
-    }
 
     selections = _select(
         {key: formats[key].select(files, key) for key, (files, _) in named.items()}, training
     )
-    for reader, keys in training_keys.items():
-        reader.survey([selections[key] for key in keys or training])
+    for reader in readers.values():
+        reader.survey([(formats[key], selections[key]) for key in training])
     corpora = {key: formats[key].open(selection) for key, selection in selections.items()}
     for key, selection in selections.items():
         keep_commits(config, selection, corpora[key].digest)

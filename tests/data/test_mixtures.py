@@ -224,3 +224,28 @@ def test_the_weights_of_a_released_mixture_can_change_without_a_repeat(sources):
     feed.resume(Saved(5, {}, 4, weights=[3.0, 1.0]))
     later = [step.micro_batches[0].data["input_ids"].flatten().tolist() for step in islice(feed.train(5), 40)]
     assert_none_is_repeated_or_skipped(earlier + [sample for step in later for sample in step])
+
+
+@pytest.mark.parametrize("keys", [{"seq_len": 40, "pack": True}, {"seq_len": None}])
+def test_text_keeps_its_position_when_chats_join_it(mixed, tmp_path, keys):
+    (web := tmp_path / "web.txt").write_text("".join(map(str, range(1000))))
+    alone = {"format": "text", "seq_len": keys["seq_len"], "train": web}
+    feed = feed_of(4, 4, epochs=None, format="text", mixture=mixed["mixture"], **keys)
+    feed.resume(Saved(3, {}, 4, data_of(**alone).fingerprint))
+    assert next(feed.train(3)).metrics["data/web/tokens"] == (12 + 2) * (keys["seq_len"] or 128)
+
+
+def test_sources_with_their_own_text_field_agree_on_the_classes(tmp_path):
+    def files(name, field, labels):
+        return write_jsonl(tmp_path / name, [{field: "some text", "label": label} for label in labels])
+
+    data = data_of(
+        format="labelled",
+        mixture=[
+            {"train": files("a.jsonl", "text", "xy")},
+            {"train": files("b.jsonl", "review", "yz"), "text_field": "review"},
+        ],
+        eval={"other": {"files": files("c.jsonl", "body", "z"), "text_field": "body"}},
+    )
+    samples = [*(data.train[index] for index in range(4)), data.eval[0]]
+    assert [data.classes[sample.label] for sample in samples] == [*"xyyzz"]

@@ -78,8 +78,11 @@ class Format(ABC):
     def select(self, files: Files, key: str) -> Selection:
         return select(files, key, self.suffixes)
 
-    def survey(self, training: list[Selection]) -> None:  # noqa: B027
-        """Learn what all sources must agree on, such as the classes, before any is opened."""
+    def survey(self, training: list[tuple[Any, Selection]]) -> None:  # noqa: B027
+        """Learn what all sources must agree on, such as the classes, before any is opened.
+
+        Each comes with its own reader, which may take its text from another field.
+        """
 
     @abstractmethod
     def open(self, selection: Selection) -> Corpus: ...

@@ -125,8 +125,8 @@ class ImageFormat(Format):
         selection.skipped = {path: why for path, why in selection.skipped.items() if path not in class_of}
         return selection
 
-    def survey(self, training: list[Selection]) -> None:
-        self.classes = sorted({name for selection in training for name in self._names(selection)})
+    def survey(self, training: list[tuple[Any, Selection]]) -> None:
+        self.classes = sorted({name for _, selection in training for name in self._names(selection)})
         if len(self.classes) == 1:
             raise UserError(f"data.train: all images are of one class, '{self.classes[0]}'. {_ADVICE}")
 

@@ -71,8 +71,8 @@ class LabelledTexts:
 
 
 class LabelledFormat(TableFormat):
-    def survey(self, training: list[Selection]) -> None:
-        seen = [SeenLabels(**self._entry(selection).facts["labels"]) for selection in training]
+    def survey(self, training: list[tuple[Any, Selection]]) -> None:
+        seen = [SeenLabels(**reader._entry(selection).facts["labels"]) for reader, selection in training]
         fraction = next((labels.first_fraction for labels in seen if labels.first_fraction), None)
         self.regression = bool(fraction if self._told is None else self._told)
         self.multi_label = any(labels.first_list for labels in seen)

@@ -67,8 +67,8 @@ class TaggedFormat(TableFormat):
         super().__init__(config, tokenizer, purpose)
         self.tokenizer.expect_words()
 
-    def survey(self, training: list[Selection]) -> None:
-        seen = [SeenLabels(**self._entry(selection).facts["labels"]) for selection in training]
+    def survey(self, training: list[tuple[Any, Selection]]) -> None:
+        seen = [SeenLabels(**reader._entry(selection).facts["labels"]) for reader, selection in training]
         self._classes = Classes(seen, regression=False)
         self.classes = self._classes.names
 
