@@ -1,6 +1,5 @@
 """What is said of a wrong `data` section."""
 
-
 from tests.config.support import RECIPE, errors_of, load_recipe
 
 

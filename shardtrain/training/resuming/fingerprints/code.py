@@ -10,8 +10,14 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 _RUN_BY_US = ("shardtrain", "torch", "transformers", "deepspeed")
+
+
+class _Code(NamedTuple):
+    digest: str
+    imports: list[tuple[int, str]]
 
 
 def users_code(references: Iterable[str], observers: Iterable[str]) -> dict[str, str]:
@@ -32,7 +38,7 @@ def users_code(references: Iterable[str], observers: Iterable[str]) -> dict[str,
 
 def code_digest(path: Path) -> str:
     """Comments and layout do not count."""
-    return hashlib.sha256(ast.unparse(_parsed(path)).encode()).hexdigest()
+    return _read(path).digest
 
 
 def _files_of(references: Iterable[str]) -> Iterator[Path]:
@@ -57,13 +63,13 @@ def _imported_by(first: Path) -> dict[Path, str]:
     found, unread = {first: first.stem}, [first]
     while unread:
         file = unread.pop()
-        for level, name in _imports_in(_parsed(file)):
+        for level, name in _read(file).imports:
             folder = file.parents[min(level, len(file.parents)) - 1] if level else first.parent
             place = folder.joinpath(*name.split("."))
             paths = [Path(f"{place}.py"), place / "__init__.py"]
             if not level:
                 loaded = _file_of(sys.modules.get(name))
-                paths = [loaded] if loaded else [*paths, *_places_of(name)]
+                paths = [Path(loaded)] if loaded else [*paths, *_places_of(name)]
             for path in paths:
                 if path not in found and _is_users(path):
                     found[path] = f"{path.parent.name}/{path.name}" if level else name
@@ -82,22 +88,29 @@ def _imports_in(tree: ast.AST) -> Iterator[tuple[int, str]]:
                     yield getattr(node, "level", 0), ".".join(parts[:length])
 
 
-def _parsed(path: Path) -> ast.AST:
+def _read(path: Path) -> _Code:
     try:
-        return ast.parse(path.read_bytes())
+        return _parsed(path.read_bytes())
     except (OSError, SyntaxError, ValueError):  # it is being edited
-        return ast.parse("")
+        return _parsed(b"")
+
+
+@cache
+def _parsed(source: bytes) -> _Code:
+    tree = ast.parse(source)
+    return _Code(hashlib.sha256(ast.unparse(tree).encode()).hexdigest(), list(_imports_in(tree)))
 
 
 def _loaded_files() -> Iterator[Path]:
-    return (path for path in map(_file_of, list(sys.modules.values())) if path and _is_users(path))
+    # Nearly all of the thousands are installed, and a `Path` is slow to make.
+    files = (file for file in map(_file_of, list(sys.modules.values())) if "/site-packages/" not in file)
+    return filter(_is_users, map(Path, files))
 
 
-def _file_of(module: object) -> Path | None:
-    file = (
-        vars(module).get("__file__") if isinstance(module, ModuleType) else None
-    )  # lazy ones import on getattr
-    return Path(file) if isinstance(file, str) else None
+def _file_of(module: object) -> str:
+    """Not by `getattr`, on which a lazy module imports."""
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    return file if isinstance(file, str) else ""
 
 
 def _is_users(path: Path) -> bool:
