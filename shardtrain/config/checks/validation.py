@@ -10,24 +10,10 @@ from pydantic_core import ErrorDetails
 from shardtrain.config.files.document import Document, dotted
 from shardtrain.config.problems import Problem, did_you_mean, listed, nearest, shown
 from shardtrain.config.schema import backend
-from shardtrain.config.schema.base import Section
-from shardtrain.config.schema.data import HeldOutSet, MixtureSource
-from shardtrain.config.schema.model import LoraConfig
-from shardtrain.config.schema.optimizer import OPTIMIZERS
+from shardtrain.config.schema.base import Section, subsections
+from shardtrain.config.schema.optimizer import OPTIMIZERS, GroupConfig
 from shardtrain.config.schema.recipe import SECTIONS
-from shardtrain.config.schema.schedule import OptionSchedule
-from shardtrain.config.schema.steering import BestConfig, CallbackConfig, RampStage, SpikesConfig
 
-_NESTED: dict[str, type[Section]] = {
-    "model.lora": LoraConfig,
-    "data.mixture": MixtureSource,
-    "data.eval": HeldOutSet,
-    "batch.ramp": RampStage,
-    "train.best": BestConfig,
-    "train.skip_spikes": SpikesConfig,
-    "optimizer.schedules": OptionSchedule,
-    "callbacks": CallbackConfig,
-}
 _EXPECTED = {
     "bool_type": "true or false",
     "dict_type": "a mapping of `key: value`",
@@ -110,8 +96,8 @@ def _problems(
     for written, failures in by_key.items():
         key, kind = dotted(prefix, written), failures[0]["type"]
         if kind == "extra_forbidden":
-            nested = (inner for start, inner in _NESTED.items() if key.startswith(f"{start}."))
-            yield unknown_key(key, next(nested, schema).model_fields)
+            owner = subsections(schema).get(written.partition(".")[0], schema)
+            yield unknown_key(key, (schema if owner is GroupConfig else owner).model_fields)
         elif kind == "missing":
             yield Problem(key, "is missing.")
         elif not any(other.startswith(f"{written}.") for other in by_key):

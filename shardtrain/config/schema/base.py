@@ -1,7 +1,8 @@
 """What the sections of a recipe share."""
 
 import re
-from typing import Annotated, Any
+from collections.abc import Iterator
+from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -12,6 +13,18 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", strict=True, frozen=True, use_attribute_docstrings=True, allow_inf_nan=False
     )
+
+
+def subsections(section: type[Section]) -> dict[str, type[Section]]:
+    """The sections inside it, alone or in a list or a mapping, by their keys."""
+
+    def within(kind: Any) -> Iterator[type[Section]]:
+        if isinstance(kind, type) and issubclass(kind, Section):
+            yield kind
+        for argument in get_args(kind):
+            yield from within(argument)
+
+    return {name: inner for name, field in section.model_fields.items() for inner in within(field.annotation)}
 
 
 def _unquoted(value: Any) -> Any:

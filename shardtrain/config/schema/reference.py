@@ -1,18 +1,16 @@
 """The schema, for editors as JSON Schema and for people as a reference page."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from shardtrain.config.schema.base import Auto, Section
-from shardtrain.config.schema.data import HeldOutSet, MixtureSource
-from shardtrain.config.schema.model import BUILT_IN_ARGS, LoraConfig
-from shardtrain.config.schema.optimizer import OPTIMIZERS, BaseOptimizerConfig, GroupConfig
+from shardtrain.config.schema.base import Auto, Section, subsections
+from shardtrain.config.schema.model import BUILT_IN_ARGS
+from shardtrain.config.schema.optimizer import OPTIMIZERS, BaseOptimizerConfig
 from shardtrain.config.schema.recipe import SECTIONS, Recipe, RunConfig
-from shardtrain.config.schema.schedule import OptionSchedule
-from shardtrain.config.schema.steering import BestConfig, CallbackConfig, RampStage, SpikesConfig
+from shardtrain.config.schema.steering import CallbackConfig
 
 Schema = dict[str, Any]
 
@@ -62,19 +60,6 @@ def reference_page() -> str:
         f"| `extends` | text | | {_EXTENDS} |",
         *_table("### callbacks", CallbackConfig),
     ]
-    common = frozenset(BaseOptimizerConfig.model_fields)
-    subsections: dict[str, dict[str, type[Section]]] = {
-        "model": {f"model.args of {name}": args for name, args in BUILT_IN_ARGS.items()}
-        | {"model.lora": LoraConfig},
-        "data": {"data.mixture": MixtureSource, "data.eval": HeldOutSet},
-        "batch": {"batch.ramp": RampStage},
-        "train": {"train.best": BestConfig, "train.skip_spikes": SpikesConfig},
-        "optimizer": {
-            "optimizer.groups": GroupConfig,
-            "optimizer.schedules": OptionSchedule,
-            **{f"optimizer: {n}": kind for n, kind in OPTIMIZERS.items()},
-        },
-    }
     for name, section in SECTIONS.items():
         if name == "optimizer":
             about = (
@@ -83,9 +68,14 @@ def reference_page() -> str:
             lines += _table(f"## {name}", BaseOptimizerConfig, about)
         else:
             lines += _table(f"## {name}", section)
-        for title, subsection in subsections.get(name, {}).items():
-            skipped = frozenset[str]() if subsection is OptionSchedule else common | {"name"}
-            lines += _table(f"### {title}", subsection, skip=skipped)
+        for model, args in BUILT_IN_ARGS.items() if name == "model" else ():
+            lines += _table(f"### model.args of {model}", args)
+        for key, subsection in subsections(section).items():
+            lines += _table(f"### {name}.{key}", subsection)
+        for kind, options in OPTIMIZERS.items() if name == "optimizer" else ():
+            lines += _table(
+                f"### optimizer: {kind}", options, skip={"name", *BaseOptimizerConfig.model_fields}
+            )
     return "\n".join(lines) + "\n"
 
 
@@ -100,7 +90,7 @@ def _properties(section: type[Section]) -> dict[str, Schema]:
 
 
 def _table(
-    heading: str, section: type[Section], about: str | None = None, skip: frozenset[str] = frozenset()
+    heading: str, section: type[Section], about: str | None = None, skip: Container[str] = ()
 ) -> Iterator[str]:
     about = section.__doc__ if about is None else about
     yield from ["", heading, "", *([about, ""] if about else [])]
