@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Callable
 from enum import StrEnum
 from importlib import resources
 from pathlib import Path
@@ -9,53 +10,50 @@ from typing import Annotated
 
 import typer
 
-from shardtrain.cli.sample_data import (
-    sample_chats,
-    sample_entities,
-    sample_images,
-    sample_pairs,
-    sample_preferences,
-    sample_prompts,
-    sample_retrieval,
-    sample_reviews,
-    sample_topics,
-)
+from shardtrain.cli import sample_data
 from shardtrain.cli.sample_image_chats import sample_image_chats
 from shardtrain.config.problems import listed
 from shardtrain.errors import UserError
 from shardtrain.terminal import printable
 
 
-class Starter(StrEnum):
-    pretrain = "pretrain"
-    chat = "chat"
-    lora = "lora"
-    qlora = "qlora"
-    dpo = "dpo"
-    reward_model = "reward_model"
-    grpo = "grpo"
-    distill = "distill"
-    classification = "classification"
-    multi_label = "multi_label"
-    token_classification = "token_classification"
-    images = "images"
-    image_chat = "image_chat"
-    masked_lm = "masked_lm"
-    seq2seq = "seq2seq"
-    contrastive = "contrastive"
-    custom = "custom"
+def _starter(name: str) -> bytes:
+    return resources.files(__package__).joinpath(f"starters/{name}").read_bytes()
+
+
+# For each starter, the files that it refers to, by their paths from its folder.
+_COMPANIONS: dict[str, Callable[[], dict[str, bytes]]] = {
+    "pretrain": dict,
+    "chat": lambda: {"chats.jsonl": sample_data.sample_chats()},
+    "lora": lambda: {"chats.jsonl": sample_data.sample_chats()},
+    "qlora": lambda: {"chats.jsonl": sample_data.sample_chats()},
+    "dpo": lambda: {"preferences.jsonl": sample_data.sample_preferences()},
+    "reward_model": lambda: {"preferences.jsonl": sample_data.sample_preferences()},
+    "grpo": lambda: {"prompts.jsonl": sample_data.sample_prompts(), "rewards.py": _starter("rewards.py")},
+    "distill": lambda: {"chats.jsonl": sample_data.sample_chats()},
+    "classification": lambda: {"reviews.csv": sample_data.sample_reviews()},
+    "multi_label": lambda: {"topics.jsonl": sample_data.sample_topics()},
+    "token_classification": lambda: {"entities.jsonl": sample_data.sample_entities()},
+    "images": lambda: {f"images/{name}": image for name, image in sample_data.sample_images().items()},
+    "image_chat": sample_image_chats,
+    "masked_lm": lambda: {"reviews.csv": sample_data.sample_reviews()},
+    "seq2seq": lambda: {"pairs.jsonl": sample_data.sample_pairs()},
+    "contrastive": lambda: {"retrieval.jsonl": sample_data.sample_retrieval()},
+    "custom": lambda: {"task.py": _starter("task.py")},
+}
+Starter = StrEnum("Starter", list(_COMPANIONS))  # type: ignore[misc]
 
 
 def init(
-    kind: Annotated[
-        Starter, typer.Argument(case_sensitive=False, help="The kind of job.")
-    ] = Starter.pretrain,
+    kind: Annotated[Starter, typer.Argument(case_sensitive=False, help="The kind of job.")] = Starter[
+        "pretrain"
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The recipe to write.")] = Path(
         "recipe.yaml"
     ),
 ) -> None:
     """Write a commented starter recipe that runs as it is. Nothing is overwritten."""
-    beside = _companions(kind)
+    beside = _COMPANIONS[kind]()
     files = {output: _starter(f"{kind}.yaml")} | {output.parent / name: data for name, data in beside.items()}
     entries = [output, *dict.fromkeys(output.parent / Path(name).parts[0] for name in beside)]
     if taken := [entry for entry in entries if os.path.lexists(entry)]:
@@ -74,35 +72,3 @@ def init(
             f"Wrote {listed(entries, 'and')}. Train with:\n\n    shardtrain run {shlex.quote(str(output))}"
         )
     )
-
-
-def _companions(kind: Starter) -> dict[str, bytes]:
-    """The files that the starter refers to, by their paths from its folder."""
-    match kind:
-        case Starter.chat | Starter.lora | Starter.qlora | Starter.distill:
-            return {"chats.jsonl": sample_chats()}
-        case Starter.dpo | Starter.reward_model:
-            return {"preferences.jsonl": sample_preferences()}
-        case Starter.classification | Starter.masked_lm:
-            return {"reviews.csv": sample_reviews()}
-        case Starter.grpo:
-            return {"prompts.jsonl": sample_prompts(), "rewards.py": _starter("rewards.py")}
-        case Starter.multi_label:
-            return {"topics.jsonl": sample_topics()}
-        case Starter.token_classification:
-            return {"entities.jsonl": sample_entities()}
-        case Starter.seq2seq:
-            return {"pairs.jsonl": sample_pairs()}
-        case Starter.images:
-            return {f"images/{name}": image for name, image in sample_images().items()}
-        case Starter.image_chat:
-            return sample_image_chats()
-        case Starter.contrastive:
-            return {"retrieval.jsonl": sample_retrieval()}
-        case Starter.custom:
-            return {"task.py": _starter("task.py")}
-    return {}
-
-
-def _starter(name: str) -> bytes:
-    return resources.files(__package__).joinpath(f"starters/{name}").read_bytes()
