@@ -5,7 +5,7 @@ from itertools import accumulate
 from math import gcd
 
 from shardtrain.config.files.document import refusal
-from shardtrain.config.problems import counted, listed
+from shardtrain.config.problems import counted, nearest_multiples
 from shardtrain.config.schema.recipe import BatchConfig
 
 Names = tuple[str, str, str]
@@ -119,10 +119,8 @@ def _why_not(sizes: BatchSizes, names: Names) -> str:
             f"{train} is not micro-batch × accumulation × ranks, which is {product}.\n{', or '.join(fixes)}."
         )
     how = f" in micro-batches of {micro}" if micro else f" in {accumulation} passes" if accumulation else ""
-    below = train - train % unit
-    nearest_sizes = listed(size for size in (below, below + unit) if size)
     uneven = ", or set batch.uneven: true" if names == RECIPE_KEYS else ""
-    return f"{train} cannot be split over {sizes.takers}{how}.\nUse {nearest_sizes}{uneven}."
+    return f"{train} cannot be split over {sizes.takers}{how}.\nUse {nearest_multiples(train, unit)}{uneven}."
 
 
 def _ceil_div(numerator: int, denominator: int) -> int:

@@ -146,23 +146,14 @@ def resolve(recipe: Recipe, ranks: Ranks, kept_batch_size: int | None = None) ->
     return Plan(recipe, ranks, batch, replicas, warnings + problems)
 
 
-def plan_recipe(
-    path: Path, overrides: Sequence[str], ranks: Ranks, kept_batch_size: int | None = None
-) -> Plan:
+def plan_recipe(path: Path, overrides: Sequence[str], ranks: Ranks) -> Plan:
     """Load and resolve. Every problem comes at once, with its file and line."""
     draft = draft_recipe(path, overrides)
     batch, backend = draft.sections.get("batch"), draft.sections.get("backend")
     demo = optimizer_kind(draft.document.section("optimizer")) == "demo"
-    _, _, problems = _lay_out(
-        batch if isinstance(batch, BatchConfig) else None,
-        backend if isinstance(backend, BackendConfig) else None,
-        _slow_link_method(demo, draft.document.get("sync.name")),
-        ranks,
-        kept_batch_size,
-    )
-    draft.problems += problems
-    plan = resolve(draft.finish(), ranks, kept_batch_size)
-    return replace(plan, warnings=draft.problems)
+    method = _slow_link_method(demo, draft.document.get("sync.name"))
+    draft.problems += _lay_out(batch, backend, method, ranks, kept=None)[2]
+    return replace(resolve(draft.finish(), ranks), warnings=draft.problems)
 
 
 def aligned(rows: Iterable[tuple[str, str]]) -> list[str]:

@@ -90,6 +90,12 @@ def listed(items: Iterable[object], conjunction: str = "or") -> str:
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
+def nearest_multiples(size: int, unit: int) -> str:
+    """Those on both sides of `size`, to offer in its place."""
+    below = size - size % unit
+    return listed(filter(None, (below, below + unit)))
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("s", "tch")) else "s")
 

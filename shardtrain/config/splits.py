@@ -21,7 +21,7 @@ ONLY_LANGUAGE_MODELS = (
 
 
 def sequence_problems(backend: BackendConfig, model: ModelConfig, task: str | None) -> Iterator[Problem]:
-    has_own_loss = any(getattr(model, key, None) for key in ("loss", "batch_loss", "predict"))
+    has_own_loss = model.loss or model.batch_loss or model.predict
     if backend.context_parallel > 1 and (has_own_loss or not task_spec(task).splits_sequences):
         yield Problem(SEQUENCES, ONLY_LANGUAGE_MODELS)
 

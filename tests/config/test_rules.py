@@ -105,3 +105,8 @@ def test_a_factory_gets_the_keys_that_it_is_given(write):
         "rho": 0.5,
         "eps": 0.1,
     }
+
+
+def test_a_misspelt_key_of_a_reward_is_held_against_a_rewards_keys(recipe):
+    errors = errors_of(load_recipe, recipe, ["task.rewards=[{function: 'a:b', wieght: 2}]"])
+    assert "Did you mean weight?" in errors["task.rewards.0.wieght"].message

@@ -1,22 +1,25 @@
 """What a task, the keys that steer a run, and DiLoCo ask of the rest of a recipe."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from shardtrain.config.problems import Problem, listed, warning
-from shardtrain.config.schema.base import Section
+from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.model import ModelConfig
-from shardtrain.config.schema.optimizer import DeMoConfig
+from shardtrain.config.schema.optimizer import BaseOptimizerConfig, DeMoConfig
 from shardtrain.config.schema.recipe import BatchConfig, TrainConfig
 from shardtrain.config.schema.steering import BestConfig
 from shardtrain.config.schema.sync import SyncConfig
 from shardtrain.config.schema.task import TASKS, TaskConfig, default_task, task_spec
+from shardtrain.config.splits import sequence_problems
 from shardtrain.metric_names import EMA_PREFIX, HELD_OUT
 
 _BUILT_IN_MODELS = {"gpt": ("text", "chat", "tokens", "preferences", "prompts"), "convnet": ("images",)}
 
 
-def task_problems(task: TaskConfig, model: ModelConfig, data: DataConfig) -> Iterator[Problem]:
+def task_problems(
+    task: TaskConfig, model: ModelConfig, data: DataConfig, backend: BackendConfig | None = None
+) -> Iterator[Problem]:
     spec = task_spec(name := task.name or default_task(data.format))
     if data.format and data.format not in spec.formats:
         yield Problem("task.name", f"{name} trains on data.format {listed(spec.formats)}, not {data.format}.")
@@ -37,13 +40,14 @@ def task_problems(task: TaskConfig, model: ModelConfig, data: DataConfig) -> Ite
             f"would take the place of the loss of {name}. Remove one of the two.",
         )
     yield from spec.rules(task, model, data)
+    if backend:
+        yield from sequence_problems(backend, model, name)
 
 
-def steering_problems(sections: Mapping[str, Section]) -> Iterator[Problem]:
-    train, batch, data = (sections.get(name) for name in ("train", "batch", "data"))
-    if not isinstance(train, TrainConfig):
-        return
-    ramp_steps = sum(stage.steps for stage in batch.ramp) if isinstance(batch, BatchConfig) else 0
+def steering_problems(
+    train: TrainConfig, batch: BatchConfig | None = None, data: DataConfig | None = None
+) -> Iterator[Problem]:
+    ramp_steps = sum(stage.steps for stage in batch.ramp) if batch else 0
     if train.steps and ramp_steps >= train.steps:
         yield warning("batch.ramp", f"the run ends at step {train.steps}, before the full batch size.")
     for index, (first, last) in enumerate(train.skip_steps):
@@ -52,7 +56,7 @@ def steering_problems(sections: Mapping[str, Section]) -> Iterator[Problem]:
     if train.best is None:
         return
     yield from _best(train.best, train)
-    if isinstance(data, DataConfig) and data.format and not (data.eval or data.eval_fraction):
+    if data and data.lacks_held_out:
         yield Problem("train.best", "there is no held-out data. Give data.eval or data.eval_fraction.")
 
 
@@ -67,14 +71,15 @@ def _best(best: BestConfig, train: TrainConfig) -> Iterator[Problem]:
         yield warning("train.best", "the only evaluation is the one at the end. Set train.eval_every.")
 
 
-def sync_problems(sections: Mapping[str, Section]) -> Iterator[Problem]:
-    sync, train = sections.get("sync"), sections.get("train")
-    if not isinstance(sync, SyncConfig) or sync.name is None:
+def sync_problems(
+    sync: SyncConfig, optimizer: BaseOptimizerConfig | None = None, train: TrainConfig | None = None
+) -> Iterator[Problem]:
+    if sync.name is None:
         return
-    if isinstance(sections.get("optimizer"), DeMoConfig):
+    if isinstance(optimizer, DeMoConfig):
         message = "diloco and optimizer.name: demo are two ways for replicas to agree. Keep one of the two."
         yield Problem("sync.name", message)
-    if not isinstance(train, TrainConfig):
+    if train is None:
         return
     advice = f"Use a multiple of sync.every, which is {sync.every}."
     evaluates_between = train.eval_every and train.eval_every % sync.every

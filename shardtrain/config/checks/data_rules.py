@@ -1,11 +1,11 @@
-"""Rules for mixtures, named held-out sets, masked documents, and a run's length in tokens."""
+"""Rules for the `data` section: mixtures, held-out sets, masked documents, and a length in tokens."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from shardtrain.config.problems import Problem, listed
-from shardtrain.config.schema.base import Section
+from shardtrain.config.problems import Problem, listed, warning
 from shardtrain.config.schema.data import (
+    DEFAULT_SEQ_LEN,
     FORMAT_KEYS,
     NAME,
     NEXT_TOKEN_FORMATS,
@@ -19,17 +19,22 @@ from shardtrain.config.schema.task import TaskConfig, default_task, task_spec
 from shardtrain.metric_names import EMA_PREFIX, HELD_OUT
 
 
-def data_problems(sections: Mapping[str, Section]) -> Iterator[Problem]:
-    data, task, train = (sections.get(name) for name in ("data", "task", "train"))
-    if not isinstance(data, DataConfig):
-        return
+def data_problems(
+    data: DataConfig, task: TaskConfig | None = None, train: TrainConfig | None = None
+) -> Iterator[Problem]:
+    for name in ("seq_len", "tokenizer") if data.format == "images" else ():
+        if getattr(data, name) not in (None, DEFAULT_SEQ_LEN):  # the recipe.yaml of a run has the default
+            yield Problem(f"data.{name}", f"has no effect on {data.format}. Remove it.")
+    if train and train.eval_every and data.lacks_held_out:
+        message = "there is no held-out data to evaluate on. Give data.eval or data.eval_fraction."
+        yield warning("train.eval_every", message)
     sets = data.eval if isinstance(data.eval, dict) else {}
     for name in sets:
         if not re.fullmatch(NAME, name) or f"{HELD_OUT}{name}_".startswith(EMA_PREFIX):
             yield Problem(f"data.eval.{name}", "a set's name is letters, digits, _ and -, and is not ema.")
     if data.mixture:
         yield from _mixture(data.mixture)
-    if isinstance(task, TaskConfig) and data.format:
+    if task and data.format:
         parts: dict[str, OwnFormat] = {f"data.mixture.{i}": each for i, each in enumerate(data.mixture or [])}
         parts |= {f"data.eval.{name}": each for name, each in sets.items() if isinstance(each, HeldOutSet)}
         yield from _formats(data, parts, task.name or default_task(data.format))
@@ -37,7 +42,7 @@ def data_problems(sections: Mapping[str, Section]) -> Iterator[Problem]:
         yield Problem(
             "data.eos_token_id", "has an effect only with data.mask_documents. Set that, or remove it."
         )
-    if isinstance(train, TrainConfig) and train.tokens:
+    if train and train.tokens:
         if data.factory and not data.seq_len:
             yield Problem("train.tokens", "needs the tokens in a sample of data.factory. Give data.seq_len.")
         elif data.format in ("images", "prompts"):

@@ -1,6 +1,6 @@
 """DeepSpeed's keys, sorted by what they mean to a recipe. A name covers the keys under it too."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shardtrain.config.files.document import leaves
@@ -109,7 +109,7 @@ NOT_NEEDED = {
 }
 
 
-def covering(key: str, table: Mapping[str, object]) -> str | None:
+def covering(key: str, table: Iterable[str]) -> str | None:
     """The name in `table` that is `key`, or a section around it."""
     return next((name for name in table if key == name or key.startswith(f"{name}.")), None)
 

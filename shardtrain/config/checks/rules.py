@@ -1,6 +1,7 @@
 """Rules between the keys of a valid section. A setting is honoured or refused, never ignored."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from inspect import signature
 
 from shardtrain.config.checks.across_sections import steering_problems, sync_problems, task_problems
 from shardtrain.config.checks.data_rules import data_problems
@@ -9,52 +10,31 @@ from shardtrain.config.checks.rollout_rules import rollout_problems
 from shardtrain.config.checks.schedule_rules import schedule_problems
 from shardtrain.config.checks.validation import validate
 from shardtrain.config.files.document import dotted
-from shardtrain.config.problems import Problem, did_you_mean, listed, nearest, warning
+from shardtrain.config.problems import Problem, did_you_mean, nearest, nearest_multiples, warning
 from shardtrain.config.schema.backend import FOUR_BIT_LAYOUTS, BackendConfig
 from shardtrain.config.schema.base import Section
-from shardtrain.config.schema.data import DEFAULT_SEQ_LEN, DataConfig
+from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.model import BUILT_IN_ARGS, GptArgs, ModelConfig
 from shardtrain.config.schema.optimizer import BaseOptimizerConfig, DeMoConfig, FactoryConfig, SGDConfig
 from shardtrain.config.schema.recipe import ScheduleConfig, TrainConfig
-from shardtrain.config.schema.task import TaskConfig, default_task
-from shardtrain.config.splits import sequence_problems
 from shardtrain.hf.internals import model_types
 
 _NOT_FOR_GROUPS = {"name", "factory", "args", "needs", *BaseOptimizerConfig.model_fields} - {"schedules"}
 
 
 def rule_problems(sections: dict[str, Section]) -> Iterator[Problem]:
-    """`sections` lacks those that failed validation; the rules that need them wait for the next round."""
-    model, data, backend, optimizer, schedule, train = (
-        sections.get(name) for name in ("model", "data", "backend", "optimizer", "schedule", "train")
-    )
-    task = sections.get("task")
-    if isinstance(model, ModelConfig):
-        yield from _model(model, data if isinstance(data, DataConfig) else None)
-    if isinstance(model, ModelConfig) and isinstance(data, DataConfig) and isinstance(task, TaskConfig):
-        yield from task_problems(task, model, data)
-        if isinstance(backend, BackendConfig):
-            yield from sequence_problems(backend, model, task.name or default_task(data.format))
-    if isinstance(data, DataConfig):
-        yield from _data(data, train if isinstance(train, TrainConfig) else None)
-    if isinstance(backend, BackendConfig):
-        yield from _backend(backend)
-        yield from _adapters_on(backend, model) if isinstance(model, ModelConfig) else ()
-        if backend.tensor_parallel_plan and isinstance(model, ModelConfig) and not model.factory:
-            message = "is for a model.factory. Other models are split by their own plans. Remove it."
-            yield Problem("backend.tensor_parallel_plan", message)
-    if isinstance(optimizer, BaseOptimizerConfig):
-        yield from _optimizer(optimizer)
-        yield from schedule_problems(optimizer)
-    if isinstance(schedule, ScheduleConfig) and isinstance(train, TrainConfig) and train.steps:
-        yield from _schedule(schedule, train.steps)
-    yield from data_problems(sections)
-    yield from steering_problems(sections)
-    yield from sync_problems(sections)
+    """A rule gets the sections that its parameters name.
+
+    `sections` lacks those that failed validation. A rule that needs one of them waits for the next round.
+    """
+    for rule in _RULES:
+        wanted = signature(rule).parameters
+        if all(name in sections or wanted[name].default is None for name in wanted):
+            yield from rule(**{name: sections.get(name) for name in wanted})
     yield from rollout_problems(sections)
 
 
-def _model(model: ModelConfig, data: DataConfig | None) -> Iterator[Problem]:
+def _model(model: ModelConfig, data: DataConfig | None = None) -> Iterator[Problem]:
     if model.architecture is not None:
         yield from _architecture(model.architecture)
         if model.lora and not model.init_from:
@@ -67,8 +47,7 @@ def _model(model: ModelConfig, data: DataConfig | None) -> Iterator[Problem]:
     if not isinstance(args, GptArgs):
         return
     if args.dim % args.heads:
-        below = args.dim - args.dim % args.heads
-        sizes = listed(size for size in (below, below + args.heads) if size)
+        sizes = nearest_multiples(args.dim, args.heads)
         yield Problem("model.args.dim", f"{args.dim} is not a multiple of {args.heads} heads. Use {sizes}.")
     if args.context and data and data.format and args.context < (seq_len := data.stated_seq_len or 0):
         message = f"{args.context} is shorter than data.seq_len. Use {seq_len} or more."
@@ -84,15 +63,6 @@ def _architecture(name: str) -> Iterator[Problem]:
         )
 
 
-def _data(data: DataConfig, train: TrainConfig | None) -> Iterator[Problem]:
-    for name in ("seq_len", "tokenizer") if data.format == "images" else ():
-        if getattr(data, name) not in (None, DEFAULT_SEQ_LEN):  # the recipe.yaml of a run has the default
-            yield Problem(f"data.{name}", f"has no effect on {data.format}. Remove it.")
-    if train and train.eval_every and data.format and not (data.eval or data.eval_fraction):
-        message = "there is no held-out data to evaluate on. Give data.eval or data.eval_fraction."
-        yield warning("train.eval_every", message)
-
-
 def _backend(backend: BackendConfig) -> Iterator[Problem]:
     if backend.offload == "all" and not backend.gathers_weights:
         message = "`all` needs sharded weights: fsdp, or deepspeed with stage 3. Here, use `optimizer`."
@@ -101,12 +71,15 @@ def _backend(backend: BackendConfig) -> Iterator[Problem]:
         yield from pass_through_problems(backend)
 
 
-def _adapters_on(backend: BackendConfig, model: ModelConfig) -> Iterator[Problem]:
+def _model_on_backend(backend: BackendConfig, model: ModelConfig) -> Iterator[Problem]:
     if model.quantize and not backend.holds_four_bits:
         yield Problem("model.quantize", f"makes 4-bit weights. {FOUR_BIT_LAYOUTS}")
     if model.lora and model.lora.use_dora and backend.tensor_parallel > 1:
         message = "DoRA takes the length of whole rows, which tensor_parallel splits. Use fsdp without it."
         yield Problem("model.lora.use_dora", message)
+    if backend.tensor_parallel_plan and not model.factory:
+        message = "is for a model.factory. Other models are split by their own plans. Remove it."
+        yield Problem("backend.tensor_parallel_plan", message)
 
 
 def _optimizer(optimizer: BaseOptimizerConfig) -> Iterator[Problem]:
@@ -148,7 +121,9 @@ def _factory_optimizer(optimizer: FactoryConfig) -> Iterator[Problem]:
             )
 
 
-def _schedule(schedule: ScheduleConfig, steps: int) -> Iterator[Problem]:
+def _schedule(schedule: ScheduleConfig, train: TrainConfig) -> Iterator[Problem]:
+    if not (steps := train.steps):
+        return
     # Warnings only: `train.steps=3` is how a long recipe is tried out.
     if schedule.warmup_steps > steps:
         yield warning(
@@ -156,3 +131,9 @@ def _schedule(schedule: ScheduleConfig, steps: int) -> Iterator[Problem]:
         )
     elif schedule.warmup_of(steps) + (schedule.decay_steps or 0) > steps:
         yield warning("schedule.decay_steps", f"in a run of {steps} steps, the decay overlaps the warm-up.")
+
+
+_RULES: tuple[Callable[..., Iterator[Problem]], ...] = (
+    *(_model, task_problems, data_problems, _backend, _model_on_backend),
+    *(_optimizer, schedule_problems, _schedule, steering_problems, sync_problems),
+)

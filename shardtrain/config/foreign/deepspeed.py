@@ -58,9 +58,7 @@ ENGINE_ONLY = {
 # Of DeepSpeed's `expert_parallel`. With these set, the model is not the one that transformers computes.
 _ROUTING = """expert_activation load_balance_coeff num_expert_groups num_limited_groups route_norm route_scale
     routed_scaling_factor score_apply score_func top_k"""
-_ENGINE_ONLY = {
-    dotted(section, name): None for section, names in ENGINE_ONLY.items() for name in names.split()
-}
+_ENGINE_ONLY = {dotted(section, name) for section, names in ENGINE_ONLY.items() for name in names.split()}
 KNOWN_KEYS = {
     *TUNING,
     *ALIASES,
@@ -252,7 +250,7 @@ def _account_for(config: Translation, key: str) -> None:
         config.leave_out(
             key if "." in name else name, "it tunes a part of DeepSpeed that shardtrain does not use"
         )
-    elif config.source.get(key) is None and covering(key, dict.fromkeys(KNOWN_KEYS | set(_SECTIONS))):
+    elif config.source.get(key) is None and covering(key, KNOWN_KEYS | set(_SECTIONS)):
         config.leave_out(key, "it is null")
     elif top == ZERO:
         config.refuse(key, "DeepSpeed refuses this unknown key." + _suggestion(key))

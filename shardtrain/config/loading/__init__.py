@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from shardtrain.config.checks.kinds import kind_problems, own_formats
 from shardtrain.config.checks.rules import rule_problems
@@ -24,7 +25,7 @@ class Draft:
     """As much of a recipe as is valid, so that later checks can add their problems to the same report."""
 
     document: Document
-    sections: dict[str, Section]
+    sections: dict[str, Any]  # the valid ones, by name
     problems: list[Problem]
 
     def finish(self) -> Recipe:

@@ -39,12 +39,8 @@ def anchor_paths(document: Document) -> Iterator[Problem]:
             continue
         try:
             if anchor is not _reference and (is_url(written) or _CHAINED_URLS.match(written)):
-                document.set(
-                    key,
-                    written := _url(
-                        written, may_be_remote=anchor in (_data, _earlier_run, _as_written, _absolute)
-                    ),
-                )
+                written = _url(written, may_be_remote=anchor in (_data, _earlier_run, _as_written, _absolute))
+                document.set(key, written)
                 if is_url(written):
                     continue
             anchored = anchor(written, origin.folder)

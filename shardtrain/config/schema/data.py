@@ -233,6 +233,11 @@ class DataConfig(Section):
         return self.seq_len or (None if set(self.formats) & set(ROW_FORMATS) else DEFAULT_SEQ_LEN)
 
     @property
+    def lacks_held_out(self) -> bool:
+        """As far as the recipe shows: only a factory's own code knows its splits."""
+        return bool(self.format) and not (self.eval or self.eval_fraction)
+
+    @property
     def training_files(self) -> dict[str, tuple[Files, "DataConfig"]]:
         """By their key: each source's files, and the settings to read them with."""
         if not self.mixture:
