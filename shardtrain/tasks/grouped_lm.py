@@ -1,5 +1,6 @@
 """A language model that reads a prompt once for all of its completions in a batch."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardtrain.hf import traits
+from shardtrain.hf.any_mask import longest_branching_row
 from shardtrain.hf.attention import MasklessAttention, why_not_splittable
 from shardtrain.hf.task_traits import has_other_inputs
 from shardtrain.losses.logits import IGNORED
@@ -25,13 +27,12 @@ class GroupedLM(CausalLM):
 
     may_share_prompts = False  # set before `tune`
     _sharing: MasklessAttention | None = None
+    _longest = 0.0  # of the rows that may share
 
     def tune(self, device: torch.device, compiler: Compiler) -> Forward:
-        if self.may_share_prompts and not self._has_extra_terms and _mixes_only_in_attention(self._base):
-            self._sharing = MasklessAttention.of(self._base)
-            self._window = min(
-                filter(None, (size for size, _ in traits.attention_widths(self._base))), default=None
-            )
+        if self.may_share_prompts and not self._has_extra_terms:
+            self._longest = _longest_sharing_row(self._base)
+            self._sharing = MasklessAttention.of(self._base) if self._longest else None
         return super().tune(device, compiler)
 
     def to_device(self, batch: Any, device: torch.device) -> Any:
@@ -46,7 +47,7 @@ class GroupedLM(CausalLM):
         """`scored` lists the same tokens in the same order. Each row keeps its prompt's last token."""
         ids_BT, targets_BT = rows["input_ids"], rows["targets"]
         width = ids_BT.shape[1]
-        if self._sharing is None or width > (self._window or width):
+        if self._sharing is None or width > self._longest:
             return None
         lengths = ((targets_BT != IGNORED) * torch.arange(1, width + 1)).amax(1).tolist()
         layout = SharedPrefixes.of(prompts, [len(prompt.ids) - 1 for prompt in prompts], lengths, width)
@@ -79,8 +80,9 @@ def pinned(tree: Any, device: torch.device) -> Any:
     )
 
 
-def _mixes_only_in_attention(model: Any) -> bool:
+def _longest_sharing_row(model: Any) -> float:
+    """0 unless its tokens meet only in attention, and that can be handed to `SharedPrefixAttention`."""
     if type(model) is GPT:
-        return True
-    is_known = traits.is_transformers_class(model) and traits.is_unaltered(model)
-    return is_known and not has_other_inputs(model) and why_not_splittable(model) is None
+        return math.inf
+    is_plain = traits.is_transformers_class(model) and not has_other_inputs(model)
+    return longest_branching_row(model) if is_plain and why_not_splittable(model) is None else 0
