@@ -29,6 +29,8 @@ LEAST_CHOICES = 256  # with few classes, a run of confident mistakes may be nois
 class RuinCheck(Hook):
     def __init__(self, run: Run) -> None:
         self._run, self._job = run, run.job
+        # A policy's loss has any sign and size, however well it learns. Only its weights are judged.
+        self._is_policy = bool(run.job.plan.recipe.task.rewards)
         run.checkpoints.folder.sound_step = 0
         self._shards = [shard for shard in run.job.shared_shards if shard.trainable]
         self._is_counted = self._norms().isfinite()  # a model may forbid something with a weight of -inf
@@ -50,7 +52,7 @@ class RuinCheck(Hook):
         self._run.checkpoints.folder.sound_step = self._state["good_step"]
 
     def after_step(self, batch: StepBatch, outcome: Outcome) -> None:
-        if outcome.skipped or not math.isfinite(outcome.loss) or not outcome.samples:
+        if self._is_policy or outcome.skipped or not math.isfinite(outcome.loss) or not outcome.samples:
             return
         state = self._state
         if not state["first_loss"]:
@@ -86,7 +88,7 @@ class RuinCheck(Hook):
 
     def _reason(self, growth: float) -> str | None:
         first, losses = self._state["first_loss"], self._state["losses"]
-        if growth >= EXPLODED:
+        if growth >= (SWOLLEN if self._is_policy else EXPLODED):
             return _size_of(growth)
         if not losses or first < 0:
             return None
