@@ -166,8 +166,9 @@ def _require_finished(run: Path) -> None:
 
 def _require_inputs_to_stay(recipe: Recipe, is_resumed: bool) -> None:
     output_dir, data = as_path(recipe.output_dir).expanduser().resolve(), recipe.data
-    inputs = {
-        "model.init_from": None if is_resumed else recipe.model.init_from,
+    runs = {f"task.rewards.{index}.model": reward.model for index, reward in enumerate(recipe.task.rewards)}
+    runs["model.init_from"] = None if is_resumed else recipe.model.init_from
+    inputs = runs | {
         "model.hf": recipe.model.hf,
         "task.teacher": recipe.task.teacher,
         "data.tokenizer": data.tokenizer,
@@ -177,7 +178,7 @@ def _require_inputs_to_stay(recipe: Recipe, is_resumed: bool) -> None:
         if source is None or not as_path(source).is_absolute():  # a hub id
             continue
         place = as_path(source).resolve()
-        is_the_run = key == "model.init_from" and place == output_dir
+        is_the_run = key in runs and place == output_dir
         if is_the_run or any(output_dir / name in (place, *place.parents) for name in WEIGHT_FOLDERS):
             raise UserError(
                 f"{key}: {source} is in this run's own output_dir, whose contents it would move aside. "
