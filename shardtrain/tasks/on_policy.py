@@ -123,7 +123,11 @@ class OnPolicy(GroupedLM):
 
     def plain_losses(self, step: PlainStep) -> Iterator[tuple[Loss, float]]:
         if step.number:
+            before = self.round
             passes = self._passes(step.number, step.micro_batches, step.beside, self.plain_source, Peers())
+            if before.first_step == self.round.first_step:  # DiLoCo's replicas take turns with this task
+                self.round.rollouts = before.rollouts | self.round.rollouts
+                self.round.prompts = before.prompts | self.round.prompts
         else:
             passes = list(self._held_out(step.micro_batches, self.plain_source, Peers()))
         return super().plain_losses(step._replace(micro_batches=passes))
