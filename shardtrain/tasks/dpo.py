@@ -17,6 +17,7 @@ from shardtrain.losses.logits import IGNORED
 from shardtrain.losses.token_scores import token_scores
 from shardtrain.tasks.base import Forward, Loss, PlainStep, Step, Task
 from shardtrain.tasks.causal_lm import CausalLM, targets_of
+from shardtrain.tasks.grouped_lm import pinned
 from shardtrain.tasks.reference_model import Frozen
 from shardtrain.tasks.shared_prompts import SharedPrompts, attention_mask
 from shardtrain.terminal import log
@@ -61,9 +62,7 @@ class DPO(CausalLM):
         self._require_pairs(batch)
         moved = super().to_device(batch, device)
         if self._shared and not self._split and (shared := self._shared.rearranged(batch)):
-            if device.type == "cuda":
-                shared = {key: value.pin_memory() for key, value in shared.items()}
-            return Task.to_device(self, shared, device) | {"unshared": moved}
+            return Task.to_device(self, pinned(shared, device), device) | {"unshared": moved}
         if "samples" in moved:  # a pair's share of the loss does not grow with its length
             moved = {**moved, "samples": [sample._replace(targets=1) for sample in moved["samples"]]}
         return moved
@@ -151,8 +150,8 @@ class ORPO(_WithoutReference):
         super().prepare(plan, data)
 
     def take_step(self, step: Step) -> None:
-        counts, device = self._count(step.micro_batches), step.mesh.world.device
-        counts = counts.pin_memory() if device.type == "cuda" else counts
+        device = step.mesh.world.device
+        counts = pinned(self._count(step.micro_batches), device)
         pairs, tokens = step.mesh.sum_over_dp_(counts.to(device, non_blocking=True))
         self._pairs_per_token = pairs / tokens.clamp(min=1)
         super().take_step(step)
@@ -170,7 +169,7 @@ class ORPO(_WithoutReference):
         loss = super().loss(batch, samples)
         nll_B, tokens_B = loss.rows
         metrics = {**loss.metrics, "nll_loss": (nll_B.detach().sum(), tokens_B.sum())}
-        rows = (loss.total / loss.units).expand_as(nll_B), nll_B, tokens_B
+        rows = (loss.total.detach() / loss.units).expand_as(nll_B), nll_B.detach(), tokens_B
         return Loss(loss.total + self._pairs_per_token * nll_B.sum(), loss.units, metrics, rows)
 
     def score(self, *rows: Tensor) -> Mapping[str, float]:

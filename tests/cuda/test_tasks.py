@@ -15,13 +15,15 @@ from tests.support.fork_server import ENGINES
 from tests.support.forked import Forked, command_line
 from tests.support.oracle import assert_matches, largest_gap, share_of_movement
 from tests.support.ranks import BACKENDS, recipe, train_all
+from tests.support.rollouts import SIZES
 from tests.support.steering import steered_loop
+from tests.tasks.test_heads import multi_label, tagging
 from tests.tasks.test_supervised import images, masked_lm, seq2seq, texts
 from tests.training.test_steering import STEERED, assert_steered
 
 pytestmark = pytest.mark.slow
 
-SUPERVISED = (texts, images, masked_lm, seq2seq)
+SUPERVISED = (texts, images, masked_lm, seq2seq, tagging, multi_label)
 TASKS = {
     "texts": "fsdp",
     "images": "zero2",
@@ -30,7 +32,9 @@ TASKS = {
     "dpo": "fsdp",
     "distill": "zero3",
 }
-ENGINE_OF = TASKS | {"diloco": "fsdp", "steered": "zero1"}
+HEADS = {"tagging": "fsdp", "multi_label": "ddp"}
+ENGINE_OF = TASKS | HEADS | {"diloco": "fsdp", "steered": "zero1"}
+ON_PREFERENCES = {"orpo": {"loss_type": "orpo"}, "reward_model": {"name": "reward_model"}}
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +49,11 @@ def cases(tmp_path_factory):
     )
 
 
+def on_preferences(cases, name):
+    model = {"architecture": "llama", "args": SIZES}
+    return cases["dpo"][0] | {"model": model, "task": ON_PREFERENCES[name]}
+
+
 def on_device(content, engine, precision="fp32"):
     return recipe(content, backend=BACKENDS[engine] | {"precision": precision}, data={"workers": 0})
 
@@ -54,13 +63,14 @@ def runs(cases, tmp_path_factory):
     recipes = {name: on_device(cases[name][0], engine) for name, engine in ENGINE_OF.items()}
     recipes |= {f"{name}-bf16": on_device(cases[name][0], "fsdp", "bf16") for name in TASKS}
     recipes |= {f"compressed-{engine}": on_device(COMPRESSED, engine) for engine in ("ddp", "zero3")}
+    recipes |= {name: on_device(on_preferences(cases, name), "fsdp") for name in ON_PREFERENCES}
     runs = train_all(tmp_path_factory.mktemp("runs"), 2, recipes, env=pretend_environment())
     for name, run in runs.items():
         assert re.search(r"^device.*cuda", run.log, re.MULTILINE), (name, run.error)
     return runs
 
 
-@pytest.mark.parametrize("name", [*TASKS, "diloco"])
+@pytest.mark.parametrize("name", [*TASKS, *HEADS, "diloco"])
 def test_it_matches_a_plain_loop(cases, runs, name):
     assert_matches(runs[name], cases[name][1])
 
@@ -68,6 +78,13 @@ def test_it_matches_a_plain_loop(cases, runs, name):
 @pytest.mark.parametrize("name", TASKS)
 def test_bf16_stays_within_its_rounding(cases, runs, name):
     assert 1e-5 < share_of_movement(runs[f"{name}-bf16"].weights, cases[name][1]) < 0.1
+
+
+@pytest.mark.parametrize("name", ON_PREFERENCES)
+def test_it_matches_its_run_on_the_cpu(cases, runs, train_here, name):
+    expected = train_here(on_preferences(cases, name))
+    assert largest_gap(runs[name].weights, expected.weights) < 1e-5
+    assert runs[name].column("eval_loss") == pytest.approx(expected.column("eval_loss"), abs=1e-5)
 
 
 def test_a_steered_run_matches_a_plain_loop(cases, runs):
