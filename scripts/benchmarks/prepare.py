@@ -20,8 +20,8 @@ from scripts.benchmarks.common import ROOT, Figures, Ratio, Settings, Skipped
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.task import TaskConfig
+from shardtrain.data.opening import open_data
 from shardtrain.data.preparing.tokenizer import open_tokenizer
-from shardtrain.data.sources import open_data
 
 FILES = 4
 RATIOS = [

@@ -1,6 +1,6 @@
 """From a recipe's `data` section to each rank's micro-batches.
 
-`sources.open_data` turns the section into datasets; `feed.Feed` deals them out, step by step. They draw on:
+`opening.open_data` turns the section into datasets; `feed.Feed` deals them out, step by step. They draw on:
 
     formats     what the files of each `data.format` mean
     preparing   what the formats share: finding files, reading rows, tokenizers and the cache

@@ -17,8 +17,9 @@ from shardtrain.data.feed import BatchLayout, Feed
 from shardtrain.data.formats.base import ModelTraits
 from shardtrain.data.grouped_feed import feed_for
 from shardtrain.data.loading.text_alone import is_text_alone
+from shardtrain.data.opening import open_data
 from shardtrain.data.order.ramp import Ramp
-from shardtrain.data.sources import Data, open_data
+from shardtrain.data.sources import Data
 from shardtrain.errors import UserError
 from shardtrain.hf.data_shape import DataShape
 from shardtrain.hf.sentence import retrieval_prompts

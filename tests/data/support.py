@@ -9,7 +9,7 @@ from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.task import TaskConfig
 from shardtrain.data.feed import BatchLayout, Feed
-from shardtrain.data.sources import open_data
+from shardtrain.data.opening import open_data
 
 REPOSITORY = Path(__file__).parents[2]
 SHARED = REPOSITORY.parent / "shared" / "data"

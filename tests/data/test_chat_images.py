@@ -15,8 +15,8 @@ from PIL import Image
 
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.task import TaskConfig
+from shardtrain.data.opening import open_data
 from shardtrain.data.preview import previews
-from shardtrain.data.sources import open_data
 from shardtrain.errors import UserError
 from shardtrain.hf.towers import BLANK_AT
 from tests.data.support import config_of, write_jsonl

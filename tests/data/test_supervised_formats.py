@@ -11,8 +11,8 @@ pytest.importorskip("transformers")
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.task import TaskConfig
 from shardtrain.data.feed import BatchLayout, Feed
+from shardtrain.data.opening import open_data
 from shardtrain.data.preview import previews
-from shardtrain.data.sources import open_data
 from shardtrain.errors import UserError
 from shardtrain.tasks import TASK_CLASSES
 from tests.data.support import config_of

@@ -11,7 +11,7 @@ from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.task import TaskConfig
 from shardtrain.data.formats.prompts import PromptFormat
-from shardtrain.data.sources import open_data
+from shardtrain.data.opening import open_data
 from shardtrain.errors import UserError
 from shardtrain.hf.byte_tokenizer import save_byte_tokenizer
 from shardtrain.sampling.peers import Peers

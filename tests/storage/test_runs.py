@@ -19,7 +19,7 @@ from shardtrain.config.loading.environment import overrides_with_placeholders
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.model import ModelConfig
 from shardtrain.config.schema.task import TaskConfig
-from shardtrain.data.sources import open_data
+from shardtrain.data.opening import open_data
 from shardtrain.errors import RunError, UserError
 from shardtrain.storage import as_path, lease
 from shardtrain.training.resuming import output_dir
