@@ -1,22 +1,20 @@
 """Rules for the runs in which the model writes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from shardtrain.config.problems import Problem, listed
-from shardtrain.config.schema.base import Section
+from shardtrain.config.problems import Problem, nearest_multiples
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.recipe import BatchConfig, LoggingConfig
 from shardtrain.config.schema.task import CAUSAL_LM, TaskConfig, default_task, task_spec
 
 
-def rollout_problems(sections: Mapping[str, Section]) -> Iterator[Problem]:
-    task, data, batch, logging = (sections.get(name) for name in ("task", "data", "batch", "logging"))
-    if not (isinstance(task, TaskConfig) and isinstance(data, DataConfig)):
-        return
-    if isinstance(logging, LoggingConfig) and getattr(logging, "prompts", None):
+def rollout_problems(
+    task: TaskConfig, data: DataConfig, batch: BatchConfig | None = None, logging: LoggingConfig | None = None
+) -> Iterator[Problem]:
+    if logging and logging.prompts:
         if task_spec(task.name or default_task(data.format)).head != CAUSAL_LM:
             yield Problem("logging.prompts", "only a causal language model can answer them. Remove them.")
-        elif data.format and not (data.eval or data.eval_fraction):
+        elif data.lacks_held_out:
             yield Problem(
                 "logging.prompts", "are answered at each evaluation. Give data.eval or eval_fraction."
             )
@@ -26,7 +24,7 @@ def rollout_problems(sections: Mapping[str, Section]) -> Iterator[Problem]:
         return
     if data.collate:
         yield Problem("data.collate", "has no use for prompts, whose batches the model writes. Remove it.")
-    if not isinstance(batch, BatchConfig):
+    if batch is None:
         return
     sizes = {f"batch.ramp.{n}.train_batch_size": stage.train_batch_size for n, stage in enumerate(batch.ramp)}
     for key, size in (sizes | {"batch.train_batch_size": batch.train_batch_size or 0}).items():
@@ -37,7 +35,7 @@ def rollout_problems(sections: Mapping[str, Section]) -> Iterator[Problem]:
 
 
 def why_not_whole_groups(size: int, group: int) -> str | None:
-    if not (spare := size % group):
+    if size % group == 0:
         return None
-    nearest = listed(each for each in (size - spare, size - spare + group) if each)
+    nearest = nearest_multiples(size, group)
     return f"{size} completions are no whole groups of task.num_generations, which is {group}. Use {nearest}."

@@ -31,7 +31,6 @@ def rule_problems(sections: dict[str, Section]) -> Iterator[Problem]:
         wanted = signature(rule).parameters
         if all(name in sections or wanted[name].default is None for name in wanted):
             yield from rule(**{name: sections.get(name) for name in wanted})
-    yield from rollout_problems(sections)
 
 
 def _model(model: ModelConfig, data: DataConfig | None = None) -> Iterator[Problem]:
@@ -135,5 +134,5 @@ def _schedule(schedule: ScheduleConfig, train: TrainConfig) -> Iterator[Problem]
 
 _RULES: tuple[Callable[..., Iterator[Problem]], ...] = (
     *(_model, task_problems, data_problems, _backend, _model_on_backend),
-    *(_optimizer, schedule_problems, _schedule, steering_problems, sync_problems),
+    *(_optimizer, schedule_problems, _schedule, steering_problems, sync_problems, rollout_problems),
 )

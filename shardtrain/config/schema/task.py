@@ -61,7 +61,7 @@ class TaskConfig(Section):
     name: Annotated[Name | None, AnyCase] = None
     """Default: follows from `data.format`."""
 
-    z_loss: Annotated[float, Field(ge=0, allow_inf_nan=False), Number] = 0.0
+    z_loss: NonNegative = 0.0
     """`causal_lm` only. Training adds this times the square of each target's log-sum-exp. PaLM has 1e-4."""
 
     regression: bool | None = None
@@ -194,7 +194,7 @@ def _changed(task: TaskConfig, *keys: str) -> list[str]:
 
 
 def _contrastive_rules(task: TaskConfig, model: ModelConfig, data: DataConfig) -> Iterator[Problem]:
-    if model.has_own_loss and task.scale != TaskConfig().scale:
+    if model.has_own_loss and _changed(task, "scale"):
         yield Problem("task.scale", "has no effect on a loss of your own. Remove it.")
     if not model.has_own_loss and (data.factory or data.collate):
         message = "contrastive takes data.format pairs as it is. For other batches, give model.encode."
