@@ -19,7 +19,9 @@ def takes_a_cache(model: Any) -> bool:
 
 def takes_positions(model: Any) -> bool:
     """Otherwise it may count them from a row's first column, which must then be no padding."""
-    return "position_ids" in traits.argument_names(traits.without_peft(model))
+    base = traits.without_peft(model)
+    scales_by_column = getattr(traits.text_config(base), "attn_temperature_tuning", False)  # as Llama 4 does
+    return "position_ids" in traits.argument_names(base) and not scales_by_column
 
 
 def cached_elements(config: Any) -> int:

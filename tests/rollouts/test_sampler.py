@@ -24,6 +24,8 @@ MODELS = {
     "qwen3_moe": GROUPED
     | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     | {"output_router_logits": True},
+    "llama4_text": GROUPED
+    | {"intermediate_size_mlp": 16, "num_local_experts": 2, "no_rope_layers": [1, 0], "floor_scale": 4},
     "gpt2": {},
     "gpt_neox": {},
     "bloom": {},
