@@ -71,7 +71,8 @@ class Columns:
         }
 
     def missing(self, where: str, found: str) -> UserError:
-        advice = " Name the right one in data.text_field." if len(self._names) == 1 else ""
+        is_text = len(self._names) == 1 and "prompt" not in self._names
+        advice = " Name the right one in data.text_field." if is_text else ""
         names = " or ".join(map(repr, islice(self._names, _COLUMNS_NAMED)))
         return UserError(f"{where}: no column is named {names}; {found}.{advice}")
 
