@@ -45,7 +45,7 @@ def on_rank(world, folder, toy):
         plan, traced_models = layout_memory.open_recipe(content, world, folder)
         predicted = predict_peak(plan, traced_models.size(plan), traced_models.trace(plan)).total
         counted = layout_memory.count_peak(plan, world)
-        adapter = load_file(folder / "run" / "final" / "adapter_model.safetensors")
+        adapter = load_file(folder / "run" / "final" / "adapter" / "adapter_model.safetensors")
         figures[name] = [predicted, counted, torch.cat([x.flatten() for x in adapter.values()]).tolist()]
         blueprint, checkpoint = open_task(plan.recipe)[1], Checkpoint(locate_checkpoint(folder / "run"))
         for key in ("model.embed_tokens.weight", "model.layers.1.mlp.up_proj.base_layer.weight"):

@@ -57,6 +57,12 @@ def test_an_adapter_for_a_changed_config_is_exported_with_it(train_here, tmp_pat
     assert_gives_the_runs_loss("llama", load("llama", run.folder / "final"), run)
 
 
+def test_an_adapter_for_random_weights_is_exported_with_them(train_here, tmp_path):
+    run = train_here(recipe(save_source(tmp_path, "llama"), model={"lora": {"r": 2}, "pretrained": False}))
+    assert_gives_the_runs_loss("llama", load("llama", run.folder / "final"), run)
+    assert (run.folder / "final" / "adapter" / "adapter_model.safetensors").exists()
+
+
 def with_dora(source):
     settings = peft.LoraConfig(r=2, use_dora=True, target_modules="all-linear", modules_to_save=["lm_head"])
     return peft.get_peft_model(load("llama", source), settings)

@@ -30,7 +30,7 @@ needs_bitsandbytes = pytest.mark.skipif(not published.FOLDER.exists(), reason="b
 
 def adapter(run):
     assert run.error is None, run.error
-    return load_file(run.folder / "final" / "adapter_model.safetensors")
+    return load_file(*(run.folder / "final").rglob("adapter_model.safetensors"))
 
 
 def beside_peft(folder):

@@ -169,7 +169,7 @@ def _first_few(problems: list[str]) -> str:
 
 
 def needs_whole_model(checkpoint: Checkpoint) -> bool:
-    """An adapter's config can neither name a factory's model, hold labels, nor change its base's config."""
+    """An adapter's config cannot name a factory's model or a random one, hold labels, or change its base."""
     model, identity = checkpoint.manifest.model, checkpoint.manifest.identity
     if not model.adapters:
         return False
@@ -180,6 +180,6 @@ def needs_whole_model(checkpoint: Checkpoint) -> bool:
     if identity.get("model.init_from") and model.base:
         of_base = read_configs(as_path(model.base.folder)).get("config.json", config)
         changed = {key: None for key in config.keys() & of_base.keys() if config[key] != of_base[key]}
-    elif not identity.get("model.hf"):
-        return False
+    elif not identity.get("model.hf") or identity.get("model.pretrained") is False:
+        return not identity.get("model.init_from")
     return not all(any(part in key for part in _NOT_AT_INFERENCE + _BOOKKEEPING) for key in changed)
