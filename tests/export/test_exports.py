@@ -18,8 +18,9 @@ from shardtrain.config.plan import plan_recipe
 from shardtrain.config.ranks import detect_ranks
 from shardtrain.errors import RunError, UserError
 from shardtrain.hf.saving import StockClass
-from shardtrain.inference.language_model import Sampling, open_language_model
+from shardtrain.inference.language_model import Generation, open_language_model
 from shardtrain.inference.scoring import evaluate_saved
+from shardtrain.sampling.decoders import Prefix
 from shardtrain.verify.comparison import verify_backends
 from shardtrain.weights.lazy import LazyTensor
 from tests.support.oracle import largest_gap
@@ -257,7 +258,7 @@ def test_an_export_of_the_last_release_still_opens(train_here, world, tmp_path, 
     assert evaluate_saved(plan, world, folder)["eval_loss"] == pytest.approx(loss, abs=1e-5)
     written, writer = [], open_language_model(folder, None)
     writer.load()
-    writer.write([5, 6], Sampling(3), lambda token: bool(written.append(token)))
+    writer.write(Prefix([5, 6]), Generation(3), lambda token: bool(written.append(token)))
     theirs = load("llama", folder).generate(torch.tensor([[5, 6]]), max_new_tokens=3, do_sample=False)
     assert written == theirs[0, 2:].tolist()
 
