@@ -2,7 +2,7 @@
 
 A step samples eight replies to each of two questions, and trains on them in fp32. Every reply has a reward of
 its own, so none can be skipped. Each side draws its own, and their mean length shows that the work is alike.
-The second step is timed. TRL recomputes nothing.
+The second step is timed. TRL recomputes nothing, and has the cache and micro-batch that are quickest for it.
 """
 
 import json
@@ -49,11 +49,12 @@ def measure(settings: Settings) -> Figures:
         else:
             rows = [{"prompt": [{"role": "user", "content": question}]} for question in QUESTIONS]
             recipe = _recipe("HuggingFaceTB/SmolLM2-135M-Instruct", folder, rows, most_tokens=64)
+        recipe["batch"]["micro_batch_size"] = 4
         finish(start(run_command(recipe, folder / "ours")))
         ours = {key: column(folder / "ours", key)[-1] for key in ("step_time_s", "peak_memory_mb")}
         sides = {
             "ours": ours | {"length": column(folder / "ours", "completions/mean_length")[-1]},
-            "TRL": in_trl(recipe, warmup=1),
+            "TRL": in_trl(recipe, warmup=1, cache_implementation="static"),
         }
     names = {"step_time_s": "step, s", "peak_memory_mb": "peak, MB", "length": "tokens in a reply"}
     return {f"{side} {name}": [found[key]] for side, found in sides.items() for key, name in names.items()}
