@@ -229,7 +229,7 @@ def _passages(source: Source, field: str, reading: Reading, part: Part) -> Itera
     if not isinstance(source, HubDataset) and _is_plain(source):
         yield from _passages_of_file(source, field, reading, part)
         return
-    for row in read_rows(source, [field], reading, part):
+    for row in read_rows(source, [field], reading, part, " Name the right one in data.text_field."):
         if field not in row.fields:
             raise row.error(
                 f"the row has no '{field}', only: {some_fields(row.fields)}. "

@@ -51,8 +51,8 @@ class Row(NamedTuple):
 class Columns:
     """The names that a format reads, the usual ones first. A file may write them in any case."""
 
-    def __init__(self, names: Collection[str]) -> None:
-        self._names = dict.fromkeys(names)
+    def __init__(self, names: Collection[str], advice: str = "") -> None:
+        self._names, self._advice = dict.fromkeys(names), advice
         self._spelling = {name.casefold(): name for name in names}
 
     def __contains__(self, name: str) -> bool:
@@ -71,10 +71,8 @@ class Columns:
         }
 
     def missing(self, where: str, found: str) -> UserError:
-        is_text = len(self._names) == 1 and "prompt" not in self._names
-        advice = " Name the right one in data.text_field." if is_text else ""
         names = " or ".join(map(repr, islice(self._names, _COLUMNS_NAMED)))
-        return UserError(f"{where}: no column is named {names}; {found}.{advice}")
+        return UserError(f"{where}: no column is named {names}; {found}.{self._advice}")
 
 
 def lines_of(path: Path, file: TextIO) -> Iterator[str]:

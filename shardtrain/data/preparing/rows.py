@@ -35,13 +35,18 @@ _PARQUET_ROWS_AT_ONCE = 256
 
 
 def read_rows(
-    source: Source, names: Collection[str], reading: Reading | None = None, part: Part = WHOLE
+    source: Source,
+    names: Collection[str],
+    reading: Reading | None = None,
+    part: Part = WHOLE,
+    advice: str = "",
 ) -> Iterator[Row]:
     """The rows of `source`, with `names` spelt as they are here. A table has at least one of them.
 
     Only a dataset, or a file that `has_parts`, takes a `part`. Its lines are numbered from its own start.
+    `advice` ends the refusal of a table that has none of the names.
     """
-    columns, reading = Columns(names), reading or Reading()
+    columns, reading = Columns(names, advice), reading or Reading()
     if isinstance(source, HubDataset):
         return _hub_rows(source, columns, reading, part)
     match kind_of(source):
