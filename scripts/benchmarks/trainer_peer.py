@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+QUIET = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
 # TRL's quickest on a CPU, and quiet.
 TRL_IN_FP32 = {
     "optim": "adamw_torch_fused",
@@ -17,9 +18,7 @@ TRL_IN_FP32 = {
     "gradient_checkpointing": False,
     "model_init_kwargs": {"dtype": torch.float32},
     "logging_steps": 1,
-    "save_strategy": "no",
-    "report_to": "none",
-    "disable_tqdm": True,
+    **QUIET,
     "use_cpu": not torch.cuda.is_available(),
 }
 
@@ -55,12 +54,7 @@ def time_trainer(
     model: Any, samples: list[dict[str, Any]], collate: Any, tokens: list[int] | None = None, **arguments: Any
 ) -> list[float]:
     """When each step began and ended. `tokens`, if given, is filled with each step's."""
-    quiet = {
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-        "dataloader_pin_memory": torch.cuda.is_available(),
-    }
+    quiet = QUIET | {"dataloader_pin_memory": torch.cuda.is_available()}
     settings = transformers.TrainingArguments(optim="adamw_torch_fused", **quiet, **arguments)
     clock = Clock()
     if tokens is None:

@@ -56,10 +56,14 @@ def _with_changes(spelt: Mapping[str, Any], before: Mapping[str, Any], after: Ma
     return patched
 
 
+def copy_processor_files(source: str, folder: Path) -> None:
+    _copy(source, _PROCESSOR_FILES, folder)
+
+
 def copy_processor(source: str, folder: Path) -> None:
     """Unless the data's own has been saved, since the model was then trained with that."""
     if not any((folder / name).exists() for name in _PROCESSOR_FILES):
-        _copy(source, _PROCESSOR_FILES, folder)
+        copy_processor_files(source, folder)
     if not (folder / "chat_template.jinja").exists():
         _copy(source, ["chat_template.json"], folder)
 

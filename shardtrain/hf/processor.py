@@ -1,7 +1,6 @@
 """A multimodal model's own processor: the tokens that stand for an image, and the image's tensors."""
 
 import json
-import shutil
 import textwrap
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -16,6 +15,7 @@ from torch import Tensor
 from shardtrain.errors import ShardtrainError, UserError, first_line
 from shardtrain.extras import require
 from shardtrain.hf import reloading
+from shardtrain.hf.companions import copy_processor_files
 from shardtrain.hf.files import fetch
 from shardtrain.hub import hub_turn, split_revision
 
@@ -92,9 +92,7 @@ class Processor:
 
     def save(self, folder: Path) -> None:
         """The source's own files, with the settings that differ."""
-        for name in (*_FILES, "video_preprocessor_config.json"):
-            if path := fetch(self.source, name):
-                shutil.copyfile(path, folder / name)
+        copy_processor_files(self.source, folder)
         for name, section in zip(_FILES, ("image_processor", None), strict=True):
             if self._settings and (file := folder / name).exists():
                 content = json.loads(file.read_bytes())

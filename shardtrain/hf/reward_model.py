@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardtrain.errors import UserError
+from shardtrain.errors import UserError, first_line
 from shardtrain.extras import require
 from shardtrain.hf.token_limits import context_of
 from shardtrain.hub import load_tokenizer, split_revision
@@ -26,7 +26,7 @@ class RewardModel:
             self._tokenizer = load_tokenizer(source, trusted)
             model, report = kind.from_pretrained(name, output_loading_info=True, **options)
         except (OSError, ValueError, RuntimeError) as error:
-            reason = str(error).partition("\n")[0]
+            reason = first_line(error)
             raise UserError(f"{key}: cannot load {source} as a model with one output: {reason}") from error
         if missing := sorted(report["missing_keys"]):
             raise UserError(f"{key}: {source} has no {missing[0]}. Train it with task.name: reward_model.")

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_ALIGNMENT = 16  # a GPU's kernel would pad a mask to this, in every layer
+MASK_ALIGNMENT = 16  # a GPU's kernel would pad a mask to this, in every layer
 
 
 class SharedPrefixes(NamedTuple):
@@ -44,7 +44,7 @@ class SharedPrefixes(NamedTuple):
 
         (prefixes, in_prefix), (rests, in_rest) = padded(slice(count)), padded(slice(count, None))
         own = [leaders.index(firsts[group]) for group in groups]
-        spare = -(prefixes.shape[1] + rests.shape[1]) % _ALIGNMENT
+        spare = -(prefixes.shape[1] + rests.shape[1]) % MASK_ALIGNMENT
         keys, is_seen = (
             torch.cat([F.pad(before[own], (spare, 0)), after], 1)
             for before, after in ((prefixes, rests), (in_prefix, in_rest))

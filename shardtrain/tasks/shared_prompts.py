@@ -15,9 +15,9 @@ from shardtrain.hf.any_mask import longest_branching_row
 from shardtrain.hf.task_traits import hidden_width
 from shardtrain.losses.logits import IGNORED
 from shardtrain.ops.autocast import autocast_dtype
+from shardtrain.ops.shared_prefix import MASK_ALIGNMENT
 
 _PROMPT, _CHOSEN, _REJECTED = range(3)
-_ALIGNMENT = 16  # a GPU's kernel would pad a mask to this, in every layer
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class SharedPrompts:
     def of(cls, model: Any, device: torch.device) -> "SharedPrompts | None":
         if not (longest := longest_branching_row(model)):
             return None
-        alignment = _ALIGNMENT if device.type == "cuda" else 1
+        alignment = MASK_ALIGNMENT if device.type == "cuda" else 1
         return cls(hidden_width(model), longest, alignment)
 
     def rearranged(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
