@@ -24,22 +24,20 @@ def prepare(
     if recipe.data.factory:
         raise UserError("data.factory: only a built-in data.format has anything to prepare.")
 
-    from shardtrain.data.preparing.cache import FORMAT_VERSION, MANIFEST, default_root
+    from shardtrain.data.preparing.cache import default_root, finished_entries
     from shardtrain.data.preparing.pieces import MOST_WORKERS
     from shardtrain.training.inputs import open_recipe_data  # imports torch
 
     root = as_path(recipe.data.cache_dir) if recipe.data.cache_dir else default_root()
 
-    def entries() -> set[Path]:
-        return set(root.glob(f"v{FORMAT_VERSION}/*/{MANIFEST}"))
-
     def stop(*_: object) -> None:
         """Slurm's warning of the time limit. A job is requeued only if that gets it further."""
-        if entries() <= before:
+        if finished_entries(root) <= before:
             raise RunError("Time is up, and no piece of the data is finished. Ask for more time.")
         raise Stopped("Stopped. The finished pieces are kept, and the same command goes on from them.")
 
-    before, limit, handler = entries(), MOST_WORKERS.set(workers), signal.signal(signal.SIGUSR1, stop)
+    before = finished_entries(root)
+    limit, handler = MOST_WORKERS.set(workers), signal.signal(signal.SIGUSR1, stop)
     try:
         data = open_recipe_data(recipe)
     finally:

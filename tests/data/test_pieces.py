@@ -12,6 +12,7 @@ import pytest
 
 from shardtrain.data.formats import digests, text
 from shardtrain.data.preparing import parts, pieces, progress
+from shardtrain.data.preparing.cache import Writer, finished_entries
 from shardtrain.data.preparing.pieces import Piece, prepared
 from shardtrain.errors import RunError, UserError
 from tests.data.support import config_of, data_of, write_jsonl
@@ -34,7 +35,7 @@ def opened(train, **keys):
 
 
 def entries(cache):
-    return {path.parent.name for path in cache.glob("v1/text_piece-*/manifest.json")}
+    return {name for name in finished_entries(cache) if name.startswith("text_piece-")}
 
 
 @pytest.fixture(autouse=True)
@@ -143,16 +144,18 @@ def test_a_bad_row_in_a_later_piece_is_reported_with_its_line_in_the_file(tmp_pa
 
 
 def counting(log, dies_at=None, meeting=None):
+    to_meet = [meeting] if meeting else []  # once: without locks, a node may build the other's piece too
+
     def piece(number):
         def build(writer, advance):
             if number == dies_at:
                 os.kill(os.getpid(), signal.SIGKILL)
-            if meeting and number < 2:
-                meeting.wait()
+            if to_meet:
+                to_meet.pop().wait()
             with log.open("a") as file:
                 file.write(f"{number} {os.getpid()}\n")
             writer.append("values", np.array([number]))
-            return {}
+            return {"number": number}
 
         return Piece([number], 100, build)
 
@@ -166,10 +169,18 @@ def built(log):
     return [tuple(map(int, line.split())) for line in log.read_text().splitlines()]
 
 
-def test_a_killed_worker_loses_only_the_pieces_in_hand(tmp_path, cache, monkeypatch):
+@pytest.mark.parametrize("is_written", [False, True])
+def test_a_killed_worker_loses_only_the_pieces_in_hand(tmp_path, cache, monkeypatch, is_written):
+    def finish_and_die(writer, facts, source, finish=Writer.finish):
+        finish(writer, facts, source)
+        if facts["number"] == 8:
+            os.kill(os.getpid(), signal.SIGKILL)
+
     monkeypatch.setattr(pieces, "cores", lambda: 2)
-    with pytest.raises(RunError, match="Finished pieces are kept"):
-        counting(tmp_path / "first", dies_at=8)
+    with monkeypatch.context() as first, pytest.raises(RunError, match="Finished pieces are kept"):
+        if is_written:
+            first.setattr(Writer, "finish", finish_and_die)
+        counting(tmp_path / "first", dies_at=None if is_written else 8)
     kept = len(entries(cache))
     assert counting(tmp_path / "second") == list(range(12))
     assert kept >= 7 and len(built(tmp_path / "second")) == 12 - kept

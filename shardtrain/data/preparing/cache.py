@@ -166,6 +166,12 @@ def find(config: DataConfig, kind: str, inputs: Any) -> CacheEntry | None:
     return entry
 
 
+def finished_entries(root: Path) -> set[str]:
+    """Their names. A draft has a manifest too, just before it is renamed."""
+    manifests = root.glob(f"v{FORMAT_VERSION}/*/{MANIFEST}")
+    return {manifest.parent.name for manifest in manifests if not manifest.parent.suffix}
+
+
 def default_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardtrain"
 

@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from shardtrain.config.problems import counted
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.data.preparing.bucket_cache import BucketCache, Build
@@ -129,9 +131,12 @@ class _Work:
             return
         # Forked, so that they need not import torch and load the tokenizer again.
         context = multiprocessing.get_context("fork")
-        done, is_over = context.Value("q", 0), context.RawValue("b", False)
+        # A count for each piece needs no lock, which a killed worker would never give back.
+        done, is_over = context.RawArray("q", len(self._pieces)), context.RawValue("b", False)
+        shown = 0
 
         def attempt(numbers: list[int], begun_too: bool) -> list[bool]:
+            nonlocal shown
             with _without_tokenizer_threads():
                 futures = [pool.submit(_attempt, number, begun_too) for number in numbers]
             pending = set(futures)
@@ -139,9 +144,9 @@ class _Work:
                 finished, pending = wait(pending, _POLL_S, FIRST_EXCEPTION)
                 for future in finished:
                     future.result()
-                with done.get_lock():
-                    count, done.value = done.value, 0
-                advance(count)
+                count = int(np.frombuffer(done, np.int64).sum())
+                advance(count - shown)
+                shown = count
             return [future.result() for future in futures]
 
         pool = ProcessPoolExecutor(workers, context, _start_worker, (self, done, is_over))
@@ -193,8 +198,7 @@ def _attempt(number: int, begun_too: bool) -> bool:
     def advance(count: int) -> None:
         if is_over.value:
             raise RunError("Preparing was stopped.")
-        with done.get_lock():
-            done.value += count
+        done[number] += count
 
     advance(0)
     return work.attempt(number, begun_too, advance)
