@@ -20,7 +20,7 @@ from shardtrain.hf.attention import masks_restored
 from shardtrain.models.attention_kernels import LengthWatch
 from shardtrain.sampling.peers import Peers
 from shardtrain.sampling.sampler import ModelSampler, Sampler
-from shardtrain.tasks.base import Caller, Loss, LossFunction, Result, Sum, Writer, evaluating
+from shardtrain.tasks.base import Caller, Loss, LossFunction, Result, SamplingEngine, Sum, evaluating
 
 _SHARDED_HINT = (
     "If this runs under ddp: a sharded backend gathers a block's weights only while the block is called "
@@ -29,7 +29,7 @@ _SHARDED_HINT = (
 _REENTRANT_HINT = "If the model calls torch's `checkpoint` itself, ddp needs use_reentrant=False."
 
 
-class Backend(Caller, Writer, Protocol):
+class Backend(Caller, SamplingEngine, Protocol):
     objective: Objective
     mesh: Mesh
     shards: list[Shard]  # one for each parameter, in the same order on every rank

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.config.schema.recipe import TrainConfig
 from shardtrain.config.schema.schedule import share_of
-from shardtrain.data.loading.loader import EVALUATION, Loader, Request
+from shardtrain.data.loading.loader import EVALUATION, BatchIndices, Loader
 from shardtrain.data.loading.stream_reader import StreamReader
 from shardtrain.data.loading.streams import Bookmarks, Stream
 from shardtrain.data.loading.user import warn_of_overrides
@@ -139,7 +139,9 @@ class Feed:
         layout, workers = replace(self._layout, parts=1), self._workers("eval", dataset)
         spans = self._data.eval_spans.items()
         cuts = [(name, span.start, cut) for name, span in spans for cut in layout.cuts(len(span))]
-        requests = (Request(EVALUATION, list(range(at + cut.start, at + cut.stop))) for _, at, cut in cuts)
+        requests = (
+            BatchIndices(EVALUATION, list(range(at + cut.start, at + cut.stop))) for _, at, cut in cuts
+        )
         for batch, (name, first, cut) in zip(self._eval.load(requests, workers, ahead=1), cuts, strict=True):
             yield MicroBatch(batch, cut.samples, first + cut.start, held_out_set=name)
 
@@ -231,7 +233,7 @@ class Feed:
         # Workers are sent their requests ahead of the step that uses the results.
         upcoming, current = itertools.tee(plan())
         requests = (
-            Request(order.epoch(step), indices[cut.start : cut.stop])
+            BatchIndices(order.epoch(step), indices[cut.start : cut.stop])
             for step, order, indices, _, cuts in upcoming
             for cut in cuts
         )

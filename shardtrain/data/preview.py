@@ -13,7 +13,7 @@ from shardtrain.config.schema.data import DataConfig
 from shardtrain.data.formats.chat.preference_rows import SIDES
 from shardtrain.data.formats.chat.samples import ImageChat
 from shardtrain.data.formats.prompts import Prompt
-from shardtrain.data.loading.loader import EVALUATION, Loader, Request
+from shardtrain.data.loading.loader import EVALUATION, BatchIndices, Loader
 from shardtrain.data.loading.stream_reader import StreamReader
 from shardtrain.data.loading.workers import Workers
 from shardtrain.data.preparing.tokenizer import ByteTokenizer, Tokenizer
@@ -47,7 +47,7 @@ def previews(data: Data, config: DataConfig, seed: int, *, held_out: bool, count
     else:
         count = min(count, len(dataset))
         indices = [place * len(dataset) // count for place in range(count)]
-        batches = loader.load((Request(epoch, [index]) for index in indices), Workers(0), ahead=1)
+        batches = loader.load((BatchIndices(epoch, [index]) for index in indices), Workers(0), ahead=1)
 
     # Without a tokenizer of its own, a file of ids or a user's dataset is not known to hold bytes.
     is_text = config.tokenizer or data.tokenized or not isinstance(data.tokenizer, ByteTokenizer)

@@ -11,7 +11,7 @@ from shardtrain.hf.token_limits import context_of
 from shardtrain.hub import load_tokenizer, split_revision
 
 
-class RewardModel:
+class RewardScorer:
     """Called as a reward function is. It reads a text as `reward_model` trains on one."""
 
     def __init__(self, source: str, key: str, precision: str, trusted: bool) -> None:

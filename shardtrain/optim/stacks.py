@@ -90,7 +90,7 @@ class Slot(NamedTuple):
     identity: bool = False
 
 
-class Piece(NamedTuple):
+class StackedBlocks(NamedTuple):
     """Blocks of one parameter, and their rows in a stack."""
 
     param: Tensor
@@ -102,7 +102,7 @@ class Piece(NamedTuple):
 class Batch:
     """Equal blocks that are at the same step. Every tensor has one row for each block."""
 
-    pieces: list[Piece]
+    pieces: list[StackedBlocks]
     step: int
     state: dict[str, Tensor]
 
@@ -156,7 +156,7 @@ class Stack:
     def batches(self, states: States) -> Iterator[Batch]:
         """The blocks that have a gradient. A batch is consecutive rows, so its state is a view."""
 
-        def step_of(piece: Piece) -> int | None:
+        def step_of(piece: StackedBlocks) -> int | None:
             return None if piece.param.grad is None else states[piece.param]["step"]
 
         for step, run in itertools.groupby(self._pieces, step_of):
@@ -185,10 +185,10 @@ def _max_blocks(block: Shape, device: torch.device) -> int:
     return max(1, batch_elements(device) // max(math.prod(block), max(block) ** 2))
 
 
-def _in_rows(members: list[tuple[Tensor, Grid]]) -> list[Piece]:
+def _in_rows(members: list[tuple[Tensor, Grid]]) -> list[StackedBlocks]:
     stops = itertools.accumulate(len(grid) for _, grid in members)
     return [
-        Piece(param, grid, slice(stop - len(grid), stop))
+        StackedBlocks(param, grid, slice(stop - len(grid), stop))
         for (param, grid), stop in zip(members, stops, strict=True)
     ]
 

@@ -52,7 +52,7 @@ class Caller(Protocol):
         """Without gradients, and with the weights gathered as in a pass. All ranks must call together."""
 
 
-class Writer(Protocol):
+class SamplingEngine(Protocol):
     """What a task needs of an engine to have its model write."""
 
     mesh: Mesh
@@ -61,7 +61,7 @@ class Writer(Protocol):
         """All ranks of `mesh.in_step` must call together. Each may then sample as much as it likes."""
 
 
-class Step(Writer, Protocol):
+class Step(SamplingEngine, Protocol):
     """The passes of one step on this rank. Every rank of `mesh.in_step` must make the same calls."""
 
     number: int
@@ -143,7 +143,9 @@ class Task(ABC):
                 yield loss, 1.0
         leave_unused(self.model, [micro.data for micro in step.micro_batches if micro.samples])
 
-    def held_out_passes(self, micro_batches: Iterable[MicroBatch], engine: Writer) -> Iterable[MicroBatch]:
+    def held_out_passes(
+        self, micro_batches: Iterable[MicroBatch], engine: SamplingEngine
+    ) -> Iterable[MicroBatch]:
         """What an evaluation gives to `loss`, one for each of these. All ranks ask together."""
         return micro_batches
 

@@ -22,7 +22,7 @@ from shardtrain.seeds import derive_seed
 from shardtrain.tasks.base import Loss, Step, Sum
 from shardtrain.tasks.on_policy import OnPolicy, Sums, rows_of, sampling_sums
 from shardtrain.tasks.reference_model import Frozen
-from shardtrain.tasks.rewards import Group, Rewards
+from shardtrain.tasks.rewards import PromptGroup, Rewards
 from shardtrain.terminal import warn_once
 
 STD_FLOOR = 1e-4
@@ -49,7 +49,9 @@ class GRPO(OnPolicy):
     def score_groups(
         self, groups: Mapping[int, tuple[Prompt, list[Rollout]]], step: int, peers: Peers
     ) -> None:
-        seeded = [Group(*group, derive_seed(self._seed, "reward", step, n)) for n, group in groups.items()]
+        seeded = [
+            PromptGroup(*group, derive_seed(self._seed, "reward", step, n)) for n, group in groups.items()
+        ]
         self.rewards.score(seeded, self.trainer_state, peers)
         for _, rollouts in groups.values():
             rewards = [each.scores["reward"] for each in rollouts if each.scores["reward"] is not None]

@@ -23,7 +23,7 @@ from shardtrain.hf.task_traits import turn_dropout_off
 from shardtrain.sampling.peers import Peers
 from shardtrain.sampling.rollouts import Author, Rollout
 from shardtrain.seeds import derive_seed
-from shardtrain.tasks.base import Loss, PlainStep, Step, Task, Writer
+from shardtrain.tasks.base import Loss, PlainStep, SamplingEngine, Step, Task
 from shardtrain.tasks.grouped_lm import GroupedLM, pinned
 from shardtrain.tasks.reference_model import Frozen
 from shardtrain.terminal import log
@@ -118,7 +118,9 @@ class OnPolicy(GroupedLM):
         peers = Peers(step.mesh)
         step.train(self._passes(step.number, step.micro_batches, (), self.source_of(step), peers))
 
-    def held_out_passes(self, micro_batches: Iterable[MicroBatch], engine: Writer) -> Iterator[MicroBatch]:
+    def held_out_passes(
+        self, micro_batches: Iterable[MicroBatch], engine: SamplingEngine
+    ) -> Iterator[MicroBatch]:
         return self._held_out(micro_batches, self.source_of(engine), Peers(engine.mesh))
 
     def plain_losses(self, step: PlainStep) -> Iterator[tuple[Loss, float]]:
@@ -132,7 +134,7 @@ class OnPolicy(GroupedLM):
             passes = list(self._held_out(step.micro_batches, self.plain_source, Peers()))
         return super().plain_losses(step._replace(micro_batches=passes))
 
-    def source_of(self, engine: Writer) -> Source:
+    def source_of(self, engine: SamplingEngine) -> Source:
         def sample(wanted: Sequence[Wanted]) -> list[Rollout]:
             prompts, keys = [each.prompt for each in wanted], [each.key for each in wanted]
             return engine.write(partial(self.author.roll_out, prompts, keys, Peers(engine.mesh)))

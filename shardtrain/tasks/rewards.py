@@ -14,7 +14,7 @@ from shardtrain.config.schema.recipe import Recipe
 from shardtrain.data.formats.prompts import Prompt
 from shardtrain.errors import ShardtrainError, UserError
 from shardtrain.factories import blame, load_factory
-from shardtrain.hf.reward_model import RewardModel
+from shardtrain.hf.reward_model import RewardScorer
 from shardtrain.metric_names import is_ours
 from shardtrain.sampling.peers import Peers
 from shardtrain.sampling.rollouts import Rollout
@@ -32,7 +32,7 @@ class Reward(NamedTuple):
     takes: frozenset[str] | None  # its keywords. None: any
 
 
-class Group(NamedTuple):
+class PromptGroup(NamedTuple):
     prompt: Prompt
     rollouts: list[Rollout]
     seed: int
@@ -48,15 +48,15 @@ class Rewards:
                 name, function = source.rpartition(":")[2], load_factory(source, key)
             else:
                 name = PurePath(source.removesuffix("/final")).name
-                function = RewardModel(source, key, recipe.backend.precision, recipe.model.trust_remote_code)
+                function = RewardScorer(source, key, recipe.backend.precision, recipe.model.trust_remote_code)
             takes = _keywords_of(function, f"{key}: {source}", columns)
             self._rewards[f"{name}_{index}" if name in self._rewards else name] = Reward(
                 key, source, config.weight, function, takes
             )
 
-    def score(self, groups: Sequence[Group], trainer_state: Any, peers: Peers) -> None:
+    def score(self, groups: Sequence[PromptGroup], trainer_state: Any, peers: Peers) -> None:
         """Gives each rollout's `scores` its `rewards`, and their weighted sum. Async ones all run at once."""
-        loop, waiting = event_loop(), list[tuple[str, Group, asyncio.Future[Any]]]()
+        loop, waiting = event_loop(), list[tuple[str, PromptGroup, asyncio.Future[Any]]]()
         try:
             for group in groups:
                 for rollout in group.rollouts:
@@ -84,7 +84,7 @@ class Rewards:
             if given:
                 scores["reward"] = sum(self._rewards[name].weight * value for name, value in given.items())
 
-    def _arguments(self, reward: Reward, group: Group, trainer_state: Any) -> dict[str, Any]:
+    def _arguments(self, reward: Reward, group: PromptGroup, trainer_state: Any) -> dict[str, Any]:
         prompt, rollouts = group.prompt, group.rollouts
 
         def log_metric(name: str, value: float) -> None:
@@ -114,7 +114,7 @@ class Rewards:
         given = copies | {"completion_ids": list(map(list, lists["completion_ids"]))} | others
         return {name: value for name, value in given.items() if reward.takes is None or name in reward.takes}
 
-    def _note(self, name: str, group: Group, result: Any) -> None:
+    def _note(self, name: str, group: PromptGroup, result: Any) -> None:
         reward, count = self._rewards[name], len(group.rollouts)
         values = result.tolist() if hasattr(result, "tolist") else result
         who = f"{reward.key}: for {group.prompt.where}, {reward.source} returned"
@@ -133,7 +133,7 @@ class Rewards:
 
 
 @contextmanager
-def _calling(reward: Reward, group: Group, peers: Peers) -> Iterator[None]:
+def _calling(reward: Reward, group: PromptGroup, peers: Peers) -> Iterator[None]:
     """It runs on the main thread, where it may set an alarm. If it hangs, the watchdog says what ran."""
     where = group.prompt.where
     try:

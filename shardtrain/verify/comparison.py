@@ -48,14 +48,14 @@ class Verdict(StrEnum):
 
 
 @dataclass(frozen=True)
-class Finding:
+class BackendCheck:
     verdict: Verdict
     gap: Gap | None = None
     allowed: Gap | None = None
     reason: str = ""  # why there is no gap, or what to know beside it
 
 
-_TOO_LARGE = Finding(Verdict.NOT_CHECKED, reason="by the estimate, it does not fit on these GPUs.")
+_TOO_LARGE = BackendCheck(Verdict.NOT_CHECKED, reason="by the estimate, it does not fit on these GPUs.")
 
 
 def settled(plan: Plan, world: World) -> tuple[Plan, Data]:
@@ -102,10 +102,10 @@ class Comparison:
         if left_out := [key for key, value in steering.items() if value]:
             self.notes.append(f"These steps run without {listed(left_out, 'and')}.")
 
-    def check(self, *backends: str, with_export: bool = False) -> Finding:
+    def check(self, *backends: str, with_export: bool = False) -> BackendCheck:
         """Train on a backend. Several share the steps, and each resumes the one before."""
         if any(BACKENDS[label][0] == "deepspeed" for label in backends) and find_spec("deepspeed") is None:
-            return Finding(Verdict.NOT_CHECKED, reason=install_command("deepspeed"))
+            return BackendCheck(Verdict.NOT_CHECKED, reason=install_command("deepspeed"))
         with _scratch_folder(self._plan, self._world) as folder, quietly():
             for leg, label in enumerate(backends, 1):
                 last_step = self.steps * leg // len(backends)
@@ -115,7 +115,7 @@ class Comparison:
                 try:
                     run_recipe(plan, self._world, options)
                 except CannotHoldFourBits:
-                    return Finding(Verdict.NOT_CHECKED, reason="it cannot hold 4-bit weights.")
+                    return BackendCheck(Verdict.NOT_CHECKED, reason="it cannot hold 4-bit weights.")
             finding = _judge(self._reference, _read_run(folder)) if self._reference else None
             if with_export and self._reference and self._sample is not None:
                 self.reloaded = reload_export(
@@ -152,13 +152,15 @@ def verify_backends(
     return not mismatch and world.everyone.gather(not reloaded or reloaded.is_sound)[0]
 
 
-def _judge(reference: Reference, run: Trajectory) -> Finding:
+def _judge(reference: Reference, run: Trajectory) -> BackendCheck:
     if reference.is_fp16 and not all(map(math.isfinite, run.grad_norms)):
-        return Finding(
+        return BackendCheck(
             Verdict.NOT_CHECKED, reason="it skipped a step that overflowed. Lower backend.loss_scale."
         )
     if reference.draws_differently:
-        return Finding(Verdict.NOT_CHECKED, reason="the CPU draws other masks. Set the model's dropout to 0.")
+        return BackendCheck(
+            Verdict.NOT_CHECKED, reason="the CPU draws other masks. Set the model's dropout to 0."
+        )
     flips = reference.flips_in(run)
     gap, faults = reference.gap(run), [flip for flip in flips if flip > reference.near_tie]
     note = (
@@ -169,13 +171,13 @@ def _judge(reference: Reference, run: Trajectory) -> Finding:
     if faults:
         note = f"the plain loop would not have made {counted(len(faults), 'draw')}, even with rounding."
     if faults or not gap.within(reference.allowed):
-        return Finding(Verdict.MISMATCH, gap, reference.allowed, note)
-    return Finding(
+        return BackendCheck(Verdict.MISMATCH, gap, reference.allowed, note)
+    return BackendCheck(
         Verdict.OK if reference.is_conclusive else Verdict.INCONCLUSIVE, gap, reference.allowed, note
     )
 
 
-def _row(finding: Finding) -> str:
+def _row(finding: BackendCheck) -> str:
     gap, allowed = finding.gap, finding.allowed
     if gap is None or allowed is None:
         return f"{finding.verdict}; {finding.reason}"

@@ -15,7 +15,7 @@ from scripts.benchmarks.common import Recipe, column
 from scripts.benchmarks.gpu.bench import Bench
 from scripts.benchmarks.gpu.results import Check, Status, in_a_line
 from shardtrain.training.lifecycle import RunOptions, run_recipe
-from shardtrain.verify.comparison import Comparison, Finding, Verdict
+from shardtrain.verify.comparison import BackendCheck, Comparison, Verdict
 
 STATUS = {
     Verdict.OK: Status.MET,
@@ -125,7 +125,7 @@ def compare(bench: Bench, case: str, recipe: Recipe, routes: list[list[str]]) ->
             yield Check(name, Status.FAILED, in_a_line(error))
 
 
-def as_check(name: str, finding: Finding) -> Check:
+def as_check(name: str, finding: BackendCheck) -> Check:
     if finding.gap is None or finding.allowed is None:
         return Check(name, STATUS[finding.verdict], f"{finding.verdict}; {finding.reason}")
     gap, allowed = finding.gap.movement, finding.allowed.movement

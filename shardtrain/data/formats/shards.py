@@ -35,7 +35,7 @@ _LARGEST_VOCABULARY = 1 << 20
 
 
 @dataclass(frozen=True)
-class Shard:
+class TokenShard:
     ids: ArrayFile
     head: np.ndarray
     """Its first ids."""
@@ -44,7 +44,7 @@ class Shard:
     has_index: bool = False
 
 
-def open_shard(path: Path, size: int, dtype: str, is_stated: bool, vocabulary: int) -> Shard:
+def open_shard(path: Path, size: int, dtype: str, is_stated: bool, vocabulary: int) -> TokenShard:
     """`dtype` is `data.token_dtype`, and `vocabulary` the size that the recipe gives the model, or 0."""
     head, index = read_range(path, 0, _HEAD_BYTES), None
     if head.startswith(np.lib.format.MAGIC_PREFIX):
@@ -64,7 +64,7 @@ def open_shard(path: Path, size: int, dtype: str, is_stated: bool, vocabulary: i
     count = min(len(ids), _HEAD_TOKENS)
     is_in_head = ids.header_bytes + count * np.dtype(ids.dtype).itemsize <= len(head)
     first = np.frombuffer(head, ids.dtype, count, ids.header_bytes) if is_in_head else ids[:count]
-    return Shard(ids, first, is_raw, has_index=index is not None)
+    return TokenShard(ids, first, is_raw, has_index=index is not None)
 
 
 def document_starts(shard: ArrayFile) -> Iterator[np.ndarray]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from shardtrain.config.schema.data import Files
 from shardtrain.data.formats.digests import SMALL, Checksum, digest_of, in_runs, probes, read_digest
-from shardtrain.data.formats.shards import Shard, document_starts, index_of, open_shard
+from shardtrain.data.formats.shards import TokenShard, document_starts, index_of, open_shard
 from shardtrain.data.formats.windows import Delimited, Joined, Marked, Stretch, Tokens, WindowFormat, Windows
 from shardtrain.data.preparing.cache import ArrayFile, Writer, cached, find
 from shardtrain.data.preparing.files import HubDataset, Selection, Source, signature, total_bytes, unreadable
@@ -79,7 +79,7 @@ class TokenFormat(WindowFormat):
         is_far = any(map(is_remote, selection.paths))
         each: Any = concurrently if is_far else lambda function, items: list(map(function, items))
 
-        def shard(source: Source) -> Shard:
+        def shard(source: Source) -> TokenShard:
             if isinstance(source, HubDataset) or source.suffix.lower() not in _SUFFIXES:
                 raise UserError(
                     f"{selection.key}: the `tokens` format reads .bin and .npy files, and {source.name} is "

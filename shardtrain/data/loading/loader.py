@@ -17,7 +17,7 @@ from shardtrain.seeds import derive_seed, seed_host
 EVALUATION = 0  # in place of an epoch, so that every evaluation is seeded alike
 
 
-class Request(NamedTuple):
+class BatchIndices(NamedTuple):
     epoch: int
     indices: list[int]
 
@@ -36,7 +36,7 @@ class Loader(WorkerJob):
     pin: bool
     draws: bool = False  # a built-in format's masks or augmentation
 
-    def load(self, requests: Iterable[Request], workers: Workers, *, ahead: int) -> Iterator[Any]:
+    def load(self, requests: Iterable[BatchIndices], workers: Workers, *, ahead: int) -> Iterator[Any]:
         if self.config.streams_tokens and not self.draws:
             return ReadAhead(self.dataset, self.config, self.collated).load(
                 requests, workers, ahead, self.pin
@@ -56,13 +56,13 @@ class Loader(WorkerJob):
     def pinned(self, batch: Any) -> Any:
         return pin_memory(batch) if self.pin else batch
 
-    def __getitem__(self, request: Request) -> Any:
+    def __getitem__(self, request: BatchIndices) -> Any:
         try:
             return self.setup_error or self._batch(request)
         except ShardtrainError as error:
             return error
 
-    def _batch(self, request: Request) -> Any:
+    def _batch(self, request: BatchIndices) -> Any:
         epoch, indices = request
         if self.config.factory:
             with self.blame():

@@ -11,7 +11,7 @@ from shardtrain.errors import ShardtrainError
 SAMPLES_PER_MESSAGE = 32
 
 
-class Message(NamedTuple):
+class WorkerMessage(NamedTuple):
     worker: int
     samples: list[Any]
     state: bytes | None
@@ -28,10 +28,10 @@ class Place(NamedTuple):
 class Messages(Iterator[Any]):
     """Workers send a message each in turn, so a place in the stream is a round, and some samples of that."""
 
-    def __init__(self, messages: Iterator[Message], places: Sequence[Place]) -> None:
+    def __init__(self, messages: Iterator[WorkerMessage], places: Sequence[Place]) -> None:
         self._messages, self._places = messages, list(places)
         self._round: list[int] = []  # the workers whose messages of this round have been opened
-        self._unopened: deque[Message] = deque()
+        self._unopened: deque[WorkerMessage] = deque()
         self._samples: deque[Any] = deque()
         self._error: ShardtrainError | None = None
         self.in_round = 0
@@ -62,7 +62,7 @@ class Messages(Iterator[Any]):
         samples = chain(self._samples, *(message.samples for message in self._unopened))
         return None if self._error else list(islice(samples, len(self._places) * SAMPLES_PER_MESSAGE))
 
-    def _open(self, message: Message) -> None:
+    def _open(self, message: WorkerMessage) -> None:
         if self._round and message.worker <= self._round[-1]:
             for worker in self._round:
                 self._places[worker] = self._places[worker]._replace(skip=self._places[worker].skip + 1)

@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.data.loading.loader import EVALUATION, Loader
-from shardtrain.data.loading.stream_places import SAMPLES_PER_MESSAGE, Message, Messages, Place
+from shardtrain.data.loading.stream_places import SAMPLES_PER_MESSAGE, Messages, Place, WorkerMessage
 from shardtrain.data.loading.workers import WorkerJob, Workers
 from shardtrain.data.samples import content_hash
 from shardtrain.errors import ShardtrainError
@@ -153,12 +153,12 @@ class _Pass(WorkerJob, IterableDataset[Any]):
                 _set_random_state(state[1])
             yield from self.dataset
 
-    def messages(self, worker: int) -> Iterator[Message]:
+    def messages(self, worker: int) -> Iterator[WorkerMessage]:
         start = self.places[worker] if self.places else Place()
         samples = islice(self.samples(worker, start.state), start.skip * SAMPLES_PER_MESSAGE, None)
         state, due = None, 0
         while some := list(islice(samples, SAMPLES_PER_MESSAGE)):
-            yield Message(worker, some, state)
+            yield WorkerMessage(worker, some, state)
             state, due = None, due - 1
             if self.keeps_state and due <= 0:
                 with suppress(Exception):  # a resume then reads on from an earlier one
@@ -188,7 +188,7 @@ class _CompactPickler(pickle.Pickler):
         return NotImplemented
 
 
-def _from_workers(job: _Pass, workers: Workers, ahead: int) -> Iterator[Message]:
+def _from_workers(job: _Pass, workers: Workers, ahead: int) -> Iterator[WorkerMessage]:
     for message in workers.run(job, ahead=-(-ahead // SAMPLES_PER_MESSAGE)):
         yield pickle.loads(message)
 

@@ -24,7 +24,7 @@ RECOMPUTED: dict[bool | str, tuple[float, float]] = {
 
 
 @dataclass(frozen=True)
-class Rates:
+class Throughput:
     flops: float
     in_node: float  # bytes a second
     between_nodes: float
@@ -33,8 +33,8 @@ class Rates:
     overlap: float  # the share of communication that can hide behind computation
 
 
-GPU = Rates(flops=400e12, in_node=300e9, between_nodes=40e9, module_s=1e-4, gather_s=1e-4, overlap=0.8)
-CPU = Rates(flops=50e9, in_node=0.5e9, between_nodes=0.5e9, module_s=1e-4, gather_s=5e-4, overlap=0.0)
+GPU = Throughput(flops=400e12, in_node=300e9, between_nodes=40e9, module_s=1e-4, gather_s=1e-4, overlap=0.8)
+CPU = Throughput(flops=50e9, in_node=0.5e9, between_nodes=0.5e9, module_s=1e-4, gather_s=5e-4, overlap=0.0)
 
 
 def step_seconds(plan: Plan, model: ModelSize, sample_flops: float, devices: Devices) -> float:
@@ -60,7 +60,7 @@ def step_seconds(plan: Plan, model: ModelSize, sample_flops: float, devices: Dev
     return computing + sending - rates.overlap * min(computing, sending) + offloading
 
 
-def _sending_seconds(plan: Plan, model: ModelSize, devices: Devices, rates: Rates) -> float:
+def _sending_seconds(plan: Plan, model: ModelSize, devices: Devices, rates: Throughput) -> float:
     backend, dims, passes = plan.recipe.backend, plan.dims, plan.grad_accum_steps
     in_all = bytes_sent(model, backend, dims, passes)
     in_replica = bytes_sent(model, backend, replace(dims, dp_outer=1, dp_replicate=1), passes)
