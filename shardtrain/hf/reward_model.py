@@ -1,14 +1,44 @@
 """A trained reward model, whole on one device."""
 
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from shardtrain.config.schema.model import ModelConfig
 from shardtrain.errors import UserError, first_line
 from shardtrain.extras import require
+from shardtrain.hf.config import stored_config
+from shardtrain.hf.files import fetch
 from shardtrain.hf.token_limits import context_of
 from shardtrain.hub import load_tokenizer, split_revision
+
+
+def count_parameters(source: str, key: str, trusted: bool) -> int:
+    """From its config alone. An adapter counts as its base."""
+    kind = require("transformers", "hf").AutoModelForSequenceClassification
+    with _loading(source := _export_of(source), key):
+        if adapter := fetch(source, "adapter_config.json"):
+            source = json.loads(adapter.read_bytes())["base_model_name_or_path"]
+        config = stored_config(ModelConfig(hf=source, args={"num_labels": 1}, trust_remote_code=trusted))
+        with torch.device("meta"):
+            return kind.from_config(config, trust_remote_code=trusted).num_parameters()
+
+
+@contextmanager
+def _loading(source: str, key: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, UserError) as error:
+        reason = first_line(error).removeprefix("model.hf: ")
+        raise UserError(f"{key}: cannot load {source} as a model with one output: {reason}") from error
+
+
+def _export_of(source: str) -> str:
+    return str(final) if (final := Path(source, "final")).is_dir() else source
 
 
 class RewardScorer:
@@ -18,16 +48,12 @@ class RewardScorer:
         device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else "cpu"
         has_bf16 = device != "cpu" and torch.cuda.is_bf16_supported(including_emulation=False)
         dtype = torch.bfloat16 if has_bf16 and precision != "fp32" else torch.float32
-        source = str(final) if (final := Path(source, "final")).is_dir() else source
-        name, revision = split_revision(source)
+        name, revision = split_revision(source := _export_of(source))
         kind = require("transformers", "hf").AutoModelForSequenceClassification
         options = {"revision": revision, "trust_remote_code": trusted, "dtype": dtype, "num_labels": 1}
-        try:
+        with _loading(source, key):
             self._tokenizer = load_tokenizer(source, trusted)
             model, report = kind.from_pretrained(name, output_loading_info=True, **options)
-        except (OSError, ValueError, RuntimeError) as error:
-            reason = first_line(error)
-            raise UserError(f"{key}: cannot load {source} as a model with one output: {reason}") from error
         if missing := sorted(report["missing_keys"]):
             raise UserError(f"{key}: {source} has no {missing[0]}. Train it with task.name: reward_model.")
         self._model, self._key = model.to(device).eval(), key

@@ -80,7 +80,7 @@ def footprint(model: ModelSize, backend: BackendConfig, dims: ParallelDims, pass
         offloaded = state + owner_buffers + weights + gradients
     sent = bytes_sent(model, backend, dims, passes) + model.frozen.sent(backend, dp_shard, passes)
     in_update = in_flight if offload == "none" else 0
-    weights, offloaded = weights + on_host, offloaded + on_host
+    weights, offloaded = weights + on_host + model.reward_models, offloaded + on_host
     return Footprint(weights, gradients, state, buffers + owner_buffers, offloaded, sent, in_update)
 
 

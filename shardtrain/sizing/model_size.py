@@ -32,6 +32,7 @@ class ModelSize:
     lookup: int = 0  # of those, an embedding's that can be on the host
     in_four_bits: int = 0  # elements
     frozen: FrozenSize = field(default_factory=FrozenSize)  # a reference or a teacher
+    reward_models: int = 0  # bytes
     averaged: bool = False  # by train.ema
     parts: SplitSizes | None = None  # if tensors or experts are split
 

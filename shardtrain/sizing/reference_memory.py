@@ -1,4 +1,4 @@
-"""What a reference or a teacher adds to a job."""
+"""What a reference, a teacher or a reward model adds to a job."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,9 @@ from shardtrain.backends.frozen_weights import as_held
 from shardtrain.backends.objective import Objective
 from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.config.schema.model import ModelConfig
+from shardtrain.config.schema.recipe import Recipe
+from shardtrain.hf.reward_model import count_parameters
+from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.trace import held_dtype
 
 
@@ -34,6 +37,16 @@ class FrozenSize:
 def frozen_bytes(model: nn.Module) -> int:
     return sum(
         p.numel() * held_dtype(p, torch.float32).itemsize for p in model.parameters() if not p.requires_grad
+    )
+
+
+def reward_bytes(recipe: Recipe, devices: Devices) -> int:
+    """Every rank holds each reward model whole. Their passes are of one text, between the step's own."""
+    width = 2 if devices.are_gpus and devices.precision == "bf16" else 4
+    return width * sum(
+        count_parameters(reward.model, f"task.rewards.{index}", recipe.model.trust_remote_code)
+        for index, reward in enumerate(recipe.task.rewards)
+        if reward.model
     )
 
 

@@ -50,6 +50,10 @@ class JobSize:
         if model.frozen.elements:
             role = "teacher" if self.plan.recipe.task.teacher else "reference"
             rows.append((role, f"{model.frozen.elements:,} more, frozen and counted among the weights"))
+        if model.reward_models:
+            rows.append(
+                ("rewards", f"{format_bytes(model.reward_models)} of models, counted among the weights")
+            )
         groups = Counter[str]()
         for name, own in model.options.items():
             shown = {key: f"for {' and '.join(v)}" if key == "schedules" else v for key, v in own.items()}

@@ -27,7 +27,7 @@ from shardtrain.models.reference_model import with_frozen_model
 from shardtrain.sizing.devices import Devices
 from shardtrain.sizing.kernels import TracedDropout, attend_without_a_mask, gpu_kernels, normalise_in_fp32
 from shardtrain.sizing.model_size import ModelSize, with_measured_state
-from shardtrain.sizing.reference_memory import frozen_bytes, include_frozen
+from shardtrain.sizing.reference_memory import frozen_bytes, include_frozen, reward_bytes
 from shardtrain.sizing.splits import Traffic, split_alone
 from shardtrain.sizing.trace import Trace, TracedLink, Tracer, outline
 from shardtrain.tasks import choose_task
@@ -93,6 +93,7 @@ class TracedModel:
             task.model.get_parameter(lookup).nbytes if lookup else 0,
             sum(shapes[name].numel() for name in blueprint.quantized),
             frozen,
+            reward_bytes(recipe, devices),
             averaged=recipe.train.ema is not None,
         )
         objectives = [module for module in objective.modules() if isinstance(module, Objective)]
