@@ -40,6 +40,8 @@ def train_steps(run: Run, last_step: int | None, tick: Callable[[], None]) -> bo
             job.health.note(step, had_units=is_passed_over or any(sums.counts))
             stops = meeting is not None and meeting.stop
             if meeting is not None:  # all ranks are at this step
+                for hook in run.hooks:
+                    hook.at_sync_point()
                 run.checkpoints.save_if_due(progress)  # before an evaluation that may fail
                 run.reporter.note_arrivals()  # a save has waited for the GPU, and a kill must lose no line
                 is_last = step == last_step or stops or run.ends_early  # those are saved first

@@ -1,5 +1,8 @@
 """Where the tasks that sample meet a reward model's run, the check for ruin, DiLoCo and unusual models."""
 
+from itertools import product
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
@@ -10,13 +13,15 @@ from shardtrain.data.formats.prompts import Prompt, collate_completions
 from shardtrain.distributed.session import rank_session
 from shardtrain.errors import ShardtrainError, UserError
 from shardtrain.losses.token_scores import token_scores
+from shardtrain.sizing import size_job
 from shardtrain.tasks.grouped_lm import GroupedLM
+from shardtrain.training.lifecycle import RunOptions, run_recipe
 from shardtrain.verify.comparison import Comparison, Verdict
 from tests.support.fork_server import ENGINES
 from tests.support.forked import on_ranks
 from tests.support.frozen import write_rows
 from tests.support.ranks import recipe, write_recipe
-from tests.support.rollouts import SIZES, grpo_recipe, lines_of
+from tests.support.rollouts import ROWS, SIZES, grpo_recipe, lines_of
 
 CPU = torch.device("cpu")
 
@@ -59,6 +64,14 @@ def test_a_reward_model_scores_completions_as_it_was_trained_to(train_here, tmp_
     assert line["prompt"] == pair["prompt"]
     assert line["reward"] == pytest.approx(again.column("eval_reward_chosen")[-1], abs=1e-5)
 
+    def weights(content):
+        plan = plan_recipe(write_recipe(tmp_path, content), [], detect_ranks(2))
+        return size_job(plan, None).memory["fsdp"]["weights"]
+
+    kind = transformers.AutoModelForSequenceClassification
+    parameters = kind.from_pretrained(base["model"]["hf"], num_labels=1).num_parameters()
+    assert weights(content) - weights(base) == 4 * parameters
+
     with pytest.raises(UserError, match=r"task\.rewards\.0\.model: .* own output_dir"):
         train_here(content, "scorer", resume="never")
     assert any((scorer.folder / "final").glob("*.safetensors"))
@@ -77,15 +90,23 @@ def test_a_policy_is_ruined_by_its_weights_and_not_by_its_loss(train_here, tmp_p
         train_here(recipe(grpo_recipe(tmp_path), optimizer={"name": "adamw", "lr": 3}), "wrecked")
 
 
-def verifies(path):
+def verifies_and_runs(path):
     with rank_session(timeout_s=60) as world:
-        finding = Comparison(plan_recipe(path, [], detect_ranks()), world, steps=2).check("ddp")
-    assert finding.verdict is Verdict.OK, finding
+        plan = plan_recipe(path, [], detect_ranks())
+        check = Comparison(plan, world, steps=2).check("ddp")
+        run_recipe(plan.with_keys("train", steps=3), world, RunOptions())
+    assert check.verdict is Verdict.OK, check
 
 
 @pytest.mark.slow
-def test_verify_follows_replicas_that_each_keep_their_rollouts(tmp_path):
+def test_verify_and_the_log_follow_replicas_that_each_keep_their_rollouts(tmp_path):
     apart = {"sync": {"name": "diloco"}, "backend": {"replicas": 2}, "batch": {"train_batch_size": 16}}
-    path = write_recipe(tmp_path, recipe(grpo_recipe(tmp_path), task={"num_iterations": 2}, **apart))
-    statuses, output = on_ranks(2, verifies, path, preload=ENGINES)
+    data = {"eval": write_rows(tmp_path / "held.jsonl", ROWS[:3])}
+    path = write_recipe(
+        tmp_path, recipe(grpo_recipe(tmp_path), task={"num_iterations": 2}, data=data, **apart)
+    )
+    statuses, output = on_ranks(2, verifies_and_runs, path, preload=ENGINES)
     assert statuses == [0, 0], output
+    run = SimpleNamespace(folder=tmp_path / "run")
+    assert [(line["step"], line["index"]) for line in lines_of(run)] == [*product((1, 3), range(16))]
+    assert [line["index"] for line in lines_of(run, "eval")] == [*range(12)]

@@ -20,6 +20,9 @@ class Hook:
     def after_step(self, batch: StepBatch, outcome: Outcome) -> None:
         """The step is yet to be logged, with whatever this adds to `outcome.metrics`."""
 
+    def at_sync_point(self) -> None:
+        """All ranks are at this step, which under DiLoCo they are only now and then."""
+
     def save(self, snapshot: Snapshot) -> None: ...
 
     def after_checkpoint(self) -> None:

@@ -2,8 +2,9 @@
 
 import json
 from dataclasses import asdict
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -35,13 +36,18 @@ class Completions(Hook):
         self._task = task if isinstance(task, OnPolicy) else None
         self._fixed = _FixedPrompts(run) if run.job.plan.recipe.logging.prompts else None
         self._log: MetricsLog | None = None
+        self._unwritten: list[Metrics] = []  # of this replica, since the last sync point
 
     def after_step(self, batch: StepBatch, outcome: Outcome) -> None:
-        self._write(self._take_lines())
+        self._unwritten += [{"step": self._run.progress.step} | line for line in self._take_lines()]
+
+    def at_sync_point(self) -> None:
+        lines, self._unwritten = self._of_all_replicas(self._unwritten), []
+        self._write(sorted(lines, key=itemgetter("step", "index")))
 
     def after_evaluation(self, results: Metrics) -> None:
         """Averaged weights are evaluated after the run's own, and their lines are left out."""
-        once = {line["index"]: line for line in reversed(self._take_lines())}
+        once = {line["index"]: line for line in reversed(self._of_all_replicas(self._take_lines()))}
         lines = [once[index] for index in sorted(once)] + (self._fixed.answered() if self._fixed else [])
         self._write(lines, is_evaluation=True)
 
@@ -50,13 +56,20 @@ class Completions(Hook):
         if self._log is not None:
             self._log.close()
 
-    def _take_lines(self) -> list[dict[str, Any]]:
+    def _take_lines(self) -> list[Metrics]:
         if self._task is None:
             return []
         lines, self._task.lines = self._task.lines, []
         return lines
 
-    def _write(self, lines: list[dict[str, Any]], is_evaluation: bool = False) -> None:
+    def _of_all_replicas(self, lines: list[Metrics]) -> list[Metrics]:
+        """The ranks that step together have the same lines. Under DiLoCo, those are one replica's."""
+        mesh = self._run.job.backend.mesh
+        if self._task is None or mesh.in_step.size == mesh.world.size:
+            return lines
+        return list(chain(*mesh.world.everyone.gather([] if mesh.in_step.index else lines)))
+
+    def _write(self, lines: list[Metrics], is_evaluation: bool = False) -> None:
         run = self._run
         if not run.job.world.is_first:
             return
@@ -126,7 +139,7 @@ class _FixedPrompts:
         ends = end_tokens(self._tokenizer, recipe.model.source)
         self._sampling = Sampling(temperature=0, stop_tokens=frozenset([*job.data.stop_tokens, *ends]))
 
-    def answered(self) -> list[dict[str, Any]]:
+    def answered(self) -> list[Metrics]:
         """With the likeliest tokens, so that only the weights change from one evaluation to the next."""
         job, tokenizer, lines = self._job, self._tokenizer, []
         assert tokenizer is not None
