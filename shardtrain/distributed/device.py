@@ -5,12 +5,17 @@ import platform
 import resource
 import warnings
 from contextlib import suppress
+from typing import TypeVar
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from shardtrain.config.problems import counted
 from shardtrain.config.ranks import driver_is_mismatched, local_rank, visible_gpus
 from shardtrain.errors import UserError
+
+Tree = TypeVar("Tree")
 
 ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 _REGISTER_HOOK = "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
@@ -24,6 +29,11 @@ def choose_device() -> torch.device:
     if rank >= gpus and not _is_bound_by_slurm(gpus):
         raise UserError(f"Local rank {rank} has no GPU: this node shows {gpus}. Start fewer ranks.")
     return torch.device("cuda", rank % gpus)
+
+
+def pinned(tree: Tree, device: torch.device) -> Tree:
+    """So that the host need not wait for its tensors' copies to `device`."""
+    return tree_map_only(Tensor, Tensor.pin_memory, tree) if device.type == "cuda" else tree
 
 
 def cuda_is_usable() -> bool:

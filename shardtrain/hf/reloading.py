@@ -10,6 +10,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -27,12 +28,14 @@ def load_processor(name: str, image_settings: dict[str, Any], **where: Any) -> A
     from transformers import processing_utils
     from transformers.video_processing_utils import VideoProcessorMixin
 
-    # A processor checks its parts' classes by name, and this one is exported only beside torchvision.
-    processing_utils.transformers_module.VideoProcessorMixin = VideoProcessorMixin
     images = transformers.AutoImageProcessor.from_pretrained(name, backend="pil", **where, **image_settings)
-    return transformers.AutoProcessor.from_pretrained(
-        name, image_processor=images, video_processor=VideoProcessorMixin(), **where
-    )
+    # A processor checks its parts' classes by name, and this one is exported only beside torchvision.
+    with patch.object(
+        processing_utils.transformers_module, "VideoProcessorMixin", VideoProcessorMixin, create=True
+    ):
+        return transformers.AutoProcessor.from_pretrained(
+            name, image_processor=images, video_processor=VideoProcessorMixin(), **where
+        )
 
 
 def outputs_of(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from shardtrain.config.parallel_dims import divisors
 from shardtrain.config.problems import listed
 from shardtrain.distributed.collectives import summed
+from shardtrain.distributed.device import pinned
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.hf import traits
@@ -52,8 +53,7 @@ class SequenceSplit:
         padding = width * group.size - length  # it joins each row's last sample, which cannot see it
 
         def move(tensor: Tensor) -> Tensor:
-            pinned = tensor.contiguous().pin_memory() if device.type == "cuda" else tensor.contiguous()
-            return pinned.to(device, non_blocking=True)
+            return pinned(tensor.contiguous(), device).to(device, non_blocking=True)
 
         def mine(whole_BT: Tensor, fill: int = 0) -> Tensor:
             return F.pad(whole_BT, (0, padding), value=fill).narrow(1, group.index * width, width)

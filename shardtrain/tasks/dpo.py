@@ -11,13 +11,13 @@ from shardtrain.config.plan import Plan
 from shardtrain.config.schema.recipe import Recipe
 from shardtrain.data.feed import MicroBatch
 from shardtrain.data.sources import Data
+from shardtrain.distributed.device import pinned
 from shardtrain.errors import UserError
 from shardtrain.hf.task_traits import turn_dropout_off
 from shardtrain.losses.logits import IGNORED
 from shardtrain.losses.token_scores import token_scores
 from shardtrain.tasks.base import Forward, Loss, PlainStep, Step, Task
 from shardtrain.tasks.causal_lm import CausalLM, targets_of
-from shardtrain.tasks.grouped_lm import pinned
 from shardtrain.tasks.reference_model import Frozen
 from shardtrain.tasks.shared_prompts import SharedPrompts, attention_mask
 from shardtrain.terminal import log

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardtrain.distributed.device import pinned
 from shardtrain.hf import traits
 from shardtrain.hf.any_mask import longest_branching_row
 from shardtrain.hf.attention import MasklessAttention, why_not_splittable
@@ -71,13 +72,6 @@ class GroupedLM(CausalLM):
         positions = batch["position_ids"]
         attention = batch["shared_prefixes"].attention(autocast_dtype(positions, otherwise=torch.float32))
         return {"position_ids": positions, "split_attention": attention} | traits.without_cache(self.model)
-
-
-def pinned(tree: Any, device: torch.device) -> Any:
-    """So that the host need not wait for the copies."""
-    return (
-        torch.utils._pytree.tree_map_only(Tensor, Tensor.pin_memory, tree) if device.type == "cuda" else tree
-    )
 
 
 def _longest_sharing_row(model: Any) -> float:

@@ -17,6 +17,7 @@ from shardtrain.data.feed import MicroBatch
 from shardtrain.data.formats.prompts import Prompt, PromptFormat, collate_completions, collate_prompts
 from shardtrain.data.samples import content_hash
 from shardtrain.data.sources import Data
+from shardtrain.distributed.device import pinned
 from shardtrain.distributed.world import Group
 from shardtrain.errors import ShardtrainError, UserError
 from shardtrain.hf.task_traits import turn_dropout_off
@@ -24,7 +25,7 @@ from shardtrain.sampling.peers import Peers
 from shardtrain.sampling.rollouts import Author, Rollout
 from shardtrain.seeds import derive_seed
 from shardtrain.tasks.base import Loss, PlainStep, SamplingEngine, Step, Task
-from shardtrain.tasks.grouped_lm import GroupedLM, pinned
+from shardtrain.tasks.grouped_lm import GroupedLM
 from shardtrain.tasks.reference_model import Frozen
 from shardtrain.terminal import log
 

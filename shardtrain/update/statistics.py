@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardtrain.distributed.device import pinned
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard
 from shardtrain.distributed.world import Group, World
@@ -131,9 +132,8 @@ def sum_over_ranks(
     numbers = [0.0 if index in on_gpu else float(value) for index, value in enumerate(values)]
     sums = None
     if on_gpu or ranks.size > 1:
-        sums = torch.tensor(numbers, dtype=torch.float64)
-        if is_cuda:
-            sums = sums.pin_memory().to(world.device, non_blocking=True)
+        sums = pinned(torch.tensor(numbers, dtype=torch.float64), world.device)
+        sums = sums.to(world.device, non_blocking=True)
         for index, value in on_gpu.items():
             sums[index].copy_(value.reshape(()))
         ranks.sum_(sums)

@@ -33,6 +33,7 @@ from shardtrain.data.preparing.tokenizer import Tokenizer
 from shardtrain.data.samples import Collate, Corpus, Samples, content_hash
 from shardtrain.errors import UserError
 from shardtrain.extras import require
+from shardtrain.hf.processor import has_processor
 from shardtrain.storage import is_url
 from shardtrain.terminal import log
 
@@ -169,7 +170,7 @@ class ImageFormat(Format):
         config, model = self.config, self.purpose.model
         if not (name := config.image_processor or model.source):
             return None
-        if not config.image_processor and not pictures.has_processor(name):
+        if not config.image_processor and not has_processor(name):
             log.warning(
                 f"model.hf: {name} has no image processor, so images are resized to data.image_size and "
                 "scaled from 0 to 1. If it was trained otherwise, give data.image_processor."

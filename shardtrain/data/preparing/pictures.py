@@ -14,7 +14,6 @@ from shardtrain.extras import require
 from shardtrain.hub import hub_turn, split_revision
 from shardtrain.storage import path_or_file
 
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _SMALLEST_CROP = 0.5  # of the area
 _MOST_STRETCH = 4 / 3
 
@@ -55,11 +54,6 @@ def augmented(image: Any, changes: Collection[str]) -> Any:
     return image
 
 
-def has_processor(name: str) -> bool:
-    """A hub id is taken to have one, and loading it says if not."""
-    return not Path(name).is_dir() or any(Path(name, file).exists() for file in _PROCESSOR_FILES)
-
-
 def open_processor(name: str, key: str, trust_remote_code: bool) -> Any:
     """Always Pillow's, so that the pixels do not depend on whether torchvision is installed."""
     transformers, _ = require("transformers", "hf"), require("PIL", "vision")
@@ -88,4 +82,4 @@ def save_plain_processor(folder: Path, side: int) -> None:
         "do_convert_rgb": True,
         "do_normalize": False,
     }
-    (folder / _PROCESSOR_FILES[0]).write_text(json.dumps(settings, indent=2), encoding="utf-8")
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
