@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from shardtrain.config.schema.model import ModelConfig
@@ -18,6 +19,7 @@ from shardtrain.hf import internals
 from shardtrain.hf.files import commit_of
 from shardtrain.hf.heads import HeadKind, head_modules
 from shardtrain.hf.quantization import quantizable
+from shardtrain.hf.traits import output_head, runs_transformers_code
 from shardtrain.hub import split_revision
 from shardtrain.weights.blueprint import AdapterRecord, Blueprint
 from shardtrain.weights.recording import writes_of
@@ -160,4 +162,30 @@ def _not_adapted(model: Any, whole: list[str]) -> list[str]:
     """Also the layer whose weight torch's attention reads without calling it: its adapter would never run."""
     inner = [path for name in whole for path, _ in model.get_submodule(name).named_modules(prefix=name)]
     attention = (path for path, layer in model.named_modules() if isinstance(layer, nn.MultiheadAttention))
-    return inner + [f"{path}.out_proj" for path in attention]
+    return inner + [f"{path}.out_proj" for path in attention] + _more_than_products(model)
+
+
+def _more_than_products(model: Any) -> list[str]:
+    """transformers' linear layers that go on from their product, as Llama 4's router picks experts.
+
+    peft adds to a layer's output, which for these is not the same as adding to the weight.
+    """
+    layers = {
+        path: layer
+        for path, layer in model.named_modules()
+        if isinstance(layer, nn.Linear) and runs_transformers_code(layer) and layer is not output_head(model)
+    }
+    examples = {type(layer): layer for layer in layers.values()}
+    others = tuple(kind for kind, layer in examples.items() if not _is_a_product(layer))
+    return [path for path, layer in layers.items() if type(layer) in others]
+
+
+def _is_a_product(layer: nn.Linear) -> bool:
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), device="cpu")
+    weights = {name: draw(parameter.shape) for name, parameter in layer.named_parameters()}
+    input = draw(2, layer.in_features)
+    try:
+        output = torch.func.functional_call(layer, weights, input)
+        return torch.allclose(output, F.linear(input, weights["weight"], weights.get("bias")), atol=1e-2)
+    except (RuntimeError, TypeError):  # it takes another shape, or gives several results
+        return False

@@ -58,6 +58,7 @@ ARCHITECTURES = {
         "mixtral": LOCAL_EXPERTS,
         "gpt_oss": LOCAL_EXPERTS,
         "granitemoe": LOCAL_EXPERTS,
+        "llama4_text": LOCAL_EXPERTS | {"intermediate_size_mlp": 24},  # its router is a subclass of Linear
         "qwen3_moe": EXPERTS,
         "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 8},
         "deepseek_v3": ENCODER | ROUTED | LATENT | {"num_key_value_heads": 2},
