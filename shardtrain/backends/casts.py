@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shardtrain.hf.internals import is_stacked_experts
+from shardtrain.hf.towers import language_model_beside_images
 from shardtrain.hf.traits import is_transformers_class, is_unaltered, runs_transformers_code, stacked_weights
 from shardtrain.models.gpt import GPT
 from shardtrain.ops.autocast import COPY, autocast_dtype, copy_of
@@ -45,6 +46,25 @@ def keep_stream_in_fp32(model: nn.Module, dtype: torch.dtype) -> None:
             and "forward" not in vars(module)
         ):
             _cast_by(_with_fp32_result, module)
+
+
+def merge_images_in_the_models_type(model: nn.Module, dtype: torch.dtype, stream: torch.dtype) -> None:
+    """Some models, such as SmolVLM, give an image's features the type of their own first weight.
+
+    The tokens' embeddings have that type too, until the language model takes them into its `stream`.
+    They are rounded to `dtype` there, so that a model and its reference agree whichever type each has.
+    """
+    if (found := language_model_beside_images(model)) is None:
+        return
+    merger, language_model = found
+
+    def into_stream(_: nn.Module, inputs: Any, keywords: dict[str, Any]) -> Any:
+        if (embeddings := keywords.get("inputs_embeds")) is None:
+            return None
+        return inputs, keywords | {"inputs_embeds": embeddings.to(dtype).to(stream)}
+
+    language_model.get_input_embeddings().register_forward_hook(lambda _, __, result: result.to(merger.dtype))
+    language_model.register_forward_pre_hook(into_stream, with_kwargs=True)
 
 
 class WeightCopies:

@@ -16,6 +16,7 @@ from shardtrain.backends.casts import (
     cast_stream,
     is_known_code,
     keep_stream_in_fp32,
+    merge_images_in_the_models_type,
 )
 from shardtrain.backends.compilation import compiler_for
 from shardtrain.backends.precision import compute_dtype
@@ -62,11 +63,13 @@ class Objective(nn.Module):
             cast_experts(self.model)
             if is_known and self.dtype == torch.bfloat16:  # a stream in fp16 could overflow
                 cast_stream(self.model)
+                merge_images_in_the_models_type(self.model, self.dtype, stream=self.dtype)
                 # Otherwise the recipe is short of memory, and the copies take 2 bytes for each weight.
                 keeps_copies = not config.recomputes_all and config.offload == "none"
                 leave_inputs_to_autocast(self.model)
             else:
                 keep_stream_in_fp32(self.model, self.dtype)
+                merge_images_in_the_models_type(self.model, self.dtype, stream=torch.float32)
         self.casts_twice = config.activation_checkpointing == "selective"  # in a pass, without the copies
         rebuilt = {adapter.get_base_layer() for adapter in parameter_adapters(self.model)}
         return WeightCopies(set(self.model.modules()) - rebuilt if keeps_copies else (), self.dtype)

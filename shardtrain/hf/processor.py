@@ -87,7 +87,7 @@ class Processor:
     def inputs(self, ids_BT: Tensor, images: Sequence[Sequence[Any]]) -> dict[str, Tensor]:
         """What the model takes beside these tokens, for each row's Pillow images or else the blank."""
         output = self._call([list(own) for own in images if own]) if any(images) else self._blank
-        tensors = {name: value for name, value in output.items() if isinstance(value, Tensor)}
+        tensors = {name: _in_fp32(value) for name, value in output.items() if isinstance(value, Tensor)}
         return tensors | _token_types(output, ids_BT)
 
     def save(self, folder: Path) -> None:
@@ -104,7 +104,7 @@ class Processor:
         return self._loaded(
             text=[self.placeholder * len(own) for own in images],
             images=images,
-            text_kwargs={"add_special_tokens": False, "padding": False},
+            text_kwargs={"add_special_tokens": False, "padding": False, "return_tensors": None},
             return_text_replacement_offsets=True,
             images_kwargs={"return_tensors": "pt"},
         )
@@ -112,6 +112,11 @@ class Processor:
 
 def _found_again(*arguments: Any) -> Processor:
     return _in_this_process.get(repr(arguments)) or Processor(*arguments)
+
+
+def _in_fp32(tensor: Tensor) -> Tensor:
+    """Llama 4's pixels come in bf16, whatever the type of the passes."""
+    return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def _token_types(output: Mapping[str, Any], ids_BT: Tensor) -> dict[str, Tensor]:

@@ -60,10 +60,13 @@ def idle_parts(model: Any, config: ModelConfig, data: DataShape) -> list[str]:
 
 
 def for_sound(model: Any) -> list[str]:
-    def listens(path: str) -> bool:
-        return any("audio" in part.input_modalities for _, part in _models_in(model.get_submodule(path)))
+    """A vision tower may declare sound too, when it inherits the whole model's modalities."""
 
-    return list(filter(listens, other_modalities(model)))
+    def listens(part: nn.Module) -> bool:
+        sees = model.get_encoder("image") in part.modules()
+        return not sees and any("audio" in each.input_modalities for _, each in _models_in(part))
+
+    return [path for path in other_modalities(model) if listens(model.get_submodule(path))]
 
 
 def remove_towers(model: Any, paths: list[str]) -> None:
@@ -76,6 +79,15 @@ def remove_towers(model: Any, paths: list[str]) -> None:
 
 def takes_images(model: Any) -> bool:
     return "image" in getattr(model, "input_modalities", ())
+
+
+def language_model_beside_images(model: Any) -> tuple[Any, Any] | None:
+    """With a vision tower: the module that puts its features among the tokens, and the language model."""
+    model = without_peft(model)
+    if not takes_images(model) or absent_towers(model.get_encoder("image")):
+        return None
+    path = language_model_path(model)
+    return (model.get_submodule(path.rpartition(".")[0]), model.get_submodule(path)) if path else None
 
 
 def steady_towers(model: Any) -> None:

@@ -7,10 +7,13 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.config.loading import draft_recipe
 from shardtrain.errors import UserError
+from shardtrain.hf.processor import Processor
+from shardtrain.hf.towers import for_sound
 from shardtrain.verify.export import reload_export
 from tests.support import seeing
 from tests.support.oracle import assert_matches, in_batches, largest_gap, train
@@ -214,6 +217,45 @@ def test_code_that_needs_a_tower_all_the_same_is_told_the_key(folder, train_here
     with pytest.raises(UserError, match="keep_towers: true"):
         train_here(on_own_data(folder, False, loss=loss), "refused")
     assert train_here(on_own_data(folder, False, loss=loss, keep_towers=True)).column("loss")
+
+
+def tiles_of_smolvlm(split):
+    return [row | {"pixel_values": row["pixel_values"][None]} for row in own_samples(split, True)]
+
+
+@pytest.mark.parametrize(("precision", "lora"), [("bf16", None), ("fp16", {"r": 2})])
+def test_a_model_that_casts_images_to_its_own_type_trains_in_16_bits(folder, train_here, precision, lora):
+    settings = {"text_config": seeing.TEXT, "vision_config": seeing.VISION, "image_token_id": 5}
+    config = transformers.SmolVLMConfig(**settings, scale_factor=1, pad_token_id=0)
+    (model := transformers.SmolVLMForConditionalGeneration(config)).save_pretrained(folder / "smolvlm")
+    content = on_chats(folder, "smolvlm", model={"lora": lora}, backend={"precision": precision})
+    run = train_here(content | {"data": {"factory": f"{__file__}:tiles_of_smolvlm"}})
+    expected = own_loss(model, torch.utils.data.default_collate(tiles_of_smolvlm("train")))
+    assert run.column("loss")[0] == pytest.approx(expected.item(), rel=0.01)
+
+
+def test_a_processor_may_answer_in_tensors_and_in_bf16(folder, monkeypatch):
+    """As Pixtral's and Llama 4's do, which need torchvision."""
+    kind = transformers.LlavaProcessor
+    call = kind.__call__
+
+    def in_bf16(*arguments, **keywords):
+        output = call(*arguments, **keywords)
+        return dict(output) | {"pixel_values": output["pixel_values"].bfloat16()}
+
+    monkeypatch.setattr(kind, "text_kwargs", {"return_tensors": "pt"}, raising=False)
+    monkeypatch.setattr(kind, "__call__", in_bf16)
+    processor = Processor(str(folder / "llava"), {}, False)
+    assert processor.blank_ids == [5] * 4
+    assert processor.inputs(torch.tensor([[5] * 4]), [[]])["pixel_values"].dtype == torch.float32
+    assert "VideoProcessorMixin" not in vars(transformers.processing_utils.transformers_module)
+
+
+def test_a_vision_tower_that_also_declares_sound_stays_for_images():
+    with torch.device("meta"):
+        model = transformers.Gemma4Model(transformers.Gemma4Config(vision_config={}, audio_config={}))
+    assert "audio" in model.vision_tower.input_modalities
+    assert for_sound(model) == ["audio_tower"]
 
 
 def token_sum(prompts, completion_ids, images, **_):
