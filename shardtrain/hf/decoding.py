@@ -3,18 +3,25 @@
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
 from shardtrain.extras import require
 from shardtrain.hf import internals, traits
+from shardtrain.hf.dry_run import has_state_of_its_own
 from shardtrain.hf.token_limits import context_of, positions_of
 from shardtrain.ops.key_values import KeyValues
+
+_takes_a_cache: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
 def takes_a_cache(model: Any) -> bool:
     base = traits.without_peft(model)
-    return traits.runs_transformers_code(base) and "cache" in traits.argument_names(base)
+    if base not in _takes_a_cache:
+        has_argument = traits.runs_transformers_code(base) and "cache" in traits.argument_names(base)
+        _takes_a_cache[base] = has_argument and not has_state_of_its_own(base)
+    return _takes_a_cache[base]
 
 
 def takes_positions(model: Any) -> bool:
@@ -26,10 +33,13 @@ def takes_positions(model: Any) -> bool:
 
 def cached_elements(config: Any) -> int:
     """For each token of a row, at most."""
-    heads = getattr(config, "num_attention_heads", None) or 1
-    head = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads
-    shared_heads = getattr(config, "num_key_value_heads", None) or heads
-    return 2 * getattr(config, "num_hidden_layers", 1) * shared_heads * head
+
+    def heads(layer: Any) -> int:
+        return getattr(layer, "num_key_value_heads", None) or getattr(layer, "num_attention_heads", None) or 1
+
+    return sum(
+        2 * heads(layer) * traits.head_width(layer) for layer in traits.layer_configs(config) or [config]
+    )
 
 
 class CachedCalls:

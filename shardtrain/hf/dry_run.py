@@ -38,7 +38,7 @@ _seen: dict[tuple[type, str], Behaviour] = {}
 
 def behaviour_of(model: Any) -> Behaviour:
     """For a class of transformers, or a subclass that keeps its `forward`. The model is left as it is."""
-    kind = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers."))
+    kind = _stock_class(model)
     # A factory may have changed a coefficient after the model took it from its config.
     numbers = {name: value for name, value in vars(model).items() if type(value) in (int, float)}
     key = kind, repr((model.config.to_dict(), numbers))
@@ -47,6 +47,23 @@ def behaviour_of(model: Any) -> Behaviour:
         plain = Behaviour(False, getattr(model.config.get_text_config(), "output_router_logits", False), True)
         _seen[key] = observed_apart(lambda: _observe(_weightless_copy(kind, model.config, numbers))) or plain
     return _seen[key]
+
+
+def has_state_of_its_own(model: Any) -> bool:
+    """Whether it keeps its past elsewhere than in one of the standard caches, whose rows can be picked."""
+
+    @torch.no_grad()
+    def observe() -> bool:
+        light = _weightless_copy(_stock_class(model), model.config, {})
+        with _WithoutWeights():
+            cache = light(torch.zeros(1, _TOKENS, dtype=torch.long), use_cache=True).get("cache")
+        return type(cache).__module__ != "transformers.cache_utils"
+
+    return bool(observed_apart(observe))
+
+
+def _stock_class(model: Any) -> type:
+    return next(cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers."))
 
 
 def observed_apart(observe: Callable[[], Seen]) -> Seen | None:

@@ -59,6 +59,11 @@ def model_types(wanted: str) -> Collection[str]:
     return require("transformers", "hf").CONFIG_MAPPING.keys()
 
 
+def with_special_floats(values: Any) -> Any:
+    """A copy of what a config.json holds. It spells an infinity, such as Mamba's limit, as a mapping."""
+    return _private(require("transformers", "hf").PreTrainedConfig, "_decode_special_floats")(values)
+
+
 def attention_name(config: Any) -> str:
     return _private(config, "_attn_implementation")
 
@@ -223,6 +228,14 @@ def key_in_adapter_file(name: str) -> str:
     """Without peft's prefix."""
     key = name.replace(TRAINED_COPY, ".").replace(".default.", ".")
     return key.removesuffix(".weight") if MAGNITUDE in key else key
+
+
+def as_peft_loads(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    """It renames an adapter's tensors as transformers does those of an older checkpoint."""
+    if find_spec(name := "peft.utils.transformers_weight_conversion") is None:  # before peft 0.19
+        return tensors
+    convert = _private(private_module(name), "convert_peft_adapter_state_dict_for_transformers")
+    return convert(model, model.peft_config["default"], tensors)
 
 
 def is_dora(layer: Any) -> bool:

@@ -71,7 +71,10 @@ def add_lora(
                 "model.lora.use_dora: peft has no DoRA for stacked experts or their routers. Name the other "
                 "layers in model.lora.target_modules, such as [q_proj, k_proj, v_proj, o_proj]."
             ) from error
-        raise UserError(f"model.lora.target_modules: {error}") from error
+        advice = " List the other layers in place of all-linear." * (
+            config.lora.target_modules == "all-linear"
+        )
+        raise UserError(f"model.lora.target_modules: {error}{advice}") from error
     for parameter in chain(also_trained, *(model.get_submodule(path).parameters() for path in whole)):
         parameter.requires_grad_(True)
     settings.modules_to_save = whole or None  # only now, or peft would keep a frozen copy of each

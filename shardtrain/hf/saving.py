@@ -35,7 +35,11 @@ def config_from(values: Mapping[str, Any]) -> Any:
     """The config that a config.json holds, or None for a model type that transformers does not have."""
     kinds = require("transformers", "hf").CONFIG_MAPPING
     is_known = values.get("model_type") in kinds
-    return kinds[values["model_type"]].from_dict(copy.deepcopy(values)) if is_known else None
+    return (
+        kinds[values["model_type"]].from_dict(internals.with_special_floats(dict(values)))
+        if is_known
+        else None
+    )
 
 
 class StockClass:
@@ -81,8 +85,10 @@ class StockClass:
             settings = peft.PeftConfig.from_peft_type(**copy.deepcopy(settings))
             adapted = peft.get_peft_model(copy.deepcopy(self._model), settings)
             needed = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+            renamed = internals.as_peft_loads(adapted, {key: needed[key] for key in stored if key in needed})
         missing = [f"{key} is missing" for key in needed if key not in stored]
-        return _strangers(stored, adapted.state_dict() | needed) + missing
+        lost = [f"it misreads the name {key}" for key in needed if key in stored and key not in renamed]
+        return _strangers(stored, adapted.state_dict() | needed) + missing + lost
 
     def as_saved(
         self, tensors: Tensors, aliases: Mapping[str, str], carried: Tensors, like: Collection[str] | None

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
+from itertools import repeat
 from typing import Any
 
 from torch import Tensor, nn
@@ -78,17 +79,32 @@ def chosen_share(layer: nn.Module, experts: Any) -> float:
     return min(1.0, chosen / count) if chosen and count else 1.0
 
 
+def layer_configs(config: Any) -> list[Any]:
+    """Gemma 4's differ from layer to layer, and the whole config then refuses to give such a setting."""
+    if getattr(config, "is_heterogeneous", False):
+        return list(config.per_layer_config)
+    return [config] * getattr(config, "num_hidden_layers", 0)
+
+
+def head_width(config: Any) -> int:
+    heads = getattr(config, "num_attention_heads", None) or 1
+    return getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads
+
+
 def attention_widths(model: nn.Module) -> Iterator[tuple[int | None, int]]:
     """For each layer that attends: its window, and the width of its queries plus that of its values."""
     config = text_config(model)
-    if not isinstance(heads := getattr(config, "num_attention_heads", None), int) or not heads:
-        return
-    head = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads
-    queries, values = (getattr(config, key, None) or head for key in ("qk_head_dim", "v_head_dim"))
-    window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
-    for kind in kinds or ["sliding_attention"] * getattr(config, "num_hidden_layers", 0):
-        if kind in _HAVE_SCORES:
+    for kind, layer in zip(kinds or repeat("sliding_attention"), layer_configs(config), strict=False):
+        if (
+            kind in _HAVE_SCORES
+            and isinstance(heads := getattr(layer, "num_attention_heads", None), int)
+            and heads
+        ):
+            queries, values = (
+                getattr(layer, key, None) or head_width(layer) for key in ("qk_head_dim", "v_head_dim")
+            )
+            window = getattr(layer, "sliding_window", None) or getattr(layer, "attention_chunk_size", None)
             is_windowed = kind in ("sliding_attention", "chunked_attention")
             yield window if is_windowed else None, heads * (queries + values)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import psutil
@@ -92,10 +93,10 @@ class ModelSampler:
         """As many rows at a time as memory allows, with prompts of like length together."""
         wave: list[int] = []
         width = tokens = 0
-        is_ragged = takes_ragged_prefixes(self._model)
+        is_ragged, elements = takes_ragged_prefixes(self._model), cache(partial(row_elements, self._model))
         for row in sorted(range(len(requests)), key=lambda row: len(requests[row].prefix.ids)):
             length, tokens = len(requests[row].prefix.ids), max(tokens, requests[row].max_tokens)
-            fits = (len(wave) + 1) * row_elements(self._model, length, tokens) <= self._elements
+            fits = (len(wave) + 1) * elements(length, tokens) <= self._elements
             if wave and not (fits and (is_ragged or length == width)):
                 yield wave
                 wave = []

@@ -345,3 +345,30 @@ def test_verify_fails_if_peft_computes_something_else(world, tmp_path, capsys, m
     is_sound, output = verified(content, world, tmp_path, capsys)
     assert not is_sound
     assert "export: MISMATCH; in peft, its outputs are" in output
+
+
+def other_source(folder, kind, **settings):
+    """In the place of the tiny Llama, and so with its recipe."""
+    content = save_source(folder, "llama")
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "llama")
+    return content
+
+
+def test_a_config_may_hold_an_infinity(train_here, tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_heads": 2, "head_dim": 8, "chunk_size": 4}
+    run = train_here(
+        other_source(tmp_path, "mamba2", **tiny_sources.TOKENS, **sizes, state_size=4, n_groups=1)
+    )
+    assert (model := load("llama", run.folder / "final")).config.time_step_limit[1] == float("inf")
+    assert_gives_the_runs_loss("llama", model, run)
+
+
+def test_an_adapter_whose_names_peft_would_change_is_refused(train_here, tmp_path):
+    sizes = tiny_sources.EXPERTS | {"shared_expert_intermediate_size": 8, "num_hidden_layers": 2}
+    content = other_source(tmp_path, "laguna", **sizes)
+    with pytest.raises(UserError, match=r"misreads the name .*shared_experts.*target_modules"):
+        train_here(recipe(content, model={"lora": {"r": 2}}), "refused")
+    run = train_here(recipe(content, model={"lora": {"r": 2, "target_modules": ["q_proj", "v_proj"]}}))
+    model = peft.PeftModel.from_pretrained(load("llama", tmp_path / "llama"), run.folder / "final")
+    assert_gives_the_runs_loss("llama", model, run)

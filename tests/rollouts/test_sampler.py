@@ -33,6 +33,9 @@ MODELS = {
     "roberta": {"is_decoder": True},
     "lfm2": {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4},
+    "gemma4_text": GROUPED | MIXED | {"global_head_dim": 16, "hidden_size_per_layer_input": 0},
+    "minimax": GROUPED | {"num_local_experts": 2, "block_size": 4},  # its cache is of a class of its own
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},  # its state is in its layers
 }
 
 

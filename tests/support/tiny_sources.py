@@ -42,6 +42,8 @@ M_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_
 LINEAR = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
 LINEAR |= {f"linear_{key}": 4 for key in ("key_head_dim", "value_head_dim")}
 LINEAR |= {f"linear_num_{key}_heads": 2 for key in ("key", "value")}
+PER_LAYER = {"layer_types": ["sliding_attention", "full_attention"], "num_hidden_layers": 2}
+PER_LAYER |= {"global_head_dim": 16, "vocab_size_per_layer_input": 32, "hidden_size_per_layer_input": 4}
 
 ARCHITECTURES = {
     "AutoModelForCausalLM": {
@@ -55,6 +57,7 @@ ARCHITECTURES = {
         "qwen3": TIED,
         "gemma2": TIED,
         "gemma3_text": TIED,
+        "gemma4_text": TIED | PER_LAYER,
         "mixtral": LOCAL_EXPERTS,
         "gpt_oss": LOCAL_EXPERTS,
         "granitemoe": LOCAL_EXPERTS,

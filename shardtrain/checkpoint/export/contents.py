@@ -137,7 +137,10 @@ def adapter_of(
     saved = {ADAPTER_PREFIX + key_in_adapter_file(name): tensor for name, tensor in saved.items()}
     stock = None if identity.get("model.factory") else _stock_class(assets, identity, dtype)
     if stock and (problems := stock.adapter_misfits(config, saved)):
-        raise RunError(f"peft would not load the adapter into a {stock.name}: {_first_few(problems)}.")
+        raise RunError(
+            f"peft would not load the adapter into a {stock.name}: {_first_few(problems)}. "
+            "Name other layers in model.lora.target_modules."
+        )
     return saved, config
 
 
