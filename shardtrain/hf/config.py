@@ -115,6 +115,12 @@ def fit_to_data(architecture: Any, config: ModelConfig, data: DataShape) -> list
     # row would never learn, though it may be that of the end token that is pooled.
     if data.special_tokens and task_spec(data.task).head.outputs != "embeddings":
         architecture.get_text_config().pad_token_id = pad = data.special_tokens["pad_token_id"]
+        rows = getattr(architecture.get_text_config(), "vocab_size", None)
+        if pad and rows and pad >= rows:
+            raise UserError(
+                f"data.tokenizer: it pads with token {pad:,}, and the model has only {rows:,} tokens. "
+                f"Use the model's own tokenizer, or set model.args.vocab_size: {pad + 1}."
+            )
         has_decoder = getattr(architecture, "is_encoder_decoder", False)
         if has_decoder and getattr(architecture, "decoder_start_token_id", None) is None:
             architecture.decoder_start_token_id = pad

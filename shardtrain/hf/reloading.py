@@ -29,12 +29,14 @@ def load_processor(name: str, image_settings: dict[str, Any], **where: Any) -> A
     from transformers.video_processing_utils import VideoProcessorMixin
 
     images = transformers.AutoImageProcessor.from_pretrained(name, backend="pil", **where, **image_settings)
+    videos: Any = VideoProcessorMixin()
+    videos.num_frames = videos.fps = None  # SmolVLM's template asks for them, also for an image
     # A processor checks its parts' classes by name, and this one is exported only beside torchvision.
     with patch.object(
         processing_utils.transformers_module, "VideoProcessorMixin", VideoProcessorMixin, create=True
     ):
         return transformers.AutoProcessor.from_pretrained(
-            name, image_processor=images, video_processor=VideoProcessorMixin(), **where
+            name, image_processor=images, video_processor=videos, **where
         )
 
 
@@ -46,13 +48,14 @@ def outputs_of(
 
     settings = {"dtype": torch.float32, "trust_remote_code": trust_remote_code, "use_kernels": False}
     if "messages" in inputs:
-        inputs = load_processor(folder, {}, trust_remote_code=trust_remote_code).apply_chat_template(
+        processor = load_processor(folder, {}, trust_remote_code=trust_remote_code)
+        inputs = processor.apply_chat_template(
             inputs["messages"],
             add_generation_prompt=True,
             tokenize=True,
             return_dict=True,
             return_tensors="pt",
-        )
+        ).to(torch.float32)
     adapter = Path(folder, "adapter_config.json")
     if kind == "SentenceTransformer":
         from sentence_transformers import SentenceTransformer

@@ -360,7 +360,8 @@ def test_a_config_may_hold_an_infinity(train_here, tmp_path):
     run = train_here(
         other_source(tmp_path, "mamba2", **tiny_sources.TOKENS, **sizes, state_size=4, n_groups=1)
     )
-    assert (model := load("llama", run.folder / "final")).config.time_step_limit[1] == float("inf")
+    model = load("llama", run.folder / "final")
+    assert model.config.time_step_limit[1] == float("inf")
     assert_gives_the_runs_loss("llama", model, run)
 
 

@@ -21,7 +21,7 @@ from tests.support.fork_server import ENGINES
 from tests.support.forked import on_ranks
 from tests.support.frozen import write_rows
 from tests.support.ranks import recipe, write_recipe
-from tests.support.rollouts import ROWS, SIZES, grpo_recipe, lines_of
+from tests.support.rollouts import ROWS, SIZES, grpo_recipe, lines_of, save_policy
 
 CPU = torch.device("cpu")
 
@@ -75,6 +75,14 @@ def test_a_reward_model_scores_completions_as_it_was_trained_to(train_here, tmp_
     with pytest.raises(UserError, match=r"task\.rewards\.0\.model: .* own output_dir"):
         train_here(content, "scorer", resume="never")
     assert any((scorer.folder / "final").glob("*.safetensors"))
+
+
+def test_a_reward_model_with_no_row_for_its_padding_is_told_the_size(train_here, tmp_path):
+    pairs = write_rows(tmp_path / "pairs.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}] * 12)
+    content = recipe(grpo_recipe(tmp_path), model={"hf": save_policy(tmp_path / "bytes", vocab_size=256)})
+    data = {"format": "preferences", "train": pairs, "tokenizer": "bytes"}
+    with pytest.raises(UserError, match=r"pads with token 258.*vocab_size: 259"):
+        train_here(content | {"task": {"name": "reward_model"}, "data": data})
 
 
 def rising_penalty(completion_ids, trainer_state):
