@@ -10,7 +10,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -32,12 +31,15 @@ def load_processor(name: str, image_settings: dict[str, Any], **where: Any) -> A
     videos: Any = VideoProcessorMixin()
     videos.num_frames = videos.fps = None  # SmolVLM's template asks for them, also for an image
     # A processor checks its parts' classes by name, and this one is exported only beside torchvision.
-    with patch.object(
-        processing_utils.transformers_module, "VideoProcessorMixin", VideoProcessorMixin, create=True
-    ):
+    exported = vars(processing_utils.transformers_module)
+    before, exported["VideoProcessorMixin"] = exported.get("VideoProcessorMixin"), VideoProcessorMixin
+    try:
         return transformers.AutoProcessor.from_pretrained(
             name, image_processor=images, video_processor=videos, **where
         )
+    finally:
+        if before is None:
+            del exported["VideoProcessorMixin"]
 
 
 def outputs_of(
