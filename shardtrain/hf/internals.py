@@ -15,7 +15,7 @@ from shardtrain.errors import RunError
 from shardtrain.extras import require
 from shardtrain.transforms import patched
 
-TESTED = ("transformers>=5.27,<5.28", "peft>=0.18,<0.23")
+TESTED = ("transformers>=5.27,<5.28", "peft>=0.21.3,<0.23")
 
 
 def _private(owner: Any, name: str) -> Any:
@@ -232,9 +232,8 @@ def key_in_adapter_file(name: str) -> str:
 
 def as_peft_loads(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
     """It renames an adapter's tensors as transformers does those of an older checkpoint."""
-    if find_spec(name := "peft.utils.transformers_weight_conversion") is None:  # before peft 0.19
-        return tensors
-    convert = _private(private_module(name), "convert_peft_adapter_state_dict_for_transformers")
+    conversion = private_module("peft.utils.transformers_weight_conversion")
+    convert = _private(conversion, "convert_peft_adapter_state_dict_for_transformers")
     return convert(model, model.peft_config["default"], tensors)
 
 
