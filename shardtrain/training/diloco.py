@@ -34,37 +34,53 @@ from shardtrain.update.diloco import DiLoCo
 from shardtrain.update.statistics import Statistics, means
 from shardtrain.update.updater import Outcome
 
-Step = tuple[Statistics, Outcome]  # of one replica, whose entry in the lists is the only one
 POLL_INTERVAL_S = 0.5
+
+
+class StepReport(NamedTuple):
+    """One replica's step. It crosses the slow link, so it has only what the log needs."""
+
+    total: float
+    units: float
+    grad_norm: float
+    samples: int
+    tokens: int
+    skipped: bool
+    metrics: dict[str, tuple[float, float]]
+
+    @classmethod
+    def of(cls, sums: Statistics, outcome: Outcome) -> "StepReport":
+        (total,), (units,) = sums.totals, sums.counts
+        return cls(total, units, outcome.grad_norm, sums.samples, sums.tokens, outcome.skipped, sums.metrics)
 
 
 class Report(NamedTuple):
     """What one replica tells the others, of the time since the last meeting."""
 
-    steps: list[Step]
+    steps: list[StepReport]
     is_finite: bool  # its weights; looked at only for a sync
     hopeless_steps: int
     data_position: dict[str, Any]
 
 
-def merged(own: Outcome, of_replicas: Sequence[Step]) -> Outcome:
+def merged(own: Outcome, of_replicas: Sequence[StepReport]) -> Outcome:
     """A step over all replicas. The figures leave out those that skipped it, unless all did."""
     if own.metrics.get("passed_over"):  # by all alike
         return own
-    stepped = [(sums, outcome) for sums, outcome in of_replicas if not outcome.skipped]
+    stepped = [step for step in of_replicas if not step.skipped]
     kept = stepped or of_replicas
     pairs: dict[str, tuple[float, float]] = {}
-    for sums, _ in kept:
-        for name, (total, count) in sums.metrics.items():
+    for step in kept:
+        for name, (total, count) in step.metrics.items():
             so_far, counted_so_far = pairs.get(name, (0.0, 0.0))
             pairs[name] = so_far + total, counted_so_far + count
     left_out = len(of_replicas) - len(kept)
     return replace(
         own,
-        loss=sum(sums.totals[0] for sums, _ in kept) / (sum(sums.counts[0] for sums, _ in kept) or 1),
-        grad_norm=fmean(outcome.grad_norm for _, outcome in kept),
-        samples=sum(sums.samples for sums, _ in of_replicas),
-        tokens=sum(sums.tokens for sums, _ in of_replicas),
+        loss=sum(step.total for step in kept) / (sum(step.units for step in kept) or 1),
+        grad_norm=fmean(step.grad_norm for step in kept),
+        samples=sum(step.samples for step in of_replicas),
+        tokens=sum(step.tokens for step in of_replicas),
         skipped=not stepped,
         metrics={key: value for key, value in own.metrics.items() if key.startswith(SCHEDULED)}
         | means(pairs)
@@ -82,7 +98,7 @@ class DiLoCoSyncPoints(SyncPoints, Hook):
         self._run, self._job, self._diloco = run, run.job, diloco
         self._mesh, self._recipe = run.job.backend.mesh, run.job.plan.recipe
         self._relay = StopRelay(self._mesh, run.stop)
-        self._steps: list[Step] = []  # since the last meeting
+        self._steps: list[tuple[StepReport, Outcome]] = []  # since the last meeting
         self._agreed: tuple[int, bool] | None = None  # the next meeting's step, and whether to stop there
         self._failures = [0] * self._mesh.dp_outer.size  # syncs that left each out, since it last was well
         self._ending: str | None = None  # why a hook has asked for the end, which comes with a sync
@@ -97,7 +113,7 @@ class DiLoCoSyncPoints(SyncPoints, Hook):
     ) -> SyncPoint | None:
         step, job = self._run.progress.step, self._job
         self._diloco.is_synced = False
-        self._steps.append((sums, outcome))
+        self._steps.append((StepReport.of(sums, outcome), outcome))
         syncs = step % self._recipe.sync.every == 0 or step == job.steps
         is_due = syncs or is_last or self._run.evaluation_is_due or self._run.checkpoints.is_due(step)
         if self._agreed is None and not (is_due or sums.stop):
@@ -153,7 +169,7 @@ class DiLoCoSyncPoints(SyncPoints, Hook):
 
     def _exchange_reports(self, syncs: bool) -> list[Report]:
         mine = Report(
-            self._steps,
+            [report for report, _ in self._steps],
             not syncs or self._diloco.replica_is_finite(),
             self._job.updater.loss_scale.hopeless_steps,
             self._run.progress.data_position,
@@ -195,7 +211,7 @@ class DiLoCoSyncPoints(SyncPoints, Hook):
 
     def _end_if_asked(self) -> None:
         """A callback sees one replica's numbers, so one replica alone may have asked."""
-        if self._steps or self._run.hooks == [self]:
+        if self._steps or not any(hook.may_end_the_run for hook in self._run.hooks):
             return
         self._ending = next(filter(None, self._mesh.dp_outer.gather(self._ending)), None)
         if self._ending is not None and self._diloco.is_synced:

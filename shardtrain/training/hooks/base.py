@@ -12,6 +12,8 @@ from shardtrain.update.updater import Outcome
 class Hook:
     """All ranks call each of these together, in about this order. By default they do nothing."""
 
+    may_end_the_run = False  # early. DiLoCo's replicas then ask each other at every meeting
+
     def load(self, checkpoint: Checkpoint) -> None:
         """Only in a run that resumes."""
 

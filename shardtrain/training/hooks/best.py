@@ -31,6 +31,8 @@ from shardtrain.training.run import Run
 
 
 class Best(Hook):
+    may_end_the_run = True
+
     def __init__(self, run: Run, config: BestConfig) -> None:
         if run.job.data.eval is None:
             raise UserError(

@@ -34,6 +34,8 @@ _MAY_STOP = (*_MAY_LOG, "on_checkpoint")
 
 
 class Callbacks(Hook):
+    may_end_the_run = True
+
     def __init__(self, run: Run, configs: Sequence[CallbackConfig]) -> None:
         self._run, self._world = run, run.job.world
         self._callbacks = [_Callback(f"callbacks.{index}", config) for index, config in enumerate(configs)]
