@@ -170,7 +170,8 @@ class ImageFormat(Format):
         config, model = self.config, self.purpose.model
         if not (name := config.image_processor or model.source):
             return None
-        if not config.image_processor and not has_processor(name):
+        # A hub id is taken to have one, and loading it says if not.
+        if not config.image_processor and Path(name).is_dir() and not has_processor(name):
             log.warning(
                 f"model.hf: {name} has no image processor, so images are resized to data.image_size and "
                 "scaled from 0 to 1. If it was trained otherwise, give data.image_processor."
