@@ -71,9 +71,8 @@ def add_lora(
                 "model.lora.use_dora: peft has no DoRA for stacked experts or their routers. Name the other "
                 "layers in model.lora.target_modules, such as [q_proj, k_proj, v_proj, o_proj]."
             ) from error
-        advice = " List the other layers in place of all-linear." * (
-            config.lora.target_modules == "all-linear"
-        )
+        is_default = config.lora.target_modules == "all-linear"
+        advice = " List the other layers in place of all-linear." if is_default else ""
         raise UserError(f"model.lora.target_modules: {error}{advice}") from error
     for parameter in chain(also_trained, *(model.get_submodule(path).parameters() for path in whole)):
         parameter.requires_grad_(True)

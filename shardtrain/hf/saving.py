@@ -34,12 +34,9 @@ def typical_keys(keys: Iterable[str]) -> list[str]:
 def config_from(values: Mapping[str, Any]) -> Any:
     """The config that a config.json holds, or None for a model type that transformers does not have."""
     kinds = require("transformers", "hf").CONFIG_MAPPING
-    is_known = values.get("model_type") in kinds
-    return (
-        kinds[values["model_type"]].from_dict(internals.with_special_floats(dict(values)))
-        if is_known
-        else None
-    )
+    if values.get("model_type") not in kinds:
+        return None
+    return kinds[values["model_type"]].from_dict(internals.with_special_floats(dict(values)))
 
 
 class StockClass:
