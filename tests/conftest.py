@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from shardtrain.forks import guard_forks
+
 pytest.register_assert_rewrite("tests.support")
 
 # Before torch is imported, and inherited by every process that a test starts.
@@ -14,6 +16,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the suite is for gloo ranks; scripts/
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # hundreds of ranks would each compile the package
 _cache = tempfile.TemporaryDirectory(prefix="shardtrain-test-cache-")
 os.environ["XDG_CACHE_HOME"] = _cache.name
+guard_forks()  # tests fork too, and leave process groups behind
 
 # With more ranks than cores, gloo's network thread displaces the thread whose lock it needs, and then spins.
 if hasattr(os, "SCHED_BATCH"):

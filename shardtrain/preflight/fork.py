@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import gc
 import multiprocessing
 import os
 import pickle
@@ -15,6 +14,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from shardtrain.forks import guard_forks
+
 PATIENCE_S = 30.0
 
 Result = TypeVar("Result")
@@ -25,9 +26,8 @@ def in_a_fork(function: Callable[..., Result], *arguments: Any) -> Result | None
     context = multiprocessing.get_context("fork")
     answer, answering = context.Pipe(duplex=False)
     child = context.Process(target=_answer, args=(answering, function, arguments))
-    gc.disable()  # in the child, freeing something that owns threads, such as a process group, would crash
+    guard_forks()
     child.start()
-    gc.enable()
     answering.close()
     try:
         return answer.recv() if answer.poll(PATIENCE_S) else None

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from shardtrain.config.schema.data import DataConfig
 from shardtrain.errors import ShardtrainError
 from shardtrain.factories import blame
+from shardtrain.forks import guard_forks
 
 # A terminal or a scheduler sends these to every process of the job. The rank needs its workers until it has
 # finished the step and saved.
@@ -57,6 +58,7 @@ class Workers:
             worker_init_fn=partial(_set_up, like.worker_init_fn),
             generator=torch.Generator(),  # or it would draw from the global one
         )
+        guard_forks()
         # Workers inherit the mask, which covers them from their first instruction.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         try:

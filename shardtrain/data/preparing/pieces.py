@@ -25,6 +25,7 @@ from shardtrain.data.preparing.cache import CacheEntry, Writer, cached, find, un
 from shardtrain.data.preparing.cache_locks import PIECE
 from shardtrain.data.preparing.progress import Advance, progress
 from shardtrain.errors import RunError
+from shardtrain.forks import guard_forks
 from shardtrain.terminal import format_bytes
 
 MOST_WORKERS: ContextVar[int | None] = ContextVar("most_workers", default=None)
@@ -131,6 +132,7 @@ class _Work:
             return
         # Forked, so that they need not import torch and load the tokenizer again.
         context = multiprocessing.get_context("fork")
+        guard_forks()
         # A count for each piece needs no lock, which a killed worker would never give back.
         done, is_over = context.RawArray("q", len(self._pieces)), context.RawValue("b", False)
         shown = 0
