@@ -18,9 +18,10 @@ from shardtrain.distributed.shard import Shard
 from shardtrain.errors import UserError
 from shardtrain.hf.attention import masks_restored
 from shardtrain.models.attention_kernels import LengthWatch
+from shardtrain.models.modes import evaluating
 from shardtrain.sampling.peers import Peers
 from shardtrain.sampling.sampler import ModelSampler, Sampler
-from shardtrain.tasks.base import Caller, Loss, LossFunction, Result, SamplingEngine, Sum, evaluating
+from shardtrain.tasks.base import Caller, Loss, LossFunction, Result, SamplingEngine, Sum
 
 _SHARDED_HINT = (
     "If this runs under ddp: a sharded backend gathers a block's weights only while the block is called "

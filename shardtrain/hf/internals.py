@@ -106,6 +106,13 @@ def initialise(model: Any, module: Any) -> None:
     _private(model, "_init_weights")(module)
 
 
+def never_rescale(model: Any) -> None:
+    """RWKV divides its weights in place in an evaluation's first pass, and they would be saved so."""
+    for module in model.modules():
+        if hasattr(module, "_rescale_layers"):
+            module._rescale_layers = lambda: None
+
+
 def without_initialising() -> AbstractContextManager[Any]:
     """transformers initialises even weights without storage, which is most of the time of building."""
     return _private(private_module("transformers.initialization"), "no_init_weights")()
@@ -237,12 +244,18 @@ def as_peft_loads(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
     return convert(model, model.peft_config["default"], tensors)
 
 
+def _is_lora(layer: Any) -> bool:
+    """By its class, since other people's adapters have the same attributes, with other types."""
+    lora = sys.modules.get("peft.tuners.lora")
+    return lora is not None and isinstance(layer, lora.LoraLayer)
+
+
 def is_dora(layer: Any) -> bool:
-    return bool(getattr(layer, "use_dora", {}).get("default"))
+    return _is_lora(layer) and bool(layer.use_dora.get("default"))
 
 
 def is_plain_lora(layer: Any) -> bool:
-    return "default" in getattr(layer, "lora_A", ()) and not is_dora(layer)
+    return _is_lora(layer) and "default" in layer.lora_A and not is_dora(layer)
 
 
 def lora_parts(layer: Any) -> tuple[Any, Any, Any, float]:
@@ -263,7 +276,7 @@ def plain_name(name: str) -> str:
 
 def adapts_a_parameter(layer: Any) -> bool:
     """True for the adapter of stacked experts or their router, which rebuilds the weight in each call."""
-    return hasattr(layer, "parameter_name")
+    return _is_lora(layer) and hasattr(layer, "parameter_name")
 
 
 def swaps_features(layer: Any) -> bool:

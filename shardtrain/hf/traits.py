@@ -58,6 +58,12 @@ def is_library_code(module: nn.Module) -> bool:
     return type(module).__module__.startswith(("torch.", "transformers."))
 
 
+def has_own_modes(model: nn.Module) -> bool:
+    """Whether `train` or `eval` runs code that is not known."""
+    switches = {getattr(type(module), name) for module in model.modules() for name in ("train", "eval")}
+    return not all(switch.__module__.startswith(_KNOWN_CODE) for switch in switches)
+
+
 def parameter_adapters(model: nn.Module) -> list[Any]:
     return list(filter(adapts_a_parameter, model.modules()))
 

@@ -20,6 +20,7 @@ from shardtrain.hf.conversion import plain_twin
 from shardtrain.hf.data_shape import DataShape
 from shardtrain.hf.factory import adopt, is_from_transformers, require_task_fit
 from shardtrain.hf.heads import kind_of
+from shardtrain.hf.internals import never_rescale
 from shardtrain.hf.lora import add_lora
 from shardtrain.hf.sentence import as_sentence_model
 from shardtrain.hf.token_limits import context_of, vocabulary_of
@@ -27,6 +28,7 @@ from shardtrain.hf.towers import absent_towers, steady_towers, takes_images
 from shardtrain.hf.traits import without_peft
 from shardtrain.models.convnet import ConvNet
 from shardtrain.models.gpt import GPT
+from shardtrain.models.modes import begin_training
 from shardtrain.seeds import seed_host
 from shardtrain.weights.blueprint import Blueprint, sliced
 from shardtrain.weights.recording import writes_of
@@ -57,6 +59,7 @@ def build_blueprint(
         blueprint = as_sentence_model(blueprint, config, data.seq_len)
     if data.chats_have_images:
         _fit_to_images(blueprint.module, config)
+    never_rescale(blueprint.module)
     _freeze(blueprint.module, config.freeze)
     if config.factory is None and data.largest_token is not None:
         _check_tokens_fit(blueprint.module, data.largest_token, data.seq_len)
@@ -126,6 +129,7 @@ def _convnet(args: ConvnetArgs, data: DataShape) -> nn.Module:
 
 def _from_factory(config: ModelConfig, data: DataShape, seed: int, shapes_only: bool) -> Blueprint:
     model = _call_factory(config, shapes_only)
+    begin_training(model)
     blueprint, kind = _from_module(model), None
     if is_from_transformers(model):
         if not config.has_own_loss:
@@ -155,7 +159,7 @@ def _call_factory(config: ModelConfig, shapes_only: bool) -> nn.Module:
             if not parameter.numel():  # there is nothing to learn, and engines fail to shard it
                 delattr(module, name)
                 module.register_buffer(name, parameter.detach())
-    return model if model.training else model.train()  # layers that alone were put in eval mode stay so
+    return model
 
 
 def _require_shardable(model: nn.Module, shapes_only: bool) -> None:

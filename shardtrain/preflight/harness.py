@@ -11,7 +11,7 @@ from torch import nn
 from shardtrain.distributed.world import Group
 from shardtrain.errors import UserError
 from shardtrain.models.buffers import buffers_restored
-from shardtrain.tasks.base import evaluating
+from shardtrain.models.modes import evaluating
 from shardtrain.terminal import log
 
 LARGE = 500_000_000  # parameters. A check does not hold the gradients of a copy of such a model

@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
@@ -186,15 +186,6 @@ def copied(batch: Any, device: torch.device) -> Any:
         return _move(copy.deepcopy(leaf), device)
 
     return tree_map(copy_of, batch)
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    yield
-    for module, mode in modes.items():  # a user may have left some layers in evaluation mode on purpose
-        module.training = mode
 
 
 def tokens_in(batch: Any) -> int:

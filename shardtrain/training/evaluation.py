@@ -10,9 +10,10 @@ from shardtrain.distributed.world import World
 from shardtrain.errors import ShardtrainError
 from shardtrain.metric_names import HELD_OUT
 from shardtrain.models.buffers import agreed_buffers
+from shardtrain.models.modes import evaluating
 from shardtrain.reporting.metrics import Metrics
 from shardtrain.seeds import seed_pass
-from shardtrain.tasks.base import Rows, copied, evaluating
+from shardtrain.tasks.base import Rows, copied
 from shardtrain.tasks.rows import joined, widened
 from shardtrain.terminal import warn_once
 from shardtrain.training.job import Job

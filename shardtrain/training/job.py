@@ -17,7 +17,8 @@ from shardtrain.distributed.shard import Shard
 from shardtrain.distributed.world import World
 from shardtrain.hf.traits import is_unaltered
 from shardtrain.models.buffers import StepBuffers
-from shardtrain.preflight.harness import enforce
+from shardtrain.preflight.evaluation_mode import check_evaluation_mode
+from shardtrain.preflight.harness import agreed, enforce
 from shardtrain.preflight.tensor_parallel import check_split_tensors
 from shardtrain.reporting.throughput import TokenFlops
 from shardtrain.tasks import choose_task
@@ -90,6 +91,9 @@ def build_job(
     brings_code = recipe.model.trust_remote_code and not is_unaltered(blueprint.module)
     if plan.dims.tp > 1 and (recipe.model.factory or recipe.model.has_own_loss or brings_code):
         enforce(check_split_tensors(task, blueprint, data, recipe.backend, Mesh.of(world, plan.dims)))
+
+    if data.eval is not None or recipe.data.format == "prompts":
+        enforce(agreed(check_evaluation_mode(blueprint), world.everyone))
 
     frozen_backend = build_frozen_backend(plan, task.frozen, world) if task.frozen else None
     backend = build_backend(plan, blueprint, task, world)

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
+from shardtrain.models.modes import evaluating
 from shardtrain.reporting.metrics import COMPLETIONS
 from shardtrain.sampling.draws import shortfalls
 from shardtrain.sampling.peers import Peers
 from shardtrain.sampling.rollouts import Rollout
 from shardtrain.sampling.sampler import ModelSampler
-from shardtrain.tasks.base import evaluating
 from shardtrain.tasks.on_policy import OnPolicy, Wanted, rows_of
 
 # In nats. A draw with other noise or weights loses by several, and one in a few does.
