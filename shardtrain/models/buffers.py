@@ -28,12 +28,14 @@ class StepBuffers:
         self._stateful = list(with_extra_state(model).values())
         self._statistics, self._ranks = RunningStatistics(model, ranks), ranks
         self._copied: list[tuple[str, nn.Module, str]] = []
+        self._are_resized = False  # as an observer of quantization-aware training resizes its own
         self._before: dict[str, Tensor | None] = {}
         self._states: list[Any] = []
 
     def copy_from_first_rank(self, keys: set[str]) -> None:
         """After every step from now on. For buffers that only its passes write to."""
         self._copied = [slot for slot in self._slots if slot[0] in keys]
+        self._are_resized = bool(keys) and len(set(self._ranks.gather(self._shapes()))) > 1
 
     def begin(self) -> None:
         self._before = {key: _cloned(module._buffers[name]) for key, module, name in self._slots}
@@ -44,8 +46,11 @@ class StepBuffers:
             self.rewind()
             return
         self._statistics.combine(self._before)
-        for _, module, name in self._copied:
-            _put_back(module, name, self._ranks.broadcast_(getattr(module, name).detach().contiguous()))
+        shapes = self._ranks.gather(self._shapes())[0] if self._are_resized else self._shapes()
+        for (_, module, name), shape in zip(self._copied, shapes, strict=True):
+            own = getattr(module, name).detach().contiguous()
+            room = own if own.shape == shape else own.new_empty(shape)
+            _put_back(module, name, self._ranks.broadcast_(room))
 
     def rewind(self) -> None:
         """To how the step began."""
@@ -53,6 +58,9 @@ class StepBuffers:
             _put_back(module, name, _cloned(self._before[key]))
         for module, state in zip(self._stateful, self._states, strict=True):
             module.set_extra_state(copy.deepcopy(state))
+
+    def _shapes(self) -> tuple[torch.Size, ...]:
+        return tuple(getattr(module, name).shape for _, module, name in self._copied)
 
 
 def batch_norms(model: nn.Module) -> dict[str, Any]:

@@ -175,7 +175,12 @@ def _require_shardable(model: nn.Module, shapes_only: bool) -> None:
                 f"model.factory: {first} and {name} are two parameters in the same memory, which sharding "
                 "would part. To tie them, assign the parameter itself; to copy one, clone it."
             )
-    for module in model.modules():
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise UserError(
+                f"model.factory: {name or 'the model'} is TorchScript, whose weights no backend can reach. "
+                "Build it as a plain module, and for speed set backend.compile: true."
+            )
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
             raise UserError("model.factory: sparse gradients cannot be sharded. Build with sparse=False.")
 

@@ -5,7 +5,7 @@ It runs in fp32 on a stand-in for the model, so its answer is the same on any ba
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from shardtrain.models.buffers import uses_batch_statistics, written_buffers
 from shardtrain.models.dropout import RowsAreNotSamples, SampleDropout
 from shardtrain.preflight.fork import in_a_fork
 from shardtrain.preflight.harness import Finding, is_large
+from shardtrain.preflight.own_collectives import communicates, without_peers
 from shardtrain.preflight.stand_in import stand_in
 from shardtrain.seeds import generator_states, seed_host
 from shardtrain.tasks import choose_task
@@ -32,6 +33,7 @@ from shardtrain.weights.blueprint import Blueprint
 
 LOOKED_AT = 32  # samples, among which the short and the long ones are found
 WRITES_TO_BUFFERS = "its passes write to buffers"
+COMMUNICATES = "its passes call torch.distributed"
 _MEET = "a sample's loss depends on the others in its micro-batch, on their padding, or on earlier passes"
 _FEW = 8  # elements. In fewer, rounding cannot be told from a difference
 _CPU = torch.device("cpu")
@@ -61,15 +63,16 @@ def try_together_and_apart(
     splits = ((recipe.data.factory or recipe.data.collate) and in_a_fork(collate)) or collate()
     if isinstance(splits, Invariance):
         return splits
+    if recipe.model.has_users_code and communicates(recipe, blueprint, splits[0].together):
+        return Invariance(COMMUNICATES, draws=True)
     if (recipe.model.factory or recipe.model.has_own_loss) and not large:
         finding = in_a_fork(_guarded, _try, recipe, blueprint, splits, _CPU, True, True)
         if finding is not None and (finding.is_certain or device == _CPU):
             return finding
-    try:
-        return _guarded(_try, recipe, blueprint, splits, device, not large)
-    except torch.OutOfMemoryError:
-        pass  # out here, its traceback no longer holds the memory
-    return _guarded(_try, recipe, blueprint, splits, device, False)
+    with without_peers():
+        with suppress(torch.OutOfMemoryError):  # after it, its traceback no longer holds the memory
+            return _guarded(_try, recipe, blueprint, splits, device, not large)
+        return _guarded(_try, recipe, blueprint, splits, device, False)
 
 
 def _guarded(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -10,7 +10,12 @@ from shardtrain.data.feed import with_first_epoch
 from shardtrain.data.sources import Data
 from shardtrain.distributed.world import World
 from shardtrain.errors import UserError
-from shardtrain.preflight.batch_invariance import WRITES_TO_BUFFERS, Invariance, try_together_and_apart
+from shardtrain.preflight.batch_invariance import (
+    COMMUNICATES,
+    WRITES_TO_BUFFERS,
+    Invariance,
+    try_together_and_apart,
+)
 from shardtrain.preflight.harness import agreed
 from shardtrain.seeds import drawing_apart
 from shardtrain.tasks import TASK_CLASSES
@@ -35,16 +40,16 @@ def settle_micro_batch(
     if world.is_first and plan.recipe.leaves_layout_open:  # sizing looks into it too
         data = _with_first_epoch(plan, data, world)
     if stored and stored["matters"] and wanted != "sample":
-        return (plan if is_stated else _kept(plan, stored["micro_batch_size"])), data
+        if is_stated:
+            return plan, data
+        if plan.recipe.model.has_users_code and world.size > 1:  # the checkpoint may be of a single rank
+            _, data = _found(plan, data, blueprint, world, is_needed=False)
+        return _kept(plan, stored["micro_batch_size"]), data
     is_settled = is_stated and wanted != "sample" and plan.recipe.backend.name != "auto"
     if is_settled and not (may_group and plan.micro_batch_size < plan.train_batch_size):
         return plan, data
 
-    finding = Invariance()
-    if world.is_first:
-        data = data if data.first_epoch else _with_first_epoch(plan, data, world)
-        finding = _tried(plan, data, blueprint, world, is_needed=not is_settled)
-    finding = agreed(finding, world.everyone)
+    finding, data = _found(plan, data, blueprint, world, is_needed=not is_settled)
     if may_group:
         plan = plan.with_keys("batch", group_by_length=not finding.problem)
     if finding.draws:
@@ -97,6 +102,24 @@ def _with_first_epoch(plan: Plan, data: Data, world: World) -> Data:
         data = with_first_epoch(data, plan.recipe.data, plan.recipe.seed, world.device, plan.train_batch_size)
     warn_once.cache_clear()  # nobody has heard those
     return data
+
+
+def _found(
+    plan: Plan, data: Data, blueprint: Blueprint, world: World, is_needed: bool
+) -> tuple[Invariance, Data]:
+    """What the first rank's trial finds, on every rank."""
+    finding = Invariance()
+    if world.is_first:
+        data = data if data.first_epoch else _with_first_epoch(plan, data, world)
+        finding = _tried(plan, data, blueprint, world, is_needed)
+    finding = agreed(finding, world.everyone)
+    if finding.problem == COMMUNICATES and plan.recipe.batch.stated_micro_batch is None:
+        raise UserError(
+            f"model: {COMMUNICATES}, as SyncBatchNorm or a gathered loss does, so the result would depend on "
+            "the ranks. Leave that out: the run averages losses and metrics itself, and model.batch_loss "
+            "gets the whole batch. Or state batch.micro_batch_size to accept it."
+        )
+    return finding, data
 
 
 def _tried(plan: Plan, data: Data, blueprint: Blueprint, world: World, is_needed: bool) -> Invariance:

@@ -91,7 +91,7 @@ class Updater:
         if self.finding and self.finding.has_evaluation_weights:
             self._require_one_set_of_weights()
         self._trainable = [shard for shard in shards if shard.name in options]
-        self.spikes, self.layer_norms = spikes and SpikeFilter(spikes), LayerNorms(mesh)
+        self.spikes, self.layer_norms = SpikeFilter(spikes) if spikes else None, LayerNorms(mesh)
 
         failure = None
         try:

@@ -35,6 +35,8 @@ WORKS = {
 REFUSED = {
     ("aliases", "ddp"): "first.weight and layers.0.0.weight are two parameters in the same memory",
     ("remembers", "fsdp"): "first.weight is used through a reference",
+    ("scripted", "ddp"): "layers.0.0 is TorchScript",
+    ("compiled", "zero3"): "cannot shard what torch.compile has wrapped",
     ("experts", "fsdp"): "rank 0 calls layers.0 where rank 1 calls layers.1",
     ("reorders", "fsdp"): "rank 0 calls layers.0 where rank 1 calls layers.1",
     ("experts", "zero2"): "rank 0 uses layers.0.0.weight where rank 1 skips",

@@ -38,6 +38,7 @@ TIES = {
     "rare-drop-path": "draws random numbers for its samples",
     "batch-norm": "BatchNorm normalises",
     "spectral": "write to buffers",
+    "observer": "write to buffers",
     "masking": "its collate function draws",
     "counting": "or on earlier passes",
     "streamed-negatives": "a sample's loss depends on the others",
@@ -141,6 +142,7 @@ MANY_PASSES = recipe(
     backend={"precision": "bf16"},
     train={"steps": 1},
 )
+COMMUNICATING = {"gathers": "ddp", "sync-batch-norm": "fsdp"}
 REFUSED |= {f"follows-{label}": "layers.0.bias, and each rank writes something" for label in ("ddp", "zero0")}
 
 
@@ -152,6 +154,8 @@ def on_three(tmp_path_factory):
     }
     habits = [*TIES, "plain", "dropout", "layer-drop"]
     cases |= {habit: tied_by(habit, label) for habit, label in zip(habits, cycle(["ddp", "fsdp", "zero2"]))}
+    cases |= {habit: tied_by(habit, label) for habit, label in COMMUNICATING.items()}
+    cases["gathers-stated"] = recipe(having("gathers", 2), batch={"train_batch_size": 6}, train={"steps": 1})
     cases["spectral-stated"] = having("spectral", 2)
     of_twelve = recipe(tied_by("noise"), train={"checkpoint_every": 2})
     stated = recipe(of_twelve, batch={"micro_batch_size": 4})
@@ -170,6 +174,25 @@ def test_batch_norm_keeps_one_processs_statistics(on_three, train_here, case):
 @pytest.mark.parametrize("case", REFUSED)
 def test_a_write_to_a_parameter_inside_a_block_is_refused(on_three, case):
     assert REFUSED[case] in on_three[0][case].error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("habit", COMMUNICATING)
+def test_code_that_would_gather_an_idle_ranks_filler_is_refused(on_three, habit):
+    assert "its passes call torch.distributed" in on_three[0][habit].error
+
+
+@pytest.mark.slow
+def test_with_a_stated_micro_batch_it_gathers_as_under_ddp(on_three, train_here):
+    whole = train_here(recipe(having("gathers"), batch={"train_batch_size": 6}, train={"steps": 1}))
+    assert largest_gap(on_three[0]["gathers-stated"].weights, whole.weights) < 1e-6
+
+
+@pytest.mark.slow
+def test_it_is_refused_at_the_resume_of_a_single_ranks_run_too(train_here, tmp_path):
+    stopped = train_here(having("gathers"), stop_after=1)
+    resumed = train_all(tmp_path, 2, {"resumed": having("gathers") | {"output_dir": str(stopped.folder)}})
+    assert "its passes call torch.distributed" in resumed["resumed"].error
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
@@ -16,6 +17,19 @@ def _follow(layer, inputs):
 
 def _shrink(layer, _inputs):
     layer.weight.data.mul_(0.9)
+
+
+class Observer(nn.Module):
+    """Its buffer takes its size from the first pass, as in quantization-aware training."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("largest", torch.ones(1))
+
+    def forward(self, x):
+        if self.training:
+            self.largest = torch.maximum(self.largest, x.detach().abs().amax(0))
+        return x / self.largest
 
 
 class Model(nn.Module):
@@ -31,6 +45,10 @@ class Model(nn.Module):
         )
         if habit == "shared-batch-norm":
             self.layers[1] = self.layers[2] = nn.BatchNorm1d(4)
+        if habit == "sync-batch-norm":
+            self.layers[1] = nn.SyncBatchNorm(4)
+        if habit == "observer":
+            self.layers[1] = Observer()
         if habit == "follows":
             first.register_forward_pre_hook(_follow)
         if habit == "shrinks":
@@ -74,6 +92,11 @@ def loss(model, x):
     y = model(x)
     if not model.training and os.environ.get("EVALUATION_FAILS"):
         raise ValueError("no evaluation today")
+    if model.habit == "gathers" and model.training:
+        parts = [x.clone() for _ in range(dist.get_world_size() if dist.is_initialized() else 1)]
+        if len(parts) > 1:
+            dist.all_gather(parts, x)
+        return (y @ torch.cat(parts).T).logsumexp(1).mean()
     if model.habit == "negatives":
         return F.cross_entropy(y @ x.T, torch.arange(len(x)))
     if model.habit == "remembers":

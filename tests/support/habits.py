@@ -36,6 +36,10 @@ class Model(nn.Module):
             self.nothing = nn.Parameter(torch.zeros(0, 4))
         if habit in ("overwrites", "borrows", "balances"):
             self.layers = nn.ModuleList(Block() for _ in range(2))
+        if habit == "scripted":
+            self.layers[0][0] = torch.jit.script(self.layers[0][0])
+        if habit == "compiled":
+            self.first = torch.compile(self.first, backend="eager")
         if habit == "encoder":
             self.encoder = nn.TransformerEncoder(
                 nn.TransformerEncoderLayer(4, 2, 4, 0.0, batch_first=True), 1

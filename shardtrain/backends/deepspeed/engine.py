@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo import OptimizedModule
 
 from shardtrain.backends.base import Engine, keep_aliased, whole_shard
 from shardtrain.backends.deepspeed import internals
@@ -18,6 +19,7 @@ from shardtrain.config.schema.backend import BackendConfig
 from shardtrain.distributed.mesh import Mesh
 from shardtrain.distributed.shard import Shard, even_range
 from shardtrain.distributed.world import Group
+from shardtrain.errors import UserError
 from shardtrain.weights.blueprint import Blueprint
 
 
@@ -123,6 +125,11 @@ class DeepSpeedBackend(Engine):
         self, deepspeed: Any, blueprint: Blueprint, config: dict[str, Any], dtype: torch.dtype, groups: Any
     ) -> None:
         objective, dp_shard = self.objective, self.mesh.dp_shard
+        if any(isinstance(module, OptimizedModule) for module in objective.modules()):
+            raise UserError(  # the wrapper would hand DeepSpeed's table of its parameters on to its module
+                "model.factory: ZeRO-3 cannot shard what torch.compile has wrapped. Return the plain model, "
+                "and set backend.compile: true."
+            )
         for unit in (*objective.blocks, objective):  # one at a time, so that no rank has room for the model
             blueprint.allocate(unit.parameters(), self.mesh.world.device, dtype)
             deepspeed.zero.Init(

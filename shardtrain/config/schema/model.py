@@ -125,6 +125,10 @@ class ModelConfig(Section):
     def has_own_loss(self) -> bool:
         return bool(self.loss or self.encode)
 
+    @property
+    def has_users_code(self) -> bool:
+        return bool(self.factory or self.has_own_loss or self.trust_remote_code)
+
     @field_validator("quantize")
     @classmethod
     def _require_lora(cls, quantize: str | None, info: ValidationInfo) -> str | None:
