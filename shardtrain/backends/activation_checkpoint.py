@@ -1,18 +1,22 @@
 """`activation_checkpointing`."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from shardtrain.hf.internals import GROUPED_PRODUCT
+from shardtrain.hf.traits import is_library_code
+from shardtrain.models.buffers import writable_buffers
+from shardtrain.transforms import patched
 
 Contexts = tuple[AbstractContextManager[Any], AbstractContextManager[Any]]  # of the call, and of its repeat
+_CACHE_ABOVE = 2**16  # elements
 
 # What `selective` keeps. Not `bmm`: in unfused attention, that is the T×T scores.
 COSTLY = frozenset(
@@ -34,8 +38,11 @@ COSTLY = frozenset(
 def recomputed(forward: Callable[..., Any], block: nn.Module, selective: bool = False) -> Callable[..., Any]:
     """`forward`, keeping only its inputs for the backward pass. If `selective`, its costly products too."""
     contexts: Callable[[], Contexts] | None = _keeping_products if selective else None
-    if any(isinstance(module, nn.modules.batchnorm._NormBase) for module in block.modules()):
-        contexts = _keeping_statistics(block, contexts)
+    if any(map(writable_buffers, block.modules())):
+        stateful = [
+            module for module in block.modules() if writable_buffers(module) or not is_library_code(module)
+        ]
+        contexts = _from_the_same_state(stateful, contexts)
     options: dict[str, Any] = {"context_fn": contexts} if contexts else {}
     return partial(checkpoint, forward, use_reentrant=False, **options)
 
@@ -73,27 +80,46 @@ class _UnlessOverwritten(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def _keeping_statistics(block: nn.Module, inner: Callable[[], Contexts] | None) -> Callable[[], Contexts]:
-    """Running statistics must not count a micro-batch again when it is recomputed."""
+def _from_the_same_state(
+    modules: list[nn.Module], inner: Callable[[], Contexts] | None
+) -> Callable[[], Contexts]:
+    """A repeat must compute what the call did, and a micro-batch must not count twice in any statistics."""
 
     def contexts() -> Contexts:
         if torch.compiler.is_compiling():  # a graph writes them once, and takes no other kind of context
             return inner() if inner else create_selective_checkpoint_contexts([])
         call, repeat = inner() if inner else (nullcontext(), nullcontext())
-        return call, _KeepBuffers(block, repeat)
+        return call, _Rewound(modules if torch.is_grad_enabled() else [], repeat)
 
     return contexts
 
 
-class _KeepBuffers:
-    def __init__(self, block: nn.Module, inner: AbstractContextManager[Any]) -> None:
-        self._block, self._inner = block, inner
+class _Rewound:
+    """Inside, the modules have copies of the buffers, flags and counters that they had when this was made."""
+
+    def __init__(self, modules: list[nn.Module], inner: AbstractContextManager[Any]) -> None:
+        self._inner, self._stack = inner, ExitStack()
+        self._earlier = {module: _state_of(module) for module in modules}
 
     def __enter__(self) -> None:
-        self._kept = [(buffer, buffer.clone()) for buffer in self._block.buffers()]
-        self._inner.__enter__()
+        for module, state in self._earlier.items():
+            self._take(module, state)
+            self._take(module, _state_of(module))  # a copy: a second derivative repeats the block again
+        self._stack.enter_context(self._inner)
 
     def __exit__(self, *error: Any) -> None:
-        self._inner.__exit__(*error)
-        for buffer, value in self._kept:
-            buffer.data.copy_(value)
+        self._stack.__exit__(*error)
+
+    def _take(self, module: nn.Module, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            self._stack.enter_context(patched(module, name, value))
+
+
+def _state_of(module: nn.Module) -> dict[str, Any]:
+    def is_cache(name: str, buffer: Tensor) -> bool:  # which a model replaces, and does not write to
+        return name in module._non_persistent_buffers_set and buffer.numel() > _CACHE_ABOVE
+
+    buffers = {
+        name: x if x is None or is_cache(name, x) else x.clone() for name, x in module._buffers.items()
+    }
+    return {name: x for name, x in vars(module).items() if isinstance(x, int | float)} | {"_buffers": buffers}

@@ -19,11 +19,10 @@ class StepBuffers:
     """Makes what a step writes to buffers and extra state count once, on every rank, or not at all."""
 
     def __init__(self, model: nn.Module, ranks: Group) -> None:
-        # What a library does not save is a cache, such as a mask or rotary frequencies, and may be large.
         self._slots = [
             (dotted(prefix, name), module, name)
             for prefix, module in model.named_modules()
-            for name in (_saved_by(module) if is_library_code(module) else module._buffers)
+            for name in writable_buffers(module)
         ]
         self._stateful = list(with_extra_state(model).values())
         self._statistics, self._ranks = RunningStatistics(model, ranks), ranks
@@ -61,6 +60,11 @@ class StepBuffers:
 
     def _shapes(self) -> tuple[torch.Size, ...]:
         return tuple(getattr(module, name).shape for _, module, name in self._copied)
+
+
+def writable_buffers(module: nn.Module) -> list[str]:
+    """What a library does not save is a cache, such as a mask or rotary frequencies, and may be large."""
+    return _saved_by(module) if is_library_code(module) else list(module._buffers)
 
 
 def batch_norms(model: nn.Module) -> dict[str, Any]:

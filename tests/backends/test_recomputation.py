@@ -40,6 +40,42 @@ def test_writes_in_place_dropout_and_batch_norm_come_out_as_without(selective, c
     torch.testing.assert_close(*results)
 
 
+class Centred(nn.Module):
+    """Writes to a buffer in place, and replaces a cache that it keeps track of in a plain attribute."""
+
+    def __init__(self):
+        super().__init__()
+        self.width, self.scale = 0, nn.Parameter(torch.ones(4))
+        self.register_buffer("centre", torch.zeros(4))
+        self.register_buffer("ramp", None, persistent=False)
+
+    def forward(self, x):
+        if self.width < x.shape[1]:
+            self.width, self.ramp = x.shape[1], torch.arange(x.shape[1]) / 4
+        self.centre.lerp_(x.detach().mean(0), 0.5)
+        return ((x - self.centre + self.ramp) * self.scale).tanh()
+
+
+STATEFUL = {
+    "centred": Centred,
+    "spectral": lambda: nn.utils.spectral_norm(nn.Linear(4, 4)),
+    "parametrized": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
+}
+
+
+@pytest.mark.parametrize("selective", [False, True])
+@pytest.mark.parametrize("layer", STATEFUL)
+def test_a_repeat_starts_from_the_calls_buffers_and_leaves_no_trace(layer, selective):
+    results = []
+    for recomputes in (False, True):
+        torch.manual_seed(0)
+        block = nn.Sequential(nn.Linear(4, 4), STATEFUL[layer](), nn.Tanh())
+        call = recomputed(block.forward, block, selective) if recomputes else block
+        twice = [gradients(call(call(torch.randn(5, 4))).square().sum(), block) for _ in range(2)]
+        results.append((twice, list(block.buffers())))
+    torch.testing.assert_close(*results)
+
+
 def test_selective_repeats_no_product():
     block, inputs = Block(16, 2, 0.0), torch.randn(2, 6, 16)
 
