@@ -183,3 +183,7 @@ def without_cache(model: nn.Module) -> dict[str, bool]:
 
 def argument_names(model: nn.Module) -> set[str]:
     return set(inspect.signature(model.forward).parameters)
+
+
+def first_argument(model: nn.Module) -> str | None:
+    return next(iter(inspect.signature(model.forward).parameters), None)

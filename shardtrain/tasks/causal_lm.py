@@ -172,6 +172,11 @@ class CausalLM(Task):
 
     def _check_targets(self, batch: Mapping[str, Tensor]) -> None:
         ids, targets = batch["input_ids"], targets_of(batch)
+        if (first := traits.first_argument(self._base)) in batch.keys() & self._passed:
+            raise UserError(
+                f"model.loss is needed: the default loss gives the model its tokens first, and "
+                f"{type(self._base).__name__} takes {first} there."
+            )
         if targets.shape != ids.shape or not (is_scored := targets[..., :-1] != IGNORED).any():
             return
         are_next_tokens = (targets[..., :-1] == ids[..., 1:])[is_scored].all()

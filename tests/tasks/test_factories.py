@@ -97,6 +97,15 @@ def test_labels_that_are_shifted_already_get_a_warning(warnings):
     assert ["call them `targets`" in message for message in warnings()] == [True]
 
 
+def test_a_model_that_takes_an_image_before_its_tokens_is_refused():
+    class Captioner(nn.Embedding):
+        def forward(self, pixel_values, input_ids):
+            return super().forward(input_ids) + pixel_values
+
+    with pytest.raises(UserError, match="Captioner takes pixel_values there"):
+        total_of(tuned(Captioner(32, 32)), {"input_ids": IDS, "pixel_values": torch.zeros(())})
+
+
 def test_logits_that_are_not_the_tokens_own_are_refused():
     settings = peft.PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
     with pytest.raises(UserError, match="one row of logits for each of the 21 tokens"):
