@@ -63,7 +63,7 @@ def try_together_and_apart(
     splits = ((recipe.data.factory or recipe.data.collate) and in_a_fork(collate)) or collate()
     if isinstance(splits, Invariance):
         return splits
-    if recipe.model.has_users_code and communicates(recipe, blueprint, splits[0].together):
+    if recipe.model.has_users_code and communicates(recipe, blueprint, splits[0].together, device):
         return Invariance(COMMUNICATES, draws=True)
     if (recipe.model.factory or recipe.model.has_own_loss) and not large:
         finding = in_a_fork(_guarded, _try, recipe, blueprint, splits, _CPU, True, True)

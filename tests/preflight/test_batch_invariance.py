@@ -12,6 +12,9 @@ from shardtrain.config.ranks import detect_ranks
 from shardtrain.distributed.rendezvous import join_world
 from shardtrain.errors import UserError
 from shardtrain.models.buffers import StepBuffers
+from shardtrain.preflight import harness
+from shardtrain.training.inputs import open_task
+from shardtrain.training.micro_batch import settle_micro_batch
 from shardtrain.verify.comparison import Comparison
 from tests.support import faults
 from tests.support.forked import on_ranks
@@ -193,6 +196,20 @@ def test_it_is_refused_at_the_resume_of_a_single_ranks_run_too(train_here, tmp_p
     stopped = train_here(having("gathers"), stop_after=1)
     resumed = train_all(tmp_path, 2, {"resumed": having("gathers") | {"output_dir": str(stopped.folder)}})
     assert "its passes call torch.distributed" in resumed["resumed"].error
+
+
+def _try_a_large_model_on_the_first_rank(path):
+    world, harness.LARGE = join_world(timeout_s=60), 0  # too large for a fork
+    plan = plan_recipe(path, [], detect_ranks(2))
+    with pytest.raises(UserError, match=r"call torch\.distributed"):
+        settle_micro_batch(plan, *open_task(plan.recipe), world)
+
+
+def test_a_trial_in_the_ranks_own_process_starts_no_collective(tmp_path):
+    statuses, output = on_ranks(
+        2, _try_a_large_model_on_the_first_rank, write_recipe(tmp_path, having("gathers"))
+    )
+    assert statuses == [0, 0], output
 
 
 @pytest.mark.slow
