@@ -49,6 +49,8 @@ def build_blueprint(
     seed_host(seed)
     if config.hf or config.architecture:
         blueprint = _from_transformers(config, data, seed, shapes_only, resumed, ranks)
+        if config.trust_remote_code:
+            begin_training(blueprint.module)
     elif config.name == "gpt":
         blueprint = _gpt(GptArgs(**config.args), data, seed)
     elif config.name == "convnet":

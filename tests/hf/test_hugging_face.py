@@ -1,6 +1,7 @@
 """Hugging Face models, tiny and random, against plain transformers and peft."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -334,6 +335,25 @@ def test_remote_code_runs_only_if_the_recipe_says_so(files, train_here, tmp_path
     with pytest.raises(UserError, match="trust_remote_code: true"):
         train_here(on_text(files, "gpt2", model={"hf": str(folder)}))
     assert not (tmp_path / "ran").exists()
+
+
+def test_what_remote_code_freezes_in_train_stays_as_it_was(files, train_here, tmp_path):
+    folder = shutil.copytree(files / "llama", tmp_path / "own")
+    (folder / "freezing.py").write_text(
+        "import transformers\n"
+        "class Own(transformers.LlamaForCausalLM):\n"
+        "    def train(self, mode=True):\n"
+        "        self.model.norm.requires_grad_(False)\n"
+        "        return super().train(mode)\n"
+    )
+    config = json.loads((folder / "config.json").read_text())
+    config["auto_map"] = {"AutoModelForCausalLM": "freezing.Own"}
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = train_here(
+        on_text(files, "llama", model={"hf": str(folder), "trust_remote_code": True})
+    ).weights
+    for name, before in load(files / "llama").state_dict().items():
+        assert torch.equal(weights[name], before) == (name == "model.norm.weight"), name
 
 
 def test_frozen_patterns_stay_as_they_were(files, train_here):
