@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from shardtrain.config.problems import listed
 from shardtrain.config.schema.task import TASKS, task_spec
@@ -97,7 +98,10 @@ def require_fit(kind: HeadKind, architecture: Any, named: str) -> None:
 
 
 def head_modules(model: Any) -> list[str]:
-    """The modules that stand on a classifier's base model."""
+    """The modules that stand on a classifier's base model, or that a model of timm names as its own."""
+    if hasattr(model.base_model, "get_classifier"):
+        heads = tree_leaves(model.base_model.get_classifier())  # a distilled one has two
+        return [name for name, module in model.named_modules() if module in heads]
     return [
         name
         for name, child in model.named_children()

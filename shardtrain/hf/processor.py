@@ -27,7 +27,10 @@ _in_this_process: WeakValueDictionary[str, "Processor"] = WeakValueDictionary()
 
 
 def has_processor(source: str) -> bool:
-    return any(fetch(source, name) for name in _FILES)
+    if any(fetch(source, name) for name in _FILES):
+        return True
+    config = fetch(source, "config.json")
+    return config is not None and "pretrained_cfg" in json.loads(config.read_bytes())  # as timm keeps it
 
 
 class Processor:
