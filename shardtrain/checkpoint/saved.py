@@ -17,7 +17,7 @@ from shardtrain.checkpoint.export.adapters import (
     is_in_plain_model,
 )
 from shardtrain.checkpoint.export.contents import adapters_in
-from shardtrain.checkpoint.export.description import describe, read_configs, read_description, read_json
+from shardtrain.checkpoint.export.description import describe, read_configs, read_description
 from shardtrain.checkpoint.folder import CheckpointFolder
 from shardtrain.checkpoint.format import (
     ASSETS,
@@ -32,7 +32,7 @@ from shardtrain.checkpoint.manifest import AdapterRecord, read_base
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.distributed.world import Group
 from shardtrain.errors import ShardtrainError, UserError
-from shardtrain.hf.files import weight_files
+from shardtrain.hf.files import read_json, weight_files
 from shardtrain.hf.internals import LORA_DOWN, factor_names, key_in_adapter_file, magnitude_name, plain_name
 from shardtrain.storage import as_path, local_copy, path_or_file
 from shardtrain.terminal import log

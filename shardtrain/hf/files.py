@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from shardtrain.errors import UserError, first_line
 from shardtrain.hf.internals import cached_file, private_module
@@ -21,6 +22,13 @@ def fetch(source: str, name: str) -> Path | None:
     with hub_turn(source, name) as local_files_only:
         path = cached_file(repository, name, revision, local_files_only)
     return None if path is None else Path(path)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
 
 
 def commit_of(source: str) -> str | None:

@@ -16,7 +16,7 @@ from shardtrain.errors import ShardtrainError, UserError, first_line
 from shardtrain.extras import require
 from shardtrain.hf import reloading
 from shardtrain.hf.companions import copy_processor_files
-from shardtrain.hf.files import fetch
+from shardtrain.hf.files import fetch, read_json
 from shardtrain.hub import hub_turn, split_revision
 
 _FILES = ("processor_config.json", "preprocessor_config.json")
@@ -30,7 +30,7 @@ def has_processor(source: str) -> bool:
     if any(fetch(source, name) for name in _FILES):
         return True
     config = fetch(source, "config.json")
-    return config is not None and "pretrained_cfg" in json.loads(config.read_bytes())  # as timm keeps it
+    return config is not None and "pretrained_cfg" in read_json(config)  # as timm keeps it
 
 
 class Processor:

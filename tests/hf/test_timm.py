@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from torch import nn
 
+from shardtrain.errors import UserError
 from shardtrain.hf.heads import class_parameters
 from shardtrain.hf.processor import has_processor
 
@@ -32,3 +33,9 @@ def test_the_head_is_the_one_that_the_model_names(heads):
 def test_its_preprocessing_is_in_its_config(tmp_path, config):
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert has_processor(str(tmp_path)) == bool(config)
+
+
+def test_a_damaged_config_is_named(tmp_path):
+    (tmp_path / "config.json").write_text("{")
+    with pytest.raises(UserError, match=r"Cannot read .*config\.json"):
+        has_processor(str(tmp_path))

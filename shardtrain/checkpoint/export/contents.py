@@ -15,11 +15,12 @@ from shardtrain.checkpoint.export.adapters import (
     SavedAdapter,
     is_in_plain_model,
 )
-from shardtrain.checkpoint.export.description import read_configs, read_json
+from shardtrain.checkpoint.export.description import read_configs
 from shardtrain.checkpoint.format import ASSETS
 from shardtrain.checkpoint.manifest import ModelRecord
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.errors import RunError
+from shardtrain.hf.files import read_json
 from shardtrain.hf.internals import (
     factor_names,
     is_in_adapter,

@@ -7,6 +7,7 @@ from typing import Any
 from shardtrain.checkpoint.format import ASSETS, DESCRIPTION, DESCRIPTION_VERSION, StoredDescription
 from shardtrain.checkpoint.manifest import Manifest
 from shardtrain.errors import UserError
+from shardtrain.hf.files import read_json
 from shardtrain.weights.safetensors_file import read_header
 
 _SETTINGS = (
@@ -56,10 +57,3 @@ def read_description(path: Path) -> StoredDescription | None:
 
 def read_configs(folder: Path) -> dict[str, Any]:
     return {name: read_json(folder / name) for name in HF_CONFIGS if (folder / name).is_file()}
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {error}") from error

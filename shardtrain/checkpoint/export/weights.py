@@ -22,12 +22,13 @@ from shardtrain.checkpoint.export.contents import (
     whole_model,
     within_fp16,
 )
-from shardtrain.checkpoint.export.description import HF_CONFIGS, as_metadata, describe, read_json
+from shardtrain.checkpoint.export.description import HF_CONFIGS, as_metadata, describe
 from shardtrain.checkpoint.folder import publish
 from shardtrain.checkpoint.format import BUFFER, EXTRA_STATE, ORIGIN
 from shardtrain.checkpoint.reader import Checkpoint
 from shardtrain.errors import RunError, UserError
 from shardtrain.hf.companions import with_dtype
+from shardtrain.hf.files import read_json
 from shardtrain.storage import is_remote, remove_tree, staged, write_file
 from shardtrain.storage.path import INCOMPLETE
 from shardtrain.weights.lazy import LazyTensor
