@@ -99,27 +99,25 @@ class _Rewound:
 
     def __init__(self, modules: list[nn.Module], inner: AbstractContextManager[Any]) -> None:
         self._inner, self._stack = inner, ExitStack()
-        self._earlier = {module: _state_of(module) for module in modules}
+        self._earlier = {module: _copied(module, vars(module)) for module in modules}
 
     def __enter__(self) -> None:
         for module, state in self._earlier.items():
-            self._take(module, state)
-            self._take(module, _state_of(module))  # a copy: a second derivative repeats the block again
+            for name, value in _copied(module, state).items():  # a second derivative repeats the block again
+                self._stack.enter_context(patched(module, name, value))
         self._stack.enter_context(self._inner)
 
     def __exit__(self, *error: Any) -> None:
         self._stack.__exit__(*error)
 
-    def _take(self, module: nn.Module, state: dict[str, Any]) -> None:
-        for name, value in state.items():
-            self._stack.enter_context(patched(module, name, value))
 
+def _copied(module: nn.Module, attributes: dict[str, Any]) -> dict[str, Any]:
+    """The buffers, flags and counters among a module's attributes, as they are or once were."""
 
-def _state_of(module: nn.Module) -> dict[str, Any]:
     def is_cache(name: str, buffer: Tensor) -> bool:  # which a model replaces, and does not write to
         return name in module._non_persistent_buffers_set and buffer.numel() > _CACHE_ABOVE
 
     buffers = {
-        name: x if x is None or is_cache(name, x) else x.clone() for name, x in module._buffers.items()
+        name: x if x is None or is_cache(name, x) else x.clone() for name, x in attributes["_buffers"].items()
     }
-    return {name: x for name, x in vars(module).items() if isinstance(x, int | float)} | {"_buffers": buffers}
+    return {name: x for name, x in attributes.items() if isinstance(x, int | float)} | {"_buffers": buffers}

@@ -18,7 +18,7 @@ from shardtrain.distributed.world import World
 from shardtrain.hf.traits import is_unaltered
 from shardtrain.models.buffers import StepBuffers
 from shardtrain.preflight.evaluation_mode import check_evaluation_mode
-from shardtrain.preflight.harness import agreed, enforce
+from shardtrain.preflight.harness import enforce
 from shardtrain.preflight.tensor_parallel import check_split_tensors
 from shardtrain.reporting.throughput import TokenFlops
 from shardtrain.tasks import choose_task
@@ -93,7 +93,7 @@ def build_job(
         enforce(check_split_tensors(task, blueprint, data, recipe.backend, Mesh.of(world, plan.dims)))
 
     if data.eval is not None or recipe.data.format == "prompts":
-        enforce(agreed(check_evaluation_mode(blueprint), world.everyone))
+        enforce(world.everyone.from_first(lambda: check_evaluation_mode(blueprint)))
 
     frozen_backend = build_frozen_backend(plan, task.frozen, world) if task.frozen else None
     backend = build_backend(plan, blueprint, task, world)
