@@ -1,7 +1,6 @@
 """Hugging Face models, tiny and random, against plain transformers and peft."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from shardtrain.cli import main
 from shardtrain.errors import UserError
 from tests.support.oracle import largest_gap
 from tests.support.ranks import BACKENDS, recipe, train_all
+from tests.support.split_models import as_remote_code
 
 transformers, peft, tokenizers = map(pytest.importorskip, ("transformers", "peft", "tokenizers"))
 pytestmark = pytest.mark.slow
@@ -338,20 +338,13 @@ def test_remote_code_runs_only_if_the_recipe_says_so(files, train_here, tmp_path
 
 
 def test_what_remote_code_freezes_in_train_stays_as_it_was(files, train_here, tmp_path):
-    folder = shutil.copytree(files / "llama", tmp_path / "own")
-    (folder / "freezing.py").write_text(
-        "import transformers\n"
-        "class Own(transformers.LlamaForCausalLM):\n"
-        "    def train(self, mode=True):\n"
-        "        self.model.norm.requires_grad_(False)\n"
-        "        return super().train(mode)\n"
+    method = (
+        "def train(self, mode=True):\n"
+        "    self.model.norm.requires_grad_(False)\n"
+        "    return super().train(mode)\n"
     )
-    config = json.loads((folder / "config.json").read_text())
-    config["auto_map"] = {"AutoModelForCausalLM": "freezing.Own"}
-    (folder / "config.json").write_text(json.dumps(config))
-    weights = train_here(
-        on_text(files, "llama", model={"hf": str(folder), "trust_remote_code": True})
-    ).weights
+    model = {"hf": as_remote_code(files / "llama", tmp_path / "own", method), "trust_remote_code": True}
+    weights = train_here(on_text(files, "llama", model=model)).weights
     for name, before in load(files / "llama").state_dict().items():
         assert torch.equal(weights[name], before) == (name == "model.norm.weight"), name
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from textwrap import indent
 
 import numpy as np
 import torch
@@ -59,21 +60,27 @@ def write_files(folder):
     np.save(folder / "tokens.npy", torch.randint(VOCABULARY, (SAMPLES * SEQ_LEN + 1,)).numpy())
 
 
-def with_own_code(files):
-    """A Llama whose code inherits a plan, and breaks it with a softmax over the MLP's features."""
-    folder = shutil.copytree(files / "llama", files / "own-code")
+def as_remote_code(llama, folder, method):
+    """A copy of a saved Llama, whose class is a subclass with this method."""
+    shutil.copytree(llama, folder)
     (folder / "own.py").write_text(
-        "import torch, transformers\n"
-        "class Own(transformers.LlamaForCausalLM):\n"
-        "    def __init__(self, config):\n"
-        "        super().__init__(config)\n"
-        "        self.model.layers[0].mlp.act_fn = torch.nn.Softmax(-1)\n"
+        f"import torch, transformers\nclass Own(transformers.LlamaForCausalLM):\n{indent(method, '    ')}"
     )
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(
         json.dumps(config | {"auto_map": {"AutoModelForCausalLM": "own.Own"}})
     )
     return str(folder)
+
+
+def with_own_code(files):
+    """A Llama whose code inherits a plan, and breaks it with a softmax over the MLP's features."""
+    method = (
+        "def __init__(self, config):\n"
+        "    super().__init__(config)\n"
+        "    self.model.layers[0].mlp.act_fn = torch.nn.Softmax(-1)\n"
+    )
+    return as_remote_code(files / "llama", files / "own-code", method)
 
 
 def windows(files):

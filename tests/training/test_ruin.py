@@ -19,9 +19,8 @@ SURGE = "def rate(step, steps):\n    return 1 if step <= 10 else 1e4\n"
 
 @pytest.mark.parametrize(("lr", "steps"), [(3, 20), (3, 4), (3e4, 8), (3e4, 1)])
 def test_a_ruinous_rate_fails_also_when_the_command_is_given_again(train_here, tmp_path, lr, steps):
-    cause = (
-        "ended ruined" if lr < 100 else "(ended ruined|not finite)"
-    )  # whether it overflows is up to the CPU
+    may_overflow = (lr, steps) == (3e4, 8)  # that is up to the CPU
+    cause = "(ended ruined|not finite)" if may_overflow else "ended ruined"
     for _ in range(2):
         with pytest.raises(RunError, match=rf"(?s){cause}.*No checkpoint is known to be good"):
             train_here(
